@@ -1,0 +1,178 @@
+//! DMA memory, and a per-thread pool of equal buffers cut from it.
+#![expect(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use futures_channel::oneshot;
+
+pub const PAGE_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("out of memory: could not allocate {} KiB of I/O buffers", .bytes / 1024)]
+pub struct OutOfMemory {
+    pub bytes: usize,
+}
+
+/// Owned, initialised, page-aligned memory.
+pub struct Region {
+    start: NonNull<u8>,
+    len: usize,
+    free: unsafe fn(NonNull<u8>, usize),
+}
+
+impl Region {
+    /// # Safety
+    /// `start` is page-aligned, points to `len` initialised bytes that nothing else uses, and `free` releases them.
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize, free: unsafe fn(NonNull<u8>, usize)) -> Self {
+        Self { start, len, free }
+    }
+
+    /// Zeroed memory from the ordinary heap.
+    pub fn heap(bytes: usize) -> Result<Self, OutOfMemory> {
+        unsafe fn free(start: NonNull<u8>, len: usize) {
+            // SAFETY: `heap` allocated it with this layout.
+            unsafe { alloc::dealloc(start.as_ptr(), Layout::from_size_align_unchecked(len.max(1), PAGE_BYTES)) }
+        }
+        let layout = Layout::from_size_align(bytes.max(1), PAGE_BYTES).map_err(|_| OutOfMemory { bytes })?;
+        // SAFETY: the layout's size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or(OutOfMemory { bytes })?;
+        Ok(Self { start, len: bytes, free })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the constructors pair the memory with the function that frees it.
+        unsafe { (self.free)(self.start, self.len) }
+    }
+}
+
+struct Pool {
+    region: Region,
+    buffer_bytes: usize,
+    /// Offsets, used as a stack so that the buffers in use stay in the processor's cache.
+    free: RefCell<Vec<usize>>,
+    waiters: RefCell<VecDeque<oneshot::Sender<Buffer>>>,
+}
+
+/// Waiters are served in order. To stay free of deadlock, a task waits only when every buffer that it holds will be
+/// released without that task's help, and uses [`BufferPool::try_acquire`] for more.
+#[derive(Clone)]
+pub struct BufferPool(Rc<Pool>);
+
+impl BufferPool {
+    pub fn new(region: Region, buffer_bytes: usize) -> Self {
+        assert!(buffer_bytes.is_multiple_of(PAGE_BYTES) && region.len >= buffer_bytes);
+        let free = (0..region.len / buffer_bytes).rev().map(|index| index * buffer_bytes).collect();
+        Self(Rc::new(Pool { region, buffer_bytes, free: RefCell::new(free), waiters: RefCell::default() }))
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.0.region
+    }
+
+    pub fn buffer_bytes(&self) -> usize {
+        self.0.buffer_bytes
+    }
+
+    pub fn available(&self) -> usize {
+        self.0.free.borrow().len()
+    }
+
+    pub fn try_acquire(&self) -> Option<Buffer> {
+        let offset = self.0.free.borrow_mut().pop()?;
+        Some(Buffer { pool: self.0.clone(), offset })
+    }
+
+    pub async fn acquire(&self) -> Buffer {
+        if let Some(buffer) = self.try_acquire() {
+            return buffer;
+        }
+        let (sender, receiver) = oneshot::channel();
+        self.0.waiters.borrow_mut().push_back(sender);
+        receiver.await.expect("the pool outlives this call, and drops only senders whose receiver has gone")
+    }
+}
+
+/// Sole owner of one buffer of a pool. It holds whatever its last user left in it.
+pub struct Buffer {
+    pool: Rc<Pool>,
+    offset: usize,
+}
+
+impl Buffer {
+    /// For DMA. Unlike a pointer taken from the slice, it stays valid when the buffer is moved.
+    pub fn start(&self) -> *mut u8 {
+        self.pool.region.start.as_ptr().wrapping_add(self.offset)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.pool.buffer_bytes
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the pool keeps the region alive, and gives each offset to one `Buffer` at a time.
+        unsafe { std::slice::from_raw_parts(self.start(), self.bytes()) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.bytes()) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let waiter = {
+            let mut waiters = self.pool.waiters.borrow_mut();
+            std::iter::from_fn(|| waiters.pop_front()).find(|waiter| !waiter.is_canceled())
+        };
+        match waiter {
+            Some(waiter) => drop(waiter.send(Buffer { pool: self.pool.clone(), offset: self.offset })),
+            None => self.pool.free.borrow_mut().push(self.offset),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn waiters_are_served_in_order_and_one_that_gave_up_loses_no_buffer() {
+        let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
+        let held = pool.try_acquire().unwrap();
+        let mut waiters: Vec<_> = (0..4).map(|_| Box::pin(pool.acquire())).collect();
+        assert!(waiters.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+
+        drop(waiters.remove(0));
+        drop(held);
+        assert!(pool.try_acquire().is_none(), "a newcomer overtook the queue");
+        // This one has been handed the buffer, but never collects it.
+        drop(waiters.remove(0));
+        assert!((&mut waiters[1]).now_or_never().is_none());
+        assert!(waiters.into_iter().all(|waiter| waiter.now_or_never().is_some()));
+        assert_eq!(pool.available(), 1);
+    }
+}

@@ -1,0 +1,34 @@
+//! What the Gusli server, the store and the gateway need from their host: block devices, DMA buffers and an executor.
+//!
+//! Nothing here knows SPDK. The target implements [`Device`] on bdevs and turns an [`Executor`] from an SPDK poller;
+//! tests and other programs bring their own devices and call [`Executor::block_on`].
+
+mod buffer;
+mod device;
+mod executor;
+mod helper;
+mod per_thread;
+mod ram_disk;
+mod readiness;
+mod stop;
+mod timer;
+mod transfer;
+
+pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region};
+pub use device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation};
+pub use executor::{Executor, Poller, PollerGuard, Remote, Task, register_poller, spawn, yield_now};
+pub use helper::{Helper, reserve_helper_cpus};
+pub use per_thread::PerThread;
+pub use ram_disk::RamDisk;
+pub use readiness::{Async, Direction};
+pub use stop::{Stop, StopToken};
+pub use timer::{Sleep, TimedOut, sleep, sleep_until, timeout};
+pub use transfer::{Piece, Transfer};
+
+const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
+
+/// Lossless, since only 64-bit processors are supported.
+#[expect(clippy::cast_possible_truncation)]
+pub const fn to_usize(value: u64) -> usize {
+    value as usize
+}
