@@ -69,7 +69,7 @@ struct Pool {
 }
 
 /// Waiters are served in order. To stay free of deadlock, a task waits only when every buffer that it holds will be
-/// released without that task's help, and uses [`BufferPool::try_acquire`] for more.
+/// released without that task's help, and uses [`BufferPool::try_acquire_spare`] for more.
 #[derive(Clone)]
 pub struct BufferPool(Rc<Pool>);
 
@@ -95,6 +95,16 @@ impl BufferPool {
     pub fn try_acquire(&self) -> Option<Buffer> {
         let offset = self.0.free.borrow_mut().pop()?;
         Some(Buffer { pool: self.0.clone(), offset })
+    }
+
+    /// Whether the buffers that are left should go to tasks that have none.
+    pub fn is_short(&self) -> bool {
+        self.available() * self.0.buffer_bytes <= self.0.region.len / 4
+    }
+
+    /// For work that can wait, such as reading ahead.
+    pub fn try_acquire_spare(&self) -> Option<Buffer> {
+        if self.is_short() { None } else { self.try_acquire() }
     }
 
     pub async fn acquire(&self) -> Buffer {

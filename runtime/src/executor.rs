@@ -89,8 +89,13 @@ impl Executor {
     pub fn new() -> io::Result<Self> {
         let (sockets, alarm) = Sockets::new()?;
         let inbox = Arc::new(Inbox { messages: SegQueue::new(), asleep: AtomicBool::new(false), alarm });
-        let local =
-            Rc::new(Local { ready: RefCell::default(), inbox, pollers: RefCell::default(), timers: Timers::default(), sockets });
+        let local = Rc::new(Local {
+            ready: RefCell::default(),
+            inbox,
+            pollers: RefCell::default(),
+            timers: Timers::default(),
+            sockets,
+        });
         assert!(CURRENT.replace(Some(local.clone())).is_none(), "a thread has one executor");
         let now = Cell::new(Instant::now());
         Ok(Self { local, last_work: now.clone(), last_socket_check: now })

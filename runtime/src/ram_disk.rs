@@ -54,7 +54,9 @@ impl Channel for RamDisk {
             };
             let span = bytes.get_mut(to_usize(offset)..)?.get_mut(..memory.bytes())?;
             // SAFETY: the operation is completed only below.
-            unsafe { if matches!(command, Command::Read { .. }) { memory.fill_from(span) } else { memory.copy_to(span) } };
+            unsafe {
+                if matches!(command, Command::Read { .. }) { memory.fill_from(span) } else { memory.copy_to(span) }
+            };
             Some(())
         });
         operation.complete(done.ok_or(IoError::Failed));

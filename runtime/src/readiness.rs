@@ -75,7 +75,11 @@ impl<T: AsFd> Async<T> {
         let key = local.sockets.sides.borrow_mut().insert(Default::default());
         let this = Self { io, key, local };
         let source = &mut SourceFd(&this.io.as_fd().as_raw_fd());
-        this.local.sockets.epoll.borrow().registry().register(source, Token(key), Interest::READABLE | Interest::WRITABLE)?;
+        this.local.sockets.epoll.borrow().registry().register(
+            source,
+            Token(key),
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
         Ok(this)
     }
 

@@ -18,7 +18,8 @@ pub(crate) struct Timers {
 
 impl Timers {
     pub fn fire(&self, now: Instant) {
-        let due = || self.waiting.borrow_mut().first_entry().filter(|next| next.key().0 <= now).map(|next| next.remove());
+        let due =
+            || self.waiting.borrow_mut().first_entry().filter(|next| next.key().0 <= now).map(|next| next.remove());
         std::iter::from_fn(due).for_each(Waker::wake);
     }
 }

@@ -1,0 +1,71 @@
+//! A device, as clients may ask for it.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use gusli_wire::Text;
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExportConfig {
+    pub id: String,
+    pub bdev_name: String,
+    pub socket: PathBuf,
+    /// Without it, any is accepted. Only its first 8 bytes travel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cookie: Option<String>,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+impl ExportConfig {
+    pub(crate) fn accepts(&self, cookie: Text<8>) -> bool {
+        self.cookie.as_ref().is_none_or(|own| Text::<8>::clipped(own).as_bytes().ct_eq(cookie.as_bytes()).into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Counts {
+    pub reads: u64,
+    pub writes: u64,
+    pub errors: u64,
+    pub direct_bytes: u64,
+    pub bounced_bytes: u64,
+}
+
+/// Sessions count privately, and add their counts here once per poll.
+#[derive(Default)]
+pub struct SharedCounts([AtomicU64; 5]);
+
+impl SharedCounts {
+    pub fn add(&self, Counts { reads, writes, errors, direct_bytes, bounced_bytes }: Counts) {
+        for (total, count) in self.0.iter().zip([reads, writes, errors, direct_bytes, bounced_bytes]) {
+            if count > 0 {
+                total.fetch_add(count, Relaxed);
+            }
+        }
+    }
+
+    pub fn get(&self) -> Counts {
+        let [reads, writes, errors, direct_bytes, bounced_bytes] = self.0.each_ref().map(|total| total.load(Relaxed));
+        Counts { reads, writes, errors, direct_bytes, bounced_bytes }
+    }
+}
+
+pub struct Export<D> {
+    pub config: ExportConfig,
+    pub device: D,
+    pub counts: SharedCounts,
+}
+
+#[derive(Serialize)]
+pub struct ExportStatus {
+    #[serde(flatten)]
+    pub config: ExportConfig,
+    pub block_size: u32,
+    pub num_blocks: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
+}

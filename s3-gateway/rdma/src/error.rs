@@ -1,0 +1,33 @@
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is not installed; RDMA needs rdma-core")]
+    NoLibrary(&'static str),
+    #[error("there is no RDMA device {wanted:?}; this machine has {present:?}")]
+    NoDevice { wanted: String, present: Vec<String> },
+    #[error("RDMA device {0:?} has no such port, or none that is active")]
+    NoPort(String),
+    #[error("RDMA device {0:?} has no GID of the peer's address family")]
+    NoGid(String),
+    #[error("RDMA device {0:?} cannot do DC, which needs a ConnectX NIC")]
+    NoDc(String),
+    #[error("could not register {} KiB for RDMA: {cause}; is the memlock limit (ulimit -l) high enough?", .bytes / 1024)]
+    Register { bytes: usize, cause: io::Error },
+    #[error("{call} failed: {cause}")]
+    Call { call: &'static str, cause: io::Error },
+    #[error("could not connect to the client: {event} (status {status})")]
+    Connect { event: String, status: i32 },
+    #[error("the transfer failed: {0}")]
+    Completion(String),
+    #[error("a read of {wanted} bytes ended after {got}")]
+    Short { wanted: usize, got: usize },
+    #[error("the peer did not answer in time")]
+    TimedOut,
+}
+
+impl From<kantele_runtime::TimedOut> for Error {
+    fn from(_: kantele_runtime::TimedOut) -> Self {
+        Self::TimedOut
+    }
+}

@@ -1,0 +1,277 @@
+//! Managing the gateway. It lives on one thread, which also accepts connections and commits to the store.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn};
+
+use crate::auth::UserError;
+use crate::context::{Settings, Shard, Shared};
+use crate::http::{Listener, TlsError};
+use crate::open_store::OpenStore;
+use crate::{
+    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, ScrubStatus, StoreConfig, StoreStatus, UserConfig,
+};
+
+/// Each worker's I/O buffers, which the bdevs and the NICs share.
+const BUFFER_BYTES: usize = 256 << 10;
+const BUFFERS_PER_WORKER: usize = 256;
+const RDMA_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("a store is already open; close it first")]
+    StoreOpen,
+    #[error("no store is open")]
+    NoStore,
+    #[error("a scrub is already running")]
+    ScrubRunning,
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, std::io::Error),
+    #[error("there is no listener on {0}")]
+    NoSuchListener(SocketAddr),
+    #[error("RDMA device {0:?} has already been added")]
+    RdmaDeviceExists(String),
+    #[error("RDMA device {0:?} has not been added")]
+    NoSuchRdmaDevice(String),
+    #[error("{0}")]
+    BadOption(&'static str),
+    #[error("cannot get random bytes: {0}")]
+    Random(getrandom::Error),
+    #[error(transparent)]
+    Open(#[from] kantele_store::OpenError),
+    #[error(transparent)]
+    Store(#[from] kantele_store::Error),
+    #[error(transparent)]
+    User(#[from] UserError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Rdma(#[from] kantele_rdma::Error),
+    #[error(transparent)]
+    Memory(#[from] OutOfMemory),
+}
+
+pub struct Gateway<D: Device> {
+    shared: Arc<Shared<D>>,
+    listeners: Vec<Listener>,
+    store: Option<OpenStore<D>>,
+    rdma_sweeper: Task<()>,
+}
+
+impl<D: Device> Gateway<D> {
+    pub fn new(workers: Vec<Remote>) -> Self {
+        assert!(!workers.is_empty());
+        let (settings, budget, rdma) = Default::default();
+        let next_request_id = AtomicU64::new(crate::time::now_ms() << 20);
+        let shared =
+            Arc::new(Shared { settings, budget, workers, shards: PerThread::default(), rdma, next_request_id });
+        let swept = shared.clone();
+        let rdma_sweeper = spawn(async move {
+            loop {
+                sleep(RDMA_SWEEP_INTERVAL).await;
+                swept.rdma.sweep();
+            }
+        });
+        let this = Self { shared, listeners: Vec::new(), store: None, rdma_sweeper };
+        this.set_options(OptionsChange::default()).expect("the defaults are valid");
+        this
+    }
+
+    /// A target that serves no S3 allocates no buffers for it.
+    async fn start_shards(&self) -> Result<(), OutOfMemory> {
+        let start = |worker: &Remote| {
+            let shared = self.shared.clone();
+            worker.run(async move || {
+                if shared.shards.get().is_none() {
+                    let pool = BufferPool::new(D::allocate(BUFFERS_PER_WORKER * BUFFER_BYTES)?, BUFFER_BYTES);
+                    shared.shards.set(Rc::new(Shard {
+                        rdma: kantele_rdma::Shard::new(pool.clone()),
+                        pool,
+                        store: None.into(),
+                    }));
+                }
+                Ok(())
+            })
+        };
+        try_join_all(self.shared.workers.iter().map(start)).await.map(drop)
+    }
+
+    fn change_settings<E>(&self, change: impl FnOnce(&mut Settings) -> Result<(), E>) -> Result<(), Error>
+    where
+        Error: From<E>,
+    {
+        let mut settings = Settings::clone(&self.shared.settings());
+        change(&mut settings)?;
+        self.shared.budget.set_limit((settings.options.connection_memory_mib as usize) << 20);
+        *self.shared.settings.write().unwrap() = Arc::new(settings);
+        Ok(())
+    }
+
+    pub fn options(&self) -> Options {
+        self.shared.settings().options.clone()
+    }
+
+    pub fn set_options(&self, change: OptionsChange) -> Result<(), Error> {
+        let mut options = self.options().changed(change);
+        options.domain.make_ascii_lowercase();
+        let is_name = |text: &str| {
+            text.len() <= 253 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        };
+        let rules = [
+            (
+                is_name(&options.domain) && !options.domain.starts_with('.'),
+                "domain must be a host name, without a scheme or a port",
+            ),
+            (is_name(&options.region), "region may have letters, digits, hyphens, underscores and dots"),
+            (options.connection_memory_mib >= 16, "connection_memory_mib must be at least 16"),
+            (options.idle_timeout_seconds >= 1, "idle_timeout_seconds must be at least 1"),
+            (options.upload_expiry_seconds >= 1, "upload_expiry_seconds must be at least 1"),
+        ];
+        self.change_settings(|settings| {
+            settings.options = options;
+            rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadOption(rule)))
+        })
+    }
+
+    pub fn users(&self) -> Vec<UserConfig> {
+        self.shared.settings().users.configs()
+    }
+
+    pub fn add_user(&self, config: UserConfig) -> Result<(), Error> {
+        self.change_settings(|settings| settings.users.add(config))
+    }
+
+    pub fn remove_user(&self, name: &str) -> Result<(), Error> {
+        self.change_settings(|settings| settings.users.remove(name))
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        self.shared.settings().users.grants()
+    }
+
+    pub fn add_grant(&self, grant: Grant) -> Result<(), Error> {
+        self.change_settings(|settings| settings.users.grant(grant))
+    }
+
+    pub fn remove_grant(&self, bucket: &str, user: &str) -> Result<(), Error> {
+        self.change_settings(|settings| settings.users.revoke(bucket, user))
+    }
+
+    pub fn listeners(&self) -> Vec<ListenerConfig> {
+        self.listeners.iter().map(|listener| listener.config.clone()).collect()
+    }
+
+    pub async fn add_listener(&mut self, config: ListenerConfig) -> Result<(), Error> {
+        self.start_shards().await?;
+        self.listeners.push(Listener::start(config, self.shared.clone())?);
+        Ok(())
+    }
+
+    pub async fn remove_listener(&mut self, address: SocketAddr) -> Result<(), Error> {
+        let index = self.listeners.iter().position(|listener| listener.config.address == address);
+        self.listeners.remove(index.ok_or(Error::NoSuchListener(address))?).stop().await;
+        Ok(())
+    }
+
+    pub fn reload_tls(&self) -> Result<(), Error> {
+        self.listeners.iter().try_for_each(Listener::reload_tls)
+    }
+
+    pub fn rdma_devices(&self) -> Vec<DeviceConfig> {
+        self.shared.rdma.devices()
+    }
+
+    pub async fn add_rdma_device(&mut self, config: DeviceConfig) -> Result<(), Error> {
+        let name = config.device.clone();
+        if self.rdma_devices().iter().any(|other| other.device == name) {
+            return Err(Error::RdmaDeviceExists(name));
+        }
+        self.start_shards().await?;
+        self.shared.rdma.add(config)?;
+        let registered = self.follow_rdma_devices().await;
+        if registered.is_err() {
+            self.remove_rdma_device(&name).await?;
+        }
+        registered
+    }
+
+    pub async fn remove_rdma_device(&mut self, name: &str) -> Result<(), Error> {
+        if self.shared.rdma.remove(name) {
+            self.follow_rdma_devices().await
+        } else {
+            Err(Error::NoSuchRdmaDevice(name.into()))
+        }
+    }
+
+    async fn follow_rdma_devices(&self) -> Result<(), Error> {
+        let shared = self.shared.clone();
+        Ok(self
+            .shared
+            .on_each_shard(async move |shard| shard.rdma.follow(&shared.rdma))
+            .await
+            .into_iter()
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// `lock` claims the store with a given id for this process, or says that another has it.
+    pub async fn open_store(
+        &mut self,
+        config: StoreConfig,
+        devices: Vec<D>,
+        lock: kantele_store::Lock,
+    ) -> Result<(), Error> {
+        if self.store.is_some() {
+            return Err(Error::StoreOpen);
+        }
+        self.start_shards().await?;
+        self.store = Some(OpenStore::open(self.shared.clone(), config, devices, lock).await?);
+        Ok(())
+    }
+
+    /// Requests that are running fail. Returns when the devices have been let go.
+    pub async fn close_store(&mut self) -> Result<(), Error> {
+        self.store.take().ok_or(Error::NoStore)?.close().await;
+        Ok(())
+    }
+
+    pub fn store_config(&self) -> Option<StoreConfig> {
+        self.store.as_ref().map(OpenStore::config)
+    }
+
+    pub fn store_status(&self) -> Result<StoreStatus, Error> {
+        self.store.as_ref().map(OpenStore::status).ok_or(Error::NoStore)
+    }
+
+    pub async fn grow_store(&mut self, device: D) -> Result<(), Error> {
+        self.store.as_mut().ok_or(Error::NoStore)?.grow(device).await
+    }
+
+    pub fn start_scrub(&mut self) -> Result<(), Error> {
+        self.store.as_mut().ok_or(Error::NoStore)?.start_scrub()
+    }
+
+    pub async fn stop_scrub(&mut self) -> Result<(), Error> {
+        self.store.as_mut().ok_or(Error::NoStore)?.stop_scrub().await;
+        Ok(())
+    }
+
+    pub fn scrub_status(&self) -> Result<ScrubStatus, Error> {
+        self.store.as_ref().map(OpenStore::scrub_status).ok_or(Error::NoStore)
+    }
+
+    /// Lets running requests finish for a few seconds, and then closes everything.
+    pub async fn stop(self) {
+        join_all(self.listeners.into_iter().map(Listener::stop)).await;
+        if let Some(store) = self.store {
+            store.close().await;
+        }
+        self.rdma_sweeper.cancel().await;
+        let shared = self.shared.clone();
+        self.shared.on_each_shard(async move |_| drop(shared.shards.take())).await;
+    }
+}

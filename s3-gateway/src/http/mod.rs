@@ -1,0 +1,13 @@
+//! HTTP/1.1 by hyper, on our executor.
+
+mod connection;
+mod listener;
+mod response;
+mod socket;
+mod stream;
+mod tls;
+
+pub use listener::Listener;
+pub use response::{Response, ResponseBody};
+pub use stream::Connection;
+pub use tls::TlsError;

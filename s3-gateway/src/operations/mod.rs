@@ -1,0 +1,156 @@
+//! From a request to its operation.
+
+mod absent;
+mod attributes;
+mod buckets;
+mod complete;
+mod conditions;
+mod copy;
+mod delete;
+mod description;
+mod get;
+mod list_objects;
+mod list_uploads;
+mod listing;
+mod multipart;
+mod put;
+mod tagging;
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use hyper::body::Incoming;
+use kantele_runtime::Device;
+
+use crate::context::{Context, Shard, Shared};
+use crate::error::{Code, Result};
+use crate::http::{Connection, Response, ResponseBody};
+use crate::payload::RequestBody;
+use crate::request::Request;
+
+/// Parameters that choose the operation. Any other without a value is taken to be one that we do not know.
+const SUBRESOURCES: [&str; 8] =
+    ["uploadId", "uploads", "tagging", "attributes", "delete", "location", "versions", "acl"];
+/// These may be empty.
+const PARAMETERS: [&str; 13] = [
+    "prefix",
+    "delimiter",
+    "marker",
+    "start-after",
+    "continuation-token",
+    "key-marker",
+    "version-id-marker",
+    "upload-id-marker",
+    "encoding-type",
+    "fetch-owner",
+    "versionId",
+    "x-id",
+    "bucket-region",
+];
+
+pub async fn respond<D: Device>(
+    shared: &Shared<D>,
+    shard: &Shard<D>,
+    connection: &Rc<Connection>,
+    request: http::Request<Incoming>,
+) -> http::Response<ResponseBody> {
+    let id = format!("{:016X}", shared.next_request_id.fetch_add(1, Ordering::Relaxed));
+    let result = authenticate_and_run(shared, shard, connection, request)
+        .await
+        .and_then(|response| response.charged(&shared.budget));
+    let response = result.unwrap_or_else(|error| {
+        if matches!(error.code, Code::InternalError | Code::RDMATransferFailed) {
+            log::error!("request {id} from {} failed: {:?}", connection.peer, error.message);
+        }
+        Response::error(&error, &id)
+    });
+    response.with("x-amz-request-id", id).0
+}
+
+async fn authenticate_and_run<D: Device>(
+    shared: &Shared<D>,
+    shard: &Shard<D>,
+    connection: &Rc<Connection>,
+    request: http::Request<Incoming>,
+) -> Result<Response> {
+    let ((head, incoming), settings) = (request.into_parts(), shared.settings());
+    let mut request = Request::parse(head, &settings.options.domain)?;
+    if let Some(response) = crate::rdma::pairing_route(&request, &shard.rdma, connection.peer).await {
+        return response;
+    }
+    let signed = crate::auth::verify(&request, &settings.users, &settings.options.region, crate::time::now_ms())?;
+    if signed.is_presigned {
+        request.adopt_parameters_as_headers()?;
+    }
+    let body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
+    let local = shard.store.borrow().clone().ok_or(Code::ServiceUnavailable.because("No store is open"))?;
+    route(&mut Context {
+        request: &request,
+        body,
+        user: signed.user,
+        settings,
+        local,
+        shard,
+        budget: &shared.budget,
+        connection,
+    })
+    .await
+}
+
+fn subresource(request: &Request) -> Option<&str> {
+    let is_parameter =
+        |name: &str| PARAMETERS.contains(&name) || name.starts_with("response-") || name.starts_with("x-amz-");
+    let unknown = request.query.iter().find(|(name, value)| {
+        !SUBRESOURCES.contains(&name.as_str())
+            && (absent::is_subresource(name) || (value.is_empty() && !is_parameter(name)))
+    });
+    unknown.map(|(name, _)| name.as_str()).or_else(|| SUBRESOURCES.into_iter().find(|name| request.has(name)))
+}
+
+async fn route<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
+    let request = context.request;
+    absent::refuse_unsupported(request)?;
+    let is_copy = request.headers.contains_key("x-amz-copy-source");
+    let target = match (request.bucket.is_empty(), request.key.is_empty()) {
+        (true, _) => "service",
+        (false, true) => "bucket",
+        (false, false) => "object",
+    };
+    match (request.method.as_str(), target, subresource(request)) {
+        ("GET" | "HEAD", "object", None) => get::object(context).await,
+        ("PUT", "object", None) if request.has("partNumber") => {
+            Code::InvalidArgument.fail("partNumber needs an uploadId")
+        }
+        ("PUT", "object", None) if is_copy => copy::object(context).await,
+        ("PUT", "object", None) => put::object(context).await,
+        ("DELETE", "object", None) => delete::object(context).await,
+        ("GET", "object", Some("attributes")) => attributes::get(context),
+        ("GET", "object", Some("tagging")) => tagging::get_for_object(context),
+        ("PUT" | "DELETE", "object", Some("tagging")) => tagging::set_for_object(context).await,
+
+        ("POST", "object", Some("uploads")) => multipart::create(context).await,
+        ("PUT", "object", Some("uploadId")) if is_copy => copy::part(context).await,
+        ("PUT", "object", Some("uploadId")) => put::part(context).await,
+        ("POST", "object", Some("uploadId")) => complete::upload(context).await,
+        ("DELETE", "object", Some("uploadId")) => multipart::abort(context).await,
+        ("GET", "object", Some("uploadId")) => multipart::list_parts(context),
+
+        ("GET", "service", None) => buckets::list(context).await,
+        ("PUT", "bucket", None) => buckets::create(context).await,
+        ("HEAD", "bucket", None) => buckets::head(context),
+        ("DELETE", "bucket", None) => buckets::delete(context).await,
+        ("GET", "bucket", Some("location")) => buckets::location(context),
+        ("GET", "bucket", None) => list_objects::current(context).await,
+        ("GET", "bucket", Some("versions")) => list_objects::versions(context).await,
+        ("GET", "bucket", Some("uploads")) => list_uploads::list(context).await,
+        ("POST", "bucket", Some("delete")) => delete::objects(context).await,
+        ("GET", "bucket", Some("tagging")) => tagging::get_for_bucket(context),
+        ("PUT" | "DELETE", "bucket", Some("tagging")) => tagging::set_for_bucket(context).await,
+
+        ("GET", "bucket" | "object", Some("acl")) => absent::get_acl(context),
+        ("PUT", "bucket" | "object", Some("acl")) => absent::put_acl(context).await,
+        (_, _, Some(name)) if !SUBRESOURCES.contains(&name) => absent::configuration(context, name),
+        ("POST", "bucket", None) => Code::NotImplemented.fail("Uploads by HTML form are not supported"),
+        (method, ..) => Code::MethodNotAllowed.fail(format!("{method} is not allowed against this resource")),
+    }
+}

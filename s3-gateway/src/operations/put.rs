@@ -1,0 +1,135 @@
+//! PutObject and UploadPart.
+
+use bytes::Bytes;
+use kantele_runtime::Device;
+use kantele_store::limits::CHUNK_BYTES;
+use kantele_store::{Description, Upload};
+
+use super::{conditions, description, multipart};
+use crate::config::{Access, Etag};
+use crate::context::Context;
+use crate::error::{Code, Result};
+use crate::http::Response;
+use crate::metadata::Metadata;
+use crate::payload::{self, Digests, Expected, Stored};
+use crate::rdma::{Declined, Offer};
+use crate::time;
+
+/// A body that does not announce its length is gathered in memory, since space is taken before data is written.
+const UNANNOUNCED_BYTES_MAX: usize = 16 << 20;
+
+async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expected) -> Result<Stored> {
+    let mut digests = Digests::new(expected, context.settings.options.etag == Etag::Md5);
+    let (local, body) = (&context.local, &mut context.body);
+    let mut writer;
+    if let Some(length) = body.length {
+        writer = local.writer(length).await?;
+        payload::from_stream(&mut writer, local.pool(), &mut digests, async || body.next().await).await?;
+    } else {
+        let too_long = || {
+            Code::MissingContentLength
+                .because(format!("A body of more than {UNANNOUNCED_BYTES_MAX} bytes must announce its length"))
+        };
+        let (bytes, _charges) = body.collect(UNANNOUNCED_BYTES_MAX, context.budget).await?.ok_or_else(too_long)?;
+        let mut bytes = Bytes::from(bytes);
+        writer = local.writer(bytes.len() as u64).await?;
+        let next = async || {
+            kantele_runtime::yield_now().await;
+            Ok(Some(bytes.split_to(bytes.len().min(CHUNK_BYTES))).filter(|slice| !slice.is_empty()))
+        };
+        payload::from_stream(&mut writer, local.pool(), &mut digests, next).await?;
+    }
+    Stored::finish(writer, digests, body.trailer.take()).await
+}
+
+/// The signed payload hash, if there is one, is that of the empty body, and says nothing about this data.
+async fn receive_by_rdma<D: Device>(
+    context: &Context<'_, D>,
+    expected: Expected,
+    offer: &Offer,
+) -> Result<Result<Stored, Declined>> {
+    let length = match offer.window_bytes() {
+        Ok(length) => length,
+        Err(declined) => return Ok(Err(declined)),
+    };
+    if context.body.length != Some(0) {
+        return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
+    }
+    let transfer = match offer.begin(&context.shard.rdma, context.connection.peer).await? {
+        Ok(transfer) => transfer,
+        Err(declined) => return Ok(Err(declined)),
+    };
+    let (mut writer, mut digests) = match context.local.writer(length).await {
+        Ok(writer) => (writer, Digests::new(expected, false)),
+        Err(error) => {
+            transfer.finish();
+            return Err(error.into());
+        }
+    };
+    payload::from_rdma(&mut writer, &mut digests, transfer).await?;
+    Stored::finish(writer, digests, None).await.map(Ok)
+}
+
+/// Receives the payload by whichever way the request asks for, commits it, and answers.
+async fn upload<D: Device>(
+    context: &mut Context<'_, D>,
+    expected: Expected,
+    commit: impl AsyncFnOnce(&Context<'_, D>, Stored) -> Result<()>,
+) -> Result<Response> {
+    let offer = Offer::of(context.request)?;
+    let stored = match &offer {
+        None => receive_body(context, expected).await?,
+        Some(offer) => match receive_by_rdma(context, expected, offer).await? {
+            Ok(stored) => stored,
+            Err(declined) => return declined.refuse_upload(),
+        },
+    };
+    let (response, bytes) = (
+        description::with_checksum(Response::ok().with("etag", stored.etag), stored.checksum.as_ref()),
+        stored.content.bytes(),
+    );
+    commit(context, stored).await?;
+    Ok(offer.iter().fold(response, |response, offer| offer.confirm(response, bytes)))
+}
+
+pub async fn object<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
+    let (request, bucket) = (context.request, context.bucket(Access::Write)?);
+    let (metadata, condition, expected) =
+        (description::from_request(request)?, conditions::for_write(request), Expected::of(request)?);
+    if condition.is_some() {
+        conditions::check_early(&condition, context.store().snapshot().object(&bucket, &request.key))?;
+    }
+    let kind = expected.algorithm.map(|_| crate::checksum::kind_name(false));
+    let commit = async |context: &Context<'_, D>, Stored { content, etag, checksum }| {
+        let description = Description {
+            time_ms: time::now_ms(),
+            attributes: &Metadata { etag: Some(etag), checksum, ..metadata }.encode(),
+        };
+        Ok(context.store().put_object(&bucket, &request.key, description, content, condition).await?)
+    };
+    Ok(upload(context, expected, commit).await?.with_optional("x-amz-checksum-type", kind))
+}
+
+/// The upload, the part's number, and its digests with the algorithm that the upload was created with.
+pub fn prepare_part<D: Device>(context: &Context<'_, D>, mut expected: Expected) -> Result<(Upload, u16, Expected)> {
+    let number =
+        multipart::part_number(context.request)?.ok_or(Code::InvalidArgument.because("partNumber is missing"))?;
+    let (upload, metadata) = multipart::find(context, Access::Write)?;
+    metadata.checksum_plan.map_or(Ok(()), |(algorithm, _)| expected.require(algorithm))?;
+    Ok((upload, number, expected))
+}
+
+pub async fn commit_part<D: Device>(
+    context: &Context<'_, D>,
+    upload: &Upload,
+    number: u16,
+    Stored { content, etag, checksum }: Stored,
+) -> Result<()> {
+    let attributes = &Metadata { etag: Some(etag), checksum, ..Metadata::default() }.encode();
+    Ok(context.store().put_part(upload, number, Description { time_ms: time::now_ms(), attributes }, content).await?)
+}
+
+pub async fn part<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
+    let (multipart, number, expected) = prepare_part(context, Expected::of(context.request)?)?;
+    upload(context, expected, async |context, stored| commit_part(context, &multipart, number, stored).await).await
+}

@@ -1,0 +1,12 @@
+//! A request's payload: taking off its framing, checking it, and writing it to the store.
+
+mod body;
+mod chunked;
+mod digests;
+mod ingest;
+
+pub use body::RequestBody;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use chunked::Decoder;
+pub use digests::{Digests, Expected};
+pub use ingest::{Stored, from_rdma, from_stream};

@@ -1,0 +1,177 @@
+//! A checkpoint: the whole index as a stream of records, cut into frames that lie wherever there was room.
+
+use futures_util::{StreamExt, stream};
+use kantele_runtime::{Device, yield_now};
+
+use crate::disks::Disks;
+use crate::format::{BLOCK_BYTES, Directory, Extent, Frame, Link, Malformed, Record, checksum, narrow};
+use crate::index::{ENTRIES_PER_SLICE, Index};
+use crate::mount::Recovery;
+use crate::space::Space;
+use crate::{Error, OpenError};
+
+const BYTES_PER_SLICE: usize = 32 << 10;
+const READS_IN_FLIGHT: usize = 4;
+
+#[derive(Default)]
+pub struct Checkpoint {
+    pub root: Option<Link>,
+    pub extents: Vec<Extent>,
+}
+
+impl Checkpoint {
+    pub fn blocks(&self) -> u64 {
+        self.extents.iter().map(|extent| u64::from(extent.blocks)).sum()
+    }
+
+    /// Writes, but does not flush.
+    pub async fn write<D: Device>(disks: &Disks<D>, space: &Space, index: &mut Index) -> Result<Self, Error> {
+        let mut stream =
+            Stream { disks, space, pending: Vec::new(), next_record: 0, frames: Vec::new(), slice: (0, 0) };
+        while let Some((head, content)) = index.pop_first() {
+            if content.is_joined() {
+                for piece in content.pieces() {
+                    stream.push(Record::Piece(piece.clone())).await?;
+                }
+                stream.push(Record::Gather(head, narrow(content.pieces().count()))).await?;
+            } else {
+                stream.push(Record::Put(head, content)).await?;
+            }
+        }
+        while !stream.pending.is_empty() {
+            stream.write_frame().await?;
+        }
+
+        let mut this = Self { root: None, extents: stream.frames.iter().map(|frame| frame.extent).collect() };
+        // Back to front, since each block carries the checksum of the next.
+        for frames in stream.frames.chunks(Directory::FRAMES_MAX).rev() {
+            let block = Directory { next: this.root, frames: frames.to_vec() }.encode();
+            let extent = space.allocate_checkpoint(1)?;
+            disks.write(extent.start, &block, ()).await?;
+            this.extents.push(extent);
+            this.root = Some(Link { address: extent.start, checksum: checksum(&block) });
+        }
+        Ok(this)
+    }
+
+    pub async fn load<D: Device>(
+        disks: &Disks<D>,
+        root: Option<Link>,
+        recovery: &mut Recovery,
+    ) -> Result<Self, OpenError> {
+        let mut this = Self { root, extents: Vec::new() };
+        let frames = this.load_directory(disks, recovery).await?;
+        this.extents.extend(frames.iter().map(|frame| frame.extent));
+
+        let reads = stream::iter(&frames).map(async |frame| (frame, disks.read(frame.extent, ()).await));
+        let mut reads = std::pin::pin!(reads.buffered(READS_IN_FLIGHT));
+        // The start of a record that goes on in the next frame; `None` after damage, until a record starts again.
+        let mut pending = Some(Vec::new());
+        while let Some((frame, read)) = reads.next().await {
+            let address = frame.extent.start;
+            match read.as_ref().map(|buffer| &buffer[..frame.bytes as usize]) {
+                Ok(bytes) if checksum(bytes) == frame.checksum => {
+                    let skipped = if pending.is_some() { 0 } else { frame.first_record as usize };
+                    if skipped < bytes.len() {
+                        let records = pending.get_or_insert_default();
+                        records.extend_from_slice(&bytes[skipped..]);
+                        let whole = whole_records(records);
+                        recovery.apply(disks, "checkpoint", address, &records[..whole]).await?;
+                        records.drain(..whole);
+                    }
+                    continue;
+                }
+                Ok(_) => recovery.damaged(disks, "checkpoint", address, "a frame fails its checksum")?,
+                Err(error) => recovery.tolerate(error.clone().into())?,
+            }
+            pending = None;
+            recovery.pieces.clear();
+        }
+        if let (Some(last), Some([_, ..])) = (frames.last(), pending.as_deref()) {
+            recovery.damaged(disks, "checkpoint", last.extent.start, "its last record ends early")?;
+        }
+        Ok(this)
+    }
+
+    async fn load_directory<D: Device>(
+        &mut self,
+        disks: &Disks<D>,
+        recovery: &mut Recovery,
+    ) -> Result<Vec<Frame>, OpenError> {
+        let (mut frames, mut next) = (Vec::new(), self.root);
+        while let Some(link) = next.take() {
+            let extent = Extent::block(link.address);
+            let directory = disks.read(extent, ()).await.map(|buffer| {
+                let intact = checksum(&buffer[..BLOCK_BYTES]) == link.checksum && !self.extents.contains(&extent);
+                if intact {
+                    Directory::decode(&buffer[..BLOCK_BYTES])
+                } else {
+                    Err(Malformed("its directory fails its checksum"))
+                }
+            });
+            self.extents.push(extent);
+            match directory {
+                Ok(Ok(directory)) => {
+                    frames.extend(directory.frames);
+                    next = directory.next;
+                }
+                Ok(Err(Malformed(cause))) => recovery.damaged(disks, "checkpoint", link.address, cause)?,
+                Err(error) => recovery.tolerate(error.into())?,
+            }
+        }
+        Ok(frames)
+    }
+}
+
+fn whole_records(bytes: &[u8]) -> usize {
+    let mut end = 0;
+    while let Some(size) = Record::size(&bytes[end..]).filter(|size| end + size <= bytes.len()) {
+        end += size;
+    }
+    end
+}
+
+struct Stream<'a, D: Device> {
+    disks: &'a Disks<D>,
+    space: &'a Space,
+    /// Encoded, but not yet in a frame.
+    pending: Vec<u8>,
+    /// The offset in `pending` of the first record that starts there.
+    next_record: usize,
+    frames: Vec<Frame>,
+    /// The records and bytes since the last yield.
+    slice: (usize, usize),
+}
+
+impl<D: Device> Stream<'_, D> {
+    async fn push(&mut self, record: Record) -> Result<(), Error> {
+        let before = self.pending.len();
+        record.encode(&mut self.pending);
+        self.slice = (self.slice.0 + 1, self.slice.1 + self.pending.len() - before);
+        if self.slice.0 >= ENTRIES_PER_SLICE || self.slice.1 >= BYTES_PER_SLICE {
+            self.slice = (0, 0);
+            yield_now().await;
+        }
+        while self.pending.len() >= Frame::BYTES_MAX {
+            self.write_frame().await?;
+        }
+        Ok(())
+    }
+
+    async fn write_frame(&mut self) -> Result<(), Error> {
+        yield_now().await;
+        let extent =
+            self.space.allocate_checkpoint(narrow(self.pending.len().min(Frame::BYTES_MAX).div_ceil(BLOCK_BYTES)))?;
+        let bytes = &self.pending[..self.pending.len().min(extent.bytes())];
+        let first_record = narrow(self.next_record.min(bytes.len()));
+        self.frames.push(Frame { extent, bytes: narrow(bytes.len()), checksum: checksum(bytes), first_record });
+        self.disks.write(extent.start, bytes, ()).await?;
+
+        while self.next_record < bytes.len() {
+            self.next_record += Record::size(&self.pending[self.next_record..]).expect("records are pushed whole");
+        }
+        self.next_record -= bytes.len();
+        self.pending.drain(..bytes.len());
+        Ok(())
+    }
+}

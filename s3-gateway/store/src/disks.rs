@@ -1,0 +1,195 @@
+//! One thread's I/O to the store's devices, by extent.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, RwLock};
+use std::task::{Poll, Waker};
+
+use futures_util::future::join_all;
+use kantele_runtime::{Buffer, BufferPool, Device, IoError, Piece, Transfer};
+
+use crate::Error;
+use crate::format::{Address, BLOCK_BYTES, Extent};
+
+/// In the order of their indexes. It only grows, until the store is closed.
+pub type Devices<D> = Arc<RwLock<Vec<D>>>;
+
+/// Every flush that the store makes. `docs/store-format.md` says what a crash would break without each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barrier {
+    BeforeMount,
+    Data,
+    Log,
+    Checkpoint,
+    FirstSuperblock,
+    SecondSuperblock,
+}
+
+#[derive(Default)]
+struct Traffic {
+    in_flight: Cell<usize>,
+    closer: Cell<Option<Waker>>,
+}
+
+/// Counts an I/O from its submission to its completion.
+struct Ticket(Rc<Traffic>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.in_flight.update(|count| count - 1);
+        if let Some(closer) = self.0.closer.take() {
+            closer.wake();
+        }
+    }
+}
+
+pub struct Disks<D: Device> {
+    devices: Devices<D>,
+    /// Empty once closed.
+    channels: RefCell<Vec<D::Channel>>,
+    traffic: Rc<Traffic>,
+    pub pool: BufferPool,
+}
+
+impl<D: Device> Disks<D> {
+    pub fn new(devices: Devices<D>, pool: BufferPool) -> Result<Self, Error> {
+        let this = Self { devices, channels: RefCell::default(), traffic: Rc::default(), pool };
+        this.open_channels()?;
+        Ok(this)
+    }
+
+    fn open_channels(&self) -> Result<(), Error> {
+        let mut channels = self.channels.borrow_mut();
+        for device in self.devices.read().unwrap().iter().skip(channels.len()) {
+            let failed = |cause| Error::Io { action: "open", device: device.info().name.clone(), cause };
+            channels.push(device.channel().map_err(failed)?);
+        }
+        Ok(())
+    }
+
+    pub fn name(&self, device: usize) -> String {
+        let devices = self.devices.read().unwrap();
+        devices.get(device).map_or_else(|| format!("number {device}"), |device| device.info().name.clone())
+    }
+
+    pub fn damaged(&self, address: Address) -> Error {
+        Error::Damaged { device: self.name(address.device()), offset: address.byte_offset() }
+    }
+
+    /// Channels up to that of device `last`, which may have been added since the last call.
+    fn channels(&self, last: usize) -> Result<Ref<'_, Vec<D::Channel>>, Error> {
+        let open = self.channels.borrow().len();
+        if open == 0 {
+            return Err(Error::Closed);
+        }
+        if last >= open {
+            self.open_channels()?;
+        }
+        let channels = self.channels.borrow();
+        if last < channels.len() {
+            Ok(channels)
+        } else {
+            Err(Error::Io { action: "open", device: self.name(last), cause: IoError::Gone })
+        }
+    }
+
+    fn ticket(&self) -> Ticket {
+        self.traffic.in_flight.update(|count| count + 1);
+        Ticket(self.traffic.clone())
+    }
+
+    /// Submits at once. `pin` is held until the device is done, whatever becomes of the future.
+    fn start<P: 'static>(&self, write: bool, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
+        let devices = extents.iter().map(|extent| extent.start.device());
+        let channels = self.channels(devices.clone().max().unwrap_or(0))?;
+        let pieces = extents.iter().scan(0, |filled, extent| {
+            let within_buffer = std::mem::replace(filled, *filled + extent.bytes())..*filled;
+            Some(Piece {
+                channel: &channels[extent.start.device()],
+                device_offset: extent.start.byte_offset(),
+                within_buffer,
+            })
+        });
+        let guard = (self.ticket(), pin);
+        let transfer =
+            if write { Transfer::write(buffer, pieces, guard) } else { Transfer::read(buffer, pieces, guard) };
+        let action = if write { "write to" } else { "read from" };
+        Ok(Io { transfer, action, devices: devices.collect() })
+    }
+
+    pub fn start_read<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
+        self.start(false, buffer, extents, pin)
+    }
+
+    pub fn start_write<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
+        self.start(true, buffer, extents, pin)
+    }
+
+    /// The extent fits in one buffer.
+    pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
+        self.start_read(self.pool.acquire().await, &[extent], pin)?.filled(self).await
+    }
+
+    /// Writes bytes from `start` on, padded with zeros to a whole block.
+    pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
+        let mut writes = Vec::new();
+        for slice in bytes.chunks(self.pool.buffer_bytes()) {
+            let mut buffer = self.pool.acquire().await;
+            let extent = Extent { start, blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)) };
+            buffer[..slice.len()].copy_from_slice(slice);
+            buffer[slice.len()..extent.bytes()].fill(0);
+            writes.push(self.start_write(buffer, &[extent], pin.clone())?);
+            start = start.plus(extent.blocks.into());
+        }
+        for mut write in writes {
+            write.done(self).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
+        #[cfg(test)]
+        if crate::simulator::is_taken_out(barrier) {
+            return Ok(());
+        }
+        log::trace!("flushing for {barrier:?}");
+        let flushes = devices.into_iter().map(async |device| {
+            let flush = Transfer::flush(&self.channels(device)?[device], self.ticket());
+            flush.await.map_err(|cause| Error::Io { action: "flush", device: self.name(device), cause })
+        });
+        join_all(flushes).await.into_iter().try_for_each(|result| result.map(drop))
+    }
+
+    /// Refuses further I/O, and waits for what is in flight.
+    pub async fn close(&self) {
+        let channels = self.channels.take();
+        std::future::poll_fn(|context| {
+            self.traffic.closer.set(Some(context.waker().clone()));
+            if self.traffic.in_flight.get() == 0 { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        drop(channels);
+    }
+}
+
+/// I/O in flight. Waiting for it can be given up and taken up again.
+pub struct Io<P> {
+    transfer: Transfer<(Ticket, P)>,
+    action: &'static str,
+    devices: smallvec::SmallVec<[usize; 2]>,
+}
+
+impl<P> Io<P> {
+    pub async fn done<D: Device>(&mut self, disks: &Disks<D>) -> Result<Option<Buffer>, Error> {
+        (&mut self.transfer).await.map_err(|cause| {
+            self.devices.sort_unstable();
+            self.devices.dedup();
+            let names: Vec<String> = self.devices.iter().map(|&device| disks.name(device)).collect();
+            Error::Io { action: self.action, device: names.join(" or "), cause }
+        })
+    }
+
+    pub async fn filled<D: Device>(&mut self, disks: &Disks<D>) -> Result<Buffer, Error> {
+        Ok(self.done(disks).await?.expect("a read gives its buffer back"))
+    }
+}

@@ -1,0 +1,51 @@
+//! One thread's way to a store's data.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use kantele_runtime::{BufferPool, Device};
+
+use crate::changes::within;
+use crate::content::Blob;
+use crate::disks::Disks;
+use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
+use crate::{Content, Error, Reader, Store, Writer};
+
+#[derive(Clone)]
+pub struct LocalStore<D: Device> {
+    store: Store<D>,
+    disks: Rc<Disks<D>>,
+}
+
+impl<D: Device> LocalStore<D> {
+    pub(crate) fn new(store: Store<D>, pool: BufferPool) -> Result<Self, Error> {
+        assert!(pool.buffer_bytes().is_multiple_of(CHUNK_BYTES));
+        Ok(Self { disks: Rc::new(Disks::new(store.shared.devices.clone(), pool)?), store })
+    }
+
+    pub fn store(&self) -> &Store<D> {
+        &self.store
+    }
+
+    pub fn pool(&self) -> &BufferPool {
+        &self.disks.pool
+    }
+
+    /// Takes all the space at once, so that a full store says so before any data has moved.
+    pub async fn writer(&self, bytes: u64) -> Result<Writer<D>, Error> {
+        within("bytes in one upload", bytes, PART_BYTES_MAX)?;
+        let space = &self.store.shared.space;
+        let allocation = self.store.with_room(async || space.allocate_data(Blob::blocks(bytes))).await?;
+        Ok(Writer::new(self.disks.clone(), allocation, bytes))
+    }
+
+    pub fn reader(&self, content: Content, range: Range<u64>) -> Reader<D> {
+        Reader::new(self.disks.clone(), content, range)
+    }
+
+    /// Makes this thread's readers and writers fail from now on, and waits for their I/O. After that none of them can
+    /// touch extents that a later mount gives to someone else.
+    pub async fn close(&self) {
+        self.disks.close().await;
+    }
+}

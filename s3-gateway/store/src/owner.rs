@@ -1,0 +1,354 @@
+//! The one task that commits. It takes whatever requests are waiting as a group, which shares both flushes:
+//! data, flush, log batch, flush, publish, reply. Checkpoints are written beside that.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures_channel::{mpsc, oneshot};
+use futures_util::StreamExt;
+use futures_util::future::{self, FutureExt};
+use kantele_runtime::{Device, yield_now};
+
+use crate::changes::within;
+use crate::checkpoint::Checkpoint;
+use crate::disks::{Barrier, Disks};
+use crate::format::{LogPosition, Record, Superblock, narrow};
+use crate::index::Index;
+use crate::journal::Journal;
+use crate::limits::DEVICES_MAX;
+use crate::members::{self, Member};
+use crate::space::Shortage;
+use crate::store::Shared;
+use crate::{Error, OpenError};
+
+/// Keeps the time to decide a group short.
+const GROUP_COMMITS_MAX: usize = 64;
+/// Replaying a record costs several times as much as loading it from a checkpoint. To keep restarts quick, the log
+/// may grow to this fraction of the index, or to `REPLAY_BYTES_FLOOR`, before a checkpoint is due.
+const REPLAY_FRACTION: u64 = 16;
+const REPLAY_BYTES_FLOOR: u64 = 4 << 20;
+
+type Decide = Arc<dyn Fn(&Index) -> Result<Vec<Record>, Error> + Send + Sync>;
+type Reply = oneshot::Sender<Result<(), Shortage>>;
+/// Ends when a checkpoint has.
+type Done = future::Shared<oneshot::Receiver<()>>;
+
+pub(crate) enum Request<D> {
+    Commit(Decide, Reply),
+    /// The reply also says whether the checkpoint was already running.
+    Checkpoint(oneshot::Sender<(Done, bool)>),
+    AddDevice(D, oneshot::Sender<Result<(), OpenError>>),
+}
+
+/// What a mount found.
+pub(crate) struct Durable {
+    pub superblock: Superblock,
+    pub checkpoint: Checkpoint,
+    pub journal: Journal,
+    pub index: Index,
+}
+
+/// What committing and checkpointing share.
+struct Common<D: Device> {
+    shared: Arc<Shared<D>>,
+    disks: Disks<D>,
+    /// As it is on device 0. It is written by one party at a time: a checkpoint, or the addition of a device.
+    superblock: RefCell<Superblock>,
+}
+
+impl<D: Device> Common<D> {
+    /// After a failed write or flush, nobody knows what the disk holds; only a mount can find out.
+    fn halt(&self, cause: Error) -> Error {
+        if self.shared.space.refusal().is_none() {
+            let halted = Error::Halted(Arc::new(cause));
+            log::error!("{halted}");
+            self.shared.space.refuse(halted);
+        }
+        self.shared.space.refusal().expect("a refusal is never lifted")
+    }
+
+    fn require_writable(&self) -> Result<(), Error> {
+        self.shared.space.refusal().map_or(Ok(()), Err)
+    }
+
+    async fn update_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), Error> {
+        self.require_writable()?;
+        let mut superblock = self.superblock.borrow().clone();
+        superblock.generation += 1;
+        change(&mut superblock);
+        members::write_superblock(&self.disks, 0, &superblock, 0).await.map_err(|cause| self.halt(cause))?;
+        self.superblock.replace(superblock);
+        Ok(())
+    }
+
+    async fn add_device(&self, device: D) -> Result<(), OpenError> {
+        self.require_writable()?;
+        let mut label = self.superblock.borrow().clone();
+        if label.tags.len() == DEVICES_MAX {
+            return Err(OpenError::DeviceCount);
+        }
+        // The tag is a generation of device 0 that no other attempt to add a device has had.
+        self.update_superblock(|_| {}).await?;
+        let tag = narrow((label.generation + 1) % (1 << 32));
+        label.device_index = label.tags.len();
+        label.tags.push(tag);
+        label.device_blocks = members::blocks(&device);
+        (label.log_blocks, label.log_start, label.checkpoint) = (0, LogPosition::default(), None);
+        Member::format(&device, &label).await?;
+
+        self.update_superblock(|superblock| superblock.tags.push(tag)).await?;
+        self.shared.devices.write().unwrap().push(device);
+        self.shared.space.add_device(label.first_data_block()..label.device_blocks);
+        Ok(())
+    }
+
+    async fn write_checkpoints(&self, mut stored: Checkpoint, mut jobs: mpsc::UnboundedReceiver<Job>) {
+        let space = &self.shared.space;
+        while let Some(Job { mut index, log_start, _done }) = jobs.next().await {
+            let written = async {
+                let checkpoint = Checkpoint::write(&self.disks, space, &mut index).await?;
+                let devices: BTreeSet<usize> = checkpoint.extents.iter().map(|extent| extent.start.device()).collect();
+                self.disks.flush(Barrier::Checkpoint, devices).await?;
+                self.update_superblock(|block| (block.checkpoint, block.log_start) = (checkpoint.root, log_start))
+                    .await?;
+                Ok(checkpoint)
+            };
+            match written.await {
+                Ok(checkpoint) => {
+                    for extents in std::mem::replace(&mut stored, checkpoint).extents.chunks(256) {
+                        space.release_checkpoint(extents);
+                        yield_now().await;
+                    }
+                }
+                Err(cause) => drop(self.halt(cause)),
+            }
+            index.drop_in_slices().await;
+            space.end_checkpoint(stored.blocks());
+        }
+    }
+}
+
+struct Job {
+    index: Index,
+    log_start: LogPosition,
+    _done: oneshot::Sender<()>,
+}
+
+#[derive(Default)]
+struct Group {
+    payload: Vec<u8>,
+    devices_with_data: BTreeSet<usize>,
+    /// Refusals wait too, since they may rest on a commit that is not durable yet.
+    replies: Vec<(Reply, Result<(), Shortage>)>,
+}
+
+struct Committer<'a, D: Device> {
+    common: &'a Common<D>,
+    journal: Journal,
+    /// The published index, and the group that is on its way to the disk.
+    index: Index,
+    entries_max: u64,
+    jobs: mpsc::UnboundedSender<Job>,
+    checkpoint: Option<Done>,
+}
+
+impl<D: Device> Committer<'_, D> {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Request<D>>) -> Index {
+        self.seal().await;
+        let mut held_over = None;
+        while let Some(request) = if held_over.is_some() { held_over.take() } else { inbox.next().await } {
+            match request {
+                Request::Commit(decide, reply) => {
+                    let mut group = Group::default();
+                    self.admit(&mut group, decide, reply);
+                    while held_over.is_none()
+                        && group.replies.len() < GROUP_COMMITS_MAX
+                        && group.payload.len() <= self.commit_bytes_max()
+                    {
+                        match inbox.try_recv() {
+                            Ok(Request::Commit(decide, reply)) => self.admit(&mut group, decide, reply),
+                            Ok(other) => held_over = Some(other),
+                            Err(_) => break,
+                        }
+                    }
+                    self.commit(group).await;
+                }
+                Request::Checkpoint(reply) => {
+                    let was_running = self.running_checkpoint().is_some();
+                    drop(reply.send((self.start_checkpoint(), was_running)));
+                }
+                Request::AddDevice(device, reply) => {
+                    future::OptionFuture::from(self.running_checkpoint()).await;
+                    drop(reply.send(self.common.add_device(device).await));
+                }
+            }
+            yield_now().await;
+        }
+        self.seal().await;
+        self.index
+    }
+
+    /// A group stops growing at half a batch, so one more commit always fits.
+    fn commit_bytes_max(&self) -> usize {
+        self.journal.payload_bytes_max() / 2
+    }
+
+    fn admit(&mut self, group: &mut Group, decide: Decide, reply: Reply) {
+        let before = group.payload.len();
+        let outcome = self.stage(group, &decide).inspect_err(|_| group.payload.truncate(before));
+        group.replies.push((reply, outcome));
+    }
+
+    fn stage(&mut self, group: &mut Group, decide: &Decide) -> Result<(), Shortage> {
+        self.common.require_writable()?;
+        let records = decide(&self.index)?;
+        let before = group.payload.len();
+        let mut growth = 0;
+        for record in &records {
+            record.encode(&mut group.payload);
+            match record {
+                Record::Put(head, content) => {
+                    if self.index.len() as u64 >= self.entries_max && self.index.get(head.key()).is_none() {
+                        return Err(Error::TooManyEntries(self.entries_max).into());
+                    }
+                    group.devices_with_data.extend(content.extents().map(|extent| extent.start.device()));
+                    growth += Record::checkpoint_bytes(head, Some(content));
+                }
+                Record::Join(head, _) | Record::Relabel(head) => growth += Record::checkpoint_bytes(head, None),
+                _ => {}
+            }
+        }
+        within("bytes in one commit", (group.payload.len() - before) as u64, self.commit_bytes_max() as u64)?;
+        let space = &self.common.shared.space;
+        if growth > 0 {
+            space.grow_index(self.index.bytes + growth)?;
+        }
+        for record in records {
+            self.index.apply(record, &mut Vec::new()).expect("the records were decided against this index");
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self, group: Group) {
+        let mut failure = None;
+        if !group.payload.is_empty() {
+            let shared = &self.common.shared;
+            match self.append(&group.payload, group.devices_with_data).await {
+                Ok(()) => {
+                    let replaced = std::mem::replace(&mut *shared.published.write().unwrap(), self.index.clone());
+                    // Only now can the extents of what was overwritten or deleted become free.
+                    drop(replaced);
+                }
+                Err(cause) => {
+                    failure = Some(self.common.halt(cause));
+                    self.index = shared.published.read().unwrap().clone();
+                }
+            }
+            shared.space.shrink_index(self.index.bytes);
+        }
+        for (reply, outcome) in group.replies {
+            drop(reply.send(failure.clone().map_or(outcome, |failure| Err(failure.into()))));
+        }
+        let long_replay =
+            self.journal.bytes_since_checkpoint > REPLAY_BYTES_FLOOR.max(self.index.bytes / REPLAY_FRACTION);
+        if long_replay || self.journal.is_half_full(self.log_start()) {
+            drop(self.start_checkpoint());
+        }
+    }
+
+    fn log_start(&self) -> LogPosition {
+        self.common.superblock.borrow().log_start
+    }
+
+    async fn append(&mut self, payload: &[u8], devices_with_data: BTreeSet<usize>) -> Result<(), Error> {
+        while !self.journal.has_room(self.log_start(), payload.len()) {
+            let _ = self.start_checkpoint().await;
+            self.common.require_writable()?;
+        }
+        self.common.disks.flush(Barrier::Data, devices_with_data).await?;
+        // A checkpoint's flush may have swallowed the error that this one should have seen.
+        self.common.require_writable()?;
+        self.journal.append(&self.common.disks, payload).await?;
+        self.common.require_writable()
+    }
+
+    async fn seal(&mut self) {
+        if !self.journal.sealed
+            && self.common.require_writable().is_ok()
+            && let Err(cause) = self.append(&[], BTreeSet::new()).await
+        {
+            self.common.halt(cause);
+        }
+    }
+
+    fn running_checkpoint(&self) -> Option<Done> {
+        self.checkpoint.clone().filter(|done| done.clone().now_or_never().is_none())
+    }
+
+    /// Or joins the one that is running.
+    fn start_checkpoint(&mut self) -> Done {
+        if let Some(running) = self.running_checkpoint() {
+            return running;
+        }
+        let (sender, done) = oneshot::channel();
+        if self.common.require_writable().is_ok() {
+            let index = self.common.shared.published.read().unwrap().clone();
+            self.common.shared.space.begin_checkpoint(index.bytes);
+            self.journal.bytes_since_checkpoint = 0;
+            let job = Job { index, log_start: self.journal.end, _done: sender };
+            self.jobs.unbounded_send(job).expect("checkpoints are written for as long as commits are");
+        }
+        self.checkpoint.insert(done.shared()).clone()
+    }
+}
+
+/// Commits for a store. [`Owner::run`] must be polled for as long as the store is open.
+#[must_use]
+pub struct Owner<D: Device> {
+    common: Common<D>,
+    checkpoint: Checkpoint,
+    journal: Journal,
+    index: Index,
+    inbox: mpsc::UnboundedReceiver<Request<D>>,
+    entries_max: u64,
+    lock: Option<Box<dyn Any>>,
+}
+
+impl<D: Device> Owner<D> {
+    pub(crate) fn new(
+        shared: Arc<Shared<D>>,
+        disks: Disks<D>,
+        Durable { superblock, checkpoint, journal, index }: Durable,
+        inbox: mpsc::UnboundedReceiver<Request<D>>,
+        entries_max: u64,
+        lock: Option<Box<dyn Any>>,
+    ) -> Self {
+        let common = Common { shared, disks, superblock: RefCell::new(superblock) };
+        Self { common, checkpoint, journal, index, inbox, entries_max, lock }
+    }
+
+    pub(crate) async fn add_device(&self, device: D) -> Result<(), OpenError> {
+        self.common.add_device(device).await
+    }
+
+    /// Ends after [`Store::close`](crate::Store::close), when the devices have been let go.
+    pub async fn run(self) {
+        let Self { common, checkpoint, journal, index, inbox, entries_max, lock } = self;
+        let (jobs, queued_jobs) = mpsc::unbounded();
+        let committer = Committer { common: &common, journal, index, entries_max, jobs, checkpoint: None };
+        let commits = async {
+            let index = committer.run(inbox).await;
+            // This also makes a running checkpoint give up.
+            common.shared.space.refuse(Error::Closed);
+            index
+        };
+        let (index, ()) = future::join(commits, common.write_checkpoints(checkpoint, queued_jobs)).await;
+        common.disks.close().await;
+        common.shared.devices.write().unwrap().clear();
+        drop(lock);
+        *common.shared.published.write().unwrap() = Index::default();
+        index.drop_in_slices().await;
+    }
+}

@@ -1,0 +1,133 @@
+//! The handle that all threads share.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, RwLock};
+
+use futures_channel::{mpsc, oneshot};
+use kantele_runtime::{BufferPool, Device};
+
+use crate::disks::Devices;
+use crate::format::{BLOCK_BYTES, Record, StoreId};
+use crate::index::Index;
+use crate::owner::Request;
+use crate::space::{Shortage, Space};
+use crate::{Error, LocalStore, OpenError, Snapshot};
+
+/// The first wait may be for a checkpoint that began before the deletes that make room.
+const CHECKPOINT_WAITS_MAX: usize = 2;
+
+pub(crate) struct Shared<D> {
+    pub id: StoreId,
+    pub devices: Devices<D>,
+    pub space: Arc<Space>,
+    /// Only what is durable. The lock is held for one reference count.
+    pub published: RwLock<Index>,
+    pub next_id: AtomicU64,
+    /// Each caller has one request outstanding at most, which bounds the queue.
+    pub requests: mpsc::UnboundedSender<Request<D>>,
+    /// What a salvage had to pass over.
+    pub losses: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Store<D> {
+    pub(crate) shared: Arc<Shared<D>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Status {
+    pub id: [u8; 16],
+    pub capacity_bytes: u64,
+    pub free_bytes: u64,
+    pub objects: u64,
+    /// Why writes are refused, if they are.
+    pub refusal: Option<Error>,
+    /// The damage that a salvage passed over.
+    pub losses: Vec<String>,
+}
+
+impl<D: Device> Store<D> {
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot(self.shared.published.read().unwrap().clone())
+    }
+
+    pub fn status(&self) -> Status {
+        let (total, free) = self.shared.space.blocks();
+        Status {
+            id: self.shared.id,
+            capacity_bytes: total * BLOCK_BYTES as u64,
+            free_bytes: free * BLOCK_BYTES as u64,
+            objects: self.snapshot().0.objects,
+            refusal: self.shared.space.refusal(),
+            losses: self.shared.losses.clone(),
+        }
+    }
+
+    pub fn devices(&self) -> Vec<D> {
+        self.shared.devices.read().unwrap().clone()
+    }
+
+    /// The calling thread's way to the data.
+    pub fn local(&self, pool: BufferPool) -> Result<LocalStore<D>, Error> {
+        LocalStore::new(self.clone(), pool)
+    }
+
+    /// Formats a blank device and makes it part of the store.
+    pub async fn add_device(&self, device: D) -> Result<(), OpenError> {
+        // Checked here, because reading a device takes long and commits should not wait for it.
+        self.shared.space.refusal().map_or(Ok(()), Err)?;
+        crate::members::require_blank(&device).await?;
+        self.ask(|reply| Request::AddDevice(device, reply)).await?
+    }
+
+    /// Writes a checkpoint now, which shortens the next start and rewrites all metadata.
+    pub async fn checkpoint(&self) -> Result<(), Error> {
+        // One that is already running may be of an older index.
+        if self.wait_for_checkpoint().await? {
+            self.wait_for_checkpoint().await?;
+        }
+        Ok(())
+    }
+
+    /// Finishes the commits that are queued, and makes the owner end. Close every [`LocalStore`] first.
+    pub fn close(&self) {
+        self.shared.requests.close_channel();
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request<D>) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        self.shared.requests.unbounded_send(request(reply)).map_err(|_| Error::Closed)?;
+        answer.await.map_err(|_| Error::Closed)
+    }
+
+    /// Starts a checkpoint unless one is running, waits for it, and returns whether it had been running.
+    async fn wait_for_checkpoint(&self) -> Result<bool, Error> {
+        let (done, was_running) = self.ask(Request::Checkpoint).await?;
+        // The sender is dropped, not used.
+        let _ = done.await;
+        self.shared.space.refusal().map_or(Ok(was_running), Err)
+    }
+
+    /// Calls the store full only when a checkpoint would not make room.
+    pub(crate) async fn with_room<T>(&self, attempt: impl AsyncFn() -> Result<T, Shortage>) -> Result<T, Error> {
+        for waits in 0..=CHECKPOINT_WAITS_MAX {
+            match attempt().await {
+                Ok(result) => return Ok(result),
+                Err(Shortage::Lasting(error)) => return Err(error),
+                Err(Shortage::UntilCheckpoint) if waits < CHECKPOINT_WAITS_MAX => {
+                    _ = self.wait_for_checkpoint().await?
+                }
+                Err(Shortage::UntilCheckpoint) => {}
+            }
+        }
+        Err(Error::Full)
+    }
+
+    pub(crate) async fn commit(
+        &self,
+        decide: impl Fn(&Index) -> Result<Vec<Record>, Error> + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let decide = Arc::new(decide);
+        self.with_room(async || self.ask(|reply| Request::Commit(decide.clone(), reply)).await?).await
+    }
+}

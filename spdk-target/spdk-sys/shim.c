@@ -1,0 +1,190 @@
+#include "shim.h"
+
+#include <spdk/bdev_module.h>
+#include <spdk/cpuset.h>
+
+#define VERSION (SPDK_VERSION_MAJOR * 100 + SPDK_VERSION_MINOR)
+#define FALLBACK (VERSION == 2007)
+
+#if FALLBACK
+#include <spdk_internal/event.h>
+#elif VERSION < 2509
+#error "Kantele needs SPDK 25.09 or newer, or the 20.07 that scripts/setup.sh builds"
+#else
+#include <spdk/init.h>
+#include <spdk/module/bdev/nvme.h>
+#endif
+
+#if !FALLBACK && VERSION < 2605
+/* These are exported, but their header is not installed. */
+struct spdk_subsystem {
+	const char *name;
+	void (*init)(void);
+	void (*fini)(void);
+	void (*write_config_json)(struct spdk_json_write_ctx *w);
+	TAILQ_ENTRY(spdk_subsystem) tailq;
+};
+struct spdk_subsystem_depend {
+	const char *name;
+	const char *depends_on;
+	TAILQ_ENTRY(spdk_subsystem_depend) tailq;
+};
+void spdk_add_subsystem(struct spdk_subsystem *subsystem);
+void spdk_add_subsystem_depend(struct spdk_subsystem_depend *depend);
+#endif
+
+static const struct kantele_app *g_app;
+
+#if FALLBACK
+int __real_rte_eal_init(int argc, char **argv);
+int __real_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+
+/* 20.07 has no --no-huge, and always passes DPDK a flag that cannot go with it. */
+int __wrap_rte_eal_init(int argc, char **argv)
+{
+	if (!g_app->no_huge) {
+		return __real_rte_eal_init(argc, argv);
+	}
+	char *kept[argc + 3];
+	int count = 0;
+	for (int i = 0; i < argc; i++) {
+		if (strcmp(argv[i], "--match-allocations") != 0 && strncmp(argv[i], "--iova-mode", 11) != 0) {
+			kept[count++] = argv[i];
+		}
+	}
+	kept[count++] = "--no-huge";
+	kept[count++] = "--iova-mode=va";
+	kept[count] = NULL;
+	return __real_rte_eal_init(count, kept);
+}
+
+/* 20.07 installs its SIGBUS handler at the first PCIe attach, which an RPC can cause at any time. */
+int __wrap_sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+	int result = __real_sigaction(number, action, old);
+	if (number == SIGBUS && action != NULL && g_app != NULL) {
+		g_app->on_sigbus_handler_changed();
+	}
+	return result;
+}
+#endif
+
+const char *kantele_spdk_version(void)
+{
+	return SPDK_VERSION_STRING;
+}
+
+static void started(void *unused)
+{
+	(void)unused;
+}
+
+enum kantele_app_result kantele_app_run(const struct kantele_app *app)
+{
+	struct spdk_app_opts options = {0};
+
+	g_app = app;
+#if FALLBACK
+	spdk_app_opts_init(&options);
+#else
+	spdk_app_opts_init(&options, sizeof(options));
+	options.no_huge = app->no_huge;
+	options.disable_cpumask_locks = !app->lock_cores;
+#endif
+	options.name = "kantele";
+	options.shutdown_cb = app->on_shutdown;
+	if (spdk_app_parse_args(app->argc, app->argv, &options, "", NULL, NULL, NULL) != SPDK_APP_PARSE_ARGS_SUCCESS) {
+		return KANTELE_APP_BAD_FLAGS;
+	}
+	/* After a failed start there is nothing that spdk_app_fini could safely take down. */
+	if (spdk_app_start(&options, started, NULL) != 0) {
+		return KANTELE_APP_FAILED;
+	}
+	spdk_app_fini();
+	return KANTELE_APP_STOPPED;
+}
+
+void kantele_rpc_move(const char *address)
+{
+	spdk_rpc_finish();
+#if FALLBACK
+	spdk_rpc_initialize(address);
+	spdk_rpc_set_state(SPDK_RPC_RUNTIME);
+#else
+	spdk_rpc_initialize(address, NULL);
+#endif
+}
+
+void kantele_subsystem_add(const char *name, void (*init)(void), void (*fini)(void),
+			   void (*write_config)(struct spdk_json_write_ctx *))
+{
+	struct spdk_subsystem *subsystem = calloc(1, sizeof(*subsystem));
+	struct spdk_subsystem_depend *dependency = calloc(1, sizeof(*dependency));
+
+	if (subsystem == NULL || dependency == NULL) {
+		abort();
+	}
+	*subsystem = (struct spdk_subsystem){.name = name, .init = init, .fini = fini, .write_config_json = write_config};
+	*dependency = (struct spdk_subsystem_depend){.name = name, .depends_on = "bdev"};
+	spdk_add_subsystem(subsystem);
+	spdk_add_subsystem_depend(dependency);
+}
+
+struct spdk_thread *kantele_thread_create(const char *name, uint32_t core)
+{
+	struct spdk_cpuset cores;
+
+	spdk_cpuset_zero(&cores);
+	spdk_cpuset_set_cpu(&cores, core, true);
+	return spdk_thread_create(name, &cores);
+}
+
+void kantele_thread_bind(void)
+{
+#if !FALLBACK
+	spdk_thread_bind(spdk_get_thread(), true);
+#endif
+}
+
+void kantele_thread_send(struct spdk_thread *thread, spdk_msg_fn function, void *argument)
+{
+#if FALLBACK
+	if (spdk_thread_send_msg(thread, function, argument) != 0) {
+		abort();
+	}
+#else
+	spdk_thread_send_msg(thread, function, argument);
+#endif
+}
+
+uint64_t kantele_thread_busy_ticks(void)
+{
+	struct spdk_thread_stats stats = {0};
+
+	spdk_thread_get_stats(&stats);
+	return stats.busy_tsc;
+}
+
+int kantele_bdev_claim(struct spdk_bdev_desc *descriptor)
+{
+	static struct spdk_bdev_module claimant = {.name = "s3 store"};
+
+	return spdk_bdev_module_claim_bdev(spdk_bdev_desc_get_bdev(descriptor), descriptor, &claimant);
+}
+
+void kantele_bdev_release(struct spdk_bdev_desc *descriptor)
+{
+	spdk_bdev_module_release_bdev(spdk_bdev_desc_get_bdev(descriptor));
+}
+
+bool kantele_nvme_sends_flushes(void)
+{
+#if FALLBACK
+	return false;
+#else
+	struct spdk_bdev_nvme_opts options = {0};
+
+	spdk_bdev_nvme_get_opts(&options, sizeof(options));
+	return options.enable_flush;
+#endif
+}

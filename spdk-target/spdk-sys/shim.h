@@ -1,0 +1,65 @@
+/* One interface over SPDK 20.07 and current releases. No other file checks the version. */
+#pragma once
+
+#include <spdk/stdinc.h>
+#include <spdk/version.h>
+
+#include <spdk/bdev.h>
+#include <spdk/env.h>
+#include <spdk/event.h>
+#include <spdk/json.h>
+#include <spdk/jsonrpc.h>
+#include <spdk/log.h>
+#include <spdk/rpc.h>
+#include <spdk/thread.h>
+
+
+#if SPDK_VERSION_MAJOR < 21
+#define KANTELE_FLAG_PCI_ALLOWED "-W"
+#else
+#define KANTELE_FLAG_PCI_ALLOWED "-A"
+#endif
+
+/* Unless SPDK 26.01 or older was installed with its internal headers, nothing else declares these. */
+void spdk_subsystem_init_next(int rc);
+void spdk_subsystem_fini_next(void);
+
+struct kantele_app {
+	/* Only flags that every version knows. */
+	int argc;
+	char **argv;
+	bool no_huge;
+	bool lock_cores;
+	void (*on_shutdown)(void);
+	/* Called after SPDK has replaced the handler of SIGBUS. */
+	void (*on_sigbus_handler_changed)(void);
+};
+
+enum kantele_app_result { KANTELE_APP_STOPPED, KANTELE_APP_BAD_FLAGS, KANTELE_APP_FAILED };
+
+const char *kantele_spdk_version(void);
+/* Returns when the application has stopped. */
+enum kantele_app_result kantele_app_run(const struct kantele_app *app);
+
+/* Moves the RPC server to another socket. */
+void kantele_rpc_move(const char *address);
+
+/* The subsystem starts after the bdev layer and stops before it. The name must outlive the application. */
+void kantele_subsystem_add(const char *name, void (*init)(void), void (*fini)(void),
+			   void (*write_config)(struct spdk_json_write_ctx *));
+
+/* A thread that stays on one core. */
+struct spdk_thread *kantele_thread_create(const char *name, uint32_t core);
+/* Keeps a scheduler from moving the current thread. */
+void kantele_thread_bind(void);
+/* Cannot fail short of SPDK's message pool being empty, and then aborts. */
+void kantele_thread_send(struct spdk_thread *thread, spdk_msg_fn function, void *argument);
+/* The ticks that the current thread has been busy for. */
+uint64_t kantele_thread_busy_ticks(void);
+
+/* Keeps everyone else from opening the bdev for writing. */
+int kantele_bdev_claim(struct spdk_bdev_desc *descriptor);
+void kantele_bdev_release(struct spdk_bdev_desc *descriptor);
+
+/* Whether the NVMe bdev sends the flushes that it reports as done. */
+bool kantele_nvme_sends_flushes(void);

@@ -1,0 +1,71 @@
+//! Getting the process ready for SPDK.
+#![expect(unsafe_code)]
+
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The most that a socket address holds.
+const RPC_SOCKET_BYTES_MAX: usize = 107;
+
+/// SPDK unblocks them once it handles them, so one that comes during the start still leads to a clean stop.
+pub fn hold_back_stop_signals() {
+    // SAFETY: the set is a local, and is initialised before it is used.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigemptyset(&raw mut signals);
+        libc::sigaddset(&raw mut signals, libc::SIGINT);
+        libc::sigaddset(&raw mut signals, libc::SIGTERM);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
+    }
+}
+
+/// Without the destructors of SPDK's libraries, since its threads may be running.
+pub fn exit_now(status: i32) -> ! {
+    remove_trace_files(|pid| pid == std::process::id());
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(status) }
+}
+
+pub fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // With the lower limit, fewer clients can connect, and the log says so when it happens.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// SPDK leaves its trace buffer in /dev/shm when it is killed.
+pub fn remove_trace_files(is_stale: impl Fn(u32) -> bool) {
+    for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        let pid = entry.file_name().to_str().and_then(|name| name.strip_prefix("kantele_trace.pid")?.parse().ok());
+        if pid.is_some_and(&is_stale) {
+            // It may be another user's.
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// SPDK 20.07 would run on without its RPC server, and any version deletes whatever has the socket's name.
+pub fn check_rpc_socket(socket: &Path) -> anyhow::Result<()> {
+    use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+
+    if socket.as_os_str().len() > RPC_SOCKET_BYTES_MAX {
+        bail!("the path of the RPC socket {socket:?} is longer than {RPC_SOCKET_BYTES_MAX} bytes");
+    } else if socket.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
+        bail!("the RPC socket {socket:?} would replace a file that is not a socket");
+    }
+    let lock = socket.with_added_extension("lock");
+    let existed = lock.exists();
+    let file = std::fs::File::options().create(true).append(true).mode(0o600).open(&lock);
+    if file
+        .with_context(|| format!("cannot use the RPC socket {socket:?}; choose another with -r"))?
+        .try_lock()
+        .is_err()
+    {
+        bail!("the RPC socket {socket:?} is in use by another target; choose another with -r");
+    }
+    if !existed {
+        std::fs::remove_file(lock)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,21 @@
+//! The `kantele` program. It is a library only so that the combined test can run it in a forked child.
+
+mod cli;
+mod config;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[doc(hidden)]
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let cli = cli::Cli::parse_from(arguments);
+    match cli.json.as_deref().map(config::read).transpose() {
+        Ok(entries) => spdk_target::run(cli.into_launch(entries.unwrap_or_default())),
+        Err(message) => {
+            eprintln!("kantele: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
