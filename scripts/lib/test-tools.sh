@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Installs what the tests need beside the build: linters, other people's clients, and the VM.
+
+venv=${cache:?}/venv
+
+install_emulator() {
+    command -v qemu-system-x86_64 >/dev/null && return
+    # Debian 12's own QEMU would make apt remove a qemu-utils that came from backports.
+    if [[ $(dpkg-query -W -f '${Version}' qemu-utils 2>/dev/null) != *bpo* ]]; then
+        install_packages qemu-system-x86
+        return
+    fi
+    local suite list=/etc/apt/sources.list.d/kantele-backports.list
+    suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)-backports
+    step "Installing qemu-system-x86 from $suite"
+    apt_update_once
+    if ! apt-cache policy | grep "n=$suite" >/dev/null; then
+        echo "deb $(debian_mirror) $suite main" | as_root tee "$list" >/dev/null
+        apt_get update
+    fi
+    apt_get install -y --no-remove --no-install-recommends -t "$suite" qemu-system-x86
+    as_root rm -f "$list"
+}
+
+install_python_tools() {
+    local wanted
+    wanted=$(cat "${root:?}"/tests/requirements*.txt | sha256sum)
+    [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ] || return 0
+    step "Installing the Python packages of tests/requirements*.txt into $venv"
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install -q --disable-pip-version-check -r "$root/tests/requirements.txt"
+    "$venv/bin/pip" install -q --disable-pip-version-check --no-deps -r "$root/tests/requirements-no-deps.txt"
+    echo "$wanted" >"$venv/installed"
+}
+
+install_test_tools() {
+    install_packages shellcheck rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest
+    install_emulator
+    install_python_tools
+    # The VM downloads its kernel through apt's lists.
+    [ -e "$cache/vm/linux-image-amd64/vmlinux" ] || apt_update_once
+}

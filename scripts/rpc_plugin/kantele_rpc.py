@@ -1,0 +1,143 @@
+"""Kantele's methods, as a plugin for SPDK's rpc.py. Each parameter has the name that it has in the JSON config."""
+
+import argparse
+import json
+import os
+from functools import partial
+from typing import Any
+
+Parameter = tuple[str, dict[str, Any]]
+
+
+def required(name: str, text: str, **settings: Any) -> Parameter:
+    return name, {"help": text, **settings}
+
+
+def optional(name: str, text: str, **settings: Any) -> Parameter:
+    return "--" + name.replace("_", "-"), {"help": text, **settings}
+
+
+def switch(name: str, text: str) -> Parameter:
+    return optional(name, text, action="store_const", const=True)
+
+
+def number(text: str) -> int:
+    return int(text, 0)
+
+
+# The target may run in another directory.
+path = os.path.abspath
+
+METHODS: dict[str, tuple[str, list[Parameter]]] = {
+    "gusli_create_export": (
+        "Serve a bdev to local processes over Gusli",
+        [
+            required("id", "what clients ask for; up to 16 characters, and a decimal number for NIXL"),
+            required("bdev_name", "the bdev to serve"),
+            required("socket", "path of the Unix socket; exports may share one", type=path),
+            optional("cookie", "what clients must present (default: any is accepted)"),
+            switch("read_only", "refuse writes"),
+            switch("write_back", "complete writes without waiting for a flush"),
+            optional("allowed_uids", "users that may connect (default: any that can open the socket)", type=int, nargs="+"),
+            optional("socket_mode", "permissions of a new socket, in octal (default: 600)"),
+            optional("tcp_address", "also listen on this loopback IP address, on Gusli's TCP port"),
+            optional("udp_address", "also listen on this loopback IP address, on Gusli's UDP port"),
+        ],
+    ),
+    "gusli_delete_export": ("End an export's sessions, and remove it", [required("id", "the export")]),
+    "gusli_get_exports": ("List the Gusli exports, with their counters", []),
+    "gusli_get_sessions": ("List the connected Gusli clients", []),
+    "s3_open_store": (
+        "Open the object store",
+        [
+            required("bdev_names", "all of the store's bdevs, in any order", nargs="+"),
+            switch("create_if_blank", "format the bdevs that are blank"),
+            switch("salvage", "open a damaged store read-only"),
+            optional("max_objects", "limit on objects, buckets, uploads and parts", type=int),
+        ],
+    ),
+    "s3_close_store": ("Close the object store", []),
+    "s3_get_store": ("Show the store's space, objects and warnings", []),
+    "s3_grow_store": ("Add a blank bdev to the open store", [required("bdev_name", "the bdev")]),
+    "s3_start_scrub": ("Start reading every object, to find damage", []),
+    "s3_stop_scrub": ("Stop the scrub", []),
+    "s3_get_scrub": ("Show the scrub's progress, and the damaged objects", []),
+    "s3_add_user": (
+        "Add an S3 user",
+        [
+            required("name", "owns the buckets that the user creates"),
+            required("access_key", "the access key id"),
+            optional("secret_key", "the secret; other local users can see a command line, so prefer the file"),
+            optional("secret_key_file", "a file that holds the secret", type=path),
+        ],
+    ),
+    "s3_remove_user": ("Remove an S3 user and its grants; its buckets stay", [required("name", "the user")]),
+    "s3_get_users": ("List the S3 users, without their secrets", []),
+    "s3_add_grant": (
+        "Let a user read or write another's bucket",
+        [
+            required("bucket", "the bucket"),
+            required("user", "the user's name"),
+            required("access", "write includes read", choices=["read", "write"]),
+        ],
+    ),
+    "s3_remove_grant": ("Take a grant back", [required("bucket", "the bucket"), required("user", "the user's name")]),
+    "s3_get_grants": ("List the grants", []),
+    "s3_add_listener": (
+        "Serve S3 on an address",
+        [
+            required("address", "IP:PORT; port 0 takes any that is free"),
+            optional("tls_cert", "certificate chain in PEM form", type=path),
+            optional("tls_key", "its private key in PEM form", type=path),
+        ],
+    ),
+    "s3_remove_listener": ("Stop serving S3 on an address", [required("address", "IP:PORT")]),
+    "s3_get_listeners": ("List the S3 listeners", []),
+    "s3_reload_tls": ("Read the listeners' certificates and keys again", []),
+    "s3_add_rdma_device": (
+        "Move S3 payloads over an RDMA device",
+        [
+            required("device", "as ibv_devices names it"),
+            optional("port", "the device's port (default: the first that is active)", type=int),
+            optional("gid_index", "source GID (default: chosen for each peer)", type=int),
+            optional("traffic_class", "DSCP times 4, on RoCE", type=int),
+            optional("dc_key", "must equal rdma_dc_key of cuObject's clients", type=number),
+            switch("allow_rc_shim", "serve elbencho's dialect, whose connect call is unsigned"),
+            optional("allowed_subnets", "what tokens may name, beside the HTTP peer's address", nargs="+"),
+        ],
+    ),
+    "s3_remove_rdma_device": ("Stop using an RDMA device", [required("device", "its name")]),
+    "s3_get_rdma_devices": ("List the RDMA devices in use", []),
+    "s3_get_rdma_stats": ("Count RDMA transfers, failures and declines", []),
+    "s3_set_options": (
+        "Change options of the S3 gateway",
+        [
+            optional("domain", "host name under which buckets are virtual hosts"),
+            optional("region", "the only region that requests may be signed for (default: any)"),
+            optional("etag", "how ETags of HTTP bodies are made", choices=["md5", "fast"]),
+            optional("connection_memory_mib", "heap memory of all connections together", type=int),
+            optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),
+            optional("upload_expiry_seconds", "how long an unused multipart upload is kept", type=int),
+        ],
+    ),
+    "s3_get_options": ("Show the options of the S3 gateway", []),
+}
+
+
+def call(method: str, names: list[str], arguments: argparse.Namespace) -> None:
+    given = {name: value for name in names if (value := getattr(arguments, "kantele_" + name)) is not None}
+    result = arguments.client.call(method, given or None)
+    if result is not True:
+        print(json.dumps(result, indent=2, ensure_ascii=False))
+
+
+def spdk_rpc_plugin_initialize(subparsers: Any) -> None:
+    for method, (summary, parameters) in METHODS.items():
+        parser = subparsers.add_parser(method, help=summary, description=summary)
+        names = [flag.lstrip("-").replace("-", "_") for flag, _ in parameters]
+        for name, (flag, settings) in zip(names, parameters, strict=True):
+            # With a prefix, since rpc.py's own options (such as its port) share the namespace.
+            shown = {} if "choices" in settings or "const" in settings else {"metavar": name.upper()}
+            flags = [flag] if flag.startswith("-") else []
+            parser.add_argument(*flags, dest="kantele_" + name, **shown, **settings)
+        parser.set_defaults(func=partial(call, method, names))
