@@ -24,6 +24,5 @@ step "Running the Rust tests"
 cargo test --locked --workspace
 
 step "Running the tests of the programs, with other people's clients and in the VM"
-# The programs that `cargo test` builds are optimised, and have every check on.
-cargo build --locked --workspace --profile test --lib --bins --examples
+cargo build --locked --workspace --lib --bins --examples
 "$venv/bin/pytest" "$@"

@@ -10,7 +10,7 @@ pub struct DeviceInfo {
     pub blocks: u64,
     /// Memory that is read or written must start at a multiple of this power of two.
     pub memory_alignment: usize,
-    /// Whether I/O may use any mapped memory, and not only what [`Device::allocate`] returns.
+    /// Whether I/O may use any mapped memory, and not only what [`Device::allocate`] returns or [`Device::reach`] allows.
     pub takes_any_memory: bool,
     pub durability: Durability,
 }
@@ -95,6 +95,11 @@ pub enum Command {
     },
     /// Covers every write that completed before it was submitted, on any channel.
     Flush,
+    /// The bytes are no longer needed. What they read as afterwards is up to the device.
+    Unmap {
+        offset: u64,
+        bytes: u64,
+    },
 }
 
 /// One I/O together with everything that it must keep alive. Callers can reuse the box, so that I/O allocates nothing.
@@ -113,6 +118,13 @@ pub trait Channel: 'static {
     fn submit<O: Operation>(&self, operation: Box<O>);
 }
 
+pub struct Reach {
+    /// From the start of the memory.
+    pub bytes: usize,
+    /// Dropping it takes the memory from the device again, and can block.
+    pub registration: Option<Box<dyn Send + Sync>>,
+}
+
 /// An open block device, shared between threads.
 pub trait Device: Clone + Send + Sync + 'static {
     type Channel: Channel;
@@ -124,4 +136,12 @@ pub trait Device: Clone + Send + Sync + 'static {
 
     /// Zeroed, page-aligned memory that every device of this type can use.
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory>;
+
+    /// How much of another process's memory I/O may use directly. This can block, and any thread may call it.
+    ///
+    /// # Safety
+    /// The memory stays mapped until the result has been dropped.
+    unsafe fn reach(&self, memory: Memory, _cannot_shrink: bool) -> Reach {
+        Reach { bytes: if self.info().takes_any_memory { memory.bytes() } else { 0 }, registration: None }
+    }
 }

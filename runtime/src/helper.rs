@@ -15,7 +15,8 @@ pub fn reserve_helper_cpus(cpus: CpuSet) {
     let _ = CPUS.set(cpus);
 }
 
-/// Runs calls one at a time, in order. Its thread ends when it is dropped.
+/// Runs calls one at a time, in order. Its thread ends when its last handle is dropped.
+#[derive(Clone)]
 pub struct Helper(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Helper {
@@ -30,6 +31,11 @@ impl Helper {
         Ok(Self(sender))
     }
 
+    /// For work that nobody waits for, such as dropping something large.
+    pub fn detach(&self, call: impl FnOnce() + Send + 'static) {
+        self.0.send(Box::new(call)).expect("the thread runs for as long as its handle lives");
+    }
+
     /// The queue is as long as the number of callers that wait, so each caller keeps one call outstanding at most.
     pub fn run<T, C>(&self, call: C) -> impl Future<Output = T> + use<T, C>
     where
@@ -37,7 +43,7 @@ impl Helper {
         C: FnOnce() -> T + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.0.send(Box::new(|| drop(sender.send(call())))).expect("the thread runs for as long as its handle lives");
+        self.detach(|| drop(sender.send(call())));
         receiver.map(|result| result.expect("the thread runs every call that it was given"))
     }
 }

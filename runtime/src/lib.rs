@@ -15,7 +15,7 @@ mod timer;
 mod transfer;
 
 pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region};
-pub use device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation};
+pub use device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation, Reach};
 pub use executor::{Executor, Poller, PollerGuard, Remote, Task, register_poller, spawn, yield_now};
 pub use helper::{Helper, reserve_helper_cpus};
 pub use per_thread::PerThread;

@@ -39,7 +39,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             switch("read_only", "refuse writes"),
             switch("write_back", "complete writes without waiting for a flush"),
             optional("allowed_uids", "users that may connect (default: any that can open the socket)", type=int, nargs="+"),
-            optional("socket_mode", "permissions of a new socket, in octal (default: 600)"),
+            optional("socket_mode", "permissions of a new socket, in octal (default: as the umask has it)"),
             optional("tcp_address", "also listen on this loopback IP address, on Gusli's TCP port"),
             optional("udp_address", "also listen on this loopback IP address, on Gusli's UDP port"),
         ],

@@ -177,6 +177,36 @@ void kantele_bdev_release(struct spdk_bdev_desc *descriptor)
 	spdk_bdev_module_release_bdev(spdk_bdev_desc_get_bdev(descriptor));
 }
 
+/* From DPDK, whose headers need not be installed. */
+int rte_eal_iova_mode(void);
+#define IOVA_IS_VIRTUAL 2
+
+size_t kantele_memory_register(void *start, size_t bytes)
+{
+	const size_t step = FALLBACK ? 2 << 20 : 4 << 10;
+
+	/* Otherwise SPDK would take ordinary pages for huge ones, and DMA would land in other memory. */
+	bytes -= bytes % step;
+	if (g_app->no_huge || !spdk_iommu_is_enabled() || rte_eal_iova_mode() != IOVA_IS_VIRTUAL || bytes == 0 ||
+	    (uintptr_t)start % step != 0) {
+		return 0;
+	}
+	bool mapped = spdk_mem_register(start, bytes) == 0;
+	/* It can report success after a failure. */
+	for (size_t offset = 0; mapped && offset < bytes; offset += step) {
+		mapped = spdk_vtophys((char *)start + offset, NULL) == (uintptr_t)start + offset;
+	}
+	if (!mapped) {
+		spdk_mem_unregister(start, bytes);
+	}
+	return mapped ? bytes : 0;
+}
+
+void kantele_memory_unregister(void *start, size_t bytes)
+{
+	spdk_mem_unregister(start, bytes);
+}
+
 bool kantele_nvme_sends_flushes(void)
 {
 #if FALLBACK

@@ -61,5 +61,9 @@ uint64_t kantele_thread_busy_ticks(void);
 int kantele_bdev_claim(struct spdk_bdev_desc *descriptor);
 void kantele_bdev_release(struct spdk_bdev_desc *descriptor);
 
+/* Registers as much of the start of ordinary memory as is safe for DMA, and returns how much. Any thread may call it. */
+size_t kantele_memory_register(void *start, size_t bytes);
+void kantele_memory_unregister(void *start, size_t bytes);
+
 /* Whether the NVMe bdev sends the flushes that it reports as done. */
 bool kantele_nvme_sends_flushes(void);

@@ -1,16 +1,20 @@
-//! An open bdev, and what can be relied on about it.
+//! An open bdev.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kantele_runtime::{Device, DeviceInfo, Durability, IoError, OutOfMemory, PAGE_BYTES, Region, Remote};
+use kantele_runtime::{
+    Device, DeviceInfo, Durability, IoError, Memory, OutOfMemory, PAGE_BYTES, Reach, Region, Remote,
+};
 use spdk_sys as sys;
 
 use super::channel::BdevChannel;
-use super::{AppThread, c_text, json};
+use super::facts::Facts;
+use super::foreign_memory::ForeignMemory;
+use super::{AppThread, c_text};
 use crate::backing_file::BackingFile;
 
 thread_local! {
@@ -90,6 +94,8 @@ pub(super) struct Inner {
     pub descriptor: Descriptor,
     pub info: DeviceInfo,
     pub flush: Flush,
+    pub has_unmap: bool,
+    foreign_memory: ForeignMemory,
     removed: Arc<AtomicBool>,
 }
 
@@ -102,64 +108,6 @@ unsafe extern "C" fn on_event(kind: sys::spdk_bdev_event_type, _: *mut sys::spdk
     if kind == sys::SPDK_BDEV_EVENT_REMOVE {
         events.removed.store(true, Ordering::Release);
         events.on_removed.take().into_iter().for_each(|notify| notify());
-    }
-}
-
-/// What SPDK says about a bdev.
-struct Facts {
-    name: String,
-    product: String,
-    block_bytes: u32,
-    blocks: u64,
-    alignment: usize,
-    is_interleaved: bool,
-    has_flush: bool,
-    has_cache: bool,
-    nvme_sends_flushes: bool,
-    file: Option<String>,
-}
-
-impl Facts {
-    fn of(descriptor: &Descriptor) -> Self {
-        // SAFETY: an open descriptor keeps its bdev, and these calls only read it.
-        unsafe {
-            let bdev = sys::spdk_bdev_desc_get_bdev(descriptor.raw.as_ptr());
-            let driver = json::capture(|writer| {
-                sys::spdk_json_write_object_begin(writer);
-                sys::spdk_bdev_dump_info_json(bdev, writer);
-                sys::spdk_json_write_object_end(writer);
-            });
-            Self {
-                name: CStr::from_ptr(sys::spdk_bdev_get_name(bdev)).to_string_lossy().into(),
-                product: CStr::from_ptr(sys::spdk_bdev_get_product_name(bdev)).to_string_lossy().into(),
-                block_bytes: sys::spdk_bdev_get_block_size(bdev),
-                blocks: sys::spdk_bdev_get_num_blocks(bdev),
-                alignment: sys::spdk_bdev_get_buf_align(bdev),
-                is_interleaved: sys::spdk_bdev_is_md_interleaved(bdev),
-                has_flush: sys::spdk_bdev_io_type_supported(bdev, sys::SPDK_BDEV_IO_TYPE_FLUSH),
-                has_cache: sys::spdk_bdev_has_write_cache(bdev),
-                nvme_sends_flushes: sys::kantele_nvme_sends_flushes(),
-                file: driver.and_then(|driver| {
-                    ["aio", "uring"].iter().find_map(|module| driver[module]["filename"].as_str().map(String::from))
-                }),
-            }
-        }
-    }
-
-    fn durability(&self, file: Option<&BackingFile>) -> Durability {
-        match (self.product.as_str(), file) {
-            ("Malloc disk" | "Null disk", _) => Durability::Volatile,
-            (_, Some(file)) if file.is_in_memory => Durability::Unproven("its file is on a file system in memory"),
-            (_, Some(_)) | ("AIO disk" | "Ceph Rbd Disk", _) => Durability::Flushed,
-            ("NVMe disk", _) if self.nvme_sends_flushes || !self.has_cache => Durability::Flushed,
-            ("NVMe disk", _) => Durability::Unproven(
-                "the drive has a write cache, and SPDK sends it no flushes; use SPDK 25.09 or newer with enable_flush in bdev_nvme_set_options",
-            ),
-            _ if self.has_flush => {
-                Durability::Unproven("it is flushed, but what the bdevs under it make of that is unknown")
-            }
-            _ => Durability::Unproven("it has no flush"),
-        }
     }
 }
 
@@ -222,16 +170,16 @@ impl Bdev {
             None if facts.has_flush && durability != Durability::Volatile && purpose != Purpose::Read => Flush::Bdev,
             None => Flush::Nothing,
         };
+        let foreign_memory = facts.foreign_memory();
         let info = DeviceInfo {
-            // These copy with the processor or through the kernel. Any other may hand addresses to hardware.
-            takes_any_memory: ["Malloc disk", "Null disk", "AIO disk", "URING bdev"].contains(&facts.product.as_str()),
+            takes_any_memory: foreign_memory == ForeignMemory::Any,
             name: facts.name,
             block_bytes: facts.block_bytes,
             blocks: facts.blocks,
             memory_alignment: facts.alignment,
             durability,
         };
-        Ok(Self(Arc::new(Inner { descriptor, info, flush, removed })))
+        Ok(Self(Arc::new(Inner { descriptor, info, flush, has_unmap: facts.has_unmap, foreign_memory, removed })))
     }
 
     pub fn any_open(_: AppThread) -> bool {
@@ -252,6 +200,11 @@ impl Device for Bdev {
 
     fn channel(&self) -> Result<BdevChannel, IoError> {
         if self.is_removed() { Err(IoError::Gone) } else { BdevChannel::new(self.clone()) }
+    }
+
+    unsafe fn reach(&self, memory: Memory, cannot_shrink: bool) -> Reach {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.foreign_memory.reach(memory, cannot_shrink) }
     }
 
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {

@@ -115,6 +115,9 @@ impl Inner {
                     done,
                     slot,
                 ),
+                Command::Unmap { offset, bytes } => {
+                    sys::spdk_bdev_unmap(descriptor, channel, offset, bytes, done, slot)
+                }
                 Command::Flush => {
                     sys::spdk_bdev_flush_blocks(descriptor, channel, 0, self.bdev.0.info.blocks, done, slot)
                 }
@@ -163,6 +166,7 @@ impl Channel for BdevChannel {
         let this = &self.0;
         match (operation.command(), &this.bdev.0.flush) {
             (Command::Flush, Flush::Nothing) => operation.complete(Ok(())),
+            (Command::Unmap { .. }, _) if !this.bdev.0.has_unmap => operation.complete(Ok(())),
             (Command::Flush, Flush::File(file)) => file.sync(|result| operation.complete(result)),
             _ if this.is_retrying.get() => this.wait_for_room(operation),
             _ => this.try_submit(operation).into_iter().for_each(|operation| this.wait_for_room(operation)),

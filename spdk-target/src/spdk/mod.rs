@@ -3,6 +3,8 @@
 
 mod bdev;
 mod channel;
+mod facts;
+mod foreign_memory;
 pub mod framework;
 mod json;
 pub mod logger;

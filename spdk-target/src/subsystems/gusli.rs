@@ -26,18 +26,18 @@ struct Id {
 }
 
 methods!(Gusli {
-    "gusli_create_export" => |this, config: ExportConfig| this.create_export(config),
+    "gusli_create_export" => |this, config: ExportConfig| this.create_export(config).await,
     "gusli_delete_export" => |this, export: Id| this.delete_export(&export.id).await,
     "gusli_get_exports" => |this, _: NoParameters| Ok(this.server.exports()),
     "gusli_get_sessions" => |this, _: NoParameters| Ok(this.server.sessions()),
 });
 
 impl Gusli {
-    fn create_export(&mut self, config: ExportConfig) -> anyhow::Result<()> {
+    async fn create_export(&mut self, config: ExportConfig) -> anyhow::Result<()> {
         let (id, purpose) = (config.id.clone(), if config.read_only { Purpose::Read } else { Purpose::Write });
         let bdev =
             Bdev::open(self.app, &config.bdev_name, purpose, || spawn(super::with(Self::follow_removals)).detach())?;
-        self.server.create_export(config, bdev.clone())?;
+        self.server.create_export(config, bdev.clone()).await?;
         self.bdevs.insert(id, bdev);
         Ok(())
     }

@@ -1,0 +1,1 @@
+pub use kantele_gusli as gusli;
