@@ -1,51 +1,18 @@
 //! The memory that clients have registered.
 
-use std::collections::HashMap;
-use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, Weak};
 
-use gusli_wire::{Failure, Registration, SharedMemory};
+use gusli_wire::Failure;
 use kantele_runtime::to_usize;
 
-use crate::fault_guard::Guarded;
-use crate::peer::Peer;
-use crate::proof::{FileId, Unproven, open_proven};
+use crate::mapping::Mapping;
 
 pub const BUFFERS_PER_SESSION_MAX: usize = 1024;
 /// Mappings cost address space, of which all clients together have about 128 TiB.
 pub const BYTES_PER_SESSION_MAX: u64 = 4 << 40;
 
-/// Which process each file has been mapped for, over all sessions.
-#[derive(Default)]
-pub struct Mappings(Mutex<HashMap<FileId, Vec<User>>>);
-
-type User = (i32, Weak<Guarded>);
-
-impl Mappings {
-    /// This blocks. If two processes turn out to share the file, neither's data is safe, and both lose it.
-    pub fn map(&self, peer: Peer, registration: &Registration, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
-        let (file, id) = open_proven(peer, registration, bytes)?;
-        let memory = SharedMemory::map(file.as_fd(), to_usize(bytes)).map_err(Unproven::Map)?;
-        let mapping = Arc::new(Guarded::new(memory).ok_or(Unproven::Limit("mappings of all clients"))?);
-
-        let mut files = self.0.lock().unwrap();
-        files.retain(|_, users| {
-            users.retain(|(_, mapping)| mapping.strong_count() > 0);
-            !users.is_empty()
-        });
-        let users = files.entry(id).or_default();
-        if let Some(&(other, _)) = users.iter().find(|(pid, _)| *pid != peer.pid) {
-            users.iter().filter_map(|(_, mapping)| mapping.upgrade()).for_each(|mapping| mapping.poison());
-            return Err(Unproven::Shared(other));
-        }
-        users.push((peer.pid, Arc::downgrade(&mapping)));
-        Ok(mapping)
-    }
-}
-
 /// In an `Rc`, so that an I/O holds it without an atomic operation.
-pub type ClientMemory = Rc<Arc<Guarded>>;
+pub type ClientMemory = Rc<Mapping>;
 
 pub struct ClientBuffer {
     pub index: u16,

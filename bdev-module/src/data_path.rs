@@ -3,38 +3,25 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use gusli_wire::{Completion, Corrupt, Failure, IN_FLIGHT_MAX, Opcode, Rings, Submission};
+use gusli_wire::{Completion, Failure, IN_FLIGHT_MAX, Opcode, Submission};
 use kantele_runtime::{BufferPool, Channel, Device, Durability};
 
 use crate::buffers::Buffers;
 use crate::export::{Counts, Export};
-use crate::fault_guard::Guarded;
 use crate::request::{Limits, Plan};
-use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Finished, Transfer, bounce_pool};
+use crate::rings::{Broken, SessionRings};
+use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Finished, Transfer, Work, bounce_pool};
 
 const TRANSFERS_IN_FLIGHT_MAX: usize = 512;
 const DIRECT_BYTES_MAX: usize = 1 << 20;
 /// A session's share of one turn. A device in memory copies while it is being submitted to.
 const TRANSFERS_PER_POLL: usize = 64;
 const BYTES_PER_POLL: usize = 1 << 20;
-/// Long enough for a client that was descheduled while it held a lock.
-const LOCK_HELD_MAX: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Broken {
-    #[error(transparent)]
-    Corrupt(#[from] Corrupt),
-    #[error("the client has held a ring's lock for {LOCK_HELD_MAX:?}")]
-    LockHeld,
-    #[error("the client shrank its shared memory, or another process maps it too")]
-    Poisoned,
-}
 
 struct Request {
-    token: u64,
-    result: Result<u64, Failure>,
+    completion: Completion,
     is_write: bool,
     /// Its transfers in flight, and one more while it has spans left in the plan.
     unfinished: u32,
@@ -43,7 +30,7 @@ struct Request {
 #[derive(Default)]
 pub struct Progress {
     pub worked: bool,
-    /// The completion ring was empty, so the client may be asleep.
+    /// The client may be asleep.
     pub ring_doorbell: bool,
 }
 
@@ -51,7 +38,9 @@ pub struct DataPath<D: Device> {
     export: Arc<Export<D>>,
     channel: D::Channel,
     limits: Limits,
-    pub ring: Option<Arc<Guarded>>,
+    /// Whether a write waits for a flush.
+    writes_through: bool,
+    pub rings: Option<SessionRings>,
     pub buffers: Buffers,
     /// Set when the session ends: nothing more is taken from the ring.
     pub draining: bool,
@@ -74,7 +63,6 @@ pub struct DataPath<D: Device> {
     flushing: Vec<Completion>,
     completed: VecDeque<Completion>,
 
-    locked_since: [Option<Instant>; 2],
     counts: Counts,
 }
 
@@ -87,10 +75,11 @@ impl<D: Device> DataPath<D> {
             read_only: export.config.read_only,
         };
         Self {
+            writes_through: !export.config.write_back && info.durability != Durability::Volatile,
             export,
             channel,
             limits,
-            ring: None,
+            rings: None,
             buffers: Buffers::default(),
             draining: false,
             broken: None,
@@ -107,7 +96,7 @@ impl<D: Device> DataPath<D> {
             unflushed: Vec::new(),
             flushing: Vec::new(),
             completed: VecDeque::new(),
-            locked_since: [None; 2],
+
             counts: Counts::default(),
         }
     }
@@ -137,30 +126,12 @@ impl<D: Device> DataPath<D> {
         progress
     }
 
-    /// Notes whether a lock was had, and fails once it has been out of reach for too long.
-    fn watch_lock(since: &mut Option<Instant>, had: bool, now: Instant) -> Result<(), Broken> {
-        *since = if had { None } else { since.or(Some(now)) };
-        if since.is_some_and(|since| now - since > LOCK_HELD_MAX) { Err(Broken::LockHeld) } else { Ok(()) }
-    }
-
     fn take_submissions(&mut self, now: Instant) -> Result<(), Broken> {
-        let Some(memory) = &self.ring else { return Ok(()) };
-        let (rings, room) = (Rings::new(memory.memory()), usize::from(IN_FLIGHT_MAX) - self.outstanding);
-        let has_work = rings.has_submissions();
-        if memory.is_poisoned() {
-            return Err(Broken::Poisoned);
-        } else if !has_work || room == 0 {
-            self.locked_since[0] = None;
-            return Ok(());
-        }
-        let ring = rings.try_submissions()?;
-        Self::watch_lock(&mut self.locked_since[0], ring.is_some(), now)?;
-        if let Some(mut ring) = ring {
-            let before = self.taken.len();
-            self.taken.extend(std::iter::from_fn(|| ring.pop()).take(room));
-            self.outstanding += self.taken.len() - before;
-        }
-        Ok(())
+        let Some(rings) = &mut self.rings else { return Ok(()) };
+        let before = self.taken.len();
+        let result = rings.take(&mut self.taken, usize::from(IN_FLIGHT_MAX) - self.outstanding, now);
+        self.outstanding += self.taken.len() - before;
+        result
     }
 
     /// Returns false when no submission is left.
@@ -172,17 +143,28 @@ impl<D: Device> DataPath<D> {
         } else {
             self.plan.load(&submission, &self.buffers, self.limits)
         };
-        let request =
-            Request { token: submission.token, result, is_write: submission.opcode == Opcode::Write, unfinished: 1 };
-        if self.plan.spans.is_empty() {
-            self.complete(Completion { token: request.token, result });
-        } else if let Some(free) = self.free_requests.pop() {
-            (self.requests[free], self.planned_request) = (request, free);
-        } else {
-            self.planned_request = self.requests.len();
-            self.requests.push(request);
+        let completion = Completion { token: submission.token, result };
+        let request = Request { completion, is_write: submission.opcode != Opcode::Read, unfinished: 1 };
+        match submission.opcode {
+            _ if !self.plan.spans.is_empty() => self.planned_request = self.add_request(request),
+            Opcode::Flush if result.is_ok() => self.unflushed.push(completion),
+            Opcode::Unmap if result.is_ok() => {
+                let request = self.add_request(request);
+                self.submit(Work::Unmap { range: submission.range, request });
+            }
+            _ => self.complete(completion),
         }
         true
+    }
+
+    #[inline]
+    fn add_request(&mut self, request: Request) -> usize {
+        let Some(free) = self.free_requests.pop() else {
+            self.requests.push(request);
+            return self.requests.len() - 1;
+        };
+        self.requests[free] = request;
+        free
     }
 
     fn issue(&mut self) -> bool {
@@ -201,11 +183,11 @@ impl<D: Device> DataPath<D> {
                     Ok(Some(data)) => {
                         bytes += data.span.bytes;
                         self.requests[self.planned_request].unfinished += 1;
-                        self.submit(Some(data));
+                        self.submit(Work::Data(data));
                     }
                     Ok(None) => break,
                     Err(failure) => {
-                        self.requests[self.planned_request].result = Err(failure);
+                        self.requests[self.planned_request].completion.result = Err(failure);
                         self.plan.spans.clear();
                     }
                 }
@@ -222,14 +204,15 @@ impl<D: Device> DataPath<D> {
     #[inline]
     fn next_piece(&mut self) -> Result<Option<Data>, Failure> {
         let (request, info) = (self.planned_request, self.export.device.info());
-        let Request { result, is_write, .. } = self.requests[request];
-        result?;
+        let Request { completion, is_write, .. } = self.requests[request];
+        completion.result?;
         if self.draining {
             return Err(Failure::Cancelled);
         }
         let next = self.plan.spans.last_mut().expect("the plan is not empty");
         // Mappings start on a page, so the offset tells how the address is aligned.
-        let is_direct = info.takes_any_memory && next.offset & (info.memory_alignment - 1) == 0;
+        let is_direct =
+            next.offset + next.bytes <= next.memory.direct_bytes && next.offset & (info.memory_alignment - 1) == 0;
         let (mut bounce, mut bytes_max) = (None, DIRECT_BYTES_MAX);
         if !is_direct {
             if self.bounce.is_none() {
@@ -256,9 +239,9 @@ impl<D: Device> DataPath<D> {
     }
 
     #[inline]
-    fn submit(&mut self, data: Option<Data>) {
+    fn submit(&mut self, work: Work) {
         let mut transfer = self.spare_transfers.pop().unwrap_or_default();
-        (transfer.data, transfer.finished) = (data, Some(self.finished.clone()));
+        (transfer.work, transfer.finished) = (work, Some(self.finished.clone()));
         self.transfers_in_flight += 1;
         self.channel.submit(transfer);
     }
@@ -270,20 +253,27 @@ impl<D: Device> DataPath<D> {
         for index in first..self.spare_transfers.len() {
             let transfer = &mut self.spare_transfers[index];
             let mut result = transfer.result.map_err(|_| Failure::DeviceFault);
-            let Some(Data { span, bounce, is_write, request }) = transfer.data.take() else {
-                while let Some(write) = self.flushing.pop() {
-                    self.complete(Completion { result: result.and(write.result), ..write });
+            let request = match std::mem::take(&mut transfer.work) {
+                Work::Data(Data { span, bounce, is_write, request }) => {
+                    if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
+                        span.memory.memory().write(span.offset, &buffer[..span.bytes]);
+                    }
+                    if span.memory.is_poisoned() {
+                        self.broken.get_or_insert(Broken::Poisoned);
+                        result = Err(Failure::Permanent);
+                    }
+                    request
                 }
-                continue;
+                Work::Unmap { request, .. } => request,
+                Work::Flush => {
+                    while let Some(write) = self.flushing.pop() {
+                        self.complete(Completion { result: result.and(write.result), ..write });
+                    }
+                    continue;
+                }
             };
-            if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
-                span.memory.memory().write(span.offset, &buffer[..span.bytes]);
-            }
-            if span.memory.is_poisoned() {
-                self.broken.get_or_insert(Broken::Poisoned);
-                result = Err(Failure::Permanent);
-            }
-            self.requests[request].result = result.and(self.requests[request].result);
+            let outcome = &mut self.requests[request].completion.result;
+            *outcome = result.and(*outcome);
             self.finish_step(request);
         }
         self.spare_transfers.len() > first
@@ -297,20 +287,20 @@ impl<D: Device> DataPath<D> {
             return;
         }
         self.free_requests.push(index);
-        let completion = Completion { token: request.token, result: request.result };
+        let completion = request.completion;
         *if request.is_write { &mut self.counts.writes } else { &mut self.counts.reads } += 1;
-        if request.is_write && request.result.is_ok() && self.export.device.info().durability != Durability::Volatile {
+        if request.is_write && completion.result.is_ok() && self.writes_through {
             self.unflushed.push(completion);
         } else {
             self.complete(completion);
         }
     }
 
-    /// Gusli has no flush of its own, so a write is durable before it completes. Those that wait share the next flush.
+    /// Stock Gusli has no flush, so a write is durable before it completes. Those that wait share the next flush.
     fn flush(&mut self) {
         if self.flushing.is_empty() && !self.unflushed.is_empty() {
             std::mem::swap(&mut self.flushing, &mut self.unflushed);
-            self.submit(None);
+            self.submit(Work::Flush);
         }
     }
 
@@ -321,16 +311,10 @@ impl<D: Device> DataPath<D> {
     }
 
     fn post_completions(&mut self, now: Instant, progress: &mut Progress) -> Result<(), Broken> {
-        let memory = self.ring.as_ref().expect("requests came from a ring");
-        let ring = Rings::new(memory.memory()).try_completions()?;
-        Self::watch_lock(&mut self.locked_since[1], ring.is_some(), now)?;
-        if let Some(mut ring) = ring {
-            let count = ring.room().min(self.completed.len());
-            progress.ring_doorbell = ring.is_empty();
-            progress.worked |= count > 0;
-            self.completed.drain(..count).for_each(|completion| ring.push(&completion));
-            self.outstanding -= count;
-        }
+        let (rings, before) = (self.rings.as_mut().expect("requests came from a ring"), self.completed.len());
+        progress.ring_doorbell = rings.post(&mut self.completed, now)?;
+        progress.worked |= self.completed.len() < before;
+        self.outstanding -= before - self.completed.len();
         Ok(())
     }
 }

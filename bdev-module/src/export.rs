@@ -1,5 +1,6 @@
 //! A device, as clients may ask for it.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -7,7 +8,7 @@ use gusli_wire::Text;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ExportConfig {
     pub id: String,
@@ -18,6 +19,19 @@ pub struct ExportConfig {
     pub cookie: Option<String>,
     #[serde(default)]
     pub read_only: bool,
+    /// Writes complete without waiting for a flush.
+    #[serde(default)]
+    pub write_back: bool,
+    /// Without it, anyone who can reach a socket.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_uids: Option<Vec<u32>>,
+    /// In octal. Without it, the umask decides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub socket_mode: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tcp_address: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub udp_address: Option<IpAddr>,
 }
 
 impl ExportConfig {

@@ -3,13 +3,16 @@
 
 mod admission;
 mod buffers;
+mod connection;
 mod data_path;
 mod export;
 mod fault_guard;
 mod listener;
+mod mapping;
 mod peer;
 mod proof;
 mod request;
+mod rings;
 mod server;
 mod session;
 mod transfer;

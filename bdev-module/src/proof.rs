@@ -24,6 +24,8 @@ pub enum Unproven {
     OtherOwner,
     #[error("it has {actual} bytes, and the client announced {announced}")]
     Short { actual: u64, announced: u64 },
+    #[error("it is not a file in memory")]
+    NotMemory,
     #[error("process {0} maps it too")]
     Shared(i32),
     #[error("it cannot be mapped: {0}")]
@@ -109,8 +111,6 @@ pub fn open_proven(peer: Peer, registration: &Registration, bytes: u64) -> Resul
     // A socket can outlive its process, whose number may then pass to someone else's.
     if found.uid() != peer.uid {
         return Err(Unproven::OtherOwner);
-    } else if found.len() < bytes {
-        return Err(Unproven::Short { actual: found.len(), announced: bytes });
     }
     Ok((file, (found.dev(), found.ino())))
 }

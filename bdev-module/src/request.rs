@@ -57,7 +57,9 @@ impl Plan {
         match submission.opcode {
             Opcode::Nothing => return Ok(submission.range.bytes.min(i64::MAX.cast_unsigned())),
             Opcode::Unknown => return Err(Failure::BadParameters),
-            Opcode::Write if limits.read_only => return Err(Failure::Permanent),
+            Opcode::Write | Opcode::Unmap if limits.read_only => return Err(Failure::Permanent),
+            Opcode::Flush => return Ok(0),
+            Opcode::Unmap => return check_on_device(submission.range, limits).map(|()| submission.range.bytes),
             Opcode::Read | Opcode::Write => {}
         }
         if submission.is_scatter {
@@ -92,12 +94,15 @@ impl Plan {
 }
 
 #[inline]
-fn check(range: Range, buffers: &Buffers, limits: Limits) -> Result<Span, Failure> {
+fn check_on_device(range: Range, limits: Limits) -> Result<(), Failure> {
     let aligned = (range.bytes | range.device_offset) & (limits.block_bytes - 1) == 0;
     let inside = range.device_offset.checked_add(range.bytes).is_some_and(|end| end <= limits.device_bytes);
-    if range.bytes == 0 || !aligned || !inside {
-        return Err(Failure::BadParameters);
-    }
+    if range.bytes > 0 && aligned && inside { Ok(()) } else { Err(Failure::BadParameters) }
+}
+
+#[inline]
+fn check(range: Range, buffers: &Buffers, limits: Limits) -> Result<Span, Failure> {
+    check_on_device(range, limits)?;
     let (memory, offset) = buffers.resolve(range.address, range.bytes)?;
     Ok(Span {
         memory: memory.clone(),

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use kantele_runtime::{Device, Helper, Remote, Stop, StopToken};
+use kantele_runtime::{Device, Remote, Stop, StopToken};
 
 use crate::admission::Admission;
-use crate::buffers::Mappings;
 use crate::export::{Export, SharedCounts};
-use crate::listener::Listener;
+use crate::listener::{Endpoint, Listener};
+use crate::mapping::Mappings;
 use crate::transfer::BOUNCE_BUFFER_BYTES;
 use crate::{ExportConfig, ExportStatus, SessionStatus};
 
@@ -33,14 +33,17 @@ pub enum Error {
         "bdev {name:?} has blocks of {block_bytes} bytes; an export needs a power of two up to {BOUNCE_BUFFER_BYTES}"
     )]
     BlockSize { name: String, block_bytes: u32 },
-    #[error("cannot listen on {path:?}: {cause}")]
-    Listen { path: PathBuf, cause: io::Error },
+    #[error("socket_mode {0:?} is not an octal number up to 777")]
+    BadMode(String),
+    #[error("{0} is not a loopback address; data travels in shared memory, so clients must be on this machine")]
+    NotLoopback(IpAddr),
+    #[error("cannot listen on {place}: {cause}")]
+    Listen { place: String, cause: io::Error },
 }
 
 pub(crate) struct Offer<D> {
     pub export: Arc<Export<D>>,
-    /// The socket's path without links or dots, so that two spellings of it are one socket.
-    pub socket: PathBuf,
+    pub endpoints: Vec<Endpoint>,
     pub sessions: Stop,
 }
 
@@ -51,8 +54,7 @@ pub(crate) struct Shared<D> {
     pub connections: AtomicUsize,
     pub admission: Admission,
     pub mappings: Arc<Mappings>,
-    /// Reading another process's maps can block.
-    pub prover: Helper,
+
     workers: Vec<Remote>,
     next_worker: AtomicUsize,
 }
@@ -62,11 +64,11 @@ impl<D> Shared<D> {
         &self.workers[self.next_worker.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
     }
 
-    pub fn find(&self, socket: &PathBuf, id: &str) -> Option<(Arc<Export<D>>, StopToken)> {
+    pub fn find(&self, endpoint: &Endpoint, id: &str) -> Option<(Arc<Export<D>>, StopToken)> {
         let offers = self.offers.lock().unwrap();
         offers
             .get(id)
-            .filter(|offer| offer.socket == *socket)
+            .filter(|offer| offer.endpoints.contains(endpoint))
             .map(|offer| (offer.export.clone(), offer.sessions.token()))
     }
 }
@@ -74,7 +76,7 @@ impl<D> Shared<D> {
 /// Lives on one thread with an executor, where it accepts connections and deals them out to the workers.
 pub struct Server<D> {
     shared: Arc<Shared<D>>,
-    listeners: BTreeMap<PathBuf, Listener>,
+    listeners: BTreeMap<Endpoint, Listener>,
 }
 
 impl<D: Device> Server<D> {
@@ -86,15 +88,14 @@ impl<D: Device> Server<D> {
             sessions: Mutex::default(),
             connections: AtomicUsize::new(0),
             admission: Admission::default(),
-            mappings: Arc::default(),
-            prover: Helper::new("gusli-prover")?,
+            mappings: Arc::new(Mappings::new()?),
             workers,
             next_worker: AtomicUsize::new(0),
         };
         Ok(Self { shared: Arc::new(shared), listeners: BTreeMap::new() })
     }
 
-    pub fn create_export(&mut self, config: ExportConfig, device: D) -> Result<(), Error> {
+    pub async fn create_export(&mut self, config: ExportConfig, device: D) -> Result<(), Error> {
         let info = device.info();
         if !(1..=ID_BYTES_MAX).contains(&config.id.len()) || !config.id.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::BadId(config.id));
@@ -106,35 +107,71 @@ impl<D: Device> Server<D> {
             return Err(Error::BlockSize { name: info.name.clone(), block_bytes: info.block_bytes });
         }
 
-        let failed = |cause| Error::Listen { path: config.socket.clone(), cause };
-        let socket = crate::listener::canonical(&config.socket).map_err(failed)?;
-        if !self.listeners.contains_key(&socket) {
-            self.listeners
-                .insert(socket.clone(), Listener::start(&config.socket, &socket, self.shared.clone()).map_err(failed)?);
-            if socket.as_os_str().len() > STOCK_PATH_BYTES_MAX {
-                log::warn!(
-                    "NVIDIA's Gusli client takes socket paths of up to {STOCK_PATH_BYTES_MAX} characters, and {socket:?} is longer"
+        let endpoints = match self.listen(&config) {
+            Ok(endpoints) => endpoints,
+            Err(error) => {
+                self.stop_unused_listeners().await;
+                return Err(error);
+            }
+        };
+        let places: Vec<String> = endpoints.iter().map(Endpoint::to_string).collect();
+        log::info!("Gusli export {:?} serves bdev {:?} on {}", config.id, info.name, places.join(" and "));
+        let export = Arc::new(Export { config, device, counts: SharedCounts::default() });
+        let (id, sessions) = (export.config.id.clone(), Stop::default());
+        self.shared.offers.lock().unwrap().insert(id, Offer { export, endpoints, sessions });
+        Ok(())
+    }
+
+    fn listen(&mut self, config: &ExportConfig) -> Result<Vec<Endpoint>, Error> {
+        let parse = |text: &String| {
+            u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777).ok_or_else(|| Error::BadMode(text.clone()))
+        };
+        let mode = config.socket_mode.as_ref().map(parse).transpose()?;
+        if let Some(address) =
+            config.tcp_address.into_iter().chain(config.udp_address).find(|address| !address.is_loopback())
+        {
+            return Err(Error::NotLoopback(address));
+        }
+        let failed = |cause| Error::Listen { place: format!("{:?}", config.socket), cause };
+        let unix = Endpoint::of_path(&config.socket).map_err(failed)?;
+        if self.listeners.get(&unix).is_some_and(|listener| mode.is_some() && listener.mode != mode) {
+            return Err(failed(io::Error::other("another export has it with another socket_mode")));
+        } else if matches!(&unix, Endpoint::Unix(path) if path.as_os_str().len() > STOCK_PATH_BYTES_MAX) {
+            log::warn!(
+                "NVIDIA's Gusli client takes socket paths of up to {STOCK_PATH_BYTES_MAX} characters, and {unix} is longer"
+            );
+        }
+        let endpoints: Vec<_> =
+            [Some(unix), config.tcp_address.map(Endpoint::Tcp), config.udp_address.map(Endpoint::Udp)]
+                .into_iter()
+                .flatten()
+                .collect();
+        for endpoint in &endpoints {
+            if !self.listeners.contains_key(endpoint) {
+                let listener = Listener::start(endpoint.clone(), &config.socket, mode, self.shared.clone());
+                self.listeners.insert(
+                    endpoint.clone(),
+                    listener.map_err(|cause| Error::Listen { place: endpoint.to_string(), cause })?,
                 );
             }
         }
-        log::info!("Gusli export {:?} serves bdev {:?} on {socket:?}", config.id, info.name);
-        let export = Arc::new(Export { config, device, counts: SharedCounts::default() });
-        self.shared
-            .offers
-            .lock()
-            .unwrap()
-            .insert(export.config.id.clone(), Offer { export, socket, sessions: Stop::default() });
-        Ok(())
+        Ok(endpoints)
+    }
+
+    async fn stop_unused_listeners(&mut self) {
+        let is_used = |endpoint: &Endpoint| {
+            self.shared.offers.lock().unwrap().values().any(|offer| offer.endpoints.contains(endpoint))
+        };
+        for (_, listener) in self.listeners.extract_if(.., |endpoint, _| !is_used(endpoint)).collect::<Vec<_>>() {
+            listener.stop().await;
+        }
     }
 
     /// Returns when its sessions have drained and let go of the device.
     pub async fn delete_export(&mut self, id: &str) -> Result<(), Error> {
         let offer = self.shared.offers.lock().unwrap().remove(id).ok_or_else(|| Error::NoSuchExport(id.into()))?;
         offer.sessions.stop().await;
-        let is_last = self.shared.offers.lock().unwrap().values().all(|other| other.socket != offer.socket);
-        if is_last && let Some(listener) = self.listeners.remove(&offer.socket) {
-            listener.stop().await;
-        }
+        self.stop_unused_listeners().await;
         Ok(())
     }
 
@@ -156,5 +193,7 @@ impl<D: Device> Server<D> {
         for ExportStatus { config, .. } in self.exports() {
             self.delete_export(&config.id).await.expect("it was just listed");
         }
+        // Devices have let go of all client memory once the helper has caught up.
+        self.shared.mappings.helper.run(|| ()).await;
     }
 }

@@ -4,38 +4,33 @@
 //! refused by closing; a buffer is refused by failing its I/O; and a session is ended only when it cannot go on.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, Read};
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::io;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::{Either, select};
-use gusli_wire::{Corrupt, DeviceDescription, IN_FLIGHT_MAX, MESSAGE_BYTES, Message, Registration, Rings, Text};
-use kantele_runtime::{
-    Async, Device, Direction, IoError, Poller, StopToken, TimedOut, register_poller, timeout, yield_now,
-};
-use rustix::net::SendFlags;
+use gusli_wire::{DeviceDescription, IN_FLIGHT_MAX, LOCK_FREE_RING_BYTES, Message, RING_BYTES, Registration, Text};
+use kantele_runtime::{Device, Poller, StopToken, register_poller};
 use serde::Serialize;
 
 use crate::admission::Turn;
-use crate::buffers::{BUFFERS_PER_SESSION_MAX, BYTES_PER_SESSION_MAX, ClientBuffer};
-use crate::data_path::{Broken, DataPath};
+use crate::buffers::{BUFFERS_PER_SESSION_MAX, BYTES_PER_SESSION_MAX, ClientBuffer, ClientMemory};
+use crate::connection::{Accepted, Connection, Ended};
+use crate::data_path::DataPath;
 use crate::export::Export;
-use crate::fault_guard::Guarded;
-use crate::peer::Peer;
+use crate::listener::Endpoint;
+use crate::mapping::Source;
+use crate::peer::{self, Peer};
 use crate::proof::Unproven;
+use crate::rings::SessionRings;
 use crate::server::Shared;
 
 const CONNECTIONS_MAX: usize = 4096;
-/// For a client that does not read its socket.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// More of a session's refusals and log messages are not logged.
-const LOG_LINES_MAX: u32 = 32;
 
 #[derive(Clone, Serialize)]
 pub struct SessionStatus {
@@ -44,98 +39,10 @@ pub struct SessionStatus {
     pub client: String,
     pub pid: i32,
     pub uid: u32,
+    /// Whether it speaks the lock-free extension.
+    pub extended: bool,
     pub buffers: usize,
     pub buffer_bytes: u64,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Ended {
-    #[error("it hung up")]
-    Quietly,
-    #[error("this socket has no export {0:?}")]
-    NoSuchExport(Text<16>),
-    #[error("its cookie for export {0:?} is wrong")]
-    WrongCookie(Text<16>),
-    #[error("it sent a message out of turn")]
-    OutOfTurn,
-    #[error("its ring was refused: {0}")]
-    RingRefused(#[from] Unproven),
-    #[error(transparent)]
-    Corrupt(#[from] Corrupt),
-    #[error(transparent)]
-    Broken(#[from] Broken),
-    #[error("it does not read its socket")]
-    Deaf(#[from] TimedOut),
-    #[error(transparent)]
-    Device(#[from] IoError),
-    #[error(transparent)]
-    Socket(#[from] io::Error),
-}
-
-struct Connection {
-    socket: Async<UnixStream>,
-    peer: Peer,
-    received: RefCell<Vec<u8>>,
-    log_lines: Cell<u32>,
-}
-
-impl Connection {
-    /// Safe to drop and call again. Doorbells only wake the thread, which has happened by now.
-    async fn receive(&self) -> Result<Message, Ended> {
-        loop {
-            if let Some(message) = self.next_received() {
-                return Ok(message);
-            }
-            yield_now().await;
-            let mut bytes = [0; 16 * MESSAGE_BYTES];
-            match self.socket.io(Direction::Read, |mut socket| socket.read(&mut bytes)).await {
-                Ok(count @ 1..) => self.received.borrow_mut().extend_from_slice(&bytes[..count]),
-                Ok(0) | Err(_) => return Err(Ended::Quietly),
-            }
-        }
-    }
-
-    fn next_received(&self) -> Option<Message> {
-        let mut received = self.received.borrow_mut();
-        let mut messages = received.as_chunks().0.iter().map(Message::decode).enumerate();
-        let found = messages.find(|(_, message)| *message != Message::Submitted);
-        let used = found.map_or(received.len() / MESSAGE_BYTES, |(index, _)| index + 1);
-        received.drain(..used * MESSAGE_BYTES);
-        found.map(|(_, message)| message)
-    }
-
-    /// A Unix socket takes so few bytes whole or not at all.
-    fn try_send(socket: &UnixStream, message: Message) -> io::Result<()> {
-        Ok(rustix::net::send(socket, &message.encode(), SendFlags::NOSIGNAL).map(drop)?)
-    }
-
-    async fn send(&self, message: Message) -> Result<(), Ended> {
-        let sent =
-            timeout(REPLY_TIMEOUT, self.socket.io(Direction::Write, |socket| Self::try_send(socket, message))).await?;
-        sent.map_err(|_| Ended::Quietly)
-    }
-
-    fn log(&self, level: log::Level, text: std::fmt::Arguments<'_>) {
-        if self.log_lines.replace(self.log_lines.get().saturating_add(1)) < LOG_LINES_MAX {
-            log::log!(level, "Gusli client {}: {text}", self.peer.pid);
-        }
-    }
-
-    /// The messages that mean the same inside a session and outside.
-    async fn answer_common(&self, message: Message) -> Result<(), Ended> {
-        match message {
-            Message::Log(text) => {
-                self.log(log::Level::Info, format_args!("says {text:?}"));
-                self.send(Message::LogReply).await
-            }
-            // Clients send this on their way out. It ends their session, not the server.
-            Message::Die => self.send(Message::DieReply).await.and(Err(Ended::Quietly)),
-            Message::Reboot => Err(Ended::Quietly),
-            Message::Hello { .. } | Message::Register(_) | Message::Unregister(_) => Err(Ended::OutOfTurn),
-            Message::Close { device } => self.send(Message::CloseReply { device }).await,
-            _ => self.send(Message::UnknownReply).await,
-        }
-    }
 }
 
 /// The data path as the executor polls it.
@@ -152,7 +59,7 @@ impl<D: Device> Poller for Polled<D> {
         let progress = path.poll(now);
         if progress.ring_doorbell {
             // If the socket is full, the client has doorbells enough to wake it.
-            let _ = Connection::try_send(self.connection.socket.get(), Message::Completed);
+            let _ = self.connection.try_send(Message::Completed);
         }
         if let Some(watcher) = (path.broken.is_some() || path.draining).then(|| self.watcher.take()).flatten() {
             watcher.wake();
@@ -184,11 +91,19 @@ struct Session<'a, D: Device> {
 impl<D: Device> Session<'_, D> {
     /// Returns the reply to the client's close.
     async fn converse(&mut self) -> Result<Message, Ended> {
-        self.turn = Some(self.shared.admission.enter(self.connection.peer.pid).await);
+        let is_extended = self.status.extended;
+        if !is_extended {
+            self.turn = Some(self.shared.admission.enter(self.connection.peer.pid).await);
+        }
         let info = self.export.device.info();
         let (name, block_bytes, blocks) = (Text::clipped(&info.name), info.block_bytes, info.blocks);
-        let mut reply =
-            Message::HelloReply(DeviceDescription { name, block_bytes, blocks, in_flight_max: IN_FLIGHT_MAX });
+        let mut reply = Message::HelloReply(DeviceDescription {
+            name,
+            block_bytes,
+            blocks,
+            in_flight_max: IN_FLIGHT_MAX,
+            is_extended,
+        });
         loop {
             self.publish_status();
             self.connection.send(reply).await?;
@@ -215,35 +130,37 @@ impl<D: Device> Session<'_, D> {
         }
     }
 
-    async fn map(&self, registration: Registration, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
+    async fn map(&self, source: Source, bytes: u64, device: Option<D>) -> Result<ClientMemory, Unproven> {
         if self.status.buffers >= BUFFERS_PER_SESSION_MAX || self.status.buffer_bytes + bytes > BYTES_PER_SESSION_MAX {
             return Err(Unproven::Limit("a session's buffers"));
         }
         let (mappings, peer) = (self.shared.mappings.clone(), self.connection.peer);
-        self.shared.prover.run(move || mappings.map(peer, &registration, bytes)).await
+        self.shared.mappings.helper.run(move || mappings.map(peer, source, bytes, device)).await.map(Rc::new)
     }
 
     async fn register(&mut self, registration: Registration) -> Result<Message, Ended> {
-        let bytes = u64::from(registration.blocks) * u64::from(self.export.device.info().block_bytes);
+        let (device, is_extended) = (&self.export.device, self.status.extended);
+        let source =
+            if is_extended { Source::Passed(self.connection.take_file()?) } else { Source::Named(registration) };
         if registration.is_data {
-            let memory = self.map(registration, bytes).await.inspect_err(|cause| {
+            let bytes = u64::from(registration.blocks) * u64::from(device.info().block_bytes);
+            let memory = self.map(source, bytes, Some(device.clone())).await.inspect_err(|cause| {
                 self.connection
                     .log(log::Level::Warn, format_args!("I/O on buffer {:?} will fail: {cause}", registration.name));
             });
-            let buffer = ClientBuffer {
-                index: registration.index,
-                address: registration.address,
-                bytes,
-                memory: memory.ok().map(Rc::new),
-            };
+            if is_extended && memory.is_err() {
+                return Ok(Message::RegisterReply(registration.refused()));
+            }
+            let buffer =
+                ClientBuffer { index: registration.index, address: registration.address, bytes, memory: memory.ok() };
             self.polled.path.borrow_mut().buffers.insert(buffer);
             self.end_turn();
-        } else if self.polled.path.borrow().ring.is_some() {
+        } else if self.polled.path.borrow().rings.is_some() {
             return Err(Ended::OutOfTurn);
         } else {
-            let ring = self.map(registration, bytes.min(gusli_wire::RING_BYTES as u64)).await?;
-            Rings::new(ring.memory()).check()?;
-            self.polled.path.borrow_mut().ring = Some(ring);
+            let memory =
+                self.map(source, if is_extended { LOCK_FREE_RING_BYTES } else { RING_BYTES } as u64, None).await?;
+            self.polled.path.borrow_mut().rings = Some(SessionRings::new(memory, is_extended)?);
         }
         Ok(Message::RegisterReply(registration.accepted()))
     }
@@ -268,6 +185,7 @@ async fn run_session<D: Device>(
     connection: &Rc<Connection>,
     export: Arc<Export<D>>,
     client: Text<8>,
+    extended: bool,
     stop: &StopToken,
 ) -> Result<Message, Ended> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -281,6 +199,7 @@ async fn run_session<D: Device>(
         client: client.lossy(),
         pid,
         uid,
+        extended,
         buffers: 0,
         buffer_bytes: 0,
     };
@@ -295,26 +214,32 @@ async fn run_session<D: Device>(
     outcome
 }
 
-async fn converse<D: Device>(
-    shared: &Shared<D>,
-    path: &PathBuf,
-    stream: UnixStream,
-    stop: &StopToken,
-) -> io::Result<()> {
-    let peer = crate::peer::peer_of(&stream)?;
-    let connection = Rc::new(Connection {
-        socket: Async::new(stream)?,
-        peer,
-        received: RefCell::default(),
-        log_lines: Cell::new(0),
-    });
+async fn identify<D>(shared: &Shared<D>, Accepted { socket, endpoint, .. }: &Accepted) -> io::Result<Peer> {
+    let protocol = match endpoint {
+        Endpoint::Unix(_) => return peer::of_unix_socket(socket),
+        Endpoint::Tcp(_) => "tcp",
+        Endpoint::Udp(_) => "udp",
+    };
+    let remote = SocketAddr::try_from(rustix::net::getpeername(socket)?.ok_or(io::ErrorKind::NotConnected)?)?;
+    let own = SocketAddr::try_from(rustix::net::getsockname(socket)?)?;
+    shared.mappings.helper.run(move || peer::of_ip_socket(protocol, remote, own)).await
+}
+
+async fn converse<D: Device>(shared: &Shared<D>, accepted: Accepted, stop: &StopToken) -> io::Result<()> {
+    let peer = identify(shared, &accepted).await?;
+    let connection = Rc::new(Connection::new(accepted, peer)?);
     let step = async || match stop.or_stop(connection.receive()).await.ok_or(Ended::Quietly)?? {
-        Message::Hello { cookie, client, device } => {
-            let (export, deleted) = shared.find(path, &device.lossy()).ok_or(Ended::NoSuchExport(device))?;
-            if !export.config.accepts(cookie) {
+        Message::Hello { cookie, client, device, offers_extension } => {
+            let (export, deleted) =
+                shared.find(&connection.endpoint, &device.lossy()).ok_or(Ended::NoSuchExport(device))?;
+            if export.config.allowed_uids.as_ref().is_some_and(|uids| !uids.contains(&peer.uid)) {
+                return Err(Ended::WrongUser(device, peer.uid));
+            } else if !export.config.accepts(cookie) {
                 return Err(Ended::WrongCookie(device));
             }
-            let reply = run_session(shared, &connection, export, client, &deleted).await?;
+            // Only a Unix socket can carry files.
+            let is_extended = offers_extension && matches!(connection.endpoint, Endpoint::Unix(_));
+            let reply = run_session(shared, &connection, export, client, is_extended, &deleted).await?;
             drop(deleted);
             connection.send(reply).await
         }
@@ -332,10 +257,10 @@ async fn converse<D: Device>(
     }
 }
 
-pub(crate) async fn serve<D: Device>(shared: Arc<Shared<D>>, path: PathBuf, stream: UnixStream, stop: StopToken) {
+pub(crate) async fn serve<D: Device>(shared: Arc<Shared<D>>, accepted: Accepted, stop: StopToken) {
     if shared.connections.fetch_add(1, Relaxed) >= CONNECTIONS_MAX {
         log::warn!("a Gusli client was turned away: the limit is {CONNECTIONS_MAX} connections");
-    } else if let Err(error) = converse(&shared, &path, stream, &stop).await {
+    } else if let Err(error) = converse(&shared, accepted, &stop).await {
         log::warn!("a Gusli client was turned away: {error}");
     }
     shared.connections.fetch_sub(1, Relaxed);

@@ -4,6 +4,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 
+use gusli_wire::Range;
 use kantele_runtime::{Buffer, BufferPool, Command, Device, IoError, Memory, Operation, OutOfMemory};
 
 use crate::request::Span;
@@ -32,12 +33,22 @@ pub struct Data {
     pub request: usize,
 }
 
+#[derive(Default)]
+pub enum Work {
+    Data(Data),
+    Unmap {
+        range: Range,
+        request: usize,
+    },
+    #[default]
+    Flush,
+}
+
 /// Completions only queue here, so the data path is never entered from inside a submission.
 pub type Finished = Rc<RefCell<Vec<Box<Transfer>>>>;
 
 pub struct Transfer {
-    /// `None` for a flush.
-    pub data: Option<Data>,
+    pub work: Work,
     pub result: Result<(), IoError>,
     /// Set while it is in flight.
     pub finished: Option<Finished>,
@@ -45,16 +56,20 @@ pub struct Transfer {
 
 impl Default for Transfer {
     fn default() -> Self {
-        Self { data: None, result: Ok(()), finished: None }
+        Self { work: Work::Flush, result: Ok(()), finished: None }
     }
 }
 
-// SAFETY: the memory is in the mapping or the buffer that `data` owns, and nobody can reach `data` while the device
+// SAFETY: the memory is in the mapping or the buffer that `work` owns, and nobody can reach `work` while the device
 // has the box. If the client shrinks its file, the fault guard keeps the addresses mapped.
 unsafe impl Operation for Transfer {
     #[inline]
     fn command(&self) -> Command {
-        let Some(Data { span, bounce, is_write, .. }) = &self.data else { return Command::Flush };
+        let Data { span, bounce, is_write, .. } = match &self.work {
+            Work::Data(data) => data,
+            Work::Unmap { range, .. } => return Command::Unmap { offset: range.device_offset, bytes: range.bytes },
+            Work::Flush => return Command::Flush,
+        };
         let start = match bounce {
             Some(buffer) => {
                 assert!(span.bytes <= buffer.bytes());

@@ -49,11 +49,29 @@ impl ScatterHeader {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Opcode {
-    Read,
-    Write,
-    Nothing,
-    Unknown,
+    Read = b'R',
+    Write = b'W',
+    Nothing = b'0',
+    /// Of the extension, like `Unmap`.
+    Flush = b'F',
+    Unmap = b'U',
+    Unknown = b'?',
+}
+
+impl From<u8> for Opcode {
+    #[inline]
+    fn from(letter: u8) -> Self {
+        match letter {
+            b'R' => Self::Read,
+            b'W' => Self::Write,
+            b'0' => Self::Nothing,
+            b'F' => Self::Flush,
+            b'U' => Self::Unmap,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,11 +118,9 @@ const SCATTER_FLAG: u8 = 1 << 2;
 impl Entry<48> for Submission {
     #[inline]
     fn decode(bytes: &[u8; 48]) -> Self {
-        let opcode = match bytes[28] {
-            b'R' => Opcode::Read,
-            b'W' => Opcode::Write,
-            b'0' => Opcode::Nothing,
-            _ => Opcode::Unknown,
+        let opcode = match Opcode::from(bytes[28]) {
+            Opcode::Flush | Opcode::Unmap => Opcode::Unknown,
+            stock => stock,
         };
         let token = u64::from_le_bytes(field(bytes, 40));
         Self { range: Range::decode(bytes), opcode, is_scatter: bytes[30] & SCATTER_FLAG != 0, token }
@@ -114,28 +130,30 @@ impl Entry<48> for Submission {
     fn encode(&self) -> [u8; 48] {
         let mut bytes = [0; 48];
         put(&mut bytes, 0, &self.range.encode());
-        bytes[28] = match self.opcode {
-            Opcode::Read => b'R',
-            Opcode::Write => b'W',
-            Opcode::Nothing => b'0',
-            Opcode::Unknown => b'?',
-        };
+        bytes[28] = self.opcode as u8;
         bytes[30] = if self.is_scatter { SCATTER_FLAG } else { 0 };
         put(&mut bytes, 40, &self.token.to_le_bytes());
         bytes
     }
 }
 
-impl Entry<16> for Completion {
+impl Completion {
     #[inline]
-    fn decode(bytes: &[u8; 16]) -> Self {
+    pub(crate) fn from_code(token: u64, code: u64) -> Self {
         use Failure::*;
-        let code = i64::from_le_bytes(field(bytes, 8));
+        let code = code.cast_signed();
         let failure = |_| {
             let known = [Cancelled, RetryLater, Permanent, BadParameters, DeviceFault];
             known.into_iter().find(|&failure| failure as i64 == code).unwrap_or(Internal)
         };
-        Self { token: u64::from_le_bytes(field(bytes, 0)), result: u64::try_from(code).map_err(failure) }
+        Self { token, result: u64::try_from(code).map_err(failure) }
+    }
+}
+
+impl Entry<16> for Completion {
+    #[inline]
+    fn decode(bytes: &[u8; 16]) -> Self {
+        Self::from_code(u64::from_le_bytes(field(bytes, 0)), u64::from_le_bytes(field(bytes, 8)))
     }
 
     #[inline]

@@ -2,12 +2,14 @@
 //! `docs/gusli.md` describes a session.
 
 mod entry;
+mod lock_free;
 mod message;
 mod ring;
 mod shared_memory;
 
 pub use entry::{Completion, Failure, Opcode, Range, ScatterHeader, Submission};
-pub use message::{DeviceDescription, MESSAGE_BYTES, Message, Registration, Text};
+pub use lock_free::{ClientEnd, LOCK_FREE_RING_BYTES, ServerEnd, Words};
+pub use message::{DeviceDescription, IP_PORT, MESSAGE_BYTES, Message, Registration, Text};
 pub use ring::{Corrupt, IN_FLIGHT_MAX, Locked, RING_BYTES, Rings};
 pub use shared_memory::SharedMemory;
 

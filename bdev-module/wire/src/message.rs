@@ -5,6 +5,11 @@ use std::fmt;
 use crate::{field, put};
 
 pub const MESSAGE_BYTES: usize = 64;
+/// For TCP and for UDP.
+pub const IP_PORT: u16 = 2051;
+/// In the hello's reserved field, where the stock client sends zero.
+const EXTENSION_OFFER: [u8; 4] = *b"KNT1";
+const EXTENSION_ACCEPTED: u16 = 0x4b31;
 const TAGS: [&[u8; 6]; 17] = [
     b"Chello", b"Shello", b"Creg__", b"SregOk", b"CUnreg", b"SunrOk", b"Cclose", b"Sclose", b"C_DIE!", b"S_RIP!",
     b"C_LOG_", b"SC_KAL", b"C_Rebt", b"Ssorry", b"SC_UNK", b"C_DP>S", b"S_DP>C",
@@ -48,6 +53,8 @@ pub struct DeviceDescription {
     pub block_bytes: u32,
     pub blocks: u64,
     pub in_flight_max: u16,
+    /// The server accepts the extension that the client offered.
+    pub is_extended: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +93,11 @@ impl Registration {
         Self { address: 0, blocks: 0, ..self }
     }
 
+    /// Only for a client that speaks the extension.
+    pub fn refused(self) -> Self {
+        Self { address: 0, blocks: u32::MAX, ..self }
+    }
+
     pub fn is_accepted(&self) -> bool {
         self.blocks == 0
     }
@@ -97,6 +109,7 @@ pub enum Message {
         cookie: Text<8>,
         client: Text<8>,
         device: Text<16>,
+        offers_extension: bool,
     },
     HelloReply(DeviceDescription),
     Register(Registration),
@@ -125,12 +138,18 @@ pub enum Message {
 impl Message {
     pub fn decode(bytes: &[u8; MESSAGE_BYTES]) -> Self {
         match bytes[6] ^ 0x40 {
-            0 => Self::Hello { cookie: Text::at(bytes, 8), client: Text::at(bytes, 16), device: Text::at(bytes, 24) },
+            0 => Self::Hello {
+                cookie: Text::at(bytes, 8),
+                client: Text::at(bytes, 16),
+                device: Text::at(bytes, 24),
+                offers_extension: field(bytes, 40) == EXTENSION_OFFER,
+            },
             1 => Self::HelloReply(DeviceDescription {
                 name: Text::at(bytes, 8),
                 block_bytes: u32::from_le_bytes(field(bytes, 44)),
                 blocks: u64::from_le_bytes(field(bytes, 48)),
                 in_flight_max: u16::from_le_bytes(field(bytes, 56)),
+                is_extended: u16::from_le_bytes(field(bytes, 58)) == EXTENSION_ACCEPTED,
             }),
             2 => Self::Register(Registration::decode(bytes)),
             3 => Self::RegisterReply(Registration::decode(bytes)),
@@ -178,10 +197,11 @@ impl Message {
         put(bytes, 0, *TAGS.get(usize::from(self.number())).unwrap_or(&b"??????"));
         put(bytes, 6, &[0x40 ^ self.number(), b'0']);
         match self {
-            Self::Hello { cookie, client, device } => {
+            Self::Hello { cookie, client, device, offers_extension } => {
                 put(bytes, 8, &cookie.0);
                 put(bytes, 16, &client.0);
                 put(bytes, 24, &device.0);
+                put(bytes, 40, if *offers_extension { &EXTENSION_OFFER } else { &[] });
             }
             Self::HelloReply(description) => {
                 put(bytes, 8, &description.name.0);
@@ -190,6 +210,7 @@ impl Message {
                 put(bytes, 44, &description.block_bytes.to_le_bytes());
                 put(bytes, 48, &description.blocks.to_le_bytes());
                 put(bytes, 56, &description.in_flight_max.to_le_bytes());
+                put(bytes, 58, &(EXTENSION_ACCEPTED * u16::from(description.is_extended)).to_le_bytes());
             }
             Self::Register(registration)
             | Self::RegisterReply(registration)

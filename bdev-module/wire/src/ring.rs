@@ -29,7 +29,7 @@ impl Layout {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the ring is corrupt: {0}")]
-pub struct Corrupt(&'static str);
+pub struct Corrupt(pub(crate) &'static str);
 
 #[derive(Clone, Copy)]
 pub struct Rings<'a>(&'a SharedMemory);

@@ -5,6 +5,13 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, compiler_fence};
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+fn page_bytes() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.try_into().expect("a page has a size")
+}
+
 pub struct SharedMemory {
     start: *mut u8,
     len: usize,
@@ -18,10 +25,23 @@ unsafe impl Sync for SharedMemory {}
 impl SharedMemory {
     /// Touching a part that the file does not have, now or later, raises SIGBUS.
     pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) };
-        if start == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(Self { start: start.cast(), len }) }
+        // Large memory starts on a huge page's boundary, which registering it with a device can need.
+        let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
+        let pages = len.checked_next_multiple_of(page_bytes()).filter(|pages| pages.checked_add(slack).is_some());
+        let pages = pages.ok_or(io::ErrorKind::OutOfMemory)?;
+        let checked = |start| if start == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(start) };
+        let reserve = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the first mapping is at an address of the kernel's choice, and the rest happens inside it.
+        unsafe {
+            let area = checked(libc::mmap(std::ptr::null_mut(), pages + slack, libc::PROT_NONE, reserve, -1, 0))?;
+            let before = area.addr().next_multiple_of(slack.max(1)) - area.addr();
+            let start = area.byte_add(before);
+            libc::munmap(area, before);
+            libc::munmap(start.byte_add(pages), slack - before);
+            let this = Self { start: start.cast(), len };
+            let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+            checked(libc::mmap(start, len, protection, flags, file.as_raw_fd(), 0)).map(|_| this)
+        }
     }
 
     pub fn bytes(&self) -> usize {
