@@ -1,5 +1,7 @@
 //! Buckets, objects, uploads and parts, as entries of the one index. Numbers in keys are big-endian, so that they sort.
 
+use std::collections::BTreeSet;
+
 use bytes::Buf;
 
 use crate::content::Content;
@@ -32,6 +34,14 @@ pub(crate) fn is_well_formed(head: &Head) -> bool {
         Some(&PART) => key.len() == SCOPE_BYTES + 8 + 2,
         _ => false,
     }
+}
+
+/// The ids of the buckets that have objects, but no entry of their own. Only a salvage finds any.
+pub(crate) fn lost_buckets(index: &Index) -> Vec<u64> {
+    let known: BTreeSet<u64> = index.within(vec![BUCKET], &[]).map(|(head, _)| Bucket(head.clone()).id()).collect();
+    let first_from = |id: u64| Some((&index.within(vec![OBJECT], &id.to_be_bytes()).next()?.0.key()[1..]).get_u64());
+    let occupied = std::iter::successors(first_from(0), |id| first_from(id.checked_add(1)?));
+    occupied.filter(|id| !known.contains(id)).collect()
 }
 
 fn text(bytes: &[u8]) -> &str {

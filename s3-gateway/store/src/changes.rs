@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use kantele_runtime::Device;
 
-use crate::format::{Head, Record};
+use crate::format::{Fingerprint, Head, Record};
 use crate::index::Index;
 use crate::limits::{ATTRIBUTE_BYTES_MAX, KEY_BYTES_MAX, OBJECT_BYTES_MAX, PARTS_MAX};
 use crate::{Bucket, Content, Error, Object, Part, Store, Upload};
@@ -84,12 +84,13 @@ impl<D: Device> Store<D> {
     /// Fails with [`Error::Changed`] if the bucket's attributes are no longer those of `bucket`.
     pub async fn describe_bucket(&self, bucket: &Bucket, attributes: &[u8]) -> Result<(), Error> {
         Description { time_ms: 0, attributes }.check("")?;
+        let empty = Fingerprint::of([&Content::empty(&self.shared.space)]);
         let (head, bucket) =
             (Bucket::head(bucket.name(), bucket.id(), bucket.created_ms(), attributes), bucket.clone());
         self.commit(move |index| {
             require_bucket(index, &bucket)?;
             require_unchanged(index, &bucket.0)?;
-            Ok(vec![Record::Relabel(head.clone())])
+            Ok(vec![Record::Relabel(head.clone(), empty)])
         })
         .await
     }
@@ -130,7 +131,11 @@ impl<D: Device> Store<D> {
     /// Gives an object a new description and keeps its content. Fails with [`Error::Changed`] if it is not current.
     pub async fn describe_object(&self, object: &Object, description: Description<'_>) -> Result<(), Error> {
         let (old, new) = (object.head.clone(), description.check("")?.head(object.head.key()));
-        self.commit(move |index| require_unchanged(index, &old).map(|()| vec![Record::Relabel(new.clone())])).await
+        let fingerprint = Fingerprint::of([&object.content]);
+        self.commit(move |index| {
+            require_unchanged(index, &old).map(|()| vec![Record::Relabel(new.clone(), fingerprint)])
+        })
+        .await
     }
 
     /// Succeeds also if there is no such object.
@@ -190,12 +195,13 @@ impl<D: Device> Store<D> {
         assert!(parts.is_sorted_by(|before, after| before.number() < after.number()));
         within("bytes in an object", parts.iter().map(|part| part.content.bytes()).sum(), OBJECT_BYTES_MAX)?;
         let (head, upload) = (description.check("")?.head(&upload.object_key()), upload.clone());
+        let fingerprint = Fingerprint::of(parts.iter().map(|part| &part.content));
         let parts: Vec<Head> = parts.iter().map(|part| part.head.clone()).collect();
         self.commit(move |index| {
             require_upload(index, &upload)?;
             parts.iter().try_for_each(|part| require_unchanged(index, part))?;
             require_condition(index, head.key(), &condition)?;
-            let join = Record::Join(head.clone(), parts.iter().map(|part| part.key().to_vec()).collect());
+            let join = Record::Join(head.clone(), fingerprint, parts.iter().map(|part| part.key().to_vec()).collect());
             Ok([join].into_iter().chain(end_upload(&upload)).collect())
         })
         .await

@@ -44,7 +44,7 @@ impl Allocation {
     /// Where a range of this allocation's blocks lies.
     pub fn map(&self, blocks: Range<u32>) -> impl Iterator<Item = Extent> {
         let first = self.runs.partition_point(|run| run.before + run.blocks <= blocks.start);
-        self.runs[first..].iter().take_while(move |run| run.before < blocks.end).map(move |run| {
+        self.runs[first..].iter().take_while(move |run| run.before.max(blocks.start) < blocks.end).map(move |run| {
             let (from, to) = (blocks.start.max(run.before), blocks.end.min(run.before + run.blocks));
             Extent { start: run.start.plus((from - run.before).into()), blocks: to - from }
         })

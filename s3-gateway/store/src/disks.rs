@@ -6,6 +6,7 @@ use std::sync::{Arc, RwLock};
 use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
+use futures_util::lock::Mutex;
 use kantele_runtime::{Buffer, BufferPool, Device, IoError, Piece, Transfer};
 
 use crate::Error;
@@ -18,11 +19,27 @@ pub type Devices<D> = Arc<RwLock<Vec<D>>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Barrier {
     BeforeMount,
+    TailCopy,
+    Tail,
     Data,
     Log,
     Checkpoint,
     FirstSuperblock,
     SecondSuperblock,
+}
+
+#[cfg(test)]
+impl Barrier {
+    pub const ALL: [Self; 8] = [
+        Self::BeforeMount,
+        Self::TailCopy,
+        Self::Tail,
+        Self::Data,
+        Self::Log,
+        Self::Checkpoint,
+        Self::FirstSuperblock,
+        Self::SecondSuperblock,
+    ];
 }
 
 #[derive(Default)]
@@ -48,12 +65,20 @@ pub struct Disks<D: Device> {
     /// Empty once closed.
     channels: RefCell<Vec<D::Channel>>,
     traffic: Rc<Traffic>,
+    /// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
+    flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
 }
 
 impl<D: Device> Disks<D> {
     pub fn new(devices: Devices<D>, pool: BufferPool) -> Result<Self, Error> {
-        let this = Self { devices, channels: RefCell::default(), traffic: Rc::default(), pool };
+        let this = Self {
+            devices,
+            channels: RefCell::default(),
+            traffic: Rc::default(),
+            flush_failure: Mutex::default(),
+            pool,
+        };
         this.open_channels()?;
         Ok(this)
     }
@@ -130,7 +155,7 @@ impl<D: Device> Disks<D> {
         self.start_read(self.pool.acquire().await, &[extent], pin)?.filled(self).await
     }
 
-    /// Writes bytes from `start` on, padded with zeros to a whole block.
+    /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all of them even if some fail.
     pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
         let mut writes = Vec::new();
         for slice in bytes.chunks(self.pool.buffer_bytes()) {
@@ -141,10 +166,11 @@ impl<D: Device> Disks<D> {
             writes.push(self.start_write(buffer, &[extent], pin.clone())?);
             start = start.plus(extent.blocks.into());
         }
+        let mut outcome = Ok(());
         for mut write in writes {
-            write.done(self).await?;
+            outcome = outcome.and(write.done(self).await.map(drop));
         }
-        Ok(())
+        outcome
     }
 
     pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
@@ -152,12 +178,24 @@ impl<D: Device> Disks<D> {
         if crate::simulator::is_taken_out(barrier) {
             return Ok(());
         }
+        let mut failure = self.flush_failure.lock().await;
+        failure.clone().map_or(Ok(()), Err)?;
         log::trace!("flushing for {barrier:?}");
         let flushes = devices.into_iter().map(async |device| {
             let flush = Transfer::flush(&self.channels(device)?[device], self.ticket());
             flush.await.map_err(|cause| Error::Io { action: "flush", device: self.name(device), cause })
         });
-        join_all(flushes).await.into_iter().try_for_each(|result| result.map(drop))
+        *failure = join_all(flushes).await.into_iter().find_map(Result::err);
+        failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Runs a step that has I/O in flight side by side, and leaves none of it behind if the step fails.
+    pub async fn close_on_error<T, E>(&self, step: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        let outcome = step.await;
+        if outcome.is_err() {
+            self.close().await;
+        }
+        outcome
     }
 
     /// Refuses further I/O, and waits for what is in flight.

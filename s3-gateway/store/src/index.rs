@@ -7,7 +7,7 @@ use imbl::OrdMap;
 use kantele_runtime::yield_now;
 
 use crate::content::Content;
-use crate::format::{Head, Malformed, Record};
+use crate::format::{Fingerprint, Head, Malformed, Record};
 
 /// Entries that one slice of a long job handles before it lets others run.
 pub const ENTRIES_PER_SLICE: usize = 64;
@@ -18,6 +18,11 @@ pub struct Index {
     /// The size of a checkpoint of it.
     pub bytes: u64,
     pub objects: u64,
+}
+
+fn verified(content: Content, fingerprint: Fingerprint) -> Result<Content, Malformed> {
+    let agrees = Fingerprint::of([&content]) == fingerprint;
+    agrees.then_some(content).ok_or(Malformed("a record names a version that is not there"))
 }
 
 impl Index {
@@ -50,12 +55,15 @@ impl Index {
                 let heads: Vec<Head> = self.within(prefix, &[]).map(|(head, _)| head.clone()).collect();
                 heads.iter().for_each(|head| drop(self.remove(head.key())));
             }
-            Record::Join(head, sources) => {
-                let content = Content::join(sources.iter().map(|key| content_of(key)).collect::<Result<Vec<_>, _>>()?);
-                self.insert(head, content);
+            Record::Join(head, fingerprint, sources) => {
+                let sources = sources.iter().map(|key| content_of(key)).collect::<Result<Vec<_>, _>>()?;
+                if sources.iter().any(|source| source.is_joined()) {
+                    return Err(Malformed("a record joins what is joined already"));
+                }
+                self.insert(head, verified(Content::join(sources), fingerprint)?);
             }
-            Record::Relabel(head) => {
-                let content = content_of(head.key())?.clone();
+            Record::Relabel(head, fingerprint) => {
+                let content = verified(content_of(head.key())?.clone(), fingerprint)?;
                 self.insert(head, content);
             }
             Record::Piece(content) => pieces.push(content),

@@ -5,18 +5,20 @@ use kantele_runtime::{Device, yield_now};
 
 use crate::disks::{Barrier, Disks};
 use crate::format::{
-    Address, BLOCK_BYTES, BatchHeader, Extent, LogPosition, RESERVED_BLOCKS, StoreId, Superblock, checksum, narrow,
+    Address, BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LogPosition, RESERVED_BLOCKS, StoreId, Superblock,
+    checksum, narrow,
 };
 use crate::mount::Recovery;
 use crate::{Error, OpenError};
 
 pub const BLOCKS_MIN: u32 = 16;
+pub const BLOCKS_MAX: u32 = 65_536;
 const BATCH_BYTES_MAX: usize = 2 << 20;
 const READS_IN_FLIGHT: usize = 4;
 
 /// A larger log means fewer checkpoints, but every mount reads all of it.
 pub fn default_blocks(device_blocks: u64) -> u32 {
-    narrow((device_blocks / 64).clamp(2048, 65_536))
+    narrow((device_blocks / 64).clamp(2048, BLOCKS_MAX.into()))
 }
 
 #[derive(Clone, Copy)]
@@ -52,6 +54,11 @@ impl Journal {
         BATCH_BYTES_MAX.min(self.ring.blocks as usize / 4 * BLOCK_BYTES) - BatchHeader::BYTES
     }
 
+    /// For [`Superblock::log_reached`]. An empty last batch is left out, since nothing is lost with it.
+    pub fn reached(&self) -> u64 {
+        self.end.sequence.saturating_sub(self.sealed.into())
+    }
+
     fn used_blocks(&self, start: LogPosition) -> u32 {
         (self.end.block + self.ring.blocks - start.block) % self.ring.blocks
     }
@@ -60,9 +67,9 @@ impl Journal {
         self.used_blocks(start) >= self.ring.blocks / 2
     }
 
-    /// One block always stays free, for a mount to blank.
+    /// It leaves room for what [`Journal::settle`] writes behind the batch.
     pub fn has_room(&self, start: LogPosition, payload_bytes: usize) -> bool {
-        self.used_blocks(start) + BatchHeader::blocks(payload_bytes) < self.ring.blocks
+        self.used_blocks(start) + 2 * BatchHeader::blocks(payload_bytes) < self.ring.blocks
     }
 
     fn advance(&mut self, payload_bytes: usize) {
@@ -72,11 +79,10 @@ impl Journal {
         self.bytes_since_checkpoint += payload_bytes as u64;
     }
 
-    /// Returns once the batch is durable.
-    pub async fn append<D: Device>(&mut self, disks: &Disks<D>, payload: &[u8]) -> Result<(), Error> {
+    fn encode(&self, sequence: u64, payload: &[u8]) -> Vec<u8> {
         let header = BatchHeader {
             store_id: self.store_id,
-            sequence: self.end.sequence,
+            sequence,
             epoch: self.epoch,
             payload_bytes: narrow(payload.len()),
             payload_checksum: checksum(payload),
@@ -84,7 +90,12 @@ impl Journal {
         let mut batch = Vec::with_capacity(BatchHeader::BYTES + payload.len());
         header.encode(&mut batch);
         batch.extend_from_slice(payload);
-        self.ring.write(disks, self.end.block, &batch).await?;
+        batch
+    }
+
+    /// Returns once the batch is durable.
+    pub async fn append<D: Device>(&mut self, disks: &Disks<D>, payload: &[u8]) -> Result<(), Error> {
+        self.ring.write(disks, self.end.block, &self.encode(self.end.sequence, payload)).await?;
         disks.flush(Barrier::Log, [0]).await?;
         self.advance(payload.len());
         Ok(())
@@ -94,7 +105,8 @@ impl Journal {
 /// The last batch that a mount accepted.
 pub struct Tail {
     block: u32,
-    bytes: Vec<u8>,
+    payload: Vec<u8>,
+    is_from_copy: bool,
 }
 
 impl Journal {
@@ -103,6 +115,7 @@ impl Journal {
     /// | That block             | Any later block         | Verdict                                          |
     /// |------------------------|-------------------------|--------------------------------------------------|
     /// | batch N, whole         |                         | apply it, and expect N + 1 behind it             |
+    /// | anything else          | an unfinished mount's N | apply that copy; the log ends behind N           |
     /// | anything else          | no header above N       | the log ends here; N was never acknowledged      |
     /// | anything else          | a header above N        | damage: N was flushed before that one was begun  |
     pub async fn replay<D: Device>(
@@ -118,7 +131,8 @@ impl Journal {
 
         while let Some(block) = window.peek(1, recovery).await? {
             let header = BatchHeader::decode(block).filter(|header| {
-                let plausible = header.payload_bytes as usize <= journal.payload_bytes_max();
+                let plausible =
+                    header.payload_bytes as usize <= journal.payload_bytes_max() && header.sequence < COUNTER_MAX;
                 plausible
                     && header.store_id == store_id
                     && header.sequence >= journal.end.sequence
@@ -140,10 +154,13 @@ impl Journal {
             let (block, payload_bytes) = (window.block, header.payload_bytes as usize);
             let batch = window.peek(BatchHeader::blocks(payload_bytes), recovery).await?;
             let payload = batch.map(|batch| &batch[BatchHeader::BYTES..][..payload_bytes]);
-            match payload.filter(|payload| block == journal.end.block && checksum(payload) == header.payload_checksum) {
+            let copy_block = (journal.end.block + BatchHeader::blocks(payload_bytes) + 1) % ring.blocks;
+            let is_from_copy = block == copy_block && header.epoch >= epoch;
+            let is_due = block == journal.end.block || is_from_copy;
+            match payload.filter(|payload| is_due && checksum(payload) == header.payload_checksum) {
                 Some(payload) => {
                     recovery.apply(disks, "log", ring.address(block), payload).await?;
-                    tail = batch.map(|batch| Tail { block, bytes: batch.to_vec() });
+                    tail = Some(Tail { block: journal.end.block, payload: payload.to_vec(), is_from_copy });
                     last_epoch = header.epoch;
                     journal.advance(payload_bytes);
                     window.consume(BatchHeader::blocks(payload_bytes));
@@ -151,16 +168,23 @@ impl Journal {
                 None => window.consume(1),
             }
         }
+        if journal.end.sequence < superblock.log_reached {
+            recovery.damaged(disks, "log", ring.address(journal.end.block), "its last batches are missing")?;
+        }
         Ok((journal, tail))
     }
 
-    /// Makes the verdict stick. The legs of a mirror can hold different tails, and the next mount may read the other.
-    /// The caller flushes device 0 before anything is served.
+    /// Makes the verdict stick by writing the last batch again, and a blank block behind it: the legs of a mirror can
+    /// hold different tails, and the next mount may read the other. That batch may have been acknowledged, and a power
+    /// cut may garble what is being written, so a copy of it is made durable first.
     pub async fn settle<D: Device>(&self, disks: &Disks<D>, tail: Option<Tail>) -> Result<(), Error> {
-        if let Some(Tail { block, bytes }) = tail {
-            self.ring.write(disks, block, &bytes).await?;
-        }
-        self.ring.write(disks, self.end.block, &[0; BLOCK_BYTES]).await
+        let batch = tail.as_ref().map(|tail| self.encode(self.end.sequence - 1, &tail.payload)).unwrap_or_default();
+        let copy = if tail.as_ref().is_some_and(|tail| tail.is_from_copy) { &[][..] } else { &batch };
+        self.ring.write(disks, self.end.block, &[&[0; BLOCK_BYTES], copy].concat()).await?;
+        disks.flush(Barrier::TailCopy, [0]).await?;
+        let Some(Tail { block, .. }) = tail else { return Ok(()) };
+        self.ring.write(disks, block, &batch).await?;
+        disks.flush(Barrier::Tail, [0]).await
     }
 }
 

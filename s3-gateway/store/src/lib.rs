@@ -20,8 +20,12 @@ mod mount;
 mod owner;
 mod reader;
 mod scrub;
+#[cfg(test)]
+mod simulator;
 mod space;
 mod store;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use catalog::{Bucket, Object, Part, Snapshot, Upload};

@@ -44,7 +44,12 @@ pub fn require_bytes<D: Device>(device: &D, needed: u64) -> Result<(), OpenError
 pub async fn require_blank<D: Device>(device: &D) -> Result<(), OpenError> {
     // The simulator's devices are tiny, so that it wraps the log and fills the store often.
     require_bytes(device, if cfg!(test) { 2 * RESERVED_BLOCKS * BLOCK_BYTES as u64 } else { DEVICE_BYTES_MIN })?;
-    let (disks, blocks) = (disks_of(device)?, blocks(device));
+    let disks = disks_of(device)?;
+    disks.close_on_error(require_zeros(&disks, device)).await
+}
+
+async fn require_zeros<D: Device>(disks: &Disks<D>, device: &D) -> Result<(), OpenError> {
+    let blocks = blocks(device);
     let sample_blocks = (Frame::BYTES_MAX / BLOCK_BYTES) as u64;
     let slots = blocks.div_ceil(sample_blocks);
     let middle = BLANK_SAMPLES.min(slots)..slots.saturating_sub(BLANK_SAMPLES).max(BLANK_SAMPLES.min(slots));

@@ -18,7 +18,7 @@ use crate::limits::{DEVICES_MAX, ENTRIES_MAX_DEFAULT};
 use crate::members::{self, Member, name};
 use crate::space::Space;
 use crate::store::Shared;
-use crate::{Content, Error, OpenError, Owner, Store};
+use crate::{Bucket, Content, Error, OpenError, Owner, Store, catalog};
 
 /// An id is the mount's epoch, followed by a counter of this many bits.
 const ID_COUNTER_BITS: u32 = 36;
@@ -109,6 +109,19 @@ impl Recovery {
         Ok(())
     }
 
+    /// Without this, damage to a bucket's entry would hide all its objects.
+    fn name_lost_buckets(&mut self) {
+        let Some(losses) = &mut self.losses else { return };
+        for id in catalog::lost_buckets(&self.index) {
+            let name = format!("lost-{id:x}");
+            let record = Record::Put(Bucket::head(&name, id, 0, &[]), Content::empty(&self.space));
+            self.index.apply(record, &mut Vec::new()).expect("a put always applies");
+            if losses.len() < 2 * LOSSES_LISTED_MAX {
+                losses.push(format!("a bucket's name is lost; its objects are in bucket {name:?}"));
+            }
+        }
+    }
+
     /// Whatever the index and the checkpoint do not use is free.
     async fn derive_free_space<D: Device>(
         &mut self,
@@ -159,6 +172,7 @@ async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member
         log_blocks: options.log_blocks.unwrap_or(journal::default_blocks(device_blocks)),
         log_start: LogPosition::default(),
         checkpoint: None,
+        log_reached: 0,
         tags: vec![0],
     };
     Member::format(device, &superblock).await
@@ -216,8 +230,9 @@ impl<D: Device> Store<D> {
         if salvage {
             space.refuse(Error::ReadOnly);
         }
-        let checkpoint = Checkpoint::load(&disks, superblock.checkpoint, &mut recovery).await?;
-        let (journal, tail) = Journal::replay(&disks, &superblock, &mut recovery).await?;
+        let checkpoint = disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery)).await?;
+        let (journal, tail) = disks.close_on_error(Journal::replay(&disks, &superblock, &mut recovery)).await?;
+        recovery.name_lost_buckets();
         recovery.derive_free_space(&disks, &checkpoint).await?;
 
         if !salvage {
@@ -226,6 +241,7 @@ impl<D: Device> Store<D> {
             journal.settle(&disks, tail).await?;
             superblock.epoch += 1;
             superblock.generation += 1;
+            superblock.log_reached = journal.reached();
             superblock.tags =
                 members.iter().map(|member| member.superblock.tags[member.superblock.device_index]).collect();
             // Device 0 comes last, since it may now list a device for the first time.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
 use futures_util::future::{self, FutureExt};
+use futures_util::lock::Mutex;
 use kantele_runtime::{Device, yield_now};
 
 use crate::changes::within;
@@ -54,8 +55,10 @@ pub(crate) struct Durable {
 struct Common<D: Device> {
     shared: Arc<Shared<D>>,
     disks: Disks<D>,
-    /// As it is on device 0. It is written by one party at a time: a checkpoint, or the addition of a device.
+    /// As it is on device 0.
     superblock: RefCell<Superblock>,
+    /// Closing does not wait for a checkpoint, and both write the superblock.
+    superblock_turn: Mutex<()>,
 }
 
 impl<D: Device> Common<D> {
@@ -74,6 +77,7 @@ impl<D: Device> Common<D> {
     }
 
     async fn update_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), Error> {
+        let _turn = self.superblock_turn.lock().await;
         self.require_writable()?;
         let mut superblock = self.superblock.borrow().clone();
         superblock.generation += 1;
@@ -89,13 +93,22 @@ impl<D: Device> Common<D> {
         if label.tags.len() == DEVICES_MAX {
             return Err(OpenError::DeviceCount);
         }
+        // It was blank when it was checked, but it may be a second name for a device that has been formatted since.
+        if let Some(Member { superblock, .. }) = Member::read(&device).await? {
+            let device = members::name(&device);
+            if superblock.store_id != label.store_id {
+                return Err(OpenError::Foreign { device, other: self.disks.name(0) });
+            } else if superblock.device_index < label.tags.len() {
+                return Err(OpenError::Duplicate { device, other: self.disks.name(superblock.device_index) });
+            }
+        }
         // The tag is a generation of device 0 that no other attempt to add a device has had.
         self.update_superblock(|_| {}).await?;
         let tag = narrow((label.generation + 1) % (1 << 32));
         label.device_index = label.tags.len();
         label.tags.push(tag);
         label.device_blocks = members::blocks(&device);
-        (label.log_blocks, label.log_start, label.checkpoint) = (0, LogPosition::default(), None);
+        (label.log_blocks, label.log_start, label.checkpoint, label.log_reached) = Default::default();
         Member::format(&device, &label).await?;
 
         self.update_superblock(|superblock| superblock.tags.push(tag)).await?;
@@ -187,6 +200,8 @@ impl<D: Device> Committer<'_, D> {
             yield_now().await;
         }
         self.seal().await;
+        // A failure is logged where it halts the store.
+        let _ = self.common.update_superblock(|superblock| superblock.log_reached = self.journal.reached()).await;
         self.index
     }
 
@@ -216,7 +231,7 @@ impl<D: Device> Committer<'_, D> {
                     group.devices_with_data.extend(content.extents().map(|extent| extent.start.device()));
                     growth += Record::checkpoint_bytes(head, Some(content));
                 }
-                Record::Join(head, _) | Record::Relabel(head) => growth += Record::checkpoint_bytes(head, None),
+                Record::Join(head, ..) | Record::Relabel(head, _) => growth += Record::checkpoint_bytes(head, None),
                 _ => {}
             }
         }
@@ -268,10 +283,7 @@ impl<D: Device> Committer<'_, D> {
             self.common.require_writable()?;
         }
         self.common.disks.flush(Barrier::Data, devices_with_data).await?;
-        // A checkpoint's flush may have swallowed the error that this one should have seen.
-        self.common.require_writable()?;
-        self.journal.append(&self.common.disks, payload).await?;
-        self.common.require_writable()
+        self.journal.append(&self.common.disks, payload).await
     }
 
     async fn seal(&mut self) {
@@ -325,7 +337,7 @@ impl<D: Device> Owner<D> {
         entries_max: u64,
         lock: Option<Box<dyn Any>>,
     ) -> Self {
-        let common = Common { shared, disks, superblock: RefCell::new(superblock) };
+        let common = Common { shared, disks, superblock: RefCell::new(superblock), superblock_turn: Mutex::default() };
         Self { common, checkpoint, journal, index, inbox, entries_max, lock }
     }
 

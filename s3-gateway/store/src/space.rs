@@ -221,11 +221,13 @@ impl Space {
         }
     }
 
-    /// Makes room for the index to grow to this size.
+    /// Makes room for the index to grow to this size. Deletes in the same group do not count yet: until they are
+    /// durable, a checkpoint would be of the larger index.
     pub fn grow_index(&self, bytes: u64) -> Result<(), Shortage> {
         let mut state = self.state();
-        state.admit(state.data_blocks, checkpoint_blocks(bytes))?;
-        state.index_blocks = checkpoint_blocks(bytes);
+        let index_blocks = checkpoint_blocks(bytes).max(state.index_blocks);
+        state.admit(state.data_blocks, index_blocks)?;
+        state.index_blocks = index_blocks;
         Ok(())
     }
 

@@ -7,7 +7,7 @@ mod superblock;
 
 pub use batch::BatchHeader;
 pub use directory::{Directory, Frame, Link};
-pub use record::{Head, Record};
+pub use record::{Fingerprint, Head, Record};
 pub use superblock::{Found, LogPosition, Superblock};
 
 use bytes::{Buf, BufMut, TryGetError};
@@ -18,6 +18,9 @@ pub const BLOCK_BYTES: usize = 4096;
 /// Apart, so that one bad spot of the medium does not take both.
 pub const SUPERBLOCK_COPIES: [u64; 2] = [0, 16];
 pub const RESERVED_BLOCKS: u64 = 32;
+
+/// No sequence or generation gets this far, so one that was read can be counted up without overflow.
+pub const COUNTER_MAX: u64 = 1 << 62;
 
 pub type StoreId = [u8; 16];
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 
-use super::{Extent, Malformed, narrow, take};
+use super::{Extent, Malformed, checksum, narrow, take};
 use crate::content::{Allocation, Blob, Content};
 use crate::limits::PART_BYTES_MAX;
 use crate::space::Space;
@@ -86,15 +86,30 @@ impl PartialEq for Head {
 
 impl Eq for Head {}
 
+/// Says which content a record means. A salvage that has lost a record may hold an older one under the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fingerprint(u32);
+
+impl Fingerprint {
+    pub fn of<'a>(contents: impl IntoIterator<Item = &'a Content>) -> Self {
+        let mut summary = Vec::new();
+        for blob in contents.into_iter().flat_map(Content::blobs) {
+            summary.put_u64_le(blob.bytes);
+            blob.checksums.iter().for_each(|&checksum| summary.put_u32_le(checksum));
+        }
+        Self(checksum(&summary))
+    }
+}
+
 /// The content in `Put` and `Piece` is one blob, never a joined one.
 pub enum Record {
     Put(Head, Content),
     Remove(Vec<u8>),
     RemovePrefix(Vec<u8>),
     /// An entry whose content is that of the named entries, one after the other.
-    Join(Head, Vec<Vec<u8>>),
+    Join(Head, Fingerprint, Vec<Vec<u8>>),
     /// A new head for the content that its key already has.
-    Relabel(Head),
+    Relabel(Head, Fingerprint),
     /// In a checkpoint, a joined entry is its pieces and then a `Gather` with their number.
     Piece(Content),
     Gather(Head, u32),
@@ -128,15 +143,17 @@ impl Record {
                 output.put_u8(3);
                 encode_key(prefix, output);
             }
-            Self::Join(head, sources) => {
+            Self::Join(head, fingerprint, sources) => {
                 output.put_u8(4);
                 head.encode(output);
+                output.put_u32_le(fingerprint.0);
                 output.put_u32_le(narrow(sources.len()));
                 sources.iter().for_each(|key| encode_key(key, output));
             }
-            Self::Relabel(head) => {
+            Self::Relabel(head, fingerprint) => {
                 output.put_u8(5);
                 head.encode(output);
+                output.put_u32_le(fingerprint.0);
             }
             Self::Piece(content) => {
                 output.put_u8(6);
@@ -165,10 +182,11 @@ impl Record {
             2 => Self::Remove(decode_key(body)?),
             3 => Self::RemovePrefix(decode_key(body)?),
             4 => {
-                let head = Head::decode(body)?;
-                Self::Join(head, (0..body.try_get_u32_le()?).map(|_| decode_key(body)).collect::<Result<_, _>>()?)
+                let (head, fingerprint) = (Head::decode(body)?, Fingerprint(body.try_get_u32_le()?));
+                let sources = (0..body.try_get_u32_le()?).map(|_| decode_key(body));
+                Self::Join(head, fingerprint, sources.collect::<Result<_, _>>()?)
             }
-            5 => Self::Relabel(Head::decode(body)?),
+            5 => Self::Relabel(Head::decode(body)?, Fingerprint(body.try_get_u32_le()?)),
             6 => Self::Piece(decode_blob(body, space)?),
             7 => Self::Gather(Head::decode(body)?, body.try_get_u32_le()?),
             _ => return Err(Malformed("a record is of an unknown kind")),

@@ -2,7 +2,8 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Link, RESERVED_BLOCKS, StoreId, VERSION, checksum, narrow};
+use super::{COUNTER_MAX, Link, RESERVED_BLOCKS, StoreId, VERSION, checksum, narrow};
+use crate::journal;
 use crate::limits::DEVICES_MAX;
 
 const MAGIC: &[u8; 8] = b"KANTELE\0";
@@ -30,6 +31,8 @@ pub struct Superblock {
     pub log_blocks: u32,
     pub log_start: LogPosition,
     pub checkpoint: Option<Link>,
+    /// Every batch below this sequence was durable. It catches damage that runs to the end of the log.
+    pub log_reached: u64,
     /// One for each device, as far as this one knows. They catch a device whose addition never finished.
     pub tags: Vec<u32>,
 }
@@ -61,6 +64,7 @@ impl Superblock {
         fields.put_u64_le(self.log_start.sequence);
         fields.put_u32_le(self.log_start.block);
         Link::encode(self.checkpoint, &mut fields);
+        fields.put_u64_le(self.log_reached);
         self.tags.iter().for_each(|&tag| tags.put_u32_le(tag));
         let sum = checksum(&sector[..CHECKSUM_OFFSET]);
         sector[CHECKSUM_OFFSET..].copy_from_slice(&sum.to_le_bytes());
@@ -87,12 +91,16 @@ impl Superblock {
             log_blocks: fields.get_u32_le(),
             log_start: LogPosition { sequence: fields.get_u64_le(), block: fields.get_u32_le() },
             checkpoint: Link::decode(&mut fields),
+            log_reached: fields.get_u64_le(),
             tags: (0..devices.min(DEVICES_MAX)).map(|_| tags.get_u32_le()).collect(),
         };
-        let log_fits = this.log_blocks >= crate::journal::BLOCKS_MIN && this.log_start.block < this.log_blocks;
+        let log_fits = (journal::BLOCKS_MIN..=journal::BLOCKS_MAX).contains(&this.log_blocks)
+            && this.log_start.block < this.log_blocks;
         let sane = version == VERSION
             && device_index < devices
             && devices <= DEVICES_MAX
+            && this.generation.max(this.log_start.sequence) < COUNTER_MAX
+            && this.epoch < u32::MAX
             && (this.first_data_block()..super::Address::BLOCKS_MAX).contains(&this.device_blocks)
             && (device_index > 0 || log_fits);
         if sane { Found::Valid(this) } else { Found::Damaged }
