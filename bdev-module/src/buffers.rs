@@ -8,8 +8,6 @@ use kantele_runtime::to_usize;
 use crate::mapping::Mapping;
 
 pub const BUFFERS_PER_SESSION_MAX: usize = 1024;
-/// Mappings cost address space, of which all clients together have about 128 TiB.
-pub const BYTES_PER_SESSION_MAX: u64 = 4 << 40;
 
 /// In an `Rc`, so that an I/O holds it without an atomic operation.
 pub type ClientMemory = Rc<Mapping>;

@@ -78,10 +78,11 @@ impl Connection {
     }
 
     /// Safe to drop and call again. Doorbells only wake the thread, which has happened by now.
-    pub async fn receive(&self) -> Result<Message, Ended> {
+    pub async fn receive(&self, has_session: bool) -> Result<Message, Ended> {
         loop {
-            if let Some(message) = self.next_received() {
-                return Ok(message);
+            if let Some(message) = self.next_received(has_session) {
+                // A doorbell with no session is from a UDP client that has missed the end of its own.
+                return if message == Message::Submitted { Err(Ended::Quietly) } else { Ok(message) };
             } else if self.files.borrow().len() > FILES_WAITING_MAX {
                 return Err(Ended::OutOfTurn);
             }
@@ -120,10 +121,10 @@ impl Connection {
         Ok(count)
     }
 
-    fn next_received(&self) -> Option<Message> {
+    fn next_received(&self, skips_doorbells: bool) -> Option<Message> {
         let mut received = self.received.borrow_mut();
         let mut messages = received.as_chunks().0.iter().map(Message::decode).enumerate();
-        let found = messages.find(|(_, message)| *message != Message::Submitted);
+        let found = messages.find(|(_, message)| !skips_doorbells || *message != Message::Submitted);
         let used = found.map_or(received.len() / MESSAGE_BYTES, |(index, _)| index + 1);
         received.drain(..used * MESSAGE_BYTES);
         found.map(|(_, message)| message)
@@ -166,6 +167,15 @@ impl Connection {
             Message::Hello { .. } | Message::Register(_) | Message::Unregister(_) => Err(Ended::OutOfTurn),
             Message::Close { device } => self.send(Message::CloseReply { device }).await,
             _ => self.send(Message::UnknownReply).await,
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // An empty datagram reads as the end of a stream does. If it cannot be sent, the client has gone.
+        if matches!(self.endpoint, Endpoint::Udp(_)) {
+            let _ = rustix::net::send(self.socket.get(), &[], SendFlags::NOSIGNAL);
         }
     }
 }

@@ -62,7 +62,6 @@ pub struct DataPath<D: Device> {
     unflushed: Vec<Completion>,
     flushing: Vec<Completion>,
     completed: VecDeque<Completion>,
-
     counts: Counts,
 }
 
@@ -96,7 +95,6 @@ impl<D: Device> DataPath<D> {
             unflushed: Vec::new(),
             flushing: Vec::new(),
             completed: VecDeque::new(),
-
             counts: Counts::default(),
         }
     }
@@ -257,6 +255,9 @@ impl<D: Device> DataPath<D> {
                 Work::Data(Data { span, bounce, is_write, request }) => {
                     if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
                         span.memory.memory().write(span.offset, &buffer[..span.bytes]);
+                    } else if result.is_err() {
+                        // The kernel fails an I/O on a shrunk file without a signal. Touching the memory raises one.
+                        span.memory.memory().read(span.offset + span.bytes - 1, &mut [0]);
                     }
                     if span.memory.is_poisoned() {
                         self.broken.get_or_insert(Broken::Poisoned);

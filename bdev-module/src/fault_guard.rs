@@ -11,7 +11,7 @@ use std::sync::{Mutex, PoisonError};
 use gusli_wire::SharedMemory;
 
 /// For all clients together. The kernel's own default limit is 65,530 mappings.
-const MAPPINGS_MAX: usize = 32_768;
+pub const MAPPINGS_MAX: usize = 32_768;
 
 struct Slot {
     /// Zero while the slot is free.

@@ -2,6 +2,7 @@
 //! their I/O goes straight to and from the client's memory where the device allows.
 
 mod admission;
+mod budget;
 mod buffers;
 mod connection;
 mod data_path;

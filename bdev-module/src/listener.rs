@@ -82,9 +82,15 @@ fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
 fn accept_udp(listener: &UdpSocket) -> io::Result<(OwnedFd, Vec<u8>)> {
     let mut message = [0; MESSAGE_BYTES];
     let (count, sender) = listener.recv_from(&mut message)?;
+    if count < MESSAGE_BYTES {
+        return Err(ErrorKind::ConnectionAborted.into());
+    }
     let socket = bind_udp(listener.local_addr()?)?;
     socket.connect(sender)?;
-    Ok((socket.into(), message[..count].to_vec()))
+    // What came before it was connected may be from anyone.
+    socket.set_nonblocking(true)?;
+    std::iter::from_fn(|| socket.recv(&mut [0]).ok()).take(BACKLOG as usize).for_each(drop);
+    Ok((socket.into(), message.to_vec()))
 }
 
 fn accept_tcp(listener: &TcpListener) -> io::Result<(OwnedFd, Vec<u8>)> {

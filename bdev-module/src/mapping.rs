@@ -11,9 +11,13 @@ use gusli_wire::{Registration, SharedMemory};
 use kantele_runtime::{Device, Helper, Memory, to_usize};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
-use crate::fault_guard::Guarded;
+use crate::budget::{Budget, Claim};
+use crate::fault_guard::{Guarded, MAPPINGS_MAX};
 use crate::peer::Peer;
 use crate::proof::{FileId, Unproven, open_proven};
+
+/// Half of the address space.
+const MAPPED_BYTES_MAX: u64 = 64 << 40;
 
 pub enum Source {
     /// By its name, which has to be proven.
@@ -27,6 +31,7 @@ pub struct Mapping {
     pub direct_bytes: usize,
     registration: Option<Box<dyn Send + Sync>>,
     guarded: Arc<Guarded>,
+    claims: Option<(Claim, Claim)>,
     helper: Helper,
 }
 
@@ -42,7 +47,7 @@ impl Deref for Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // Unmapping gigabytes takes long. The device lets go first.
-        let parts = (self.registration.take(), self.guarded.clone());
+        let parts = (self.registration.take(), self.guarded.clone(), self.claims.take());
         self.helper.detach(|| drop(parts));
     }
 }
@@ -52,6 +57,8 @@ type User = (i32, Weak<Guarded>);
 pub struct Mappings {
     /// Which process each named file has been mapped for, over all sessions.
     users: Mutex<HashMap<FileId, Vec<User>>>,
+    count: Budget,
+    bytes: Budget,
     pub helper: Helper,
 }
 
@@ -61,12 +68,13 @@ fn guard(file: &File, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
         return Err(Unproven::Short { actual, announced: bytes });
     }
     let memory = SharedMemory::map(file.as_fd(), to_usize(bytes)).map_err(Unproven::Map)?;
-    Ok(Arc::new(Guarded::new(memory).ok_or(Unproven::Limit("mappings of all clients"))?))
+    Ok(Arc::new(Guarded::new(memory).ok_or(Unproven::Limit("mappings"))?))
 }
 
 impl Mappings {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { users: Mutex::default(), helper: Helper::new("gusli-mapper")? })
+        let (count, bytes) = (Budget::new(MAPPINGS_MAX as u64), Budget::new(MAPPED_BYTES_MAX));
+        Ok(Self { users: Mutex::default(), count, bytes, helper: Helper::new("gusli-mapper")? })
     }
 
     /// `device` is absent for a ring.
@@ -77,6 +85,10 @@ impl Mappings {
         bytes: u64,
         device: Option<D>,
     ) -> Result<Mapping, Unproven> {
+        let claims = Some((
+            self.count.claim(peer.pid, 1).ok_or(Unproven::Limit("mappings"))?,
+            self.bytes.claim(peer.pid, bytes).ok_or(Unproven::Limit("mapped bytes"))?,
+        ));
         let (guarded, cannot_shrink) = match source {
             Source::Named(registration) => (self.map_named(peer, &registration, bytes)?, false),
             Source::Passed(file) => {
@@ -89,7 +101,7 @@ impl Mappings {
         // SAFETY: the mapping is dropped after the registration, and no reference ever points into it.
         let reach = device.map(|device| unsafe { device.reach(Memory::new(whole, to_usize(bytes)), cannot_shrink) });
         let (direct_bytes, registration) = reach.map_or((0, None), |reach| (reach.bytes, reach.registration));
-        Ok(Mapping { direct_bytes, registration, guarded, helper: self.helper.clone() })
+        Ok(Mapping { direct_bytes, registration, guarded, claims, helper: self.helper.clone() })
     }
 
     /// If two processes turn out to share the file, neither's data is safe, and both lose it.

@@ -84,6 +84,12 @@ fn open(path: &str, flags: i32, is_wanted: impl Fn(FileId) -> bool) -> Option<Fi
         .ok()
 }
 
+/// It takes privilege to follow the links in `map_files`, even a process's own.
+pub fn can_open_without_name() -> bool {
+    let mut links = std::fs::read_dir("/proc/self/map_files").into_iter().flatten().flatten();
+    links.next().is_some_and(|link| std::fs::metadata(link.path()).is_ok())
+}
+
 /// This blocks.
 pub fn open_proven(peer: Peer, registration: &Registration, bytes: u64) -> Result<(File, FileId), Unproven> {
     let name = registration.name.lossy();

@@ -9,12 +9,14 @@ use std::sync::{Arc, Mutex};
 use kantele_runtime::{Device, Remote, Stop, StopToken};
 
 use crate::admission::Admission;
+use crate::budget::Budget;
 use crate::export::{Export, SharedCounts};
 use crate::listener::{Endpoint, Listener};
 use crate::mapping::Mappings;
 use crate::transfer::BOUNCE_BUFFER_BYTES;
 use crate::{ExportConfig, ExportStatus, SessionStatus};
 
+const CONNECTIONS_MAX: u64 = 4096;
 const ID_BYTES_MAX: usize = 16;
 /// The stock client's config holds no more.
 const STOCK_PATH_BYTES_MAX: usize = 63;
@@ -51,10 +53,9 @@ pub(crate) struct Offer<D> {
 pub(crate) struct Shared<D> {
     pub offers: Mutex<BTreeMap<String, Offer<D>>>,
     pub sessions: Mutex<BTreeMap<u64, SessionStatus>>,
-    pub connections: AtomicUsize,
+    pub connections: Budget,
     pub admission: Admission,
     pub mappings: Arc<Mappings>,
-
     workers: Vec<Remote>,
     next_worker: AtomicUsize,
 }
@@ -86,8 +87,8 @@ impl<D: Device> Server<D> {
         let shared = Shared {
             offers: Mutex::default(),
             sessions: Mutex::default(),
-            connections: AtomicUsize::new(0),
-            admission: Admission::default(),
+            connections: Budget::new(CONNECTIONS_MAX),
+            admission: Admission::new(crate::proof::can_open_without_name()),
             mappings: Arc::new(Mappings::new()?),
             workers,
             next_worker: AtomicUsize::new(0),

@@ -18,8 +18,8 @@ use gusli_wire::{DeviceDescription, IN_FLIGHT_MAX, LOCK_FREE_RING_BYTES, Message
 use kantele_runtime::{Device, Poller, StopToken, register_poller};
 use serde::Serialize;
 
-use crate::admission::Turn;
-use crate::buffers::{BUFFERS_PER_SESSION_MAX, BYTES_PER_SESSION_MAX, ClientBuffer, ClientMemory};
+use crate::admission::{STOCK_NAME_PREFIX, Turn};
+use crate::buffers::{BUFFERS_PER_SESSION_MAX, ClientBuffer, ClientMemory};
 use crate::connection::{Accepted, Connection, Ended};
 use crate::data_path::DataPath;
 use crate::export::Export;
@@ -29,8 +29,6 @@ use crate::peer::{self, Peer};
 use crate::proof::Unproven;
 use crate::rings::SessionRings;
 use crate::server::Shared;
-
-const CONNECTIONS_MAX: usize = 4096;
 
 #[derive(Clone, Serialize)]
 pub struct SessionStatus {
@@ -124,14 +122,14 @@ impl<D: Device> Session<'_, D> {
     }
 
     async fn receive(&self) -> Result<Message, Ended> {
-        match select(pin!(self.polled.until(|path| path.broken)), pin!(self.connection.receive())).await {
+        match select(pin!(self.polled.until(|path| path.broken)), pin!(self.connection.receive(true))).await {
             Either::Left((broken, _)) => Err(broken.into()),
             Either::Right((message, _)) => message,
         }
     }
 
     async fn map(&self, source: Source, bytes: u64, device: Option<D>) -> Result<ClientMemory, Unproven> {
-        if self.status.buffers >= BUFFERS_PER_SESSION_MAX || self.status.buffer_bytes + bytes > BYTES_PER_SESSION_MAX {
+        if self.status.buffers >= BUFFERS_PER_SESSION_MAX {
             return Err(Unproven::Limit("a session's buffers"));
         }
         let (mappings, peer) = (self.shared.mappings.clone(), self.connection.peer);
@@ -154,21 +152,25 @@ impl<D: Device> Session<'_, D> {
             let buffer =
                 ClientBuffer { index: registration.index, address: registration.address, bytes, memory: memory.ok() };
             self.polled.path.borrow_mut().buffers.insert(buffer);
-            self.end_turn();
+            if self.end_turn() {
+                self.shared.admission.wait_for_others().await;
+            }
         } else if self.polled.path.borrow().rings.is_some() {
             return Err(Ended::OutOfTurn);
         } else {
             let memory =
                 self.map(source, if is_extended { LOCK_FREE_RING_BYTES } else { RING_BYTES } as u64, None).await?;
             self.polled.path.borrow_mut().rings = Some(SessionRings::new(memory, is_extended)?);
+            if !registration.name.as_bytes().starts_with(STOCK_NAME_PREFIX) {
+                self.end_turn();
+            }
         }
         Ok(Message::RegisterReply(registration.accepted()))
     }
 
-    fn end_turn(&mut self) {
-        if let Some(turn) = self.turn.take() {
-            self.shared.admission.leave(turn);
-        }
+    /// Returns whether it had one.
+    fn end_turn(&mut self) -> bool {
+        self.turn.take().map(|turn| self.shared.admission.leave(turn)).is_some()
     }
 
     fn publish_status(&mut self) {
@@ -228,7 +230,9 @@ async fn identify<D>(shared: &Shared<D>, Accepted { socket, endpoint, .. }: &Acc
 async fn converse<D: Device>(shared: &Shared<D>, accepted: Accepted, stop: &StopToken) -> io::Result<()> {
     let peer = identify(shared, &accepted).await?;
     let connection = Rc::new(Connection::new(accepted, peer)?);
-    let step = async || match stop.or_stop(connection.receive()).await.ok_or(Ended::Quietly)?? {
+    let too_many = || io::Error::other("its process, or all together, have too many connections");
+    let _claim = shared.connections.claim(peer.pid, 1).ok_or_else(too_many)?;
+    let step = async || match stop.or_stop(connection.receive(false)).await.ok_or(Ended::Quietly)?? {
         Message::Hello { cookie, client, device, offers_extension } => {
             let (export, deleted) =
                 shared.find(&connection.endpoint, &device.lossy()).ok_or(Ended::NoSuchExport(device))?;
@@ -258,10 +262,7 @@ async fn converse<D: Device>(shared: &Shared<D>, accepted: Accepted, stop: &Stop
 }
 
 pub(crate) async fn serve<D: Device>(shared: Arc<Shared<D>>, accepted: Accepted, stop: StopToken) {
-    if shared.connections.fetch_add(1, Relaxed) >= CONNECTIONS_MAX {
-        log::warn!("a Gusli client was turned away: the limit is {CONNECTIONS_MAX} connections");
-    } else if let Err(error) = converse(&shared, accepted, &stop).await {
+    if let Err(error) = converse(&shared, accepted, &stop).await {
         log::warn!("a Gusli client was turned away: {error}");
     }
-    shared.connections.fetch_sub(1, Relaxed);
 }

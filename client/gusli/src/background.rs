@@ -72,7 +72,9 @@ impl Background {
     }
 
     fn send(&self, command: Command) {
-        self.shared.commands.lock().unwrap().push(command);
+        // The flag and the counter change only under this lock, so that they agree.
+        let mut commands = self.shared.commands.lock().unwrap();
+        commands.push(command);
         if !self.shared.has_commands.swap(true, SeqCst) {
             // It fails only when the counter is full, which wakes the thread too.
             let _ = rustix::io::write(&self.shared.wake, &1u64.to_ne_bytes());
@@ -91,11 +93,11 @@ impl Background {
             }
             throttle = self.shared.room.wait_timeout(throttle, left).unwrap().0;
         }
+        request.timeout = request.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
         Ok(())
     }
 
     /// The callback runs once, on the device's thread. It may submit, but then cannot wait for room.
-    /// The request's time-out applies to the wait for room, and again to the request.
     pub fn submit(
         &self,
         mut request: Request,
@@ -162,10 +164,11 @@ impl Driver {
                 shared.has_commands.load(SeqCst) || !requests.completed.is_empty() || !requests.reclaimed.is_empty()
             });
             if shared.has_commands.load(SeqCst) {
-                // In this order, so that a command that comes meanwhile leaves the flag or the counter set.
+                let mut queue = shared.commands.lock().unwrap();
                 let _ = rustix::io::read(&shared.wake, &mut [0; 8]);
                 shared.has_commands.store(false, SeqCst);
-                let commands = std::mem::take(&mut *shared.commands.lock().unwrap());
+                let commands = std::mem::take(&mut *queue);
+                drop(queue);
                 commands.into_iter().for_each(|command| is_stopping |= self.obey(command));
             }
             while let Some(completion) = self.device.requests.completed.pop_front() {

@@ -16,7 +16,13 @@ use self::socket::{Closed, Socket};
 use crate::backend::{Backend, Requests, wait_readable};
 use crate::{DeviceConfig, DeviceInfo, Error, Location, Options};
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// Attempts to connect slow down as an outage goes on, since the server logs each one that it refuses.
+const RETRY_INTERVAL_MIN: Duration = Duration::from_millis(10);
+const RETRY_INTERVAL_MAX: Duration = Duration::from_millis(250);
+/// UDP has no hang-up, so only a message finds out that the server has gone.
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// A stock server aborts on an empty cookie.
+const NO_COOKIE: &str = "-";
 /// While all is well the socket is only drained of doorbells, and watched for its end.
 const SOCKET_INTERVAL: Duration = Duration::from_micros(200);
 /// For work that is waiting for a ring's lock or for room in the socket.
@@ -40,6 +46,8 @@ pub struct Remote {
     /// Since when no request has been able to start, and why.
     outage: Option<(Instant, Error)>,
     last_check: Instant,
+    last_attempt: Instant,
+    last_probe: Instant,
 }
 
 impl Remote {
@@ -53,6 +61,8 @@ impl Remote {
             description: None,
             outage,
             last_check: started,
+            last_attempt: started,
+            last_probe: started,
         };
         let requests = &mut Requests::new(options);
         this.connect()?;
@@ -78,6 +88,8 @@ impl Remote {
 
     fn connect(&mut self) -> Result<(), Error> {
         let DeviceConfig { id, location, cookie, .. } = &self.config;
+        let cookie = if cookie.is_empty() { NO_COOKIE } else { cookie };
+        self.last_attempt = Instant::now();
         let socket = Socket::connect(location).map_err(Error::system(match location {
             Location::Socket(path) => format!("connect to {}", path.display()),
             other => format!("connect to {other:?}"),
@@ -88,6 +100,21 @@ impl Remote {
         socket.send(Message::Hello { cookie, client, device, offers_extension }, None);
         self.link = Some((socket, Phase::Hello));
         Ok(())
+    }
+
+    fn retry_interval(&self, now: Instant) -> Duration {
+        let outage = self.outage.as_ref().map_or(Duration::ZERO, |(since, _)| now - *since);
+        (outage / 8).clamp(RETRY_INTERVAL_MIN, RETRY_INTERVAL_MAX)
+    }
+
+    fn probe(&mut self, now: Instant) {
+        if let Some((socket, phase)) = self.link.as_ref().filter(|(socket, _)| socket.is_datagram)
+            && !matches!(phase, Phase::Open(session) if !session.is_busy())
+            && now - self.last_probe >= PROBE_INTERVAL
+        {
+            socket.send(Message::Submitted, None);
+            self.last_probe = now;
+        }
     }
 
     fn note_outage(&mut self, now: Instant, cause: Error) {
@@ -162,6 +189,8 @@ impl Backend for Remote {
     }
 
     fn reap(&mut self, requests: &mut Requests, now: Instant) {
+        self.probe(now);
+        let retry_interval = self.retry_interval(now);
         let is_due = match &mut self.link {
             Some((_, Phase::Open(session))) => {
                 let is_waiting = session.registry.is_waiting();
@@ -169,7 +198,7 @@ impl Backend for Remote {
                 is_waiting || now - self.last_check >= SOCKET_INTERVAL
             }
             Some(_) => true,
-            None if now - self.last_check >= RETRY_INTERVAL => {
+            None if now - self.last_attempt >= retry_interval => {
                 self.connect().unwrap_or_else(|cause| self.note_outage(now, cause));
                 true
             }
@@ -179,7 +208,14 @@ impl Backend for Remote {
             self.converse(requests, now);
             self.start(requests);
         }
+        // The server may have come back long ago, unseen by a caller that had nothing to ask.
+        let is_trying = match self.link {
+            Some((_, Phase::Hello | Phase::Open(_))) => now - self.last_attempt < self.options.open_timeout,
+            Some((_, Phase::Closing)) => false,
+            None => now - self.last_attempt >= retry_interval,
+        };
         match &self.outage {
+            _ if is_trying => {}
             Some((_, Error::DeviceChanged)) => requests.fail_queued(|| Error::DeviceChanged),
             Some((since, _)) if now - *since >= self.options.reconnect_timeout => {
                 requests.fail_queued(|| Error::Disconnected)
@@ -190,7 +226,9 @@ impl Backend for Remote {
 
     fn sleep(&mut self, requests: &Requests, wake: Option<BorrowedFd<'_>>, mut limit: Duration) {
         if self.outage.is_some() {
-            limit = limit.min(RETRY_INTERVAL);
+            limit = limit.min(self.retry_interval(Instant::now()));
+        } else if self.link.as_ref().is_some_and(|(socket, _)| socket.is_datagram) {
+            limit = limit.min(PROBE_INTERVAL);
         }
         if let Some((_, Phase::Open(session))) = &mut self.link {
             if !session.rings.prepare_to_sleep() {
@@ -215,10 +253,11 @@ impl Backend for Remote {
         let started = Instant::now();
         while let Some(left) = CLOSE_TIMEOUT.checked_sub(started.elapsed()) {
             match socket.receive() {
-                Ok(Some(Message::CloseReply { .. })) | Err(Closed) => return,
+                Ok(Some(Message::CloseReply { .. })) | Err(Closed) => break,
                 Ok(Some(_)) => {}
                 Ok(None) => wait_readable([Some(socket.as_fd()), None], left),
             }
         }
+        socket.ask_to_close();
     }
 }

@@ -1,9 +1,9 @@
 //! Which memory a session's server knows. One control message is outstanding at a time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use gusli_wire::{Message, Registration, Text};
 
@@ -13,14 +13,41 @@ use crate::buffer::{REGIONS_DROPPED, Region};
 
 const RING_INDEX: u16 = u16::MAX;
 
+/// A stock server knows memory by its index alone, over all of its devices. So an index belongs to one region of the
+/// process for as long as any server may have it.
+struct Index(u16);
+
+/// With the region that has each, and the number of its holders.
+static INDICES: Mutex<BTreeMap<u16, (u64, usize)>> = Mutex::new(BTreeMap::new());
+
+impl Index {
+    fn of(region: &Region) -> Option<Self> {
+        let mut indices = INDICES.lock().unwrap();
+        let own = indices.iter().find(|(_, (id, _))| *id == region.id).map(|(&index, _)| index);
+        let index = own.or_else(|| (1..RING_INDEX).find(|index| !indices.contains_key(index)))?;
+        indices.entry(index).or_insert((region.id, 0)).1 += 1;
+        Some(Self(index))
+    }
+}
+
+impl Drop for Index {
+    fn drop(&mut self) {
+        let mut indices = INDICES.lock().unwrap();
+        if let Some((id, holders @ 2..)) = indices.remove(&self.0) {
+            indices.insert(self.0, (id, holders - 1));
+        }
+    }
+}
+
 struct Known {
     registration: Registration,
+    _index: Option<Index>,
     region: Weak<Region>,
 }
 
 enum Pending {
     Register(u64, Known),
-    Unregister,
+    Unregister { _until_confirmed: Option<Known> },
 }
 
 pub struct Registry {
@@ -72,17 +99,18 @@ impl Registry {
         } else if self.pending.is_some() {
             return Ok(());
         }
-        let is_free = |index: &u16| self.known.values().all(|known| known.registration.index != *index);
+        let index = is_data.then(|| Index::of(region).ok_or(Error::BufferRefused)).transpose()?;
         let blocks = (region.memory.bytes() / self.block_bytes as usize).try_into();
         let registration = Registration {
             name: Text::clipped(region.name.as_deref().unwrap_or("sealed")),
             address: region.address(),
             blocks: blocks.map_err(|_| Error::Unsupported("an allocation has at most 2^32 blocks"))?,
-            index: if is_data { (1..RING_INDEX).find(is_free).ok_or(Error::BufferRefused)? } else { RING_INDEX },
+            index: index.as_ref().map_or(RING_INDEX, |index| index.0),
             is_data,
         };
         if socket.send(Message::Register(registration), self.is_extended.then(|| region.file.as_fd())) {
-            self.pending = Some(Pending::Register(region.id, Known { registration, region: Arc::downgrade(region) }));
+            let known = Known { registration, _index: index, region: Arc::downgrade(region) };
+            self.pending = Some(Pending::Register(region.id, known));
         }
         Ok(())
     }
@@ -95,8 +123,7 @@ impl Registry {
         }
         match self.known.iter().find(|(_, known)| known.region.strong_count() == 0) {
             Some((&id, known)) if socket.send(Message::Unregister(known.registration), None) => {
-                self.known.remove(&id);
-                self.pending = Some(Pending::Unregister);
+                self.pending = Some(Pending::Unregister { _until_confirmed: self.known.remove(&id) });
             }
             Some(_) => {}
             None => self.drops_seen = drops,
@@ -112,7 +139,7 @@ impl Registry {
                 self.drops_seen = 0;
             }
             (Some(Pending::Register(id, _)), Message::RegisterReply(_)) => self.refused = Some(id),
-            (Some(Pending::Unregister), Message::UnregisterReply(_)) => {}
+            (Some(Pending::Unregister { .. }), Message::UnregisterReply(_)) => {}
             _ => return false,
         }
         true

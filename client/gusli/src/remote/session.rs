@@ -39,6 +39,10 @@ impl Session {
         self.has_rings && self.in_flight < self.description.in_flight_max.clamp(1, IN_FLIGHT_MAX)
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.in_flight > 0 || self.registry.is_waiting()
+    }
+
     /// Whether a queued request is waiting for neither a completion nor a reply.
     pub fn can_start_more(&self) -> bool {
         self.has_room() && !self.registry.is_waiting()
@@ -67,7 +71,8 @@ impl Session {
     /// `None` until the server has all of the request's memory.
     #[inline]
     fn submission(&mut self, slot: usize, request: &Request, socket: &Socket) -> Result<Option<Submission>, Error> {
-        let (token, is_extended) = (slot as u64, self.description.is_extended);
+        // A stock server aborts on a token of zero.
+        let (token, is_extended) = (slot as u64 + 1, self.description.is_extended);
         let plain = |opcode, range| Ok(Some(Submission { range, opcode, is_scatter: false, token }));
         let opcode = match request.operation {
             Operation::Read => Opcode::Read,
@@ -108,7 +113,7 @@ impl Session {
     pub fn reap(&mut self, requests: &mut Requests) -> Result<(), Violation> {
         let mut is_sane = true;
         let popped = self.rings.pop_all(|completion| {
-            let slot = usize::try_from(completion.token).unwrap_or(usize::MAX);
+            let slot = usize::try_from(completion.token.wrapping_sub(1)).unwrap_or(usize::MAX);
             let Some(bytes) = requests.started_bytes(slot) else { return is_sane = false };
             self.in_flight -= 1;
             self.lists.release(slot);

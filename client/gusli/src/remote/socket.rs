@@ -20,6 +20,7 @@ pub struct Closed;
 
 pub struct Socket {
     socket: OwnedFd,
+    pub is_datagram: bool,
     received: Vec<u8>,
 }
 
@@ -50,7 +51,7 @@ impl Socket {
             _ => unreachable!("only a server is connected to"),
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket, received: Vec::new() })
+        Ok(Self { socket, is_datagram: matches!(location, Location::Udp(_)), received: Vec::new() })
     }
 
     /// Returns false if the socket is full. Other failures show at the next receive.
@@ -70,8 +71,11 @@ impl Socket {
 
     /// The server closes in turn, once it is done with what it has.
     pub fn ask_to_close(&self) {
-        // It fails only if the connection has ended.
-        let _ = net::shutdown(&self.socket, net::Shutdown::Write);
+        // Either fails only if the connection has ended. An empty datagram reads as the end of a stream does.
+        let _ = match self.is_datagram {
+            true => net::send(&self.socket, &[], SendFlags::NOSIGNAL).map(drop),
+            false => net::shutdown(&self.socket, net::Shutdown::Write),
+        };
     }
 
     /// The next message that is not a doorbell.

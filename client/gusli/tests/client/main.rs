@@ -1,0 +1,8 @@
+//! The client against the server crate, in one process, and against local files.
+
+mod control;
+mod durability;
+mod fixture;
+mod io;
+mod local;
+mod reconnect;
