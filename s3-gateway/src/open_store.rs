@@ -180,7 +180,14 @@ impl<D: Device> OpenStore<D> {
                 .get()
                 .and_then(|shard| shard.store.borrow().clone())
                 .expect("the store stays open until its scrub has stopped");
-            let finished = matches!(token.or_stop(local.scrub(&scrub.report)).await, Some(Ok(())));
+            let work = async {
+                local.scrub(&scrub.report).await?;
+                // Damaged metadata would show only at the next open, when the good copy in memory is gone. So it is
+                // written afresh, unless the store takes no writes, which its status says.
+                let _ = local.store().checkpoint().await;
+                Ok::<_, kantele_store::Error>(())
+            };
+            let finished = matches!(token.or_stop(work).await, Some(Ok(())));
             *scrub.state.lock().unwrap() = if finished { ScrubState::Finished } else { ScrubState::Stopped };
         }));
         Ok(())

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 use kantele_runtime::{Device, yield_now};
 
 use crate::disks::Disks;
-use crate::format::{BLOCK_BYTES, Directory, Extent, Frame, Link, Malformed, Record, checksum, narrow};
+use crate::format::{Address, BLOCK_BYTES, Directory, Extent, Frame, Link, Malformed, Record, checksum, narrow};
 use crate::index::{ENTRIES_PER_SLICE, Index};
 use crate::mount::Recovery;
 use crate::space::Space;
@@ -46,10 +46,13 @@ impl Checkpoint {
         // Back to front, since each block carries the checksum of the next.
         for frames in stream.frames.chunks(Directory::FRAMES_MAX).rev() {
             let block = Directory { next: this.root, frames: frames.to_vec() }.encode();
-            let extent = space.allocate_checkpoint(1)?;
-            disks.write(extent.start, &block, ()).await?;
-            this.extents.push(extent);
-            this.root = Some(Link { address: extent.start, checksum: checksum(&block) });
+            let copies = space.allocate_directory()?;
+            for address in copies {
+                disks.write(address, &block, ()).await?;
+                this.extents.push(Extent::block(address));
+            }
+            this.root = Some(Link { copies, checksum: checksum(&block) });
+            yield_now().await;
         }
         Ok(this)
     }
@@ -100,27 +103,46 @@ impl Checkpoint {
     ) -> Result<Vec<Frame>, OpenError> {
         let (mut frames, mut next) = (Vec::new(), self.root);
         while let Some(link) = next.take() {
-            let extent = Extent::block(link.address);
-            let directory = disks.read(extent, ()).await.map(|buffer| {
-                let intact = checksum(&buffer[..BLOCK_BYTES]) == link.checksum && !self.extents.contains(&extent);
-                if intact {
-                    Directory::decode(&buffer[..BLOCK_BYTES])
-                } else {
-                    Err(Malformed("its directory fails its checksum"))
-                }
-            });
-            self.extents.push(extent);
+            let copies = link.copies.map(Extent::block);
+            if self.extents.contains(&copies[0]) {
+                recovery.damaged(disks, "checkpoint", link.copies[0], "its directory runs in a circle")?;
+                break;
+            }
+            self.extents.extend(copies);
+            let mut directory = read_directory(disks, link.copies[0], link.checksum).await;
+            if directory.is_err()
+                && let Ok(spare) = read_directory(disks, link.copies[1], link.checksum).await
+            {
+                let device = disks.name(link.copies[0].device());
+                log::warn!("a block of the checkpoint's directory on bdev {device:?} is damaged; using its copy");
+                directory = Ok(spare);
+            }
             match directory {
-                Ok(Ok(directory)) => {
+                Ok(directory) => {
                     frames.extend(directory.frames);
                     next = directory.next;
                 }
-                Ok(Err(Malformed(cause))) => recovery.damaged(disks, "checkpoint", link.address, cause)?,
-                Err(error) => recovery.tolerate(error.into())?,
+                Err(error) => recovery.tolerate(error)?,
             }
         }
         Ok(frames)
     }
+}
+
+async fn read_directory<D: Device>(disks: &Disks<D>, at: Address, expected: u32) -> Result<Directory, OpenError> {
+    let buffer = disks.read(Extent::block(at), ()).await?;
+    let block = &buffer[..BLOCK_BYTES];
+    let decoded = if checksum(block) == expected {
+        Directory::decode(block)
+    } else {
+        Err(Malformed("its directory fails its checksum"))
+    };
+    decoded.map_err(|Malformed(cause)| OpenError::Damaged {
+        part: "checkpoint",
+        device: disks.name(at.device()),
+        offset: at.byte_offset(),
+        cause,
+    })
 }
 
 fn whole_records(bytes: &[u8]) -> usize {

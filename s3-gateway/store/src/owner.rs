@@ -24,8 +24,10 @@ use crate::space::Shortage;
 use crate::store::Shared;
 use crate::{Error, OpenError};
 
-/// Keeps the time to decide a group short.
 const GROUP_COMMITS_MAX: usize = 64;
+/// Deciding a commit takes longest during a checkpoint, when it copies nodes of the index. The simulator's groups are
+/// small, and should be interrupted too.
+const COMMITS_PER_SLICE: usize = if cfg!(test) { 2 } else { 8 };
 /// Replaying a record costs several times as much as loading it from a checkpoint. To keep restarts quick, the log
 /// may grow to this fraction of the index, or to `REPLAY_BYTES_FLOOR`, before a checkpoint is due.
 const REPLAY_FRACTION: u64 = 16;
@@ -180,6 +182,9 @@ impl<D: Device> Committer<'_, D> {
                         && group.replies.len() < GROUP_COMMITS_MAX
                         && group.payload.len() <= self.commit_bytes_max()
                     {
+                        if group.replies.len().is_multiple_of(COMMITS_PER_SLICE) {
+                            yield_now().await;
+                        }
                         match inbox.try_recv() {
                             Ok(Request::Commit(decide, reply)) => self.admit(&mut group, decide, reply),
                             Ok(other) => held_over = Some(other),

@@ -58,6 +58,20 @@ impl FreeList {
         self.insert(end..start + size);
         Some(start..end)
     }
+
+    fn take_first(&mut self) -> Option<Range<u64>> {
+        let (&start, &end) = self.by_start.first_key_value()?;
+        self.remove(start);
+        self.insert(start + 1..end);
+        Some(start..start + 1)
+    }
+
+    fn take_last(&mut self) -> Option<Range<u64>> {
+        let (&start, &end) = self.by_start.last_key_value()?;
+        self.remove(start);
+        self.insert(start..end - 1);
+        Some(end - 1..end)
+    }
 }
 
 #[derive(Default)]
@@ -95,9 +109,13 @@ impl State {
     }
 
     fn take(&mut self, wanted: u32) -> Extent {
+        self.take_from_next_device(|free| free.take(wanted.into()))
+    }
+
+    fn take_from_next_device(&mut self, take: impl Fn(&mut FreeList) -> Option<Range<u64>>) -> Extent {
         let count = self.devices.len();
         let found = (0..count).map(|step| (self.next_device + step) % count).find_map(|device| {
-            let blocks = self.devices[device].take(wanted.into())?;
+            let blocks = take(&mut self.devices[device])?;
             Some(Extent { start: Address::new(device, blocks.start), blocks: narrow(blocks.end - blocks.start) })
         });
         let extent = found.expect("what was admitted fits");
@@ -129,7 +147,7 @@ impl From<Error> for Shortage {
 
 /// The most that a checkpoint can take: when free space is in single blocks, each is a frame in the directory.
 pub fn checkpoint_blocks(bytes: u64) -> u64 {
-    blocks_for(bytes) + blocks_for(bytes).div_ceil(Directory::FRAMES_MAX as u64)
+    blocks_for(bytes) + 2 * blocks_for(bytes).div_ceil(Directory::FRAMES_MAX as u64)
 }
 
 #[derive(Default)]
@@ -243,6 +261,13 @@ impl Space {
     pub fn allocate_checkpoint(&self, blocks: u32) -> Result<Extent, Error> {
         let mut state = self.state();
         state.refusal.clone().map_or_else(|| Ok(state.take(blocks)), Err)
+    }
+
+    /// Two blocks that one bad spot is unlikely to take together.
+    pub fn allocate_directory(&self) -> Result<[Address; 2], Error> {
+        let mut state = self.state();
+        state.refusal.clone().map_or(Ok(()), Err)?;
+        Ok([FreeList::take_first, FreeList::take_last].map(|take| state.take_from_next_device(take).start))
     }
 
     pub fn release_checkpoint(&self, extents: &[Extent]) {

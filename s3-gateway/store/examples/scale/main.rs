@@ -38,9 +38,9 @@ fn key(number: u64) -> String {
     format!("datasets/training/{:016x}.array", number.wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-fn resident_bytes() -> Result<u64> {
+fn memory_bytes(field: &str) -> Result<u64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or("the kernel does not report memory")?;
     Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
 }
 
@@ -108,7 +108,8 @@ impl Bench {
     }
 
     fn report_memory(&self, when: &str) -> Result {
-        println!("  RAM {when}: {} bytes per object", resident_bytes()? / self.objects);
+        let (now, peak) = (memory_bytes("RssAnon:")? / self.objects, memory_bytes("VmHWM:")? / self.objects);
+        println!("  RAM {when}: {now} bytes per object, and {peak} at the peak");
         Ok(())
     }
 
@@ -177,6 +178,7 @@ fn run_phase(phase: &str, path: &str, objects: u64) -> Result {
         let (checkpoint, puts) = (bench.checkpoint(), Cell::new(0));
         let next = move || (!checkpoint.is_finished()).then(|| puts.replace(puts.get() + 1) % objects);
         bench.report_pauses("in a checkpoint under load", || bench.put(next))?;
+        bench.report_memory("after that")?;
         bench.executor.block_on(bench.checkpoint())?;
         bench.put_first((objects / 16).max((4 << 20) / RECORD_BYTES).saturating_sub(CLIENTS).min(objects))?;
         std::process::exit(0);

@@ -6,19 +6,20 @@ use super::{Address, BLOCK_BYTES, Extent, Malformed, narrow};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Link {
-    pub address: Address,
+    /// Each block is there twice, since all the frames from there on would be lost with it.
+    pub copies: [Address; 2],
     pub checksum: u32,
 }
 
 impl Link {
     pub(super) fn encode(link: Option<Self>, output: &mut impl BufMut) {
         output.put_u32_le(link.map_or(0, |link| link.checksum));
-        output.put_u64_le(link.map_or(0, |link| link.address.0));
+        link.map_or([Address(0); 2], |link| link.copies).iter().for_each(|address| output.put_u64_le(address.0));
     }
 
     pub(super) fn decode(input: &mut &[u8]) -> Option<Self> {
-        let link = Self { checksum: input.get_u32_le(), address: Address(input.get_u64_le()) };
-        (link.address.0 != 0).then_some(link)
+        let link = Self { checksum: input.get_u32_le(), copies: [(); 2].map(|()| Address(input.get_u64_le())) };
+        (link.copies[0].0 != 0).then_some(link)
     }
 }
 
@@ -42,7 +43,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub const FRAMES_MAX: usize = (BLOCK_BYTES - 16) / 24;
+    pub const FRAMES_MAX: usize = (BLOCK_BYTES - 24) / 24;
 
     pub fn encode(&self) -> Vec<u8> {
         let mut block = Vec::with_capacity(BLOCK_BYTES);

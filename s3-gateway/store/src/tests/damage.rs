@@ -18,10 +18,10 @@ fn last_batch(rig: &Rig) -> Address {
     ring.take_while(|&address| block(&rig.disks, address).starts_with(b"KLOG")).last().unwrap()
 }
 
-fn checkpoint(disks: &[Disk]) -> (Address, Vec<Frame>) {
+fn checkpoint(disks: &[Disk]) -> ([Address; 2], Vec<Frame>) {
     let Found::Valid(superblock) = Superblock::decode(&block(disks, Address::new(0, 0))) else { panic!() };
-    let root = superblock.checkpoint.unwrap().address;
-    (root, Directory::decode(&block(disks, root)).unwrap().frames)
+    let roots = superblock.checkpoint.unwrap().copies;
+    (roots, Directory::decode(&block(disks, roots[0])).unwrap().frames)
 }
 
 #[test]
@@ -180,8 +180,15 @@ fn a_damaged_checkpoint_refuses_to_open_and_a_salvage_loses_one_frame_of_it() {
     (0..800).for_each(|number| rig.put(&key(number), &pattern(number, 10)).unwrap());
     block_on(rig.store.checkpoint()).unwrap();
     let disks = rig.close();
-    let (root, frames) = checkpoint(&disks);
-    assert!(frames.len() > 3);
+    let ([root, spare], frames) = checkpoint(&disks);
+    assert!(frames.len() > 3 && root.block().abs_diff(spare.block()) > 256);
+
+    flip(&disks, root, 100);
+    let rig = Rig::open(&disks, Mode::Existing);
+    assert_eq!(rig.store.status().objects, 800);
+    rig.close();
+    // From here on it is the other copy that stays damaged.
+    [root, spare].into_iter().for_each(|copy| flip(&disks, copy, 100));
 
     for address in [root, frames[0].extent.start, frames[1].extent.start] {
         flip(&disks, address, 100);

@@ -70,7 +70,7 @@ fn varied_store() -> Disk {
 fn forge(disk: &Disk) {
     let medium = &mut disk.state().medium;
     let Found::Valid(mut superblock) = Superblock::decode(medium.read(0, 0)) else { panic!() };
-    let root = superblock.checkpoint.unwrap().address;
+    let copies @ [root, _] = superblock.checkpoint.unwrap().copies;
     let mut directory = Directory::decode(medium.read(root.block(), 0)).unwrap();
     let target = fastrand::u8(..8);
     if target < 2 {
@@ -92,13 +92,13 @@ fn forge(disk: &Disk) {
     medium.alter(root.block(), |block| {
         block.copy_from_slice(&directory.encode());
         if target == 6 {
-            mutate(&mut block[..40]);
+            mutate(&mut block[..48]);
         }
-        superblock.checkpoint = Some(Link { address: root, checksum: checksum(block) });
+        superblock.checkpoint = Some(Link { copies, checksum: checksum(block) });
     });
     let mut sector = superblock.encode();
     if target == 7 {
-        mutate(&mut sector[8..80]);
+        mutate(&mut sector[8..96]);
         seal(&mut sector, 508);
     }
     SUPERBLOCK_COPIES.into_iter().for_each(|copy| medium.alter(copy, |block| block[..512].copy_from_slice(&sector)));
