@@ -1,0 +1,122 @@
+"""Looking at a store's files from outside, by the byte layouts of docs/store-format.md."""
+
+import hashlib
+import os
+import struct
+from typing import NamedTuple
+
+import pytest
+from botocore.exceptions import ClientError
+
+from .target import RpcError, wait_until
+
+BLOCK = 4096
+SUPERBLOCK_COPIES = (0, 16 * BLOCK)
+LOG_START = 32 * BLOCK
+
+
+class Superblock(NamedTuple):
+    version: int
+    log_blocks: int
+    first_sequence: int
+    checkpoint_address: int
+
+
+def read_at(path, offset, count):
+    with path.open("rb") as file:
+        return os.pread(file.fileno(), count, offset)
+
+
+def write_at(path, offset, data):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+        os.fdatasync(file.fileno())
+
+
+def flip(path, offset):
+    write_at(path, offset, bytes([read_at(path, offset, 1)[0] ^ 1]))
+
+
+def digest(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def superblock(path):
+    return Superblock(*struct.unpack("<8xI40xIQ8xQ", read_at(path, 0, 80)))
+
+
+def refused(request, /, **params):
+    """The HTTP status, code and message of an S3 request that must fail."""
+    with pytest.raises(ClientError) as caught:
+        request(**params)
+    response = caught.value.response
+    return response["ResponseMetadata"]["HTTPStatusCode"], response["Error"]["Code"], response["Error"]["Message"]
+
+
+def refused_open(target, *bdev_names, **params):
+    """The message of an open that must fail, and must leave every file as it is."""
+    before = {path: digest(path) for path in target.folder.glob("*.img")}
+    with pytest.raises(RpcError) as caught:
+        target.rpc("s3_open_store", bdev_names=bdev_names, **params)
+    assert {path: digest(path) for path in before} == before
+    return str(caught.value)
+
+
+def fill(s3, objects):
+    s3.create_bucket(Bucket="bucket")
+    for key, body in objects.items():
+        s3.put_object(Bucket="bucket", Key=key, Body=body)
+
+
+def get(s3, key, **params):
+    return s3.get_object(Bucket="bucket", Key=key, **params)["Body"].read()
+
+
+def contents(s3):
+    pages = s3.get_paginator("list_objects_v2").paginate(Bucket="bucket")
+    return {entry["Key"]: get(s3, entry["Key"]) for page in pages for entry in page.get("Contents", [])}
+
+
+def scrub(target):
+    target.rpc("s3_start_scrub")
+    wait_until(lambda: target.rpc("s3_get_scrub")["state"] != "running", "the scrub's end")
+    return target.rpc("s3_get_scrub")
+
+
+def plain(response, *names):
+    return {
+        name: str(response[name]) if name in ("LastModified", "Initiated") else response[name]
+        for name in names
+        if name in response
+    }
+
+
+def describe_object(s3, **where):
+    """A fixed set of fields, so that a later version may answer with more."""
+    response = s3.get_object(**where, ChecksumMode="ENABLED")
+    checksums = [f"Checksum{name}" for name in ("CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256", "Type")]
+    headers = ["ContentLength", "ContentType", "CacheControl", "ETag", "LastModified", "Metadata"]
+    parts = s3.get_object_attributes(**where, ObjectAttributes=["ObjectParts"]).get("ObjectParts", {}).get("Parts", [])
+    return plain(response, *headers, *checksums) | {
+        "sha256": hashlib.sha256(response["Body"].read()).hexdigest(),
+        "tags": s3.get_object_tagging(**where)["TagSet"],
+        "parts": [plain(part, "PartNumber", "Size", *checksums) for part in parts],
+    }
+
+
+def describe_bucket(s3, bucket):
+    def describe_upload(upload):
+        parts = s3.list_parts(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])["Parts"]
+        parts = [plain(part, "PartNumber", "Size", "ETag", "ChecksumCRC32", "LastModified") for part in parts]
+        return plain(upload, "Key", "UploadId", "Initiated") | {"parts": parts}
+
+    keys = [entry["Key"] for entry in s3.list_objects_v2(Bucket=bucket)["Contents"]]
+    return {
+        "objects": {key: describe_object(s3, Bucket=bucket, Key=key) for key in keys},
+        "uploads": [describe_upload(upload) for upload in s3.list_multipart_uploads(Bucket=bucket)["Uploads"]],
+    }
+
+
+def describe_store(s3):
+    return {bucket["Name"]: describe_bucket(s3, bucket["Name"]) for bucket in s3.list_buckets()["Buckets"]}
