@@ -1,20 +1,23 @@
 //! Managing the gateway. It lives on one thread, which also accepts connections and commits to the store.
 
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn};
+use kantele_rdma::shared;
+use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn, unix_socket};
 
 use crate::auth::UserError;
 use crate::context::{Settings, Shard, Shared};
 use crate::http::{Listener, TlsError};
 use crate::open_store::OpenStore;
 use crate::{
-    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, ScrubStatus, StoreConfig, StoreStatus, UserConfig,
+    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, ScrubStatus, ShmListenerConfig, StoreConfig,
+    StoreStatus, UserConfig,
 };
 
 /// Each worker's I/O buffers, which the bdevs and the NICs share.
@@ -34,6 +37,10 @@ pub enum Error {
     Listen(SocketAddr, std::io::Error),
     #[error("there is no listener on {0}")]
     NoSuchListener(SocketAddr),
+    #[error("cannot listen on {0:?}: {1}")]
+    ListenForMemory(PathBuf, std::io::Error),
+    #[error("there is no listener on {0:?}")]
+    NoSuchShmListener(PathBuf),
     #[error("RDMA device {0:?} has already been added")]
     RdmaDeviceExists(String),
     #[error("RDMA device {0:?} has not been added")]
@@ -59,6 +66,7 @@ pub enum Error {
 pub struct Gateway<D: Device> {
     shared: Arc<Shared<D>>,
     listeners: Vec<Listener>,
+    shm_listeners: Vec<shared::Listener>,
     store: Option<OpenStore<D>>,
     rdma_sweeper: Task<()>,
 }
@@ -77,7 +85,7 @@ impl<D: Device> Gateway<D> {
                 swept.rdma.sweep();
             }
         });
-        let this = Self { shared, listeners: Vec::new(), store: None, rdma_sweeper };
+        let this = Self { shared, listeners: Vec::new(), shm_listeners: Vec::new(), store: None, rdma_sweeper };
         this.set_options(OptionsChange::default()).expect("the defaults are valid");
         this
     }
@@ -90,7 +98,7 @@ impl<D: Device> Gateway<D> {
                 if shared.shards.get().is_none() {
                     let pool = BufferPool::new(D::allocate(BUFFERS_PER_WORKER * BUFFER_BYTES)?, BUFFER_BYTES);
                     shared.shards.set(Rc::new(Shard {
-                        rdma: kantele_rdma::Shard::new(pool.clone()),
+                        rdma: kantele_rdma::Shard::new(pool.clone(), &shared.rdma),
                         pool,
                         store: None.into(),
                     }));
@@ -182,6 +190,23 @@ impl<D: Device> Gateway<D> {
         self.listeners.iter().try_for_each(Listener::reload_tls)
     }
 
+    pub fn shm_listeners(&self) -> Vec<ShmListenerConfig> {
+        self.shm_listeners.iter().map(|listener| listener.config.clone()).collect()
+    }
+
+    pub fn add_shm_listener(&mut self, config: ShmListenerConfig) -> Result<(), Error> {
+        let (path, started) = (config.socket.clone(), shared::Listener::start(config, &self.shared.rdma));
+        self.shm_listeners.push(started.map_err(|cause| Error::ListenForMemory(path, cause))?);
+        Ok(())
+    }
+
+    pub async fn remove_shm_listener(&mut self, socket: &Path) -> Result<(), Error> {
+        let path = unix_socket::canonical(socket).unwrap_or(socket.into());
+        let index = self.shm_listeners.iter().position(|listener| listener.path == path);
+        self.shm_listeners.remove(index.ok_or(Error::NoSuchShmListener(path))?).stop().await;
+        Ok(())
+    }
+
     pub fn rdma_devices(&self) -> Vec<DeviceConfig> {
         self.shared.rdma.devices()
     }
@@ -267,6 +292,7 @@ impl<D: Device> Gateway<D> {
     /// Lets running requests finish for a few seconds, and then closes everything.
     pub async fn stop(self) {
         join_all(self.listeners.into_iter().map(Listener::stop)).await;
+        join_all(self.shm_listeners.into_iter().map(shared::Listener::stop)).await;
         if let Some(store) = self.store {
             store.close().await;
         }

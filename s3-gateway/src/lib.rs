@@ -24,4 +24,5 @@ mod xml;
 pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig};
 pub use gateway::{Error, Gateway};
 pub use kantele_rdma::DeviceConfig;
+pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
 pub use open_store::{ScrubStatus, StoreStatus};

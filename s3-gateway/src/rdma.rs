@@ -4,17 +4,17 @@ use std::fmt::Display;
 use std::net::IpAddr;
 
 use http::{Method, StatusCode};
-use kantele_rdma::token::{self, Endpoint, Peer, Token, TokenError, hex_field};
+use kantele_rdma::token::{
+    self, BYTES_MOVED, DECLINE_REASON, DIAL_REPLY, Endpoint, Peer, REPLY, Token, TokenError, discovery, hex_field,
+};
 use kantele_rdma::{Refusal, Shard, Transfer};
+use kantele_runtime::Device;
 
+use crate::context::Context;
 use crate::error::{Code, Result, S3Error};
 use crate::http::Response;
 use crate::request::Request;
 
-const REPLY: &str = "x-amz-rdma-reply";
-const DIAL_REPLY: &str = "x-amz-rc-rdma-reply";
-/// Ours: why a token was declined.
-const REASON: &str = "x-kantele-rdma-declined";
 /// Their clients look at the HTTP status alone, so they can be declined only by an error.
 const STATUS_ONLY_HEADERS: [&str; 2] = ["x-rdma-info", "x-scal-rdma"];
 
@@ -73,13 +73,16 @@ impl Offer {
         !matches!(self.token, Ok(Token { peer: Peer::Dial(_), .. }))
     }
 
-    pub async fn begin(&self, shard: &Shard, http_peer: IpAddr) -> Result<Result<Transfer, Declined>> {
+    pub async fn begin<D: Device>(&self, context: &Context<'_, D>) -> Result<Result<Transfer, Declined>> {
         let token = match &self.token {
             Ok(token) => *token,
             Err(declined) => return Ok(Err(declined.clone())),
         };
-        match shard.begin(token, http_peer).await {
+        match context.shard.rdma.begin(token, context.connection.peer, &context.user.config.access_key).await {
             Ok(transfer) => Ok(Ok(transfer)),
+            Err(Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant)) => {
+                Code::InvalidRDMAToken.fail(error.to_string())
+            }
             Err(Refusal::Failed(error)) => Err(error.into()),
             Err(refusal) => Ok(Err(self.decline(refusal))),
         }
@@ -92,8 +95,7 @@ impl Offer {
         if self.is_dial {
             return response.with(DIAL_REPLY, format_args!("{status}:{bytes:016x}"));
         }
-        let response =
-            response.with(REPLY, status).with("x-amz-rdma-bytes-transferred", bytes).with("x-amz-rdma-bytes", bytes);
+        let response = response.with(REPLY, status).with(BYTES_MOVED, bytes).with("x-amz-rdma-bytes", bytes);
         response.with_optional("x-amz-rdma-agent", self.agent.then_some("cuobj"))
     }
 }
@@ -101,17 +103,29 @@ impl Offer {
 impl Declined {
     /// For a response that carries the data in its body instead.
     pub fn mark(&self, response: Response) -> Response {
-        response.with(REASON, &self.reason).with_optional(REPLY, (!self.is_dial).then_some(501))
+        response.with(DECLINE_REASON, &self.reason).with_optional(REPLY, (!self.is_dial).then_some(501))
     }
 
     /// Nothing has been stored. There is no ETag, because clients take 200 with an ETag for success.
     pub fn refuse_upload(&self) -> Result<Response> {
         if self.is_dial {
-            Err(Code::NotImplemented.because(self.reason.clone()).with_header(REASON, &self.reason))
+            Err(Code::NotImplemented.because(self.reason.clone()).with_header(DECLINE_REASON, &self.reason))
         } else {
             Ok(self.mark(Response::ok()))
         }
     }
+}
+
+pub fn is_discovery(request: &Request) -> bool {
+    request.bucket == discovery::BUCKET && request.key == discovery::KEY
+}
+
+pub fn describe_transports(shard: &Shard) -> Response {
+    let socket = shard.shared_memory_socket();
+    let socket = socket.as_ref().map(|path| {
+        percent_encoding::percent_encode(path.as_os_str().as_encoded_bytes(), crate::request::ESCAPED_IN_PATH)
+    });
+    Response::ok().with(discovery::DIALECTS, shard.dialects().join(",")).with_optional(discovery::SOCKET, socket)
 }
 
 /// The routes on which queue pairs are connected ahead of requests. The shim does not sign its calls.

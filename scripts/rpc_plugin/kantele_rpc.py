@@ -94,6 +94,15 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "s3_remove_listener": ("Stop serving S3 on an address", [required("address", "IP:PORT")]),
     "s3_get_listeners": ("List the S3 listeners", []),
     "s3_reload_tls": ("Read the listeners' certificates and keys again", []),
+    "s3_add_shm_listener": (
+        "Let S3 clients on this machine hand over memory for their payloads",
+        [
+            required("socket", "path of the Unix socket", type=path),
+            optional("socket_mode", "its permissions, in octal (default: as the umask has it)"),
+        ],
+    ),
+    "s3_remove_shm_listener": ("Stop taking shared memory on a socket", [required("socket", "its path", type=path)]),
+    "s3_get_shm_listeners": ("List the shared-memory sockets", []),
     "s3_add_rdma_device": (
         "Move S3 payloads over an RDMA device",
         [

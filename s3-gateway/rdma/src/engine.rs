@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use async_lock::{MutexGuardArc, Semaphore, SemaphoreGuardArc};
 use kantele_runtime::{BufferPool, Helper, timeout};
 
+use crate::shared::{self, Grants};
 use crate::token::{Endpoint, Peer, Port, Token};
-use crate::transfer::RegisteredPool;
 use crate::verbs::{DcAddress, Device, Dialled, QueuePair};
+use crate::verbs_transfer::{self, RegisteredPool};
 use crate::{DeviceConfig, Error, Transfer};
 
 /// For each thread. Further requests wait their turn.
@@ -32,7 +33,7 @@ pub enum Refusal {
     NoDevice,
     #[error("the token names an address that is neither the HTTP peer's nor in allowed_subnets")]
     ForeignAddress,
-    #[error("the RDMA session does not exist, or is another client's")]
+    #[error("the RDMA session or the shared memory does not exist, or is another client's")]
     NoSession,
     #[error("there are too many RDMA sessions")]
     TooManySessions,
@@ -152,11 +153,33 @@ pub struct Shard {
     pool: BufferPool,
     registered: RefCell<Vec<(Arc<Adapter>, Rc<RegisteredPool>)>>,
     turns: Arc<Semaphore>,
+    grants: Arc<Grants>,
 }
 
 impl Shard {
-    pub fn new(pool: BufferPool) -> Self {
-        Self { pool, registered: RefCell::default(), turns: Arc::new(Semaphore::new(TRANSFERS_MAX)) }
+    pub fn new(pool: BufferPool, engine: &Engine) -> Self {
+        Self {
+            pool,
+            registered: RefCell::default(),
+            turns: Arc::new(Semaphore::new(TRANSFERS_MAX)),
+            grants: engine.grants.clone(),
+        }
+    }
+
+    pub fn dialects(&self) -> Vec<&'static str> {
+        let adapters = self.adapters();
+        let has = |dialect: &&str| {
+            adapters.iter().any(|adapter| match *dialect {
+                "dc" => adapter.device.can_do_dc(),
+                "shim" => adapter.config.allow_rc_shim,
+                _ => true,
+            })
+        };
+        ["dc", "rc", "shim"].into_iter().filter(has).collect()
+    }
+
+    pub fn shared_memory_socket(&self) -> Option<std::path::PathBuf> {
+        self.grants.sockets.lock().unwrap().first().cloned()
     }
 
     /// Call this after the engine's devices have changed. Transfers that are running keep theirs.
@@ -176,7 +199,7 @@ impl Shard {
         self.registered.borrow().iter().map(|(adapter, _)| adapter.clone()).collect()
     }
 
-    pub async fn begin(&self, token: Token, http_peer: IpAddr) -> Result<Transfer, Refusal> {
+    pub async fn begin(&self, token: Token, http_peer: IpAddr, access_key: &str) -> Result<Transfer, Refusal> {
         // Requests of one session wait for each other before they take one of the thread's turns.
         let session =
             if let Peer::Paired(id) = token.peer { Some(self.lock_session(id, http_peer).await?) } else { None };
@@ -196,11 +219,16 @@ impl Shard {
                 let link = timeout(CONNECT_TIMEOUT, adapter.dc_link(port, number)).await.map_err(Error::from)??;
                 (adapter, link, None)
             }
+            (Peer::Shared(id), _) => {
+                let hold = self.grants.find(id, access_key).ok_or(Refusal::NoSession)?;
+                return Ok(Transfer::Shared(shared::Transfer::new(hold, token.window, self.pool.clone(), turn)?));
+            }
             (Peer::Paired(_), None) => unreachable!("its session was locked above"),
         };
         let registered = self.registered.borrow();
         let (_, memory) = registered.iter().find(|(own, _)| Arc::ptr_eq(own, &adapter)).ok_or(Refusal::NoDevice)?;
-        Ok(Transfer::new(link, memory.clone(), token.window, Lease { adapter, slot, _turn: turn }))
+        let lease = Lease { adapter, slot, _turn: turn };
+        Ok(Transfer::Verbs(verbs_transfer::Transfer::new(link, memory.clone(), token.window, lease)))
     }
 
     /// The devices that serve a dialect and may reach a peer.
@@ -281,9 +309,7 @@ impl Shard {
         if adapter.sessions.lock().unwrap().len() >= PAIRINGS_MAX {
             return Err(Refusal::TooManySessions);
         }
-        let mut id = [0; 16];
-        getrandom::fill(&mut id)
-            .map_err(|cause| Error::Call { call: "getrandom", cause: std::io::Error::other(cause.to_string()) })?;
+        let session = crate::random_id().map_err(|cause| Error::Call { call: "getrandom", cause })?;
         let (device, route, sequence) = (adapter.device.clone(), adapter.config.route(), fastrand::u32(1..1 << 24));
         let paired = adapter.helper.run(move || {
             let queue_pair = QueuePair::unpaired(&device, false)?;
@@ -292,7 +318,7 @@ impl Shard {
         });
         let (endpoint, queue_pair) = paired.await?;
         let slot = Arc::new(async_lock::Mutex::new(Some((queue_pair, Instant::now()))));
-        let session = u128::from_ne_bytes(id);
+
         adapter.sessions.lock().unwrap().insert(session, Session { http_peer, slot });
         Ok(Pairing { session, endpoint, sequence })
     }
@@ -304,13 +330,16 @@ impl Shard {
     }
 }
 
-/// The devices that a gateway serves RDMA on.
+/// The devices that a gateway serves RDMA on, and the shared memory that it has been granted.
 #[derive(Default)]
-pub struct Engine(RwLock<Vec<Arc<Adapter>>>);
+pub struct Engine {
+    adapters: RwLock<Vec<Arc<Adapter>>>,
+    pub(crate) grants: Arc<Grants>,
+}
 
 impl Engine {
     fn adapters(&self) -> Vec<Arc<Adapter>> {
-        self.0.read().unwrap().clone()
+        self.adapters.read().unwrap().clone()
     }
 
     pub fn devices(&self) -> Vec<DeviceConfig> {
@@ -330,13 +359,13 @@ impl Engine {
         log::info!("port {} of RDMA device {:?} serves {dialects}", device.port, device.name);
         let helper = Helper::new("rdma-setup").map_err(|cause| Error::Call { call: "pthread_create", cause })?;
         let (idle, dc_addresses, sessions) = Default::default();
-        self.0.write().unwrap().push(Arc::new(Adapter { config, device, idle, dc_addresses, sessions, helper }));
+        self.adapters.write().unwrap().push(Arc::new(Adapter { config, device, idle, dc_addresses, sessions, helper }));
         Ok(())
     }
 
     /// Returns whether it was there.
     pub fn remove(&self, device: &str) -> bool {
-        self.0.write().unwrap().extract_if(.., |adapter| adapter.config.device == device).count() > 0
+        self.adapters.write().unwrap().extract_if(.., |adapter| adapter.config.device == device).count() > 0
     }
 
     /// Lets go of what has ended or has not been used for long. Call it every few seconds.

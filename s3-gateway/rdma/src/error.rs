@@ -22,6 +22,10 @@ pub enum Error {
     Completion(String),
     #[error("a read of {wanted} bytes ended after {got}")]
     Short { wanted: usize, got: usize },
+    #[error("the window is not inside the shared memory")]
+    OutsideGrant,
+    #[error("the shared memory has been taken back")]
+    Revoked,
     #[error("the peer did not answer in time")]
     TimedOut,
 }

@@ -4,11 +4,21 @@
 mod engine;
 mod error;
 mod policy;
+pub mod shared;
 pub mod token;
 mod transfer;
 pub mod verbs;
+mod verbs_transfer;
 
 pub use engine::{Engine, Pairing, Refusal, Shard};
 pub use error::Error;
+pub use kantele_runtime::to_usize;
 pub use policy::DeviceConfig;
 pub use transfer::Transfer;
+
+/// Knowing the id of a session or a grant is what allows its use.
+fn random_id() -> std::io::Result<u128> {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).map_err(|cause| std::io::Error::other(cause.to_string()))?;
+    Ok(u128::from_ne_bytes(id))
+}

@@ -32,13 +32,6 @@ fn default_dc_key() -> u64 {
     DEFAULT_DC_KEY
 }
 
-pub fn as_gid(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    }
-}
-
 impl DeviceConfig {
     pub(crate) fn route(&self) -> Route {
         Route { gid_index: self.gid_index, traffic_class: self.traffic_class }

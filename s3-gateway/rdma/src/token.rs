@@ -1,14 +1,36 @@
 //! The text with which a client names a window of its memory, in each dialect.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use base64::Engine as _;
 
-/// cuObject, and the shim.
+/// cuObject, the shim, and shared memory.
 pub const HEADER: &str = "x-amz-rdma-token";
 /// hipobj-rc-v3.
 pub const DIAL_HEADER: &str = "x-amz-rc-rdma-token";
+pub const REPLY: &str = "x-amz-rdma-reply";
+pub const DIAL_REPLY: &str = "x-amz-rc-rdma-reply";
+pub const BYTES_MOVED: &str = "x-amz-rdma-bytes-transferred";
+/// Ours: why a token was declined.
+pub const DECLINE_REASON: &str = "x-kantele-rdma-declined";
+
+/// Ours: a signed GET of this key tells in headers what the target has.
+pub mod discovery {
+    pub const BUCKET: &str = ".kantele";
+    pub const KEY: &str = "transports";
+    /// A list of `dc`, `rc` and `shim`.
+    pub const DIALECTS: &str = "x-kantele-rdma-dialects";
+    /// A path, percent-encoded.
+    pub const SOCKET: &str = "x-kantele-shm-socket";
+}
+
+pub fn as_gid(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
@@ -32,6 +54,8 @@ pub enum Peer {
     Dial(SocketAddr),
     /// elbencho's shim: a queue pair that was connected beforehand.
     Paired(u128),
+    /// Ours: memory that was handed over on a Unix socket. The window's address is an offset in it.
+    Shared(u128),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +110,10 @@ impl Token {
                 hex_field(bytes, 8)?,
                 hex_field(key, 8)?,
             ),
-            ["rc", ..] => Err(TokenError::Malformed),
+            ["shm", id, offset, bytes] => {
+                Self::new(Peer::Shared(hex_field(id, 32)?), hex_field(offset, 16)?, hex_field(bytes, 16)?, 0)
+            }
+            ["rc" | "shm", ..] => Err(TokenError::Malformed),
             [record] | [record, _, _] if record.len() == 2 * Endpoint::BYTES && is_hex(record) => {
                 Err(TokenError::HipObjectV1)
             }
@@ -118,7 +145,7 @@ impl Token {
     }
 }
 
-/// Except in hipobj-rc-v3, a window has at most `u32::MAX` bytes.
+/// For cuObject and the shim, a window has at most `u32::MAX` bytes.
 impl fmt::Display for Token {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Window { address, bytes, key } = self.window;
@@ -128,9 +155,10 @@ impl fmt::Display for Token {
                 write!(formatter, "{address:016x}:{bytes:08x}:{key:08x}:{lid:04x}:{number:06x}:{global}:{gid:032x}")
             }
             Peer::Dial(listener) => {
-                let (ip, port) = (crate::policy::as_gid(listener.ip()).to_bits(), listener.port());
+                let (ip, port) = (as_gid(listener.ip()).to_bits(), listener.port());
                 write!(formatter, "{ip:032x}:{port:04x}:{key:08x}:{address:016x}:{bytes:016x}")
             }
+            Peer::Shared(id) => write!(formatter, "shm:{id:032x}:{address:016x}:{bytes:016x}"),
             Peer::Paired(session) => write!(formatter, "rc:{session:032x}:{address:016x}:{bytes:08x}:{key:08x}"),
         }
     }
@@ -195,6 +223,8 @@ mod tests {
         let paired = Token { peer: Peer::Paired(7 << 100), window: WINDOW };
         assert_eq!(Token::parse(&paired.to_string()), Ok(paired));
 
+        let shared = Token { peer: Peer::Shared(9 << 100), window: Window { key: 0, ..WINDOW } };
+        assert_eq!(Token::parse(&shared.to_string()), Ok(shared));
         let endpoint = Endpoint { queue_pair: 0x11a, gid, port: 1, lid: 0 };
         assert_eq!((Endpoint::parse(RECORD), Endpoint::parse(&endpoint.to_string())), (Ok(endpoint), Ok(endpoint)));
     }

@@ -4,7 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const MODULES: &str = "bdev_malloc bdev_null bdev_aio bdev_uring bdev_nvme bdev_error bdev_delay bdev_split bdev_raid bdev_lvol sock_posix";
+const MODULES: &str = "bdev_malloc bdev_null bdev_aio bdev_uring bdev_nvme bdev_error bdev_delay bdev_split bdev_raid bdev_lvol \
+    sock_posix nvmf event_nvmf";
 /// 20.07 has no pkg-config files.
 const FALLBACK_CORE: &str = "event event_bdev event_accel event_sock event_vmd app_rpc bdev_rpc log_rpc accel bdev blob blob_bdev \
     conf env_dpdk json jsonrpc log lvol notify nvme rdma rpc sock thread trace util vmd";

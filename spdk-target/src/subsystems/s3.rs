@@ -8,7 +8,9 @@ use std::os::unix::net::{SocketAddr as UnixAddress, UnixDatagram};
 use std::rc::Rc;
 
 use kantele_runtime::{Device, Remote, spawn};
-use s3_gateway::{DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, StoreConfig, UserConfig};
+use s3_gateway::{
+    DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, ShmListenerConfig, StoreConfig, UserConfig,
+};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -33,6 +35,7 @@ parameters! {
     BdevName { bdev_name: String }
     Address { address: SocketAddr }
     DeviceName { device: String }
+    Socket { socket: std::path::PathBuf }
     GrantName { bucket: String, user: String }
 }
 
@@ -57,6 +60,9 @@ methods!(S3 {
     "s3_get_listeners" => |this, _: NoParameters| Ok(this.gateway.listeners()),
     "s3_reload_tls" => |this, _: NoParameters| Ok(this.gateway.reload_tls()?),
 
+    "s3_add_shm_listener" => |this, listener: ShmListenerConfig| Ok(this.gateway.add_shm_listener(listener)?),
+    "s3_remove_shm_listener" => |this, listener: Socket| Ok(this.gateway.remove_shm_listener(&listener.socket).await?),
+    "s3_get_shm_listeners" => |this, _: NoParameters| Ok(this.gateway.shm_listeners()),
     "s3_add_rdma_device" => |this, device: DeviceConfig| Ok(this.gateway.add_rdma_device(device).await?),
     "s3_remove_rdma_device" => |this, name: DeviceName| Ok(this.gateway.remove_rdma_device(&name.device).await?),
     "s3_get_rdma_devices" => |this, _: NoParameters| Ok(this.gateway.rdma_devices()),
@@ -137,6 +143,7 @@ impl FrontEnd for S3 {
         calls.extend(gateway.users().into_iter().map(|user| call_entry("s3_add_user", user)));
         calls.extend(gateway.grants().into_iter().map(|grant| call_entry("s3_add_grant", grant)));
         calls.extend(gateway.rdma_devices().into_iter().map(|device| call_entry("s3_add_rdma_device", device)));
+        calls.extend(gateway.shm_listeners().into_iter().map(|listener| call_entry("s3_add_shm_listener", listener)));
         calls.extend(gateway.listeners().into_iter().map(|listener| call_entry("s3_add_listener", listener)));
         calls
     }

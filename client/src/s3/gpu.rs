@@ -1,0 +1,140 @@
+//! GPU memory through CUDA's driver, which is loaded when a GPU is first asked for. Untested on hardware.
+#![expect(unsafe_code)]
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, DriverError, result, sys};
+
+use super::Error;
+
+/// A dma-buf covers whole pages, of the host and of the GPU.
+const PAGE_BYTES: usize = 64 << 10;
+/// The first that can export a dma-buf.
+const DMA_BUF_DRIVER_VERSION: i32 = 11_070;
+
+fn failed(cause: DriverError) -> Error {
+    Error::Gpu(format!("CUDA failed: {cause}"))
+}
+
+/// cudarc panics where the library is missing.
+fn gpu_count() -> Result<usize, Error> {
+    // SAFETY: loading NVIDIA's driver library has no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Gpu("a GPU was asked for, but CUDA's driver library (libcuda.so) is not installed".into()));
+    }
+    Ok(CudaContext::device_count().map_err(failed)?.try_into().unwrap_or(0))
+}
+
+fn context(gpu: usize) -> Result<Arc<CudaContext>, Error> {
+    match gpu_count()? {
+        count if gpu < count => CudaContext::new(gpu).map_err(failed),
+        count => Err(Error::Gpu(format!("there is no GPU {gpu}; this process sees {count}"))),
+    }
+}
+
+/// By id.
+pub fn gpu_names() -> Result<Vec<String>, Error> {
+    (0..gpu_count()?).map(|gpu| context(gpu)?.name().map_err(failed)).collect()
+}
+
+pub struct GpuMemory {
+    context: Arc<CudaContext>,
+    pub address: u64,
+    bytes: usize,
+    is_owned: bool,
+}
+
+impl GpuMemory {
+    pub fn allocate(gpu: usize, bytes: usize) -> Result<Self, Error> {
+        let (context, bytes) =
+            (context(gpu)?, bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or(Error::BadRange)?);
+        context.bind_to_thread().map_err(failed)?;
+        // SAFETY: the context is current, and the memory is zeroed before anyone can read it.
+        let this =
+            Self { address: unsafe { result::malloc_sync(bytes) }.map_err(failed)?, context, bytes, is_owned: true };
+        // SAFETY: it has just been allocated with this size.
+        unsafe { result::memset_d8_sync(this.address, 0, bytes) }
+            .and_then(|()| this.context.synchronize())
+            .map_err(failed)?;
+        Ok(this)
+    }
+
+    /// # Safety
+    /// The span is memory of that GPU's primary context, and stays allocated for as long as the result lives.
+    pub unsafe fn borrow(gpu: usize, address: u64, bytes: usize) -> Result<Self, Error> {
+        Ok(Self { context: context(gpu)?, address, bytes, is_owned: false })
+    }
+
+    /// The pages around the memory as a dma-buf, with their address and size.
+    pub fn export(&self) -> Result<(OwnedFd, u64, usize), Error> {
+        let (before, mut version, mut file) =
+            (usize::try_from(self.address).map_err(|_| Error::BadRange)? % PAGE_BYTES, 0, -1);
+        let (start, bytes) = (self.address - before as u64, (before + self.bytes).next_multiple_of(PAGE_BYTES));
+        self.context.bind_to_thread().map_err(failed)?;
+        // SAFETY: the output is a local.
+        unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().map_err(failed)?;
+        if version < DMA_BUF_DRIVER_VERSION {
+            return Err(Error::Gpu("the CUDA driver is too old for dma-buf".into()));
+        }
+        let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        // SAFETY: for this kind the handle is an `int`, and on success a new descriptor. The driver checks the range.
+        unsafe {
+            sys::cuMemGetHandleForAddressRange((&raw mut file).cast(), start, bytes, kind, 0)
+                .result()
+                .map_err(failed)?;
+            Ok((OwnedFd::from_raw_fd(file), start, bytes))
+        }
+    }
+
+    fn enter(&self, offset: usize, bytes: usize) -> Result<u64, Error> {
+        offset.checked_add(bytes).filter(|end| *end <= self.bytes).ok_or(Error::BadRange)?;
+        self.context.bind_to_thread().map(|()| self.address + offset as u64).map_err(failed)
+    }
+
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
+        let source = self.enter(offset, target.len())?;
+        // SAFETY: the span is inside the memory, and the call returns when the copy is done.
+        unsafe { result::memcpy_dtoh_sync(target, source) }.map_err(failed)
+    }
+
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<(), Error> {
+        let target = self.enter(offset, source.len())?;
+        // SAFETY: as in `read`. From memory that is not pinned, the call can return before the GPU has the bytes.
+        unsafe {
+            result::memcpy_htod_sync(target, source).and_then(|()| result::stream::synchronize(result::stream::null()))
+        }
+        .map_err(failed)
+    }
+
+    /// Lets the GPU copy straight to and from host memory. Where that is refused, copies are only slower.
+    ///
+    /// # Safety
+    /// The memory stays mapped until the result has been dropped.
+    pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Option<Pinned> {
+        self.context.bind_to_thread().ok()?;
+        // SAFETY: the caller vouches for the memory.
+        unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }.result().ok()?;
+        Some(Pinned(self.context.clone(), start.expose_provenance()))
+    }
+}
+
+impl Drop for GpuMemory {
+    fn drop(&mut self) {
+        if self.is_owned && self.context.bind_to_thread().is_ok() {
+            // SAFETY: it came from `malloc_sync`, and is not used again.
+            let _ = unsafe { result::free_sync(self.address) };
+        }
+    }
+}
+
+pub struct Pinned(Arc<CudaContext>, usize);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if self.0.bind_to_thread().is_ok() {
+            // SAFETY: this very address was registered.
+            unsafe { sys::cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.1)) };
+        }
+    }
+}
