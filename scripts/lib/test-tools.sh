@@ -35,7 +35,7 @@ install_python_tools() {
 }
 
 install_test_tools() {
-    install_packages shellcheck rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest
+    install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest
     install_emulator
     install_python_tools
     # The VM downloads its kernel through apt's lists.
