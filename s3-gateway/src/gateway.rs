@@ -16,8 +16,8 @@ use crate::context::{Settings, Shard, Shared};
 use crate::http::{Listener, TlsError};
 use crate::open_store::OpenStore;
 use crate::{
-    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, ScrubStatus, ShmListenerConfig, StoreConfig,
-    StoreStatus, UserConfig,
+    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, PinnedObject, ScrubStatus, ShmListenerConfig,
+    StoreConfig, StoreStatus, UserConfig,
 };
 
 /// Each worker's I/O buffers, which the bdevs and the NICs share.
@@ -31,6 +31,8 @@ pub enum Error {
     StoreOpen,
     #[error("no store is open")]
     NoStore,
+    #[error("there is no object {key:?} in a bucket {bucket:?}")]
+    NoSuchObject { bucket: String, key: String },
     #[error("a scrub is already running")]
     ScrubRunning,
     #[error("cannot listen on {0}: {1}")]
@@ -274,6 +276,10 @@ impl<D: Device> Gateway<D> {
 
     pub async fn grow_store(&mut self, device: D) -> Result<(), Error> {
         self.store.as_mut().ok_or(Error::NoStore)?.grow(device).await
+    }
+
+    pub fn pin_object(&self, bucket: &str, key: &str) -> Result<PinnedObject<D>, Error> {
+        PinnedObject::find(self.shared.clone(), &self.store.as_ref().ok_or(Error::NoStore)?.store, bucket, key)
     }
 
     pub fn start_scrub(&mut self) -> Result<(), Error> {

@@ -15,6 +15,7 @@ mod operations;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod parsers;
 mod payload;
+mod pinned_object;
 mod range;
 mod rdma;
 mod request;
@@ -26,3 +27,4 @@ pub use gateway::{Error, Gateway};
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
 pub use open_store::{ScrubStatus, StoreStatus};
+pub use pinned_object::PinnedObject;

@@ -118,6 +118,17 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "s3_remove_rdma_device": ("Stop using an RDMA device", [required("device", "its name")]),
     "s3_get_rdma_devices": ("List the RDMA devices in use", []),
     "s3_get_rdma_stats": ("Count RDMA transfers, failures and declines", []),
+    "bdev_object_create": (
+        "Present the current version of an object as a read-only bdev",
+        [
+            required("name", "of the new bdev"),
+            required("bucket", "the object's bucket"),
+            required("key", "the object's key"),
+            optional("etag", "fail unless the object has this ETag"),
+            switch("verify", "check every read against the store's checksums, at the cost of a copy"),
+        ],
+    ),
+    "bdev_object_delete": ("Remove an object's bdev", [required("name", "the bdev")]),
     "s3_set_options": (
         "Change options of the S3 gateway",
         [

@@ -2,6 +2,7 @@
 
 #include <spdk/bdev_module.h>
 #include <spdk/cpuset.h>
+#include <spdk/nvmf.h>
 
 #define VERSION (SPDK_VERSION_MAJOR * 100 + SPDK_VERSION_MINOR)
 #define FALLBACK (VERSION == 2007)
@@ -119,14 +120,22 @@ void kantele_subsystem_add(const char *name, void (*init)(void), void (*fini)(vo
 			   void (*write_config)(struct spdk_json_write_ctx *))
 {
 	struct spdk_subsystem *subsystem = calloc(1, sizeof(*subsystem));
-	struct spdk_subsystem_depend *dependency = calloc(1, sizeof(*dependency));
 
-	if (subsystem == NULL || dependency == NULL) {
+	if (subsystem == NULL) {
 		abort();
 	}
 	*subsystem = (struct spdk_subsystem){.name = name, .init = init, .fini = fini, .write_config_json = write_config};
-	*dependency = (struct spdk_subsystem_depend){.name = name, .depends_on = "bdev"};
 	spdk_add_subsystem(subsystem);
+}
+
+void kantele_subsystem_order(const char *later, const char *earlier)
+{
+	struct spdk_subsystem_depend *dependency = calloc(1, sizeof(*dependency));
+
+	if (dependency == NULL) {
+		abort();
+	}
+	*dependency = (struct spdk_subsystem_depend){.name = later, .depends_on = earlier};
 	spdk_add_subsystem_depend(dependency);
 }
 
@@ -217,4 +226,11 @@ bool kantele_nvme_sends_flushes(void)
 	spdk_bdev_nvme_get_opts(&options, sizeof(options));
 	return options.enable_flush;
 #endif
+}
+
+bool kantele_serves_nvmf(void)
+{
+	struct spdk_nvmf_tgt *target = spdk_nvmf_get_first_tgt();
+
+	return target != NULL && spdk_nvmf_transport_get_first(target) != NULL;
 }

@@ -44,7 +44,8 @@ enum kantele_app_result kantele_app_run(const struct kantele_app *app);
 /* Moves the RPC server to another socket. */
 void kantele_rpc_move(const char *address);
 
-/* The subsystem starts after the bdev layer and stops before it. The name must outlive the application. */
+/* One subsystem starts, and is saved, after another, and stops before it. Names must outlive the application. */
+void kantele_subsystem_order(const char *later, const char *earlier);
 void kantele_subsystem_add(const char *name, void (*init)(void), void (*fini)(void),
 			   void (*write_config)(struct spdk_json_write_ctx *));
 
@@ -67,3 +68,38 @@ void kantele_memory_unregister(void *start, size_t bytes);
 
 /* Whether the NVMe bdev sends the flushes that it reports as done. */
 bool kantele_nvme_sends_flushes(void);
+
+/* Whether the NVMe-oF target has a transport. Only for the application thread. */
+bool kantele_serves_nvmf(void);
+
+#define KANTELE_OBJECT_PRODUCT "Object disk"
+
+/* One read from an object bdev. The fields from `unfinished` on start out zero. */
+struct kantele_read {
+	void *channel;
+	const struct iovec *vectors;
+	int vector_count;
+	uint64_t offset;
+	uint64_t bytes;
+	uint32_t unfinished;
+	bool failed;
+	bool needs_copy;
+};
+
+struct kantele_bdev_callbacks {
+	/* Returns NULL if it fails. */
+	void *(*open_channel)(void *context);
+	void (*close_channel)(void *channel);
+	void (*read)(struct kantele_read *read);
+	/* Writes one value. */
+	void (*describe)(void *context, struct spdk_json_write_ctx *writer);
+	/* The last call, on any SPDK thread. It comes even if the registration has failed. */
+	void (*destroyed)(void *context);
+};
+
+void kantele_object_module_add(void);
+int kantele_object_register(const char *name, uint32_t block_bytes, uint64_t blocks,
+			    const struct kantele_bdev_callbacks *callbacks, void *context);
+void kantele_object_unregister(const char *name);
+/* Takes a struct kantele_read, on that read's thread. */
+void kantele_read_complete(void *read);

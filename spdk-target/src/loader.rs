@@ -69,10 +69,24 @@ fn explain(message: &str) -> String {
 }
 
 impl ConfigEntry {
+    fn parameter(&self, pointer: &str) -> Option<&Value> {
+        self.params.as_ref()?.pointer(pointer)
+    }
+
+    /// The name of the one that it creates.
+    fn object_bdev(&self) -> Option<&Value> {
+        self.parameter("/name").filter(|_| self.method == "bdev_object_create")
+    }
+
+    fn uses_bdev(&self, name: &Value) -> bool {
+        ["/bdev_name", "/base_bdev", "/base_bdev_name", "/namespace/bdev_name"]
+            .into_iter()
+            .any(|pointer| self.parameter(pointer) == Some(name))
+    }
+
     /// With the parameters that say what it is about. Others may be secrets.
     fn describe(&self) -> String {
-        let named =
-            ["name", "filename", "base_bdev"].map(|field| self.params.as_ref().and_then(|params| params.get(field)));
+        let named = ["/name", "/filename", "/base_bdev"].map(|pointer| self.parameter(pointer));
         let subject: Vec<String> = named.into_iter().flatten().map(Value::to_string).collect();
         format!(
             "{}: {}{}",
@@ -102,7 +116,7 @@ impl Loader<'_> {
                 crate::spdk_version().replace("SPDK", "Kantele on SPDK")
             );
         }
-        let (early, late): (Vec<_>, Vec<_>) =
+        let (early, mut late): (Vec<_>, Vec<_>) =
             self.entries.iter().partition(|entry| allowed_early.contains(&entry.method));
         self.apply(&mut client, &early)?;
         if self.waits_for_rpc {
@@ -114,13 +128,26 @@ impl Loader<'_> {
                 "SPDK's subsystems could not start, as logged above; most often they ran out of memory, so {MORE_MEMORY}"
             );
         }
+        // Wherever they stand, object bdevs wait for the store, and their users for them.
+        let objects: Vec<_> = late.iter().filter_map(|entry| entry.object_bdev()).collect();
+        late.sort_by_key(|entry| (objects.iter().any(|name| entry.uses_bdev(name)), entry.object_bdev().is_some()));
         self.apply(&mut client, &late)
     }
 
     fn apply(&self, client: &mut Client, entries: &[&ConfigEntry]) -> anyhow::Result<()> {
+        let mut gone: Vec<&Value> = Vec::new();
         for entry in entries {
+            if let Some(name) = gone.iter().find(|name| entry.uses_bdev(name)) {
+                log::warn!("{} is left out, since its bdev {name} is", entry.describe());
+                continue;
+            }
             match client.call(&entry.method, entry.params.as_ref()).with_context(|| entry.describe()) {
                 Err(error) if self.ignores_errors => log::warn!("{error:#}"),
+                // Any S3 user can delete an object, and that must not keep the target from starting.
+                Err(error) if entry.object_bdev().is_some() && entry.parameter("/etag").is_some() => {
+                    log::warn!("an object bdev is left out: {error:#}");
+                    gone.extend(entry.object_bdev());
+                }
                 result => drop(result?),
             }
         }

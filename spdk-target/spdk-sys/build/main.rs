@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use locate::Spdk;
 
+const SOURCES: [&str; 2] = ["shim.c", "object_bdev.c"];
+
 /// SPDK's modules register themselves in constructors that nothing refers to, so the linker must keep all of each.
 fn link_arguments(spdk: &Spdk) -> Vec<String> {
     let folders: Vec<&Path> = spdk.libraries.iter().filter_map(|flag| flag.strip_prefix("-L")).map(Path::new).collect();
@@ -37,12 +39,11 @@ fn main() {
         Err(message) => return println!("cargo::error={message}"),
     };
     println!("cargo::metadata=link_arguments={}", link_arguments(&spdk).join("\t"));
-    println!("cargo::rerun-if-changed=shim.c");
-    println!("cargo::rerun-if-changed=shim.h");
+    SOURCES.iter().chain(&["shim.h"]).for_each(|file| println!("cargo::rerun-if-changed={file}"));
 
     let includes: Vec<String> =
         spdk.include_folders.iter().map(|folder| format!("-isystem{}", folder.display())).collect();
-    cc::Build::new().file("shim.c").flags(&includes).define("_GNU_SOURCE", None).compile("kantele_shim");
+    cc::Build::new().files(SOURCES).flags(&includes).define("_GNU_SOURCE", None).compile("kantele_shim");
     let bindings = bindgen::builder()
         .header("shim.h")
         .clang_args(includes)

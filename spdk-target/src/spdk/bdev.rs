@@ -40,6 +40,8 @@ pub enum OpenError {
     FileInUse(String),
     #[error("bdev {0:?} has metadata between its blocks, which is not supported")]
     Interleaved(String),
+    #[error("bdev {0:?} is an object, and cannot be written to")]
+    ReadOnly(String),
     #[error("cannot open bdev {0:?}: {1}")]
     Other(String, std::io::Error),
 }
@@ -95,7 +97,7 @@ pub(super) struct Inner {
     pub info: DeviceInfo,
     pub flush: Flush,
     pub has_unmap: bool,
-    foreign_memory: ForeignMemory,
+    pub foreign_memory: ForeignMemory,
     removed: Arc<AtomicBool>,
 }
 
@@ -156,6 +158,8 @@ impl Bdev {
             purpose == Purpose::Own && !has_writer && unsafe { sys::kantele_bdev_claim(raw.as_ptr()) } == 0;
         if purpose == Purpose::Own && !descriptor.claimed {
             return Err(OpenError::InUse(facts.name));
+        } else if facts.is_object() && purpose != Purpose::Read {
+            return Err(OpenError::ReadOnly(facts.name));
         } else if facts.is_interleaved {
             return Err(OpenError::Interleaved(facts.name));
         }
@@ -182,8 +186,17 @@ impl Bdev {
         Ok(Self(Arc::new(Inner { descriptor, info, flush, has_unmap: facts.has_unmap, foreign_memory, removed })))
     }
 
+    pub fn exists(_: AppThread, name: &str) -> bool {
+        // SAFETY: this is the application thread, and the result is not dereferenced.
+        !unsafe { sys::spdk_bdev_get_by_name(c_text(name).as_ptr()) }.is_null()
+    }
+
     pub fn any_open(_: AppThread) -> bool {
         OPEN.with_borrow(|open| !open.is_empty())
+    }
+
+    pub fn is_object(&self) -> bool {
+        Facts::of(&self.0.descriptor).is_object()
     }
 
     pub fn is_removed(&self) -> bool {

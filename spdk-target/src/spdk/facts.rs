@@ -24,6 +24,8 @@ pub struct Facts {
     /// Of each path, for an NVMe bdev.
     transports: Vec<String>,
     nvme_sends_flushes: bool,
+    /// As an object bdev declares it.
+    declared_memory: Option<ForeignMemory>,
     pub file: Option<String>,
 }
 
@@ -55,11 +57,18 @@ impl Facts {
                 transports: driver.as_ref().map(|driver| transports(&driver["nvme"])).unwrap_or_default(),
                 has_cache: sys::spdk_bdev_has_write_cache(bdev),
                 nvme_sends_flushes: sys::kantele_nvme_sends_flushes(),
+                declared_memory: driver
+                    .as_ref()
+                    .and_then(|driver| serde_json::from_value(driver["object"][ForeignMemory::FIELD].clone()).ok()),
                 file: driver.and_then(|driver| {
                     ["aio", "uring"].iter().find_map(|module| driver[module]["filename"].as_str().map(String::from))
                 }),
             }
         }
+    }
+
+    pub fn is_object(&self) -> bool {
+        self.product == super::text(sys::KANTELE_OBJECT_PRODUCT)
     }
 
     pub fn foreign_memory(&self) -> ForeignMemory {
@@ -71,7 +80,7 @@ impl Facts {
             "Ceph Rbd Disk" => ForeignMemory::Sealed,
             "NVMe disk" if all_paths(&["tcp"]) => ForeignMemory::Sealed,
             "NVMe disk" if all_paths(&["pcie", "rdma"]) => ForeignMemory::Registered,
-            _ => ForeignMemory::None,
+            _ => self.declared_memory.unwrap_or(ForeignMemory::None),
         }
     }
 

@@ -3,7 +3,8 @@
 use kantele_runtime::{Memory, Reach};
 use spdk_sys as sys;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ForeignMemory {
     /// It copies with the processor or through the kernel, and a fault fails one I/O.
     Any,
@@ -27,6 +28,18 @@ impl Drop for Registration {
 }
 
 impl ForeignMemory {
+    /// Where an object bdev's description has it.
+    pub const FIELD: &str = "direct_client_memory";
+
+    /// What suits both bdevs.
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Any, stricter) | (stricter, Self::Any) => stricter,
+            _ if self == other => self,
+            _ => Self::None,
+        }
+    }
+
     /// # Safety
     /// The memory stays mapped until the result has been dropped.
     pub unsafe fn reach(self, memory: Memory, cannot_shrink: bool) -> Reach {

@@ -97,6 +97,12 @@ impl FiniDone {
 }
 
 /// Call this before the application starts.
+pub fn order(earlier: &'static CStr, later: &'static CStr) {
+    // SAFETY: the names are static, and no other thread is running yet.
+    unsafe { sys::kantele_subsystem_order(later.as_ptr(), earlier.as_ptr()) };
+}
+
+/// Call this before the application starts.
 pub fn register<S: Subsystem>() {
     unsafe extern "C" fn init<S: Subsystem>() {
         // SAFETY: SPDK calls a subsystem on the application thread.

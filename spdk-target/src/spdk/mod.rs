@@ -8,10 +8,13 @@ mod foreign_memory;
 pub mod framework;
 mod json;
 pub mod logger;
+pub mod object_bdev;
+mod object_read;
 pub mod rpc;
 pub mod worker;
 
 pub use bdev::{Bdev, Purpose};
+pub use object_bdev::ObjectBdev;
 
 use std::ffi::CString;
 

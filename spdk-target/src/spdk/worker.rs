@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_channel::oneshot;
 use kantele_runtime::{Executor, Remote};
@@ -18,6 +19,9 @@ thread_local! {
     static IS_MAIN: Cell<bool> = const { Cell::new(false) };
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
+
+/// The NVMe-oF target polls in SPDK threads of its own, which share the reactors and cannot end a sleep.
+static SERVES_NVMF: AtomicBool = AtomicBool::new(false);
 
 struct Worker {
     executor: Executor,
@@ -38,7 +42,15 @@ unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
     let busy_ticks = unsafe { sys::kantele_thread_busy_ticks() };
     // SPDK's own work often goes on in a message to itself, which a sleep would delay.
     let spdk_is_idle = std::mem::replace(&mut worker.busy_ticks, busy_ticks) == busy_ticks;
-    let worked = worker.executor.turn(spdk_is_idle && !worker.busy_poll && IN_FLIGHT.get() == 0);
+    if IS_MAIN.get() {
+        // SAFETY: this is the application thread.
+        let serves_nvmf = unsafe { sys::kantele_serves_nvmf() };
+        if SERVES_NVMF.load(Relaxed) != serves_nvmf {
+            SERVES_NVMF.store(serves_nvmf, Relaxed);
+        }
+    }
+    let must_poll = worker.busy_poll || IN_FLIGHT.get() > 0 || SERVES_NVMF.load(Relaxed);
+    let worked = worker.executor.turn(spdk_is_idle && !must_poll);
     if let Some(after_stop) = AFTER_STOP.take() {
         // SAFETY: a poller may unregister itself, and is not called again; so the box can go.
         unsafe {

@@ -33,7 +33,8 @@ methods!(Gusli {
 });
 
 impl Gusli {
-    async fn create_export(&mut self, config: ExportConfig) -> anyhow::Result<()> {
+    async fn create_export(&mut self, mut config: ExportConfig) -> anyhow::Result<()> {
+        config.read_only |= Bdev::open(self.app, &config.bdev_name, Purpose::Read, || {})?.is_object();
         let (id, purpose) = (config.id.clone(), if config.read_only { Purpose::Read } else { Purpose::Write });
         let bdev =
             Bdev::open(self.app, &config.bdev_name, purpose, || spawn(super::with(Self::follow_removals)).detach())?;

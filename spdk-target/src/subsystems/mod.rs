@@ -1,6 +1,7 @@
 //! The `gusli` and `s3` subsystems: their life cycle, and running their RPC methods one at a time.
 
 mod gusli;
+mod object_bdevs;
 mod s3;
 mod workers;
 
@@ -167,6 +168,11 @@ pub fn register(launch: &Launch) -> anyhow::Result<()> {
     workers::configure(launch)?;
     framework::register::<AsSubsystem<gusli::Gusli>>();
     framework::register::<AsSubsystem<s3::S3>>();
+    // What serves bdevs comes after the store, whose objects can be bdevs.
+    for (earlier, later) in [(c"bdev", s3::S3::NAME), (s3::S3::NAME, gusli::Gusli::NAME), (s3::S3::NAME, c"nvmf")] {
+        framework::order(earlier, later);
+    }
+    crate::spdk::object_bdev::register_module();
     gusli::register_methods();
     s3::register_methods();
     Ok(())

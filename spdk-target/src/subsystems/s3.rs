@@ -14,6 +14,7 @@ use s3_gateway::{
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::object_bdevs::{self, ObjectBdevs};
 use super::{FrontEnd, NoParameters, State, call_entry, methods, workers};
 use crate::spdk::{AppThread, Bdev, Purpose};
 
@@ -22,6 +23,7 @@ pub struct S3 {
     gateway: Gateway<Bdev>,
     /// The open store's.
     bdevs: Vec<Bdev>,
+    objects: ObjectBdevs,
 }
 
 macro_rules! parameters {
@@ -67,6 +69,8 @@ methods!(S3 {
     "s3_remove_rdma_device" => |this, name: DeviceName| Ok(this.gateway.remove_rdma_device(&name.device).await?),
     "s3_get_rdma_devices" => |this, _: NoParameters| Ok(this.gateway.rdma_devices()),
 
+    "bdev_object_create" => |this, config: object_bdevs::Config| this.objects.create(this.app, &this.gateway, config),
+    "bdev_object_delete" => |this, bdev: Name| this.objects.delete(&bdev.name).await,
     "s3_set_options" => |this, change: OptionsChange| Ok(this.gateway.set_options(change)?),
     "s3_get_options" => |this, _: NoParameters| Ok(this.gateway.options()),
 });
@@ -97,6 +101,7 @@ impl S3 {
     }
 
     async fn close_store(&mut self) -> anyhow::Result<()> {
+        self.objects.delete_all().await;
         self.bdevs.clear();
         Ok(self.gateway.close_store().await?)
     }
@@ -132,7 +137,7 @@ impl FrontEnd for S3 {
     }
 
     fn start(app: AppThread, workers: Vec<Remote>) -> anyhow::Result<Self> {
-        Ok(Self { app, gateway: Gateway::new(workers), bdevs: Vec::new() })
+        Ok(Self { app, gateway: Gateway::new(workers), bdevs: Vec::new(), objects: ObjectBdevs::default() })
     }
 
     /// Listeners come last, so that the first client finds everything in place.
@@ -140,6 +145,7 @@ impl FrontEnd for S3 {
         let gateway = &self.gateway;
         let mut calls = vec![call_entry("s3_set_options", gateway.options())];
         calls.extend(gateway.store_config().map(|store| call_entry("s3_open_store", store)));
+        calls.extend(self.objects.configs().map(|object| call_entry("bdev_object_create", object)));
         calls.extend(gateway.users().into_iter().map(|user| call_entry("s3_add_user", user)));
         calls.extend(gateway.grants().into_iter().map(|grant| call_entry("s3_add_grant", grant)));
         calls.extend(gateway.rdma_devices().into_iter().map(|device| call_entry("s3_add_rdma_device", device)));
@@ -148,7 +154,8 @@ impl FrontEnd for S3 {
         calls
     }
 
-    async fn stop(self) {
+    async fn stop(mut self) {
+        self.objects.delete_all().await;
         self.gateway.stop().await;
     }
 }

@@ -14,8 +14,8 @@ use crate::token::Port;
 
 /// Enough for routed RoCE.
 const HOP_LIMIT: u8 = 64;
-/// The table of all ports must fit.
-const GID_ENTRIES_MAX: usize = 4096;
+/// The table of all ports must fit, and the kernel's interface gives its size in 16 bits.
+const GID_ENTRIES_MAX: usize = u16::MAX as usize / size_of::<sys::ibv_gid_entry>();
 
 #[derive(Clone, Copy, Debug)]
 pub struct Gid {
