@@ -89,6 +89,14 @@ impl Blob {
     }
 }
 
+/// Bytes of a content that follow each other on a device.
+pub struct Location {
+    /// Its index in [`Store::devices`](crate::Store::devices).
+    pub device: usize,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
 enum Shape {
     Blob(Blob),
     /// Blobs, each with the offset at which it ends.
@@ -97,11 +105,11 @@ enum Shape {
 
 /// One version of an object's or a part's bytes. It stays readable for as long as it is held.
 #[derive(Clone)]
-pub struct Content(Arc<Shape>);
+pub struct Content(triomphe::Arc<Shape>);
 
 impl From<Blob> for Content {
     fn from(blob: Blob) -> Self {
-        Self(Arc::new(Shape::Blob(blob)))
+        Self(triomphe::Arc::new(Shape::Blob(blob)))
     }
 }
 
@@ -115,7 +123,7 @@ impl Content {
             *end += piece.bytes();
             Some((*end, piece.clone()))
         });
-        Self(Arc::new(Shape::Joined(pieces.collect())))
+        Self(triomphe::Arc::new(Shape::Joined(pieces.collect())))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -133,6 +141,17 @@ impl Content {
     /// Where each part lies. Content that was written whole is one part.
     pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
         self.pieces().scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.bytes())..*end))
+    }
+
+    /// Where a byte lies. It is inside the content.
+    #[inline]
+    pub fn locate(&self, offset: u64) -> Location {
+        let (piece, start) = self.piece_at(offset);
+        let (blob, offset) = (piece.blob(), offset - start);
+        let (block, skipped) = (narrow(offset / BLOCK_BYTES as u64), offset % BLOCK_BYTES as u64);
+        let extent = blob.allocation.map(block..u32::MAX).next().expect("the byte is inside the content");
+        let bytes = (extent.bytes() as u64 - skipped).min(blob.bytes - offset);
+        Location { device: extent.start.device(), offset: extent.start.byte_offset() + skipped, bytes }
     }
 
     /// The single-blob contents that this one is made of.

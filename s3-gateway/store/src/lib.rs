@@ -30,7 +30,7 @@ mod writer;
 
 pub use catalog::{Bucket, Object, Part, Snapshot, Upload};
 pub use changes::{Condition, Description};
-pub use content::Content;
+pub use content::{Content, Location};
 pub use error::{Error, OpenError};
 pub use local::LocalStore;
 pub use mount::{Lock, Mode, Options};

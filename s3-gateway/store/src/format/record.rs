@@ -13,7 +13,7 @@ use crate::space::Space;
 
 /// An entry's key, time and attributes in one allocation, in their on-disk form. It is ordered by the key alone.
 #[derive(Clone, Debug)]
-pub struct Head(Arc<[u8]>);
+pub struct Head(triomphe::Arc<[u8]>);
 
 impl Head {
     const FIXED_BYTES: usize = 2 + 8;
@@ -40,7 +40,7 @@ impl Head {
     }
 
     pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        triomphe::Arc::ptr_eq(&self.0, &other.0)
     }
 
     fn encoded_bytes(&self) -> usize {
