@@ -6,6 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
+/// While sockets come and go, a reading of the kernel's table can repeat a line or miss one.
+const TABLE_READS_MAX: usize = 5;
+
 #[derive(Clone, Copy)]
 pub struct Peer {
     /// Zero for a process in a PID namespace that this one cannot see into, which rustix's type cannot hold.
@@ -39,30 +42,51 @@ fn table_form(address: SocketAddr) -> String {
     format!("{words}:{:04X}", address.port())
 }
 
-/// For a peer on loopback, over `"tcp"` or `"udp"`. This blocks: it looks through every process for the socket.
-pub fn of_ip_socket(protocol: &str, peer: SocketAddr, own: SocketAddr) -> io::Result<Peer> {
-    let table = std::fs::read_to_string(format!("/proc/net/{protocol}{}", if peer.is_ipv6() { "6" } else { "" }))?;
+/// The user and the inode of the peer's socket, if a table of sockets has exactly one that fits.
+fn find_socket(table: &str, is_udp: bool, peer: SocketAddr, own: SocketAddr) -> Option<(u32, u64)> {
     let [exact, any, own] = [peer, SocketAddr::new(unspecified(peer), peer.port()), own].map(table_form);
     let entry = |line: &str| {
         let [_, local, remote, _, _, _, _, uid, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return None;
         };
         // A UDP client need be neither connected nor bound to an address.
-        let is_unconnected = protocol == "udp" && remote.ends_with(":0000") && (local == exact || local == any);
+        let is_unconnected = is_udp && remote.ends_with(":0000") && (local == exact || local == any);
         let is_peer = (local == exact && remote == own) || is_unconnected;
-        Some((uid.parse::<u32>().ok().filter(|_| is_peer)?, format!("socket:[{inode}]")))
+        Some((uid.parse().ok()?, inode.parse().ok().filter(|&inode| is_peer && inode != 0)?))
     };
+    let mut found = table.lines().filter_map(entry);
+    found.next().filter(|first| found.all(|other| other == *first))
+}
+
+/// For a peer on loopback, over `"tcp"` or `"udp"`. This blocks: it looks through every process for the socket.
+pub fn of_ip_socket(protocol: &str, peer: SocketAddr, own: SocketAddr) -> io::Result<Peer> {
+    let path = format!("/proc/net/{protocol}{}", if peer.is_ipv6() { "6" } else { "" });
+    let look = |_| find_socket(&std::fs::read_to_string(&path).ok()?, protocol == "udp", peer, own);
     let unknown = || io::Error::other("its process cannot be told; the target needs the client's user, or privilege");
-    let [(uid, link)] = &table.lines().filter_map(entry).collect::<Vec<_>>()[..] else { return Err(unknown()) };
+    let (uid, inode) = (0..TABLE_READS_MAX).find_map(look).ok_or_else(unknown)?;
+    let link = format!("socket:[{inode}]");
     let has_socket = |pid: &i32| {
         let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        files.any(|file| std::fs::read_link(file.path()).is_ok_and(|target| target == Path::new(link)))
+        files.any(|file| std::fs::read_link(file.path()).is_ok_and(|target| target == Path::new(&link)))
     };
     let mut processes =
         std::fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(Peer { pid: processes.find(has_socket).ok_or_else(unknown)?, uid: *uid })
+    Ok(Peer { pid: processes.find(has_socket).ok_or_else(unknown)?, uid })
 }
 
 fn unspecified(like: SocketAddr) -> IpAddr {
     if like.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeated_and_closed_sockets_are_no_rivals() {
+        let [peer, own] = ["127.0.0.1:4000", "127.0.0.1:2051"].map(|text| text.parse().unwrap());
+        let line = |inode| format!("0: {} {} 01 0:0 0:0 0 1000 0 {inode} 1\n", table_form(peer), table_form(own));
+        assert_eq!(find_socket(&[0, 7, 7].map(line).concat(), false, peer, own), Some((1000, 7)));
+        assert_eq!(find_socket(&[7, 8].map(line).concat(), false, peer, own), None);
+    }
 }

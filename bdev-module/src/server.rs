@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use kantele_runtime::{Device, Remote, Stop, StopToken};
+use kantele_runtime::{Device, Durability, Remote, Stop, StopToken};
 
 use crate::admission::Admission;
 use crate::budget::Budget;
@@ -117,6 +117,11 @@ impl<D: Device> Server<D> {
         };
         let places: Vec<String> = endpoints.iter().map(Endpoint::to_string).collect();
         log::info!("Gusli export {:?} serves bdev {:?} on {}", config.id, info.name, places.join(" and "));
+        if let Durability::Unproven(reason) = info.durability
+            && !config.read_only
+        {
+            log::warn!("a power cut may lose completed writes to Gusli export {:?}: {reason}", config.id);
+        }
         let export = Arc::new(Export { config, device, counts: SharedCounts::default() });
         let (id, sessions) = (export.config.id.clone(), Stop::default());
         self.shared.offers.lock().unwrap().insert(id, Offer { export, endpoints, sessions });

@@ -6,3 +6,4 @@ mod fixture;
 mod io;
 mod local;
 mod reconnect;
+mod stock_server;
