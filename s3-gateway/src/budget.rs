@@ -23,6 +23,11 @@ impl Budget {
         self.take(bytes, self.limit.load(Relaxed))
     }
 
+    /// Whether connections should keep within their own charge, to leave the rest for more of them.
+    pub fn is_tight(&self) -> bool {
+        self.used.load(Relaxed) > self.limit.load(Relaxed) / 4
+    }
+
     fn take(self: &Arc<Self>, bytes: usize, limit: usize) -> Option<Charge> {
         self.used
             .fetch_update(Relaxed, Relaxed, |used| used.checked_add(bytes).filter(|&total| total <= limit))

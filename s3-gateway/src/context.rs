@@ -15,7 +15,7 @@ use crate::config::{Access, Options};
 use crate::error::{Code, Result, S3Error};
 use crate::http::Connection;
 use crate::metadata::Metadata;
-use crate::payload::{Expected, RequestBody};
+use crate::payload::{Collected, Expected, RequestBody};
 use crate::request::Request;
 
 /// Replaced whole on every change, so that a request sees one version.
@@ -72,7 +72,7 @@ pub struct Shard<D: Device> {
 /// One authenticated request.
 pub struct Context<'a, D: Device> {
     pub request: &'a Request,
-    pub body: RequestBody,
+    pub body: RequestBody<'a>,
     pub user: Arc<User>,
     pub settings: Arc<Settings>,
     pub local: LocalStore<D>,
@@ -122,7 +122,7 @@ impl<D: Device> Context<'_, D> {
         )
     }
 
-    pub async fn document(&mut self) -> Result<Vec<u8>> {
+    pub async fn document(&mut self) -> Result<Collected> {
         self.body.document(Expected::of(self.request)?, self.budget).await
     }
 }

@@ -81,13 +81,15 @@ pub struct S3Error {
     pub code: Code,
     pub message: Cow<'static, str>,
     pub header: Option<(&'static str, String)>,
+    /// A further element of the error document, for clients that act on it.
+    pub detail: Option<(&'static str, String)>,
 }
 
 pub type Result<T, E = S3Error> = std::result::Result<T, E>;
 
 impl Code {
     pub fn because(self, message: impl Into<Cow<'static, str>>) -> S3Error {
-        S3Error { code: self, message: message.into(), header: None }
+        S3Error { code: self, message: message.into(), header: None, detail: None }
     }
 
     pub fn fail<T>(self, message: impl Into<Cow<'static, str>>) -> Result<T> {
@@ -98,6 +100,10 @@ impl Code {
 impl S3Error {
     pub fn with_header(self, name: &'static str, value: impl ToString) -> Self {
         Self { header: Some((name, value.to_string())), ..self }
+    }
+
+    pub fn with_detail(self, element: &'static str, value: impl ToString) -> Self {
+        Self { detail: Some((element, value.to_string())), ..self }
     }
 
     pub fn no_such_key() -> Self {

@@ -3,10 +3,11 @@
 
 use bytes::Bytes;
 
-use crate::auth::{self, Users};
+use crate::auth::{self, ChunkVerifier, Users};
 use crate::metadata::{Etag, Metadata};
 use crate::payload::{Decoder, Expected};
 use crate::request::Request;
+use crate::xml::{self, Xml};
 use crate::{UserConfig, range, time};
 
 /// A target, and then a header a line.
@@ -36,10 +37,10 @@ pub fn request_head(input: &[u8]) {
     let _ = (request.adopt_parameters_as_headers(), Expected::of(&request), crate::rdma::Offer::of(&request));
 }
 
-/// However the input is cut into frames, the outcome is the same.
+/// However the input is cut into frames, the outcome is the same. Without the key, no signed body passes.
 pub fn chunked(input: &[u8]) {
-    let decode = |frame_bytes| {
-        let (mut decoder, mut output) = (Decoder::new(None, true), Vec::new());
+    let decode = |frame_bytes, verifier| {
+        let (mut decoder, mut output) = (Decoder::new(verifier, true), Vec::new());
         for mut frame in input.chunks(frame_bytes).map(Bytes::copy_from_slice) {
             while let Some(data) = decoder.decode(&mut frame).ok()? {
                 output.extend_from_slice(&data);
@@ -47,7 +48,21 @@ pub fn chunked(input: &[u8]) {
         }
         decoder.finish().ok().map(|()| (output, decoder.trailer))
     };
-    assert_eq!(decode(usize::MAX), decode(3));
+    assert_eq!(decode(usize::MAX, None), decode(3, None));
+    assert_eq!(decode(usize::MAX, Some(ChunkVerifier::new("unguessed", "20260101T000000Z", "scope", "00"))), None);
+}
+
+/// The input as a request's document, and as text that we write and must read back the same.
+pub fn xml(input: &[u8]) {
+    #[derive(serde::Deserialize)]
+    struct Document {
+        text: String,
+    }
+    crate::operations::parse_as_every_document(input);
+    if let Some(text) = str::from_utf8(input).ok().filter(|text| xml::is_legal(text)) {
+        let written = Xml::new("Document").field("text", text).finish();
+        assert_eq!(xml::parse::<Document>(written.as_bytes()).expect("we wrote it").text, text);
+    }
 }
 
 pub fn metadata(input: &[u8]) {
@@ -111,6 +126,18 @@ mod tests {
             &[
                 b"5\r\nhello\r\nA;chunk-signature=00\r\n0123456789\r\n0\r\nx-amz-checksum-crc32:AAAAAA==\r\n\r\n",
                 b"0\r\n\r\n",
+            ],
+        );
+    }
+
+    #[test]
+    fn xml_documents() {
+        mutate(
+            xml,
+            &[
+                b"<Delete><Object><Key>a&amp;&#xe9;</Key><Size>1</Size></Object><Quiet>true</Quiet></Delete>",
+                b"<?xml version='1.0'?><A xmlns='b'><Part><PartNumber>1</PartNumber><ETag><![CDATA[e]]></ETag></Part></A>",
+                b"<!DOCTYPE a [<!ENTITY e 'x'>]><Tagging><TagSet><Tag><Key>&e;</Key><Value/></Tag></TagSet></Tagging>",
             ],
         );
     }

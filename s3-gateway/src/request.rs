@@ -65,7 +65,7 @@ impl Request {
 
     /// A presigned URL may carry `x-amz-*` headers as parameters. Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
-        for (name, value) in self.query.iter().filter(|(name, _)| name.starts_with("x-amz-")) {
+        for (name, value) in self.query.iter().filter(|(name, _)| is_amz(name)) {
             let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
                 return Code::InvalidArgument.fail(format!("The parameter {name} is not a valid header"));
             };
@@ -99,6 +99,11 @@ impl Request {
     pub fn header_is(&self, name: &str, value: &str) -> bool {
         self.header(name).is_some_and(|own| own.eq_ignore_ascii_case(value))
     }
+}
+
+/// SDKs differ in the case of the headers that they move into a URL.
+pub fn is_amz(name: &str) -> bool {
+    name.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("x-amz-"))
 }
 
 fn number(name: &str, text: &str) -> Result<u64> {

@@ -48,6 +48,16 @@ pub struct ChunkVerifier {
 }
 
 impl ChunkVerifier {
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn new(secret: &str, date: &str, scope: &str, seed: &str) -> Box<Self> {
+        Box::new(Self {
+            key: SigningKey::derive(secret, scope),
+            date: date.into(),
+            scope: scope.into(),
+            previous: seed.into(),
+        })
+    }
+
     pub fn chunk(&mut self, sha256: &[u8], signature: &str) -> Result<()> {
         self.verify("AWS4-HMAC-SHA256-PAYLOAD", &[EMPTY_SHA256, &hex::encode(sha256)], signature)
     }
@@ -73,7 +83,6 @@ pub enum PayloadMode {
 pub struct Signed {
     pub user: Arc<User>,
     pub payload: PayloadMode,
-    pub is_presigned: bool,
 }
 
 /// What a request says about its own signature.
@@ -162,7 +171,7 @@ impl<'a> Claim<'a> {
                     return Ok((access_key, scope));
                 }
                 let wrong = code.because(format!("The region '{region}' is wrong; expecting '{required_region}'"));
-                Err(wrong.with_header("x-amz-bucket-region", required_region))
+                Err(wrong.with_header("x-amz-bucket-region", required_region).with_detail("Region", required_region))
             }
             _ => code.fail(
                 "The credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request, for the day of the request",
@@ -266,7 +275,7 @@ pub fn verify(request: &Request, users: &Users, region: &str, now_ms: u64) -> Re
     if !is_signed(&utf8_percent_encode(&request.path, ESCAPED_IN_PATH).to_string()) && !is_signed(request.uri.path()) {
         return Err(mismatch());
     }
-    Ok(Signed { user: user.clone(), payload: claim.payload_mode(key, scope)?, is_presigned: claim.is_presigned })
+    Ok(Signed { user: user.clone(), payload: claim.payload_mode(key, scope)? })
 }
 
 #[cfg(test)]

@@ -16,13 +16,15 @@ use hyper::server::conn::http1;
 use kantele_runtime::{Device, Sleep, StopToken, sleep_until, timeout};
 
 use super::socket::Socket;
-use super::stream::{Connection, Stream, Transport};
+use super::stream::{BACKLOG_BYTES_COVERED, Connection, Stream, Transport};
 use crate::context::Shared;
 
 /// hyper's buffer for reading, and what it queues for writing before it waits.
-const HYPER_BUFFER_BYTES: usize = 128 << 10;
-/// That buffer, a chunk of a slow upload, and the state of the request.
-const CONNECTION_BYTES: usize = 208 << 10;
+const HYPER_BUFFER_BYTES: usize = 64 << 10;
+/// That buffer, a slow reader's backlog or a slow writer's chunk, and the state of the request.
+const CONNECTION_BYTES: usize = HYPER_BUFFER_BYTES + BACKLOG_BYTES_COVERED + (16 << 10);
+/// Beyond it, or beyond its buffer, hyper itself answers 431.
+const HEADERS_MAX: usize = 256;
 const TLS_BYTES: usize = 96 << 10;
 /// For requests that are running when their listener is removed.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(5);
@@ -89,8 +91,8 @@ async fn converse<D: Device>(
         }
         None => Transport::Plain(socket),
     };
-    let connection = Rc::new(Connection::new(peer.ip().to_canonical()));
-    let stream = Stream::new(transport, connection.clone(), shard.pool.clone(), shared.budget.clone(), idle_timeout);
+    let connection = Rc::new(Connection::new(peer.ip().to_canonical(), shared.budget.clone()));
+    let stream = Stream::new(transport, connection.clone(), shard.pool.clone(), idle_timeout);
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         let expects =
             request.headers().get("expect").is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
@@ -102,6 +104,7 @@ async fn converse<D: Device>(
     });
     let mut builder = http1::Builder::new();
     builder.timer(Timer).header_read_timeout(idle_timeout).max_buf_size(HYPER_BUFFER_BYTES).writev(true);
+    builder.max_headers(HEADERS_MAX);
     let mut serving = pin!(builder.serve_connection(stream, service));
     if stop.or_stop(serving.as_mut()).await.is_none() {
         serving.as_mut().graceful_shutdown();

@@ -15,6 +15,8 @@ use crate::{Error, ListenerConfig};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
+/// On a busy thread this task's turn comes seldom, and one connection a turn would starve newcomers.
+const ACCEPTS_PER_TURN: usize = 64;
 
 pub struct Listener {
     /// With the port that was chosen, if 0 was asked for.
@@ -38,10 +40,13 @@ impl Listener {
         let this = Self { config, tls: tls.clone(), connections: Stop::default() };
         let token = this.connections.token();
         spawn(async move {
-            for worker in shared.workers.iter().cycle() {
-                let Some((stream, peer)) = token.or_stop(socket.accept(TcpListener::accept)).await else { break };
-                let (shared, tls, token) = (shared.clone(), tls.borrow().clone(), token.clone());
-                worker.call(move || spawn(connection::serve(shared, stream, peer, tls, token)).detach());
+            let mut workers = shared.workers.iter().cycle();
+            while let Some(first) = token.or_stop(socket.accept(TcpListener::accept)).await {
+                let waiting = std::iter::once(first).chain(std::iter::from_fn(|| socket.get().accept().ok()));
+                for ((stream, peer), worker) in waiting.take(ACCEPTS_PER_TURN).zip(&mut workers) {
+                    let (shared, tls, token) = (shared.clone(), tls.borrow().clone(), token.clone());
+                    worker.call(move || spawn(connection::serve(shared, stream, peer, tls, token)).detach());
+                }
             }
         })
         .detach();

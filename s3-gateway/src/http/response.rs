@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 use std::ops::Range;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Buf;
+use futures_util::future::{Either, select};
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use http::{HeaderName, HeaderValue, StatusCode};
 use hyper::body::{Frame, SizeHint};
@@ -82,16 +83,24 @@ struct Download<D: Device> {
 }
 
 impl<D: Device> Download<D> {
-    /// When buffers are short it reads a chunk at a time, which keeps a slow reader's backlog small.
+    /// It holds no buffer while the connection has a backlog. When memory is short it reads a chunk at a time, which
+    /// keeps that backlog small.
     async fn next(&mut self) -> Result<Option<Chunk>, Error> {
-        if self.connection.has_backlog.get() {
-            self.reader.release_buffers();
-            // The stream, which is in this same task, wakes it.
-            std::future::poll_fn(|_| if self.connection.has_backlog.get() { Poll::Pending } else { Poll::Ready(()) })
-                .await;
+        let (reader, pool, connection) = (&mut self.reader, &self.pool, &self.connection);
+        // The stream, which is in this same task, wakes it.
+        let backlog_is = |wanted| {
+            std::future::poll_fn(
+                move |_| if connection.has_backlog.get() == wanted { Poll::Ready(()) } else { Poll::Pending },
+            )
+        };
+        loop {
+            reader.limit_reads(if pool.is_short() || connection.budget.is_tight() { CHUNK_BYTES } else { usize::MAX });
+            if let Either::Right((chunk, _)) = select(backlog_is(true), pin!(reader.next())).await {
+                return chunk;
+            }
+            reader.release_buffers();
+            backlog_is(false).await;
         }
-        self.reader.limit_reads(if self.pool.is_short() { CHUNK_BYTES } else { usize::MAX });
-        self.reader.next().await
     }
 }
 
@@ -128,7 +137,7 @@ impl Response {
             .field("Code", format_args!("{:?}", error.code))
             .field("Message", &error.message)
             .field("RequestId", request_id);
-        let mut this = Self::xml(&mut document);
+        let mut this = Self::xml(error.detail.iter().fold(&mut document, |xml, (name, value)| xml.field(name, value)));
         *this.0.status_mut() = error.code.status();
         error.header.iter().fold(this, |this, (name, value)| this.with(name, value))
     }

@@ -2,13 +2,14 @@
 #![expect(unsafe_code)]
 
 use std::io::{self, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
 use std::net::{Shutdown, TcpStream};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite};
+use futures_util::{AsyncRead, AsyncWrite};
 use hyper::rt::ReadBufCursor;
 use kantele_runtime::{Async, Direction, timeout, yield_now};
 
@@ -38,13 +39,15 @@ impl Socket {
     }
 
     /// Closing with unread data would reset the connection, and the client would never see the last response.
-    pub async fn linger(mut self) {
+    pub async fn linger(self) {
         if self.0.get().shutdown(Shutdown::Write).is_err() {
             return;
         }
+        // Into the stack, since a connection that was refused has no share of the memory budget.
+        let discard =
+            |stream: &TcpStream| Ok(rustix::io::read(stream, &mut [MaybeUninit::uninit(); 64 << 10])?.0.len());
         let drain = async {
-            let mut discarded = vec![0; 32 << 10];
-            while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.read(&mut discarded)).await {
+            while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.0.io(Direction::Read, discard)).await {
                 yield_now().await;
             }
         };

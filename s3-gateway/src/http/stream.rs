@@ -23,11 +23,14 @@ use crate::budget::{Budget, Charge};
 
 /// How often a blocked write looks whether buffers have become short.
 const RECHECK: Duration = Duration::from_millis(20);
+/// What a connection's own charge covers. A download in single chunks never has a longer backlog.
+pub const BACKLOG_BYTES_COVERED: usize = 128 << 10;
 const TLS_RECORD_BYTES: usize = 16 << 10;
 
 /// What a connection's stream and its requests know of each other.
 pub struct Connection {
     pub peer: IpAddr,
+    pub(super) budget: Arc<Budget>,
     pub(super) has_backlog: Cell<bool>,
     /// hyper has offered bytes that are not written yet.
     is_mid_write: Cell<bool>,
@@ -35,8 +38,9 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(peer: IpAddr) -> Self {
-        Self { peer, has_backlog: Cell::new(false), is_mid_write: Cell::new(false), owes_continue: Cell::new(false) }
+    pub(super) fn new(peer: IpAddr, budget: Arc<Budget>) -> Self {
+        let (has_backlog, is_mid_write, owes_continue) = Default::default();
+        Self { peer, budget, has_backlog, is_mid_write, owes_continue }
     }
 
     /// hyper sends no `100 Continue` for an empty body, and botocore then misreads the next response. A client that
@@ -64,7 +68,6 @@ pub struct Stream {
     transport: Transport,
     connection: Rc<Connection>,
     pool: BufferPool,
-    budget: Arc<Budget>,
     backlog: (Bytes, Option<Charge>),
     idle_timeout: Duration,
     /// Since when writes have been blocked, and the timer that wakes the task meanwhile.
@@ -72,14 +75,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(
-        transport: Transport,
-        connection: Rc<Connection>,
-        pool: BufferPool,
-        budget: Arc<Budget>,
-        idle_timeout: Duration,
-    ) -> Self {
-        Self { transport, connection, pool, budget, backlog: (Bytes::new(), None), idle_timeout, blocked: None }
+    pub fn new(transport: Transport, connection: Rc<Connection>, pool: BufferPool, idle_timeout: Duration) -> Self {
+        Self { transport, connection, pool, backlog: (Bytes::new(), None), idle_timeout, blocked: None }
     }
 
     /// Passes a result on, or waits: for the socket, and at most `interval` before the task is polled again.
@@ -122,11 +119,14 @@ impl Stream {
         Poll::Ready(Ok(()))
     }
 
-    fn move_to_backlog(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let bytes = slices.iter().map(|slice| slice.len()).sum();
-        let charge = self.budget.charge(bytes).ok_or(io::ErrorKind::OutOfMemory)?;
+    fn move_to_backlog(&mut self, context: &Context<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let bytes: usize = slices.iter().map(|slice| slice.len()).sum();
+        let beyond = bytes.saturating_sub(BACKLOG_BYTES_COVERED);
+        let charge = self.connection.budget.charge(beyond).ok_or(io::ErrorKind::OutOfMemory)?;
         self.backlog = (slices.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into(), Some(charge));
         self.connection.has_backlog.set(true);
+        // The response's body has to run, to give up what it has read ahead.
+        context.waker().wake_by_ref();
         Ok(bytes)
     }
 }
@@ -167,7 +167,7 @@ impl hyper::rt::Write for Stream {
         ready!(self.poll_backlog(context))?;
         let written = self.transport.writer().poll_write_vectored(context, slices);
         if written.is_pending() && self.pool.is_short() {
-            return Poll::Ready(self.move_to_backlog(slices));
+            return Poll::Ready(self.move_to_backlog(context, slices));
         }
         self.watch(context, RECHECK, written)
     }

@@ -70,7 +70,9 @@ pub fn check_version(version: Option<&str>) -> Result<()> {
 pub fn refuse_unsupported(request: &Request) -> Result<()> {
     let is_sent = |prefix: &str| request.headers.keys().any(|name| name.as_str().starts_with(prefix));
     let is_other_than = |name, allowed: &[&str]| {
-        request.headers.contains_key(name) && !allowed.iter().any(|value| request.header_is(name, value))
+        // s3fs sends an empty header for a setting that it was not given.
+        request.header(name).is_some_and(|value| !value.is_empty())
+            && !allowed.iter().any(|value| request.header_is(name, value))
     };
     if let Some((_, feature)) = HEADERS.into_iter().find(|(prefix, _)| is_sent(prefix)) {
         lacking(feature)
@@ -122,7 +124,7 @@ pub fn get_acl<D: Device>(context: &Context<'_, D>) -> Result<Response> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Policy {
+pub struct Policy {
     access_control_list: Grants,
 }
 

@@ -5,7 +5,6 @@ use kantele_store::Object;
 
 use super::conditions;
 use super::listing::PAGE_MAX;
-use crate::checksum::Checksum;
 use crate::config::Access;
 use crate::context::Context;
 use crate::error::{Code, Result};
@@ -36,9 +35,7 @@ pub fn get<D: Device>(context: &Context<'_, D>) -> Result<Response> {
             ("objectsize", _) => document.field("ObjectSize", object.content.bytes()),
             ("storageclass", _) => document.field("StorageClass", "STANDARD"),
             ("checksum", Some(checksum)) => document.element("Checksum", |xml| {
-                // Here S3 leaves out the number of parts.
-                xml.field(checksum.algorithm.element(), Checksum { parts: 0, ..checksum.clone() })
-                    .field("ChecksumType", checksum.kind())
+                xml.field(checksum.algorithm.element(), checksum).field("ChecksumType", checksum.kind())
             }),
             ("objectparts", _) if object.content.is_joined() => parts(&mut document, request, &object, &metadata)?,
             ("checksum" | "objectparts", _) => continue,

@@ -19,7 +19,7 @@ const BUCKETS_PER_PAGE_MAX: u64 = 10_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Configuration {
+pub struct Configuration {
     location_constraint: String,
     tags: TagSet,
 }

@@ -23,7 +23,7 @@ use crate::xml::{self, Xml};
 const PART_BYTES_MIN: u64 = 5 << 20;
 
 #[derive(Deserialize)]
-struct Manifest {
+pub struct Manifest {
     #[serde(default, rename = "Part")]
     parts: Vec<Listed>,
 }

@@ -26,7 +26,7 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Delete {
+pub struct Delete {
     #[serde(default)]
     object: Vec<Entry>,
     #[serde(default)]

@@ -111,7 +111,7 @@ async fn send_by_rdma<D: Device>(
     } else if length > window && !(is_ranged && window > 0 && offer.takes_partial_range()) {
         return Ok(Err(offer.decline(format_args!("the data has {length} bytes, and the window only {window}"))));
     }
-    let transfer = match offer.begin(&context.shard.rdma, context.connection.peer).await? {
+    let transfer = match offer.begin(context).await? {
         Ok(transfer) => transfer,
         Err(declined) => return Ok(Err(declined)),
     };

@@ -107,3 +107,71 @@ impl<'a> Query<'a> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::collections::BTreeSet;
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    /// Also returns how often it let other tasks run.
+    fn run<T>(future: impl Future<Output = T>) -> (T, usize) {
+        let mut future = std::pin::pin!(future);
+        let poll = |yields| match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(output) => Some((output, yields)),
+            Poll::Pending => None,
+        };
+        (0..).find_map(poll).unwrap()
+    }
+
+    #[test]
+    fn pages_add_up_to_the_plain_listing() {
+        let mut random = fastrand::Rng::with_seed(6);
+        let mut text = |lengths| -> String {
+            (0..random.usize(lengths)).map(|_| random.choice(['a', '/', '+', '\0', 'é']).unwrap()).collect()
+        };
+        for limit in (1..=4).cycle().take(2000) {
+            let keys: BTreeSet<String> = (0..40).map(|_| text(1..5)).collect();
+            let (prefix, delimiter) = (text(0..2), Some(text(0..3)).filter(|delimiter| !delimiter.is_empty()));
+            let rolled_up = |key: &String| {
+                let rest = key.strip_prefix(&prefix)?;
+                let split = delimiter.as_ref().and_then(|delimiter| Some((rest.split_once(delimiter)?.0, delimiter)));
+                Some(split.map_or(key.clone(), |(folder, delimiter)| format!("{prefix}{folder}{delimiter}")))
+            };
+            let expected: BTreeSet<String> = keys.iter().filter_map(rolled_up).collect();
+
+            let query = Query { prefix: &prefix, delimiter: delimiter.as_deref(), limit, escapes: false };
+            let seek = |from: &[u8]| keys.iter().skip(keys.iter().filter(|key| key.as_bytes() < from).count()).cloned();
+            let (mut listed, mut next) = (Vec::new(), Some(String::new()));
+            while let Some(marker) = next {
+                let page = run(query.page(&marker, after(&marker), seek, String::as_str)).0;
+                let names: BTreeSet<String> = page.entries.into_iter().chain(page.prefixes).collect();
+                assert!(names.len() == limit || page.next.is_none());
+                listed.extend(names);
+                next = page.next;
+            }
+            assert_eq!(listed, Vec::from_iter(expected), "{prefix:?} {delimiter:?}");
+        }
+    }
+
+    #[test]
+    fn a_page_costs_the_same_among_billions_of_keys_and_lets_others_run() {
+        // 10,000 folders with a million keys each.
+        const KEYS: u64 = 10_000_000_000;
+        let (key, visited) = (|index: u64| format!("{:04}/{:06}", index / 1_000_000, index % 1_000_000), Cell::new(0));
+        let seek = |from: &[u8]| {
+            let is_below = |index: u64| key(index).as_bytes() < from;
+            let step =
+                |first: u64, bit| if is_below((first + (1 << bit)).min(KEYS) - 1) { first + (1 << bit) } else { first };
+            ((0..34).rev().fold(0, step)..KEYS).inspect(|_| visited.set(visited.get() + 1)).map(key)
+        };
+        for (prefix, delimiter, last) in [("", Some("/"), "6000/"), ("5000/", None, "5000/501000")] {
+            let query = Query { prefix, delimiter, limit: PAGE_MAX, escapes: false };
+            let (page, yields) = run(query.page("5000/500000", after("5000/500000"), seek, String::as_str));
+            assert_eq!((page.next.as_deref(), visited.take()), (Some(last), PAGE_MAX + 1));
+            assert_eq!(yields, PAGE_MAX / ENTRIES_PER_SLICE);
+        }
+    }
+}

@@ -19,20 +19,20 @@ mod tagging;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use kantele_runtime::Device;
 
 use crate::context::{Context, Shard, Shared};
 use crate::error::{Code, Result};
 use crate::http::{Connection, Response, ResponseBody};
 use crate::payload::RequestBody;
-use crate::request::Request;
+use crate::request::{Request, is_amz};
 
 /// Parameters that choose the operation. Any other without a value is taken to be one that we do not know.
 const SUBRESOURCES: [&str; 8] =
     ["uploadId", "uploads", "tagging", "attributes", "delete", "location", "versions", "acl"];
 /// These may be empty.
-const PARAMETERS: [&str; 13] = [
+const PARAMETERS: [&str; 20] = [
     "prefix",
     "delimiter",
     "marker",
@@ -43,10 +43,26 @@ const PARAMETERS: [&str; 13] = [
     "upload-id-marker",
     "encoding-type",
     "fetch-owner",
+    "list-type",
+    "max-buckets",
+    "max-keys",
+    "max-parts",
+    "max-uploads",
+    "part-number-marker",
+    "partNumber",
     "versionId",
     "x-id",
     "bucket-region",
 ];
+
+/// Reads the bytes as each kind of XML body that a request can have.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn parse_as_every_document(document: &[u8]) {
+    use crate::xml::parse;
+    let _ =
+        (parse::<complete::Manifest>(document), parse::<delete::Delete>(document), parse::<absent::Policy>(document));
+    let _ = (parse::<tagging::Tagging>(document), parse::<buckets::Configuration>(document));
+}
 
 pub async fn respond<D: Device>(
     shared: &Shared<D>,
@@ -55,14 +71,16 @@ pub async fn respond<D: Device>(
     request: http::Request<Incoming>,
 ) -> http::Response<ResponseBody> {
     let id = format!("{:016X}", shared.next_request_id.fetch_add(1, Ordering::Relaxed));
-    let result = authenticate_and_run(shared, shard, connection, request)
+    let (head, mut incoming) = request.into_parts();
+    let result = authenticate_and_run(shared, shard, connection, head, &mut incoming)
         .await
         .and_then(|response| response.charged(&shared.budget));
     let response = result.unwrap_or_else(|error| {
         if matches!(error.code, Code::InternalError | Code::RDMATransferFailed) {
             log::error!("request {id} from {} failed: {:?}", connection.peer, error.message);
         }
-        Response::error(&error, &id)
+        // A body that is left unread ends the connection. Unless told so, a client sends its next request into it.
+        Response::error(&error, &id).with_optional("connection", (!incoming.is_end_stream()).then_some("close"))
     });
     response.with("x-amz-request-id", id).0
 }
@@ -71,17 +89,16 @@ async fn authenticate_and_run<D: Device>(
     shared: &Shared<D>,
     shard: &Shard<D>,
     connection: &Rc<Connection>,
-    request: http::Request<Incoming>,
+    head: http::request::Parts,
+    incoming: &mut Incoming,
 ) -> Result<Response> {
-    let ((head, incoming), settings) = (request.into_parts(), shared.settings());
+    let settings = shared.settings();
     let mut request = Request::parse(head, &settings.options.domain)?;
     if let Some(response) = crate::rdma::pairing_route(&request, &shard.rdma, connection.peer).await {
         return response;
     }
     let signed = crate::auth::verify(&request, &settings.users, &settings.options.region, crate::time::now_ms())?;
-    if signed.is_presigned {
-        request.adopt_parameters_as_headers()?;
-    }
+    request.adopt_parameters_as_headers()?;
     let body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
     let local = shard.store.borrow().clone().ok_or(Code::ServiceUnavailable.because("No store is open"))?;
     route(&mut Context {
@@ -98,8 +115,7 @@ async fn authenticate_and_run<D: Device>(
 }
 
 fn subresource(request: &Request) -> Option<&str> {
-    let is_parameter =
-        |name: &str| PARAMETERS.contains(&name) || name.starts_with("response-") || name.starts_with("x-amz-");
+    let is_parameter = |name: &str| PARAMETERS.contains(&name) || name.starts_with("response-") || is_amz(name);
     let unknown = request.query.iter().find(|(name, value)| {
         !SUBRESOURCES.contains(&name.as_str())
             && (absent::is_subresource(name) || (value.is_empty() && !is_parameter(name)))
@@ -117,6 +133,9 @@ async fn route<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
         (false, false) => "object",
     };
     match (request.method.as_str(), target, subresource(request)) {
+        ("GET", "object", None) if crate::rdma::is_discovery(request) => {
+            Ok(crate::rdma::describe_transports(&context.shard.rdma))
+        }
         ("GET" | "HEAD", "object", None) => get::object(context).await,
         ("PUT", "object", None) if request.has("partNumber") => {
             Code::InvalidArgument.fail("partNumber needs an uploadId")

@@ -19,6 +19,10 @@ use crate::time;
 const UNANNOUNCED_BYTES_MAX: usize = 16 << 20;
 
 async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expected) -> Result<Stored> {
+    // To HTTP this is an empty body, but it is more likely a mistake, which would wipe out an object.
+    if !["content-length", "transfer-encoding"].iter().any(|name| context.request.headers.contains_key(*name)) {
+        return Code::MissingContentLength.fail("You must provide the Content-Length HTTP header");
+    }
     let mut digests = Digests::new(expected, context.settings.options.etag == Etag::Md5);
     let (local, body) = (&context.local, &mut context.body);
     let mut writer;
@@ -30,8 +34,8 @@ async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expecte
             Code::MissingContentLength
                 .because(format!("A body of more than {UNANNOUNCED_BYTES_MAX} bytes must announce its length"))
         };
-        let (bytes, _charges) = body.collect(UNANNOUNCED_BYTES_MAX, context.budget).await?.ok_or_else(too_long)?;
-        let mut bytes = Bytes::from(bytes);
+        let collected = body.collect(UNANNOUNCED_BYTES_MAX, context.budget).await?.ok_or_else(too_long)?;
+        let mut bytes = Bytes::from_owner(collected);
         writer = local.writer(bytes.len() as u64).await?;
         let next = async || {
             kantele_runtime::yield_now().await;
@@ -55,7 +59,7 @@ async fn receive_by_rdma<D: Device>(
     if context.body.length != Some(0) {
         return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
     }
-    let transfer = match offer.begin(&context.shard.rdma, context.connection.peer).await? {
+    let transfer = match offer.begin(context).await? {
         Ok(transfer) => transfer,
         Err(declined) => return Ok(Err(declined)),
     };

@@ -37,7 +37,7 @@ struct Tag {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Tagging {
+pub struct Tagging {
     tag_set: TagSet,
 }
 
@@ -62,6 +62,8 @@ fn check(mut tags: Tags, count_max: usize) -> Result<Tags> {
         Code::InvalidTag.fail(format!(
             "A tag's key has 1 to {KEY_CHARACTERS_MAX} characters, and its value up to {VALUE_CHARACTERS_MAX}"
         ))
+    } else if !tags.iter().all(|(key, value)| xml::is_legal(key) && xml::is_legal(value)) {
+        Code::InvalidTag.fail("A tag has a character that XML cannot carry")
     } else if tags.windows(2).any(|pair| pair[0].0 == pair[1].0) {
         Code::InvalidTag.fail("Two tags have the same key")
     } else {

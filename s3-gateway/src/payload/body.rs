@@ -1,6 +1,8 @@
 //! The bytes of a request's body, without their framing, and checked against the signature.
 
+use std::ops::Deref;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -27,8 +29,29 @@ enum Framing {
     Ended,
 }
 
-pub struct RequestBody {
-    incoming: Incoming,
+/// A small body, in memory that counts against the budget for as long as it is kept.
+#[derive(Default)]
+pub struct Collected {
+    bytes: Vec<u8>,
+    charges: Vec<Charge>,
+}
+
+impl AsRef<[u8]> for Collected {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Deref for Collected {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub struct RequestBody<'a> {
+    incoming: &'a mut Incoming,
     framing: Framing,
     /// Received, and not yet decoded.
     input: Bytes,
@@ -41,8 +64,13 @@ pub struct RequestBody {
     pub trailer: Option<(String, String)>,
 }
 
-impl RequestBody {
-    pub fn new(request: &Request, incoming: Incoming, mode: PayloadMode, idle_timeout: Duration) -> Result<Self> {
+impl<'a> RequestBody<'a> {
+    pub fn new(
+        request: &Request,
+        incoming: &'a mut Incoming,
+        mode: PayloadMode,
+        idle_timeout: Duration,
+    ) -> Result<Self> {
         // The framing follows from the payload mode alone: not every client sets `Content-Encoding`.
         let (framing, length) = match mode {
             PayloadMode::Unsigned => (Framing::Plain, incoming.size_hint().exact()),
@@ -105,7 +133,7 @@ impl RequestBody {
     }
 
     async fn receive(&mut self) -> Result<()> {
-        let frame = std::future::poll_fn(|context| Pin::new(&mut self.incoming).poll_frame(context));
+        let frame = std::future::poll_fn(|context| Pin::new(&mut *self.incoming).poll_frame(context));
         match timeout(self.idle_timeout, frame).await {
             Ok(Some(Ok(frame))) => self.input = frame.into_data().unwrap_or_default(),
             Ok(Some(Err(_))) => {
@@ -136,13 +164,9 @@ impl RequestBody {
         Ok(())
     }
 
-    /// All of a small body, in memory that is charged as it arrives.
-    pub async fn collect(
-        &mut self,
-        bytes_max: usize,
-        budget: &std::sync::Arc<Budget>,
-    ) -> Result<Option<(Vec<u8>, Vec<Charge>)>> {
-        let (mut bytes, mut charges) = (Vec::new(), Vec::new());
+    /// `None` if it is longer than `bytes_max`.
+    pub async fn collect(&mut self, bytes_max: usize, budget: &Arc<Budget>) -> Result<Option<Collected>> {
+        let Collected { mut bytes, mut charges } = Collected::default();
         if self.length.is_some_and(|length| length > bytes_max as u64) {
             return Ok(None);
         }
@@ -157,14 +181,14 @@ impl RequestBody {
             }
             bytes.extend_from_slice(&data);
         }
-        Ok(Some((bytes, charges)))
+        Ok(Some(Collected { bytes, charges }))
     }
 
     /// An XML body, checked against its digests.
-    pub async fn document(&mut self, expected: Expected, budget: &std::sync::Arc<Budget>) -> Result<Vec<u8>> {
+    pub async fn document(&mut self, expected: Expected, budget: &Arc<Budget>) -> Result<Collected> {
         let too_long =
             || Code::MaxMessageLengthExceeded.because(format!("An XML body may have {DOCUMENT_BYTES_MAX} bytes"));
-        let (document, _charges) = self.collect(DOCUMENT_BYTES_MAX, budget).await?.ok_or_else(too_long)?;
+        let document = self.collect(DOCUMENT_BYTES_MAX, budget).await?.ok_or_else(too_long)?;
         let mut digests = Digests::new(expected, false);
         digests.update_in_slices(&document).await;
         digests.finish(self.trailer.take())?;

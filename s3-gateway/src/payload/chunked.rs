@@ -133,3 +133,37 @@ impl Decoder {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The example of AWS's "Signature Calculations for the Authorization Header: Transferring Payload in Multiple Chunks".
+    #[test]
+    fn the_published_example_verifies_whole_and_in_order_only() {
+        let chunks = [
+            (65536, "ad80c730a21e5b8d04586a2213dd63b9a0e99e0e2307b0ade35a65485a288648"),
+            (1024, "0055627c9e194cb4542bae2aa5492e3c1575bbb81b612b7d234b86a503ef5497"),
+            (0, "b6c6ea8a5354eaf15b3cb7646744f4275b71ea724fed81ceb9323e279d449df9"),
+        ]
+        .map(|(size, signature)| format!("{size:x};chunk-signature={signature}\r\n{}\r\n", "a".repeat(size)));
+        let decode = |order: &[usize]| -> Result<usize> {
+            let verifier = ChunkVerifier::new(
+                "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+                "20130524T000000Z",
+                "20130524/us-east-1/s3/aws4_request",
+                "4f232c4386841ef735655705268965c44a0e4690baa4adea153f7db9fa80a0a9",
+            );
+            let (mut decoder, mut bytes) = (Decoder::new(Some(verifier), false), 0);
+            let mut input = Bytes::from(order.iter().map(|&index| chunks[index].as_str()).collect::<String>());
+            while let Some(data) = decoder.decode(&mut input)? {
+                bytes += data.len();
+            }
+            decoder.finish().map(|()| bytes)
+        };
+        assert_eq!(decode(&[0, 1, 2]).unwrap(), 66560);
+        assert_eq!(decode(&[0, 1]).unwrap_err().code, Code::IncompleteBody);
+        assert_eq!(decode(&[0, 2]).unwrap_err().code, Code::SignatureDoesNotMatch);
+        assert_eq!(decode(&[1, 0, 2]).unwrap_err().code, Code::SignatureDoesNotMatch);
+    }
+}

@@ -5,7 +5,7 @@ mod chunked;
 mod digests;
 mod ingest;
 
-pub use body::RequestBody;
+pub use body::{Collected, RequestBody};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use chunked::Decoder;
 pub use digests::{Digests, Expected};
