@@ -1,0 +1,147 @@
+"""Targets and buckets for the tests of the S3 gateway."""
+
+import base64
+import hashlib
+import itertools
+import subprocess
+import tempfile
+import zlib
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+from botocore.exceptions import ClientError
+
+from .target import MIB, Target, aio, random_bytes, s3_service
+
+ALGORITHMS = ["CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256"]
+# The smallest that may have another behind it.
+PART = random_bytes(5 * MIB)
+bucket_numbers = itertools.count()
+
+
+class Bucket:
+    """Has the methods of a boto3 client, with Bucket filled in."""
+
+    def __init__(self, s3, name=None):
+        self.s3, self.name = s3, name or f"bucket-{next(bucket_numbers)}"
+        if not name:
+            self.create_bucket()
+
+    def __getattr__(self, method):
+        return partial(getattr(self.s3, method), Bucket=self.name)
+
+    def put(self, key, body=b"", **params):
+        return self.put_object(Key=key, Body=body, **params)
+
+    def get(self, key, **params):
+        return self.get_object(Key=key, **params)["Body"].read()
+
+    def pages(self, listing, size, **params):
+        paginator = self.s3.get_paginator(listing)
+        return paginator.paginate(Bucket=self.name, PaginationConfig={"PageSize": size}, **params)
+
+    def stored_keys(self):
+        return [entry["Key"] for page in self.pages("list_objects_v2", 1000) for entry in page.get("Contents", [])]
+
+    def begin(self, key, *bodies, **params):
+        upload = Upload(self, key, params)
+        for number, body in enumerate(bodies, 1):
+            upload.add(number, body)
+        return upload
+
+
+class Upload:
+    def __init__(self, bucket, key, params):
+        self.bucket, self.parts = bucket, {}
+        self.where = {"Key": key, "UploadId": bucket.create_multipart_upload(Key=key, **params)["UploadId"]}
+
+    def __getattr__(self, method):
+        return partial(getattr(self.bucket, method), **self.where)
+
+    def add(self, number, body, **params):
+        self.note(number, self.upload_part(PartNumber=number, Body=body, **params))
+
+    def note(self, number, response):
+        kept = {name: value for name, value in response.items() if name.startswith(("ETag", "Checksum"))}
+        self.parts[number] = {"PartNumber": number} | kept
+
+    def complete(self, numbers=None, **params):
+        parts = [self.parts[number] for number in (sorted(self.parts) if numbers is None else numbers)]
+        return self.complete_multipart_upload(MultipartUpload={"Parts": parts}, **params)
+
+
+def fixtures():
+    """For a module: `target`, which its tests share, and `bucket`, which is new for each."""
+
+    @pytest.fixture(scope="module")
+    def target():
+        with tempfile.TemporaryDirectory(prefix="kantele-", dir="/var/tmp") as path:
+            running = Target(Path(path), [aio(Path(path), "Disk", 2048), *s3_service("Disk")]).start()
+            yield running
+            running.stop()
+
+    client = cache(Target.s3)
+
+    @pytest.fixture
+    def bucket(target):
+        return Bucket(client(target))
+
+    return target, bucket
+
+
+def error_code(request, /, *arguments, **params):
+    """Of a request that must fail. A response to HEAD has only its status."""
+    with pytest.raises(ClientError) as caught:
+        request(*arguments, **params)
+    return caught.value.response["Error"]["Code"]
+
+
+def free_bytes(target):
+    return target.rpc("s3_get_store")["free_bytes"]
+
+
+def reflected_crc(polynomial, size):
+    table = list(range(256))
+    for _ in range(8):
+        table = [entry >> 1 ^ (polynomial if entry & 1 else 0) for entry in table]
+
+    def compute(data):
+        crc = ones = (1 << 8 * size) - 1
+        for byte in data:
+            crc = table[(crc ^ byte) & 255] ^ crc >> 8
+        return (crc ^ ones).to_bytes(size)
+
+    return compute
+
+
+CRCS = {
+    "CRC32": lambda data: zlib.crc32(data).to_bytes(4),
+    "CRC32C": reflected_crc(0x82F63B78, 4),
+    "CRC64NVME": reflected_crc(0x9A6C9329AC4BC9B5, 8),
+}
+
+
+@cache
+def raw_checksum(algorithm, data):
+    return CRCS[algorithm](data) if algorithm in CRCS else hashlib.new(algorithm, data).digest()
+
+
+def checksum(algorithm, data):
+    return base64.b64encode(raw_checksum(algorithm, data)).decode()
+
+
+def make_certificate(folder, name):
+    """For 127.0.0.1, and signed by itself. Returns it as a listener's parameters."""
+    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj".split()  # noqa: SIM905
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*command, f"/CN={name}", *files], check=True, capture_output=True)
+    return {"tls_cert": str(certificate), "tls_key": str(key)}
+
+
+def add_tls_listener(target):
+    """Returns its endpoint, and the certificate to trust."""
+    files = make_certificate(target.folder, "listener")
+    target.rpc("s3_add_listener", address="127.0.0.1:0", **files)
+    return f"https://{target.rpc('s3_get_listeners')[-1]['address']}", files["tls_cert"]
