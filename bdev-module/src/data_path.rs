@@ -9,7 +9,8 @@ use gusli_wire::{Completion, Failure, IN_FLIGHT_MAX, Opcode, Submission};
 use kantele_runtime::{BufferPool, Channel, Device, Durability};
 
 use crate::buffers::Buffers;
-use crate::export::{Counts, Export};
+use crate::counts::{Counts, SessionCounts};
+use crate::export::Export;
 use crate::request::{Limits, Plan};
 use crate::rings::{Broken, SessionRings};
 use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Finished, Transfer, Work, bounce_pool};
@@ -20,9 +21,11 @@ const DIRECT_BYTES_MAX: usize = 1 << 20;
 const TRANSFERS_PER_POLL: usize = 64;
 const BYTES_PER_POLL: usize = 1 << 20;
 
+#[derive(Clone, Copy)]
 struct Request {
     completion: Completion,
-    is_write: bool,
+    opcode: Opcode,
+    started_ns: u64,
     /// Its transfers in flight, and one more while it has spans left in the plan.
     unfinished: u32,
 }
@@ -59,14 +62,18 @@ pub struct DataPath<D: Device> {
     finished: Finished,
     bounce: Option<BufferPool>,
     /// Writes that wait for the next flush, and those that the flush in flight covers.
-    unflushed: Vec<Completion>,
-    flushing: Vec<Completion>,
+    unflushed: Vec<Request>,
+    flushing: Vec<Request>,
     completed: VecDeque<Completion>,
     counts: Counts,
+    published: SessionCounts,
+    /// The time of this poll, counted from `began`.
+    now_ns: u64,
+    began: Instant,
 }
 
 impl<D: Device> DataPath<D> {
-    pub fn new(export: Arc<Export<D>>, channel: D::Channel) -> Self {
+    pub fn new(export: Arc<Export<D>>, channel: D::Channel, published: SessionCounts) -> Self {
         let info = export.device.info();
         let limits = Limits {
             block_bytes: info.block_bytes.into(),
@@ -96,6 +103,9 @@ impl<D: Device> DataPath<D> {
             flushing: Vec::new(),
             completed: VecDeque::new(),
             counts: Counts::default(),
+            published,
+            now_ns: 0,
+            began: Instant::now(),
         }
     }
 
@@ -112,15 +122,19 @@ impl<D: Device> DataPath<D> {
         if self.outstanding == 0 {
             return Progress::default();
         }
+        self.now_ns = (now - self.began).as_nanos().try_into().unwrap_or(u64::MAX);
         let mut progress = Progress { worked: self.outstanding > before, ring_doorbell: false };
         progress.worked |= self.reap();
         progress.worked |= self.issue();
         progress.worked |= self.reap();
         self.flush();
+        if progress.worked {
+            *self.published.lock().unwrap() = self.counts;
+        }
         if self.broken.is_none_or(|broken| matches!(broken, Broken::Poisoned)) && !self.completed.is_empty() {
             self.broken = self.broken.or(self.post_completions(now, &mut progress).err());
         }
-        self.export.counts.add(std::mem::take(&mut self.counts));
+
         progress
     }
 
@@ -142,10 +156,10 @@ impl<D: Device> DataPath<D> {
             self.plan.load(&submission, &self.buffers, self.limits)
         };
         let completion = Completion { token: submission.token, result };
-        let request = Request { completion, is_write: submission.opcode != Opcode::Read, unfinished: 1 };
+        let request = Request { completion, opcode: submission.opcode, started_ns: self.now_ns, unfinished: 1 };
         match submission.opcode {
             _ if !self.plan.spans.is_empty() => self.planned_request = self.add_request(request),
-            Opcode::Flush if result.is_ok() => self.unflushed.push(completion),
+            Opcode::Flush if result.is_ok() => self.unflushed.push(request),
             Opcode::Unmap if result.is_ok() => {
                 let request = self.add_request(request);
                 self.submit(Work::Unmap { range: submission.range, request });
@@ -202,7 +216,8 @@ impl<D: Device> DataPath<D> {
     #[inline]
     fn next_piece(&mut self) -> Result<Option<Data>, Failure> {
         let (request, info) = (self.planned_request, self.export.device.info());
-        let Request { completion, is_write, .. } = self.requests[request];
+        let Request { completion, opcode, .. } = self.requests[request];
+        let is_write = opcode == Opcode::Write;
         completion.result?;
         if self.draining {
             return Err(Failure::Cancelled);
@@ -267,8 +282,9 @@ impl<D: Device> DataPath<D> {
                 }
                 Work::Unmap { request, .. } => request,
                 Work::Flush => {
-                    while let Some(write) = self.flushing.pop() {
-                        self.complete(Completion { result: result.and(write.result), ..write });
+                    while let Some(mut write) = self.flushing.pop() {
+                        write.completion.result = result.and(write.completion.result);
+                        self.count_and_complete(write);
                     }
                     continue;
                 }
@@ -288,13 +304,25 @@ impl<D: Device> DataPath<D> {
             return;
         }
         self.free_requests.push(index);
-        let completion = request.completion;
-        *if request.is_write { &mut self.counts.writes } else { &mut self.counts.reads } += 1;
-        if request.is_write && completion.result.is_ok() && self.writes_through {
-            self.unflushed.push(completion);
+        let request = *request;
+        if request.opcode != Opcode::Read && request.completion.result.is_ok() && self.writes_through {
+            self.unflushed.push(request);
         } else {
-            self.complete(completion);
+            self.count_and_complete(request);
         }
+    }
+
+    #[inline]
+    fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
+        let counts = &mut self.counts;
+        let (count, bytes, latencies) = match opcode {
+            Opcode::Read => (&mut counts.reads, &mut counts.read_bytes, &mut counts.read_latencies),
+            Opcode::Write => (&mut counts.writes, &mut counts.written_bytes, &mut counts.write_latencies),
+            _ => return self.complete(completion),
+        };
+        (*count, *bytes) = (*count + 1, *bytes + completion.result.unwrap_or(0));
+        latencies.record(self.now_ns - started_ns);
+        self.complete(completion);
     }
 
     /// Stock Gusli has no flush, so a write is durable before it completes. Those that wait share the next flush.

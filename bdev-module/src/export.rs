@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gusli_wire::Text;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
+
+use crate::counts::{Counts, ExportCounts};
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -40,38 +41,10 @@ impl ExportConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Counts {
-    pub reads: u64,
-    pub writes: u64,
-    pub errors: u64,
-    pub direct_bytes: u64,
-    pub bounced_bytes: u64,
-}
-
-/// Sessions count privately, and add their counts here once per poll.
-#[derive(Default)]
-pub struct SharedCounts([AtomicU64; 5]);
-
-impl SharedCounts {
-    pub fn add(&self, Counts { reads, writes, errors, direct_bytes, bounced_bytes }: Counts) {
-        for (total, count) in self.0.iter().zip([reads, writes, errors, direct_bytes, bounced_bytes]) {
-            if count > 0 {
-                total.fetch_add(count, Relaxed);
-            }
-        }
-    }
-
-    pub fn get(&self) -> Counts {
-        let [reads, writes, errors, direct_bytes, bounced_bytes] = self.0.each_ref().map(|total| total.load(Relaxed));
-        Counts { reads, writes, errors, direct_bytes, bounced_bytes }
-    }
-}
-
 pub struct Export<D> {
     pub config: ExportConfig,
     pub device: D,
-    pub counts: SharedCounts,
+    pub counts: ExportCounts,
 }
 
 #[derive(Serialize)]

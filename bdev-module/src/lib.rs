@@ -5,6 +5,7 @@ mod admission;
 mod budget;
 mod buffers;
 mod connection;
+mod counts;
 mod data_path;
 mod export;
 mod fault_guard;

@@ -4,19 +4,20 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gusli_wire::{IP_PORT, MESSAGE_BYTES};
-use kantele_runtime::{Async, Device, Stop, spawn};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use kantele_runtime::{Async, Device, Stop, spawn, unix_socket};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::connection::Accepted;
 use crate::server::Shared;
 
 const BACKLOG: i32 = 1024;
+
+/// A new connection, and what has been read from it already.
+type Arrival = (OwnedFd, Vec<u8>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Endpoint {
@@ -24,14 +25,6 @@ pub enum Endpoint {
     Unix(PathBuf),
     Tcp(IpAddr),
     Udp(IpAddr),
-}
-
-impl Endpoint {
-    pub fn of_path(path: &Path) -> io::Result<Self> {
-        let name = path.file_name().ok_or_else(|| io::Error::other("it is not a file name"))?;
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Ok(Self::Unix(folder.canonicalize()?.join(name)))
-    }
 }
 
 impl fmt::Display for Endpoint {
@@ -44,31 +37,6 @@ impl fmt::Display for Endpoint {
     }
 }
 
-fn unix_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?)
-}
-
-/// Takes over a socket that a killed server left behind, and nothing else.
-fn bind_unix(path: &Path, mode: Option<u32>) -> io::Result<UnixListener> {
-    let (socket, address) = (unix_socket()?, SocketAddrUnix::new(path)?);
-    match net::bind(&socket, &address).map_err(io::Error::from) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            if !path.symlink_metadata()?.file_type().is_socket() {
-                return Err(io::Error::other("a file that is not a socket has that name"));
-            } else if net::connect(unix_socket()?, &address) != Err(rustix::io::Errno::CONNREFUSED) {
-                return Err(io::Error::other("another process is listening there"));
-            }
-            std::fs::remove_file(path)?;
-            net::bind(&socket, &address)?;
-        }
-        result => result?,
-    }
-    // Nobody can connect before it listens.
-    mode.map(|mode| std::fs::set_permissions(path, PermissionsExt::from_mode(mode))).transpose()?;
-    net::listen(&socket, BACKLOG)?;
-    Ok(socket.into())
-}
-
 /// Only sockets of the same user can share the port.
 fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -79,7 +47,7 @@ fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
 }
 
 /// Each sender gets a connected socket of its own, to which the kernel delivers from then on.
-fn accept_udp(listener: &UdpSocket) -> io::Result<(OwnedFd, Vec<u8>)> {
+fn accept_udp(listener: &UdpSocket) -> io::Result<Arrival> {
     let mut message = [0; MESSAGE_BYTES];
     let (count, sender) = listener.recv_from(&mut message)?;
     if count < MESSAGE_BYTES {
@@ -93,7 +61,7 @@ fn accept_udp(listener: &UdpSocket) -> io::Result<(OwnedFd, Vec<u8>)> {
     Ok((socket.into(), message.to_vec()))
 }
 
-fn accept_tcp(listener: &TcpListener) -> io::Result<(OwnedFd, Vec<u8>)> {
+fn accept_tcp(listener: &TcpListener) -> io::Result<Arrival> {
     let (stream, _) = listener.accept()?;
     stream.set_nodelay(true)?;
     Ok((stream.into(), Vec::new()))
@@ -115,9 +83,8 @@ impl Listener {
     ) -> io::Result<Self> {
         let this = Self { endpoint, mode, connections: Stop::default() };
         match this.endpoint {
-            Endpoint::Unix(_) => {
-                this.serve(bind_unix(given, mode)?, shared, |socket| Ok((socket.accept()?.0.into(), Vec::new())))
-            }
+            Endpoint::Unix(_) => this
+                .serve(unix_socket::listen(given, mode)?, shared, |socket| Ok((socket.accept()?.0.into(), Vec::new()))),
             Endpoint::Tcp(address) => this.serve(TcpListener::bind((address, IP_PORT))?, shared, accept_tcp),
             Endpoint::Udp(address) => {
                 // A socket that does not share finds out whether another server has the port.
@@ -131,7 +98,7 @@ impl Listener {
         self,
         socket: S,
         shared: Arc<Shared<D>>,
-        accept: fn(&S) -> io::Result<(OwnedFd, Vec<u8>)>,
+        accept: fn(&S) -> io::Result<Arrival>,
     ) -> io::Result<Self> {
         let (listener, token, endpoint) = (Async::new(socket)?, self.connections.token(), self.endpoint.clone());
         spawn(async move {
@@ -146,10 +113,8 @@ impl Listener {
     }
 
     pub async fn stop(self) {
-        if let Endpoint::Unix(path) = &self.endpoint
-            && let Err(error) = std::fs::remove_file(path)
-        {
-            log::warn!("cannot remove {path:?}: {error}");
+        if let Endpoint::Unix(path) = &self.endpoint {
+            unix_socket::remove(path);
         }
         self.connections.stop().await;
     }

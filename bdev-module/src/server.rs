@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use kantele_runtime::{Device, Durability, Remote, Stop, StopToken};
+use kantele_runtime::{Device, Durability, Remote, Stop, StopToken, unix_socket};
 
 use crate::admission::Admission;
 use crate::budget::Budget;
-use crate::export::{Export, SharedCounts};
+use crate::counts::ExportCounts;
+use crate::export::Export;
 use crate::listener::{Endpoint, Listener};
 use crate::mapping::Mappings;
 use crate::transfer::BOUNCE_BUFFER_BYTES;
@@ -31,12 +32,14 @@ pub enum Error {
     Exists(String),
     #[error("export {0:?} does not exist")]
     NoSuchExport(String),
+    #[error("session {0} does not exist")]
+    NoSuchSession(u64),
     #[error(
         "bdev {name:?} has blocks of {block_bytes} bytes; an export needs a power of two up to {BOUNCE_BUFFER_BYTES}"
     )]
     BlockSize { name: String, block_bytes: u32 },
-    #[error("socket_mode {0:?} is not an octal number up to 777")]
-    BadMode(String),
+    #[error(transparent)]
+    BadMode(#[from] unix_socket::BadMode),
     #[error("{0} is not a loopback address; data travels in shared memory, so clients must be on this machine")]
     NotLoopback(IpAddr),
     #[error("cannot listen on {place}: {cause}")]
@@ -53,6 +56,8 @@ pub(crate) struct Offer<D> {
 pub(crate) struct Shared<D> {
     pub offers: Mutex<BTreeMap<String, Offer<D>>>,
     pub sessions: Mutex<BTreeMap<u64, SessionStatus>>,
+    /// By session.
+    pub endings: Mutex<BTreeMap<u64, Stop>>,
     pub connections: Budget,
     pub admission: Admission,
     pub mappings: Arc<Mappings>,
@@ -87,6 +92,7 @@ impl<D: Device> Server<D> {
         let shared = Shared {
             offers: Mutex::default(),
             sessions: Mutex::default(),
+            endings: Mutex::default(),
             connections: Budget::new(CONNECTIONS_MAX),
             admission: Admission::new(crate::proof::can_open_without_name()),
             mappings: Arc::new(Mappings::new()?),
@@ -122,24 +128,21 @@ impl<D: Device> Server<D> {
         {
             log::warn!("a power cut may lose completed writes to Gusli export {:?}: {reason}", config.id);
         }
-        let export = Arc::new(Export { config, device, counts: SharedCounts::default() });
+        let export = Arc::new(Export { config, device, counts: ExportCounts::default() });
         let (id, sessions) = (export.config.id.clone(), Stop::default());
         self.shared.offers.lock().unwrap().insert(id, Offer { export, endpoints, sessions });
         Ok(())
     }
 
     fn listen(&mut self, config: &ExportConfig) -> Result<Vec<Endpoint>, Error> {
-        let parse = |text: &String| {
-            u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777).ok_or_else(|| Error::BadMode(text.clone()))
-        };
-        let mode = config.socket_mode.as_ref().map(parse).transpose()?;
+        let mode = config.socket_mode.as_deref().map(unix_socket::parse_mode).transpose()?;
         if let Some(address) =
             config.tcp_address.into_iter().chain(config.udp_address).find(|address| !address.is_loopback())
         {
             return Err(Error::NotLoopback(address));
         }
         let failed = |cause| Error::Listen { place: format!("{:?}", config.socket), cause };
-        let unix = Endpoint::of_path(&config.socket).map_err(failed)?;
+        let unix = Endpoint::Unix(unix_socket::canonical(&config.socket).map_err(failed)?);
         if self.listeners.get(&unix).is_some_and(|listener| mode.is_some() && listener.mode != mode) {
             return Err(failed(io::Error::other("another export has it with another socket_mode")));
         } else if matches!(&unix, Endpoint::Unix(path) if path.as_os_str().len() > STOCK_PATH_BYTES_MAX) {
@@ -186,13 +189,20 @@ impl<D: Device> Server<D> {
             config: export.config.clone(),
             block_size: export.device.info().block_bytes,
             num_blocks: export.device.info().blocks,
-            counts: export.counts.get(),
+            counts: export.counts.total(),
         };
         self.shared.offers.lock().unwrap().values().map(status).collect()
     }
 
     pub fn sessions(&self) -> Vec<SessionStatus> {
         self.shared.sessions.lock().unwrap().values().cloned().collect()
+    }
+
+    /// Returns when it has drained. Its client may connect again.
+    pub async fn end_session(&self, id: u64) -> Result<(), Error> {
+        let ending = self.shared.endings.lock().unwrap().remove(&id).ok_or(Error::NoSuchSession(id))?;
+        ending.stop().await;
+        Ok(())
     }
 
     pub async fn stop(mut self) {

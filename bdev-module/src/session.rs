@@ -191,10 +191,11 @@ async fn run_session<D: Device>(
     stop: &StopToken,
 ) -> Result<Message, Ended> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-    let path = RefCell::new(DataPath::new(export.clone(), export.device.channel()?));
+    let (id, Peer { pid, uid }) = (NEXT_ID.fetch_add(1, Relaxed), connection.peer);
+    let path = RefCell::new(DataPath::new(export.clone(), export.device.channel()?, export.counts.join(id)));
     let polled = Rc::new(Polled { path, connection: connection.clone(), watcher: Cell::new(None) });
     let _polling = register_poller(polled.clone());
-    let (id, Peer { pid, uid }) = (NEXT_ID.fetch_add(1, Relaxed), connection.peer);
+    let ended = shared.endings.lock().unwrap().entry(id).or_default().token();
     let status = SessionStatus {
         id,
         export: export.config.id.clone(),
@@ -207,12 +208,14 @@ async fn run_session<D: Device>(
     };
     let mut session = Session { shared, connection, export, polled, status, turn: None };
 
-    let outcome = stop.or_stop(session.converse()).await.unwrap_or(Err(Ended::Quietly));
+    let outcome = stop.or_stop(ended.or_stop(session.converse())).await.flatten().unwrap_or(Err(Ended::Quietly));
     session.end_turn();
     // The client learns of the end only when nothing will touch its memory again.
     session.polled.path.borrow_mut().draining = true;
     session.polled.until(|path| path.is_idle().then_some(())).await;
     shared.sessions.lock().unwrap().remove(&id);
+    shared.endings.lock().unwrap().remove(&id);
+    session.export.counts.leave(id);
     outcome
 }
 

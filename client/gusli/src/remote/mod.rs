@@ -108,10 +108,14 @@ impl Remote {
     }
 
     fn probe(&mut self, now: Instant) {
-        if let Some((socket, phase)) = self.link.as_ref().filter(|(socket, _)| socket.is_datagram)
-            && !matches!(phase, Phase::Open(session) if !session.is_busy())
-            && now - self.last_probe >= PROBE_INTERVAL
-        {
+        let Some((socket, phase)) = self.link.as_ref().filter(|(socket, _)| socket.is_datagram) else { return };
+        let is_waiting = match phase {
+            // Until the server has taken the hello, it would take a probe for one from a lost session.
+            Phase::Hello => now - self.last_attempt >= self.options.open_timeout,
+            Phase::Open(session) => session.is_busy(),
+            Phase::Closing => true,
+        };
+        if is_waiting && now - self.last_probe >= PROBE_INTERVAL {
             socket.send(Message::Submitted, None);
             self.last_probe = now;
         }
