@@ -163,9 +163,9 @@ mod tests {
         let (key, visited) = (|index: u64| format!("{:04}/{:06}", index / 1_000_000, index % 1_000_000), Cell::new(0));
         let seek = |from: &[u8]| {
             let is_below = |index: u64| key(index).as_bytes() < from;
-            let step =
-                |first: u64, bit| if is_below((first + (1 << bit)).min(KEYS) - 1) { first + (1 << bit) } else { first };
-            ((0..34).rev().fold(0, step)..KEYS).inspect(|_| visited.set(visited.get() + 1)).map(key)
+            let step = |first: u64, by: u64| if is_below((first + by).min(KEYS) - 1) { first + by } else { first };
+            let first = (0..34).rev().map(|bit| 1 << bit).fold(0, step);
+            (first..KEYS).inspect(|_| visited.set(visited.get() + 1)).map(key)
         };
         for (prefix, delimiter, last) in [("", Some("/"), "6000/"), ("5000/", None, "5000/501000")] {
             let query = Query { prefix, delimiter, limit: PAGE_MAX, escapes: false };
