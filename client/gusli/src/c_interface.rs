@@ -133,10 +133,10 @@ fn open(config: &str, id: &str, given: COptions) -> Result<CDevice, Error> {
 /// # Safety
 /// The ranges are valid, and the application leaves their memory alone until it is handed back.
 unsafe fn convert(given: &CRequest) -> Result<Request, Error> {
-    // SAFETY: the caller vouches for the list.
     let ranges = if given.range_count == 0 {
         &[]
     } else {
+        // SAFETY: the caller vouches for the list.
         unsafe { std::slice::from_raw_parts(given.ranges, given.range_count) }
     };
     let allocations = ALLOCATIONS.read().unwrap();
@@ -144,10 +144,8 @@ unsafe fn convert(given: &CRequest) -> Result<Request, Error> {
         let (start, region) = allocations.range(..=range.memory).next_back()?;
         region.memory.bytes().checked_sub(range.memory - start).filter(|left| range.bytes <= *left)?;
         // SAFETY: the library passes the bytes on, and never dereferences a request's buffer.
-        Some(Segment {
-            offset: range.offset,
-            buffer: unsafe { Buffer::borrow(region.clone(), range.memory - start, range.bytes) },
-        })
+        let buffer = unsafe { Buffer::borrow(region.clone(), range.memory - start, range.bytes) };
+        Some(Segment { offset: range.offset, buffer })
     };
     let segments = || {
         ranges
