@@ -47,6 +47,9 @@ pub struct Cli {
     /// Never let an idle reactor sleep
     #[arg(long)]
     busy_poll: bool,
+    /// Exit with an error if a stop takes longer than this, as it can behind a device that hangs
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    stop_timeout: u32,
     /// Let other SPDK processes use the same cores, as is always allowed with --no-huge
     #[arg(long)]
     disable_cpumask_locks: bool,
@@ -104,6 +107,8 @@ pub struct Cli {
     /// Leave the limit on core dumps as it is
     #[arg(short = 'd', long)]
     limit_coredump: bool,
+    #[arg(long, hide = true)]
+    pub completions: Option<clap_complete::Shell>,
     /// Print the versions of Kantele and of the SPDK that it links
     #[arg(short = 'v', short_alias = 'V', long, action = clap::ArgAction::Version)]
     version: (),
@@ -197,6 +202,7 @@ impl Cli {
             no_huge: self.no_huge,
             lock_cores: !self.no_huge && !self.disable_cpumask_locks,
             busy_poll: self.busy_poll,
+            stop_timeout: std::time::Duration::from_secs(self.stop_timeout.into()),
             gusli_cores: self.gusli_cpumask.map(|cores| cores.0),
             s3_cores: self.s3_cpumask.map(|cores| cores.0),
             config,

@@ -6,11 +6,15 @@ mod config;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let cli = cli::Cli::parse_from(arguments);
+    if let Some(shell) = cli.completions {
+        clap_complete::generate(shell, &mut cli::Cli::command(), "kantele", &mut std::io::stdout());
+        return ExitCode::SUCCESS;
+    }
     match cli.json.as_deref().map(config::read).transpose() {
         Ok(entries) => spdk_target::run(cli.into_launch(entries.unwrap_or_default())),
         Err(message) => {

@@ -62,6 +62,7 @@ pub(crate) struct Local {
     ready: RefCell<VecDeque<Runnable>>,
     inbox: Arc<Inbox>,
     pollers: RefCell<Vec<Rc<dyn Poller>>>,
+    busy: Cell<Duration>,
     pub timers: Timers,
     pub sockets: Sockets,
 }
@@ -83,6 +84,8 @@ pub struct Executor {
     local: Rc<Local>,
     last_work: Cell<Instant>,
     last_socket_check: Cell<Instant>,
+    /// When the last turn began or woke up, if it found work.
+    busy_since: Cell<Option<Instant>>,
 }
 
 impl Executor {
@@ -93,21 +96,28 @@ impl Executor {
             ready: RefCell::default(),
             inbox,
             pollers: RefCell::default(),
+            busy: Cell::default(),
             timers: Timers::default(),
             sockets,
         });
         assert!(CURRENT.replace(Some(local.clone())).is_none(), "a thread has one executor");
         let now = Cell::new(Instant::now());
-        Ok(Self { local, last_work: now.clone(), last_socket_check: now })
+        Ok(Self { local, last_work: now.clone(), last_socket_check: now, busy_since: Cell::new(None) })
     }
 
     /// Does what is ready, and returns whether anything was. With `may_sleep`, an idle thread sleeps for a moment.
     pub fn turn(&self, may_sleep: bool) -> bool {
-        let now = Instant::now();
+        let mut now = Instant::now();
+        if let Some(since) = self.busy_since.take() {
+            self.local.busy.update(|busy| busy + (now - since));
+        }
         let mut worked = self.run_pollers(now);
         if now - self.last_socket_check.get() >= SOCKET_INTERVAL {
             let idle = !worked && now - self.last_work.get() >= SPIN_BEFORE_SLEEP;
             self.wait(may_sleep && idle && self.local.ready.borrow().is_empty());
+            if idle {
+                now = Instant::now();
+            }
             self.local.timers.fire(now);
             self.last_socket_check.set(now);
         }
@@ -115,6 +125,7 @@ impl Executor {
         worked |= self.run_tasks();
         if worked {
             self.last_work.set(now);
+            self.busy_since.set(Some(now));
         }
         worked
     }
@@ -191,6 +202,11 @@ pub fn spawn<T: 'static>(future: impl Future<Output = T> + 'static) -> Task<T> {
     });
     runnable.schedule();
     task
+}
+
+/// How long this thread's executor has spent in turns that found work.
+pub fn busy_time() -> Duration {
+    current().busy.get()
 }
 
 /// Lets everything else on this thread run first.

@@ -18,7 +18,7 @@ pub mod unix_socket;
 
 pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region};
 pub use device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation, Reach};
-pub use executor::{Executor, Poller, PollerGuard, Remote, Task, register_poller, spawn, yield_now};
+pub use executor::{Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, yield_now};
 pub use helper::{Helper, reserve_helper_cpus};
 pub use latency::Latencies;
 pub use per_thread::PerThread;

@@ -23,6 +23,7 @@ use crate::request::Request;
 pub struct Settings {
     pub options: Options,
     pub users: Users,
+    pub access_log: Option<Arc<crate::access_log::AccessLog>>,
 }
 
 impl Settings {
@@ -67,6 +68,7 @@ pub struct Shard<D: Device> {
     pub pool: BufferPool,
     pub store: RefCell<Option<LocalStore<D>>>,
     pub rdma: kantele_rdma::Shard,
+    pub stats: RefCell<crate::Stats>,
 }
 
 /// One authenticated request.

@@ -7,7 +7,7 @@ use kantele_store::Error as StoreError;
 
 macro_rules! codes {
     ($($name:ident = $status:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
         pub enum Code {
             $($name,)*
         }

@@ -11,12 +11,13 @@ use futures_util::future::{join_all, try_join_all};
 use kantele_rdma::shared;
 use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn, unix_socket};
 
+use crate::access_log::AccessLog;
 use crate::auth::UserError;
 use crate::context::{Settings, Shard, Shared};
 use crate::http::{Listener, TlsError};
 use crate::open_store::OpenStore;
 use crate::{
-    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, PinnedObject, ScrubStatus, ShmListenerConfig,
+    DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, PinnedObject, ScrubStatus, ShmListenerConfig, Stats,
     StoreConfig, StoreStatus, UserConfig,
 };
 
@@ -49,6 +50,8 @@ pub enum Error {
     NoSuchRdmaDevice(String),
     #[error("{0}")]
     BadOption(&'static str),
+    #[error("cannot open the access log {0:?}: {1}")]
+    AccessLog(String, std::io::Error),
     #[error("cannot get random bytes: {0}")]
     Random(getrandom::Error),
     #[error(transparent)]
@@ -103,6 +106,7 @@ impl<D: Device> Gateway<D> {
                         rdma: kantele_rdma::Shard::new(pool.clone(), &shared.rdma),
                         pool,
                         store: None.into(),
+                        stats: Default::default(),
                     }));
                 }
                 Ok(())
@@ -127,6 +131,7 @@ impl<D: Device> Gateway<D> {
     }
 
     pub fn set_options(&self, change: OptionsChange) -> Result<(), Error> {
+        let new_log = change.access_log.clone();
         let mut options = self.options().changed(change);
         options.domain.make_ascii_lowercase();
         let is_name = |text: &str| {
@@ -142,10 +147,25 @@ impl<D: Device> Gateway<D> {
             (options.idle_timeout_seconds >= 1, "idle_timeout_seconds must be at least 1"),
             (options.upload_expiry_seconds >= 1, "upload_expiry_seconds must be at least 1"),
         ];
+        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadOption(rule)))?;
         self.change_settings(|settings| {
+            if let Some(path) = new_log {
+                settings.access_log = (!path.is_empty())
+                    .then(|| AccessLog::open(&path))
+                    .transpose()
+                    .map_err(|cause| Error::AccessLog(path, cause))?;
+            }
             settings.options = options;
-            rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadOption(rule)))
+            Ok::<_, Error>(())
         })
+    }
+
+    pub async fn stats(&self) -> Stats {
+        self.shared
+            .on_each_shard(async |shard| shard.stats.borrow().clone())
+            .await
+            .into_iter()
+            .fold(Stats::default(), Stats::plus)
     }
 
     pub fn users(&self) -> Vec<UserConfig> {
@@ -303,6 +323,9 @@ impl<D: Device> Gateway<D> {
             store.close().await;
         }
         self.rdma_sweeper.cancel().await;
+        if let Some(log) = &self.shared.settings().access_log {
+            log.drain().await;
+        }
         let shared = self.shared.clone();
         self.shared.on_each_shard(async move |_| drop(shared.shards.take())).await;
     }

@@ -1,6 +1,7 @@
 //! S3 on per-thread executors, over [`kantele_store`]. Payloads move in HTTP bodies or by RDMA.
 //! `docs/s3.md` says what is supported, and the limits.
 
+mod access_log;
 mod auth;
 mod budget;
 mod checksum;
@@ -19,6 +20,7 @@ mod pinned_object;
 mod range;
 mod rdma;
 mod request;
+mod stats;
 mod time;
 mod xml;
 
@@ -28,3 +30,4 @@ pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
 pub use open_store::{ScrubStatus, StoreStatus};
 pub use pinned_object::PinnedObject;
+pub use stats::{Stats, Traffic};

@@ -61,7 +61,7 @@ struct Scrub {
 pub struct OpenStore<D: Device> {
     shared: Arc<Shared<D>>,
     config: StoreConfig,
-    store: Store<D>,
+    pub store: Store<D>,
     owner: Task<()>,
     expiry: Task<()>,
     scrub: Arc<Scrub>,

@@ -36,7 +36,19 @@ pub struct Offer {
 #[derive(Clone)]
 pub struct Declined {
     is_dial: bool,
+    /// A code, a colon, and a sentence.
     reason: String,
+}
+
+/// In the extensions of a response whose payload went by token.
+#[derive(Clone)]
+pub struct TokenPayload {
+    pub transport: &'static str,
+    pub bytes: u64,
+}
+
+pub fn decline_code(headers: &http::HeaderMap) -> Option<String> {
+    Some(headers.get(DECLINE_REASON)?.to_str().ok()?.split_once(':')?.0.into())
 }
 
 impl Offer {
@@ -53,7 +65,9 @@ impl Offer {
         };
         let token = match parsed {
             Ok(token) => Ok(token),
-            Err(error @ TokenError::UnknownScheme) => Err(Declined { is_dial, reason: error.to_string() }),
+            Err(error @ TokenError::UnknownScheme) => {
+                Err(Declined { is_dial, reason: format!("unknown_scheme: {error}") })
+            }
             Err(error @ TokenError::HipObjectV1) => return Err(unsupported(error)),
             Err(error @ TokenError::Malformed) => return Err(malformed(error)),
         };
@@ -64,8 +78,8 @@ impl Offer {
         self.token.as_ref().map(|token| token.window.bytes).map_err(Declined::clone)
     }
 
-    pub fn decline(&self, reason: impl Display) -> Declined {
-        Declined { is_dial: self.is_dial, reason: reason.to_string() }
+    pub fn decline(&self, code: &str, reason: impl Display) -> Declined {
+        Declined { is_dial: self.is_dial, reason: format!("{code}: {reason}") }
     }
 
     /// cuObject's clients fetch the rest of a range that is longer than their window. hipObject's would not notice.
@@ -84,14 +98,16 @@ impl Offer {
                 Code::InvalidRDMAToken.fail(error.to_string())
             }
             Err(Refusal::Failed(error)) => Err(error.into()),
-            Err(refusal) => Ok(Err(self.decline(refusal))),
+            Err(refusal) => Ok(Err(self.decline(refusal.code(), refusal))),
         }
     }
 
     /// Only once the last completion is in: the response is the client's sole signal.
     pub fn confirm(&self, response: Response, bytes: u64) -> Response {
         let status = response.0.status().as_u16();
-        let response = response.with("content-length", 0);
+        let mut response = response.with("content-length", 0);
+        let transport = self.token.as_ref().map_or("http", |token| token.peer.transport());
+        response.0.extensions_mut().insert(TokenPayload { transport, bytes });
         if self.is_dial {
             return response.with(DIAL_REPLY, format_args!("{status}:{bytes:016x}"));
         }

@@ -28,6 +28,11 @@ def number(text: str) -> int:
 # The target may run in another directory.
 path = os.path.abspath
 
+
+def optional_path(text: str) -> str:
+    return text and path(text)
+
+
 METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "gusli_create_export": (
         "Serve a bdev to local processes over Gusli",
@@ -38,7 +43,9 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("cookie", "what clients must present (default: any is accepted)"),
             switch("read_only", "refuse writes"),
             switch("write_back", "complete writes without waiting for a flush"),
-            optional("allowed_uids", "users that may connect (default: any that can open the socket)", type=int, nargs="+"),
+            optional(
+                "allowed_uids", "users that may connect (default: any that can open the socket)", type=int, nargs="+"
+            ),
             optional("socket_mode", "permissions of a new socket, in octal (default: as the umask has it)"),
             optional("tcp_address", "also listen on this loopback IP address, on Gusli's TCP port"),
             optional("udp_address", "also listen on this loopback IP address, on Gusli's UDP port"),
@@ -47,6 +54,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "gusli_delete_export": ("End an export's sessions, and remove it", [required("id", "the export")]),
     "gusli_get_exports": ("List the Gusli exports, with their counters", []),
     "gusli_get_sessions": ("List the connected Gusli clients", []),
+    "gusli_end_session": ("Disconnect a Gusli client", [required("id", "the session", type=int)]),
     "s3_open_store": (
         "Open the object store",
         [
@@ -117,7 +125,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     ),
     "s3_remove_rdma_device": ("Stop using an RDMA device", [required("device", "its name")]),
     "s3_get_rdma_devices": ("List the RDMA devices in use", []),
-    "s3_get_rdma_stats": ("Count RDMA transfers, failures and declines", []),
+    "s3_get_stats": ("Count requests, bytes by transport, and RDMA failures and declines", []),
     "bdev_object_create": (
         "Present the current version of an object as a read-only bdev",
         [
@@ -138,9 +146,13 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("connection_memory_mib", "heap memory of all connections together", type=int),
             optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),
             optional("upload_expiry_seconds", "how long an unused multipart upload is kept", type=int),
+            optional("access_log", "file for a line on each request, opened anew; empty for none", type=optional_path),
         ],
     ),
     "s3_get_options": ("Show the options of the S3 gateway", []),
+    "metrics_add_listener": ("Serve /metrics and /health", [required("address", "IP:PORT")]),
+    "metrics_remove_listener": ("Stop serving metrics on an address", [required("address", "IP:PORT")]),
+    "metrics_get_listeners": ("List the metrics listeners", []),
 }
 
 

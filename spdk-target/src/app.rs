@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
@@ -19,6 +20,7 @@ pub struct Launch {
     pub no_huge: bool,
     pub lock_cores: bool,
     pub busy_poll: bool,
+    pub stop_timeout: Duration,
     /// All reactors if absent.
     pub gusli_cores: Option<Vec<u32>>,
     pub s3_cores: Option<Vec<u32>>,
@@ -31,6 +33,20 @@ pub struct Launch {
 static FAILURE: Mutex<Option<anyhow::Error>> = Mutex::new(None);
 /// Holds the socket on which the config is applied.
 static PRIVATE_FOLDER: Mutex<Option<tempfile::TempDir>> = Mutex::new(None);
+
+static STOP_TIMEOUT: OnceLock<Duration> = OnceLock::new();
+
+/// Giving up loses nothing: whatever has been acknowledged is already durable.
+pub(crate) fn limit_stop() {
+    let timeout = *STOP_TIMEOUT.get().expect("it is set before SPDK starts");
+    let give_up = move || {
+        std::thread::sleep(timeout);
+        note_failure(anyhow!("gave up stopping after {timeout:?}; most often a bdev does not complete its I/O"));
+        exit_with_failure()
+    };
+    // Without the thread, the stop only has no limit.
+    let _ = std::thread::Builder::new().name("stop-timeout".into()).spawn(give_up);
+}
 
 pub(crate) fn note_failure(error: anyhow::Error) {
     FAILURE.lock().unwrap().get_or_insert(error);
@@ -57,6 +73,7 @@ pub fn run(launch: Launch) -> ExitCode {
 
 fn start(launch: Launch) -> anyhow::Result<()> {
     process::hold_back_stop_signals();
+    STOP_TIMEOUT.get_or_init(|| launch.stop_timeout);
     process::check_rpc_socket(&launch.rpc_socket)?;
     process::raise_file_limit();
     process::remove_trace_files(|pid| !Path::new(&format!("/proc/{pid}")).exists());

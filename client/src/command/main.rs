@@ -7,10 +7,11 @@ mod doctor;
 mod options;
 mod pattern;
 mod summary;
+mod top;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Tools for Kantele's S3 and Gusli services. S3 settings come from AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID,
 /// AWS_SECRET_ACCESS_KEY and the other usual variables, or from the AWS profile.
@@ -29,6 +30,10 @@ enum Command {
     Bench(Bench),
     /// Check this machine's RDMA devices and GPUs, and make a verified round trip by each transport
     Doctor(doctor::Arguments),
+    /// Watch a target's exports, sessions, S3 traffic and store
+    Top(top::Arguments),
+    #[command(hide = true)]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]
@@ -52,6 +57,11 @@ fn main() -> ExitCode {
         Command::Bench(Bench::Gusli(arguments)) => bench_gusli::run(&arguments),
         Command::Bench(Bench::S3(arguments)) => bench_s3::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Command::command(), "kantele-client", &mut std::io::stdout());
+            Ok(())
+        }
     };
     outcome
         .inspect_err(|error| eprintln!("kantele-client: {error:#}"))

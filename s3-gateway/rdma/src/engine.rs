@@ -42,6 +42,18 @@ pub enum Refusal {
     Failed(#[from] Error),
 }
 
+impl Refusal {
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::NoDevice => "no_device",
+            Self::ForeignAddress => "foreign_address",
+            Self::NoSession => "no_session",
+            Self::TooManySessions => "too_many_sessions",
+            Self::Failed(_) => "failed",
+        }
+    }
+}
+
 pub(crate) enum Link {
     Dialled(SocketAddr, Dialled),
     Dc(QueuePair, DcAddress),

@@ -74,6 +74,17 @@ pub enum TokenError {
     UnknownScheme,
 }
 
+impl Peer {
+    pub fn transport(self) -> &'static str {
+        match self {
+            Self::Dc { .. } => "dc",
+            Self::Dial(_) => "rc",
+            Self::Paired(_) => "shim",
+            Self::Shared(_) => "shm",
+        }
+    }
+}
+
 fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -109,7 +109,9 @@ async fn send_by_rdma<D: Device>(
     if length == 0 {
         return Ok(Ok(0));
     } else if length > window && !(is_ranged && window > 0 && offer.takes_partial_range()) {
-        return Ok(Err(offer.decline(format_args!("the data has {length} bytes, and the window only {window}"))));
+        return Ok(Err(
+            offer.decline("small_window", format_args!("the data has {length} bytes, and the window only {window}"))
+        ));
     }
     let transfer = match offer.begin(context).await? {
         Ok(transfer) => transfer,

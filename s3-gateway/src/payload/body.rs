@@ -58,7 +58,7 @@ pub struct RequestBody<'a> {
     idle_timeout: Duration,
     /// As announced. HTTP's chunked encoding alone announces none.
     pub length: Option<u64>,
-    received: u64,
+    pub received: u64,
     since_yield: usize,
     /// Set once the body has ended.
     pub trailer: Option<(String, String)>,

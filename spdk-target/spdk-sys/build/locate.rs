@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const MODULES: &str = "bdev_malloc bdev_null bdev_aio bdev_uring bdev_nvme bdev_error bdev_delay bdev_split bdev_raid bdev_lvol \
-    sock_posix nvmf event_nvmf";
+    bdev_rbd sock_posix nvmf event_nvmf";
 /// 20.07 has no pkg-config files.
 const FALLBACK_CORE: &str = "event event_bdev event_accel event_sock event_vmd app_rpc bdev_rpc log_rpc accel bdev blob blob_bdev \
     conf env_dpdk json jsonrpc log lvol notify nvme rdma rpc sock thread trace util vmd";
@@ -52,8 +52,16 @@ fn fallback(prefix: &Path) -> Option<Spdk> {
     let named = |prefix: &'static str, names: &'static str| {
         names.split_whitespace().map(move |name| format!("-l{prefix}{name}"))
     };
-    let libraries = [("spdk_", MODULES), ("spdk_", FALLBACK_CORE), ("rte_", FALLBACK_DPDK), ("", FALLBACK_SYSTEM)];
+    let has_rbd = prefix.join("lib/libspdk_bdev_rbd.a").exists();
+    let libraries = [
+        ("spdk_", MODULES),
+        ("spdk_", FALLBACK_CORE),
+        ("rte_", FALLBACK_DPDK),
+        ("", FALLBACK_SYSTEM),
+        ("", "rbd rados"),
+    ];
     let libraries = libraries.into_iter().flat_map(|(prefix, names)| named(prefix, names));
+    let libraries = libraries.filter(|flag| has_rbd || !(flag.ends_with("rbd") || flag.ends_with("rados")));
     prefix.join("recipe").exists().then(|| {
         println!("cargo::rerun-if-changed={}", prefix.join("recipe").display());
         let libraries = std::iter::once(format!("-L{}", prefix.join("lib").display())).chain(libraries).collect();

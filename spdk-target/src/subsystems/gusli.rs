@@ -14,22 +14,23 @@ use crate::spdk::{AppThread, Bdev, Purpose};
 
 pub struct Gusli {
     app: AppThread,
-    server: Server<Bdev>,
+    pub server: Server<Bdev>,
     /// By export.
     bdevs: BTreeMap<String, Bdev>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Id {
-    id: String,
+struct Id<T> {
+    id: T,
 }
 
 methods!(Gusli {
     "gusli_create_export" => |this, config: ExportConfig| this.create_export(config).await,
-    "gusli_delete_export" => |this, export: Id| this.delete_export(&export.id).await,
+    "gusli_delete_export" => |this, export: Id<String>| this.delete_export(&export.id).await,
     "gusli_get_exports" => |this, _: NoParameters| Ok(this.server.exports()),
     "gusli_get_sessions" => |this, _: NoParameters| Ok(this.server.sessions()),
+    "gusli_end_session" => |this, session: Id<u64>| Ok(this.server.end_session(session.id).await?),
 });
 
 impl Gusli {

@@ -1,6 +1,7 @@
-//! The `gusli` and `s3` subsystems: their life cycle, and running their RPC methods one at a time.
+//! Our subsystems: their life cycle, and running their RPC methods one at a time.
 
 mod gusli;
+mod metrics;
 mod object_bdevs;
 mod s3;
 mod workers;
@@ -66,6 +67,10 @@ async fn with<F: FrontEnd, T>(change: impl AsyncFnOnce(&mut F) -> anyhow::Result
     let result = change(front_end).await;
     state.config.replace(front_end.config());
     result
+}
+
+async fn inspect<F: FrontEnd, T>(look: impl AsyncFnOnce(&F) -> T) -> anyhow::Result<T> {
+    Ok(look(F::state().front_end.lock().await.as_ref().context("the target is stopping")?).await)
 }
 
 fn call_entry(method: &str, params: impl Serialize) -> Value {
@@ -168,13 +173,20 @@ pub fn register(launch: &Launch) -> anyhow::Result<()> {
     workers::configure(launch)?;
     framework::register::<AsSubsystem<gusli::Gusli>>();
     framework::register::<AsSubsystem<s3::S3>>();
+    framework::register::<AsSubsystem<metrics::Metrics>>();
     // What serves bdevs comes after the store, whose objects can be bdevs.
-    for (earlier, later) in [(c"bdev", s3::S3::NAME), (s3::S3::NAME, gusli::Gusli::NAME), (s3::S3::NAME, c"nvmf")] {
+    for (earlier, later) in [
+        (c"bdev", s3::S3::NAME),
+        (s3::S3::NAME, gusli::Gusli::NAME),
+        (s3::S3::NAME, c"nvmf"),
+        (gusli::Gusli::NAME, metrics::Metrics::NAME),
+    ] {
         framework::order(earlier, later);
     }
     crate::spdk::object_bdev::register_module();
     gusli::register_methods();
     s3::register_methods();
+    metrics::register_methods();
     Ok(())
 }
 
@@ -185,7 +197,9 @@ pub fn is_stopping() -> bool {
 pub fn shut_down(app: AppThread) {
     if STOPPING.swap(true, Ordering::AcqRel) {
         return;
-    } else if AppThread::of_main_worker().is_none() {
+    }
+    crate::app::limit_stop();
+    if AppThread::of_main_worker().is_none() {
         return app.stop();
     }
     spawn(async move {

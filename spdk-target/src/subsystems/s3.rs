@@ -20,7 +20,7 @@ use crate::spdk::{AppThread, Bdev, Purpose};
 
 pub struct S3 {
     app: AppThread,
-    gateway: Gateway<Bdev>,
+    pub gateway: Gateway<Bdev>,
     /// The open store's.
     bdevs: Vec<Bdev>,
     objects: ObjectBdevs,
@@ -71,6 +71,7 @@ methods!(S3 {
 
     "bdev_object_create" => |this, config: object_bdevs::Config| this.objects.create(this.app, &this.gateway, config),
     "bdev_object_delete" => |this, bdev: Name| this.objects.delete(&bdev.name).await,
+    "s3_get_stats" => |this, _: NoParameters| Ok(this.gateway.stats().await),
     "s3_set_options" => |this, change: OptionsChange| Ok(this.gateway.set_options(change)?),
     "s3_get_options" => |this, _: NoParameters| Ok(this.gateway.options()),
 });
@@ -117,6 +118,14 @@ impl S3 {
         let Some(removed) = self.bdevs.iter().find(|bdev| bdev.is_removed()) else { return Ok(()) };
         log::error!("closing the store, whose bdev {:?} is being removed", removed.info().name);
         self.close_store().await
+    }
+
+    pub fn health(&self) -> anyhow::Result<()> {
+        match self.gateway.store_status() {
+            Ok(store) if !store.writable => anyhow::bail!("the store takes no writes: {}", store.warnings.join("; ")),
+            Err(cause) if !self.gateway.listeners().is_empty() => Err(cause.into()),
+            _ => Ok(()),
+        }
     }
 
     fn users_without_secrets(&self) -> Vec<UserConfig> {

@@ -46,6 +46,13 @@ pub fn main_worker() -> Option<&'static Remote> {
     MAIN.get()
 }
 
+/// With their cores.
+pub fn all(app: AppThread) -> Vec<(u32, Remote)> {
+    OTHERS.with_borrow(|others| {
+        std::iter::once((app.cores()[0], Remote::current())).chain(others.iter().cloned()).collect()
+    })
+}
+
 /// After this, tasks can be spawned.
 pub fn acquire(app: AppThread) -> anyhow::Result<()> {
     if USERS.get() == 0 {
