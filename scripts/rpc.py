@@ -10,7 +10,8 @@ from pathlib import Path
 
 
 def spdk_prefixes() -> Iterator[Path]:
-    """In the order in which the build looks for SPDK."""
+    """The copy that the Debian package has, and then in the order in which the build looks for SPDK."""
+    yield Path(__file__).resolve().parent / "spdk"
     if named := os.environ.get("SPDK_DIR"):
         yield Path(named)
         return
@@ -26,6 +27,8 @@ def main() -> None:
     script = next((script for script in scripts if script.is_file()), None)
     if script is None:
         sys.exit("rpc.py: SPDK's rpc.py was not found. Run scripts/setup.sh, or set SPDK_DIR")
+    if sys.argv[1:] == ["--spdk-script"]:
+        sys.exit(print(script))
     paths = [str(Path(__file__).resolve().parent / "rpc_plugin"), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.execv(sys.executable, [sys.executable, str(script), "--plugin", "kantele_rpc", *sys.argv[1:]])

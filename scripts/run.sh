@@ -18,9 +18,7 @@ cargo build --release --locked --manifest-path "$root/Cargo.toml"
     cd "$data"
     if [ ! -e config.json ]; then
         step "Creating a config, a secret and two sparse files in $data"
-        [ -e export.img ] || truncate -s 1G export.img
-        [ -e store.img ] || truncate -s 16G store.img
-        [ -s main.key ] || head -c 20 /dev/urandom | od -An -tx1 | tr -d ' \n' >main.key
+        "$root/scripts/prepare-data.sh"
         cp "$root/configs/default.json" config.json
     fi
 )

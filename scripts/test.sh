@@ -14,7 +14,7 @@ install_test_tools
 step "Linting"
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
-shellcheck --external-sources .ci/run scripts/run-in-vm scripts/*.sh scripts/lib/*.sh
+shellcheck --external-sources .ci/run scripts/run-in-vm scripts/*.sh scripts/lib/*.sh packaging/post*
 "$venv/bin/ruff" check
 "$venv/bin/ruff" format --check
 "$venv/bin/mypy"

@@ -6,7 +6,10 @@ fallback_dir=${cache:?}/spdk-20.07
 # Raise this when the recipe changes, so that older builds are replaced.
 fallback_recipe=1
 
-fallback_is_built() { [ "$(cat "$fallback_dir/recipe" 2>/dev/null)" = "$fallback_recipe" ]; }
+fallback_options=()
+
+# A build that has more options than are asked for is kept.
+fallback_is_built() { [[ $(cat "$fallback_dir/recipe" 2>/dev/null) == "$fallback_recipe:${fallback_options[*]}"* ]]; }
 
 download_ceph_source() {
     local suite options
@@ -28,7 +31,7 @@ compile_spdk() {
     # glibc 2.36 has its own arc4random.
     sed -i 's/\barc4random(/iscsi_arc4random(/' lib/iscsi/iscsi.c
     ./configure "--target-arch=$arch" --with-uring --with-rdma --without-isal --without-vhost --without-virtio \
-        --disable-tests --disable-unit-tests --disable-examples &&
+        --disable-tests --disable-unit-tests --disable-examples "${fallback_options[@]}" &&
         make -j"$(nproc)"
 }
 
@@ -53,7 +56,7 @@ build_fallback() (
     cp build/lib/libspdk_*.a dpdk/build/lib/librte_*.a "$work/new/lib/"
     cp -r scripts/rpc scripts/rpc.py scripts/setup.sh scripts/common.sh "$work/new/scripts/"
     cp LICENSE "$work/new/"
-    echo "$fallback_recipe" >"$work/new/recipe"
+    echo "$fallback_recipe:${fallback_options[*]}" >"$work/new/recipe"
     rm -rf "$fallback_dir"
     mv "$work/new" "$fallback_dir"
 )
