@@ -1,0 +1,132 @@
+"""Signed requests that carry tokens, and the memory that the tokens name. Only the standard library is imported."""
+
+import fcntl
+import hashlib
+import hmac
+import http.client
+import mmap
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from urllib.parse import parse_qsl, quote
+
+from .target import PROGRAMS, SECRET
+
+HEADER, DIAL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token"
+
+
+def send(address, method, target, headers=(), body=b"", unsigned=(), user="main"):
+    """Returns the connection, on which the response is still to be read."""
+    now, (path, _, query) = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), target.partition("?")
+    signed = dict(
+        sorted(
+            ({"host": address, "x-amz-date": now, "x-amz-content-sha256": "UNSIGNED-PAYLOAD"} | dict(headers)).items()
+        )
+    )
+    parameters = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(parse_qsl(query, True)))
+    lines = "".join(f"{name}:{value}\n" for name, value in signed.items())
+    canonical = "\n".join([method, path, parameters, lines, ";".join(signed), signed["x-amz-content-sha256"]])
+    scope, key = f"{now[:8]}/us-east-1/s3/aws4_request", f"AWS4{SECRET}".encode()
+    for step in [
+        *scope.split("/"),
+        f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}",
+    ]:
+        key = hmac.digest(key, step.encode(), "sha256")
+    fields = f"Credential={user}/{scope}, SignedHeaders={';'.join(signed)}, Signature={key.hex()}"
+    connection = http.client.HTTPConnection(address, timeout=120)
+    connection.request(method, target, body, signed | dict(unsigned) | {"authorization": f"AWS4-HMAC-SHA256 {fields}"})
+    return connection
+
+
+def receive(connection):
+    """The response, with its `body` and the `code` of its error."""
+    response = connection.getresponse()
+    response.body = response.read()
+    response.code = element(response.body, "Code") if response.status >= 400 else None
+    connection.close()
+    return response
+
+
+def request(*arguments, **options):
+    return receive(send(*arguments, **options))
+
+
+def element(document, name):
+    found = re.search(f"<{name}>(.*?)</{name}>".encode(), document)
+    return found and found[1].decode()
+
+
+class SharedWindow:
+    """A memfd that has been handed to the target."""
+
+    def __init__(self, socket_path, size, user="main", seals=fcntl.F_SEAL_SHRINK):
+        self.size, file = size, os.memfd_create("window", os.MFD_ALLOW_SEALING)
+        os.ftruncate(file, size)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+        self.memory, self.connection = mmap.mmap(file, size), socket.socket(socket.AF_UNIX)
+        self.connection.connect(str(socket_path))
+        socket.send_fds(self.connection, [(b"KANTSHM1" + user.encode()).ljust(136, b"\0")], [file])
+        os.close(file)
+        self.answer = self.connection.recv(256).decode().strip()
+
+    def token(self, offset=0, size=None):
+        return {HEADER: f"shm:{self.answer}:{offset:016x}:{self.size if size is None else size:016x}"}
+
+    def close(self):
+        self.connection.close()
+
+
+class RdmaWindow:
+    """Memory that another process has registered. With `shim_address` its tokens are the shim's."""
+
+    def __init__(self, size, shim_address=None, device="rxe0", ip="192.0.2.1"):
+        with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+            file.truncate(size)
+            self.size, self.memory = size, mmap.mmap(file.fileno(), size)
+            command = [PROGRAMS / "examples/window", device, ip, file.name]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            token, self.record = self.process.stdout.readline().split()
+        *self.listener, key, address, _ = token.split(":")
+        self.key, self.address, self.session = int(key, 16), int(address, 16), None
+        if shim_address:
+            paired = self.connect(shim_address)
+            self.session, self.peer_record = (
+                paired.headers["x-amz-rdma-session"],
+                paired.headers["x-amz-rdma-reply"][4:],
+            )
+            print(self.peer_record, paired.headers["x-amz-rdma-psn"], file=self.process.stdin, flush=True)
+            assert self.process.stdout.readline() == "paired\n"
+
+    def connect(self, address):
+        """Unsigned, as the shim sends it."""
+        connection = http.client.HTTPConnection(address, timeout=120)
+        connection.request("POST", "/.s3rdma-rc/connect", headers={HEADER: self.record, "x-amz-rdma-psn": "000001"})
+        return receive(connection)
+
+    def token(self, offset=0, size=None):
+        address, size = self.address + offset, self.size if size is None else size
+        if self.session:
+            return {HEADER: f"rc:{self.session}:{address:016x}:{size:08x}:{self.key:08x}"}
+        return {DIAL_HEADER: f"{':'.join(self.listener)}:{self.key:08x}:{address:016x}:{size:016x}"}
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def confirmed(response):
+    """The status and the byte count of a response that says that the payload went by token, and else None."""
+    assert response.status < 300, response.body
+    if dialled := response.headers["x-amz-rc-rdma-reply"]:
+        status, count = dialled.split(":")
+        result = int(status), int(count, 16)
+    elif response.headers["x-amz-rdma-reply"] not in (None, "501"):
+        assert response.headers["x-amz-rdma-bytes"] == response.headers["x-amz-rdma-bytes-transferred"]
+        result = int(response.headers["x-amz-rdma-reply"]), int(response.headers["x-amz-rdma-bytes"])
+    else:
+        return None
+    assert (response.status, response.body, response.headers["content-length"]) == (result[0], b"", "0")
+    return result

@@ -1,0 +1,150 @@
+"""Managing a running target."""
+
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from botocore.exceptions import ClientError
+from harness import ROOT, SECRET, RpcError, aio, call, export, malloc, s3_service, wait_until
+from harness.gusli import Client, config_line, healthy_client
+
+OWN = ("gusli_", "s3_", "metrics_", "bdev_object_")
+LISTS = "gusli_get_exports s3_get_users s3_get_grants s3_get_listeners s3_get_shm_listeners metrics_get_listeners"
+
+
+def rpc_py(target, line, **options):
+    done = target.rpc_py(*line.split(), cwd=target.folder, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def state(target):
+    bdevs = {bdev["name"]: bdev["num_blocks"] for bdev in target.rpc("bdev_get_bdevs")}
+    return [bdevs, *map(target.rpc, [*LISTS.split(), "s3_get_options", "s3_get_store"])]
+
+
+def test_rpc_py_has_help_for_every_method_and_every_method_is_documented(launch):
+    target = launch()
+    methods = {method for method in target.rpc("rpc_get_methods") if method.startswith(OWN)}
+    assert {word for word in rpc_py(target, "--help").split() if word.startswith(OWN)} == methods
+    reference = (ROOT / "docs/configuration.md").read_text()
+    assert [method for method in methods if f"`{method}`" not in reference] == []
+
+
+def test_rpc_py_creates_and_deletes_an_export(launch):
+    target = launch()
+    rpc_py(target, "bdev_malloc_create -b Ram0 64 4096")
+    rpc_py(target, "gusli_create_export 11 Ram0 gusli.sock")
+    with Client(config_line(target.gusli_socket)) as client:
+        client.round_trip()
+    assert json.loads(rpc_py(target, "gusli_get_exports"))[0]["bdev_name"] == "Ram0"
+    rpc_py(target, "gusli_delete_export 11")
+    assert target.rpc("gusli_get_exports") == [] and not target.gusli_socket.exists()
+    again = target.rpc_py("gusli_delete_export", "11")
+    assert again.returncode != 0 and "does not exist" in again.stdout + again.stderr
+
+
+def test_the_plugin_loads_into_spdk_rpc(launch):
+    command = [Path(sys.executable).with_name("spdk-rpc"), "-s", launch().rpc_socket, "--plugin", "kantele_rpc"]
+    output = subprocess.check_output([*command, "s3_get_options"], env={"PYTHONPATH": ROOT / "scripts/rpc_plugin"})
+    assert json.loads(output)["etag"] == "md5"
+
+
+@pytest.mark.parametrize("way", ["--json", "load_config"])
+def test_a_saved_config_recreates_the_state(launch, folder, way):
+    target = launch(aio(folder, "Disk0"), malloc("Ram0"), *s3_service("Disk0"))
+    target.s3().create_bucket(Bucket="bucket")
+    target.s3().put_object(Bucket="bucket", Key="key", Body=b"data")
+    (folder / "secret").write_text(SECRET)
+    for line in [
+        "bdev_object_create Object0 bucket key --verify",
+        "gusli_create_export 11 Ram0 gusli.sock --cookie c --write-back --allowed-uids 0 7 --socket-mode 660",
+        "gusli_create_export 12 Object0 gusli.sock",
+        "s3_add_user other other --secret-key-file secret",
+        "s3_add_grant bucket other read",
+        "s3_add_shm_listener s3.sock",
+        "s3_set_options --domain a.test --etag fast --access-log access.log",
+        "metrics_add_listener 127.0.0.1:0",
+    ]:
+        rpc_py(target, line)
+    before, saved = state(target), rpc_py(target, "save_config")
+    target.stop()
+    if way == "--json":
+        target.write_config = lambda: target.config.write_text(saved)
+        target.start()
+    else:
+        target = launch(flags=["--wait-for-rpc"])
+        with pytest.raises(RpcError):
+            target.rpc("s3_get_options")
+        rpc_py(target, "load_config", input=saved)
+    after = state(target)
+    before[-1]["free_bytes"] = after[-1]["free_bytes"]
+    assert after == before and target.s3("other").get_object(Bucket="bucket", Key="key")["Body"].read() == b"data"
+
+
+def test_everything_that_was_added_can_be_removed(launch):
+    grant = {"bucket": "bucket", "user": "main"}
+    entries = [call("s3_add_grant", **grant, access="read"), call("s3_add_shm_listener", socket="s3.sock")]
+    entries += [call("metrics_add_listener", address="127.0.0.1:0"), export("Ram1")]
+    target = launch(malloc("Ram0"), malloc("Ram1"), *s3_service("Ram0"), *entries)
+    assert SECRET not in json.dumps(state(target))
+    for method, params in [
+        ("s3_remove_grant", grant),
+        ("s3_remove_user", {"name": "main"}),
+        ("s3_remove_listener", {"address": target.address}),
+        ("s3_remove_shm_listener", {"socket": "s3.sock"}),
+        ("metrics_remove_listener", target.rpc("metrics_get_listeners")[0]),
+        ("gusli_delete_export", {"id": "11"}),
+        ("s3_close_store", {}),
+    ]:
+        with pytest.raises(RpcError, match="unknown field `extra`"):
+            target.rpc(method, **params, extra=1)
+        target.rpc(method, **params)
+        with pytest.raises(RpcError, match=r"\bno\b|\bnot\b"):
+            target.rpc(method, **params)
+    assert [target.rpc(method) for method in LISTS.split()] == [[]] * 6
+
+
+class Uploads(threading.Thread):
+    """Runs until a request fails or it is told to stop."""
+
+    def __init__(self, target):
+        super().__init__(daemon=True)
+        self.s3, self.count, self.failure, self.is_stopping = target.s3(), 0, None, False
+        self.s3.create_bucket(Bucket="bucket")
+        self.start()
+
+    def run(self):
+        while not self.is_stopping and not self.failure:
+            try:
+                self.s3.put_object(Bucket="bucket", Key="key", Body=bytes([self.count % 256]) * 300_000)
+                self.count += 1
+            except ClientError as failure:
+                self.failure = failure
+
+    def wait_for_more(self):
+        count = self.count
+        wait_until(lambda: self.count > count + 1, "more uploads")
+
+
+def test_both_front_ends_survive_a_resize_and_then_a_removal_under_load(launch):
+    target = launch(malloc("Ram0", 400), call("bdev_lvol_create_lvstore", bdev_name="Ram0", lvs_name="pool"))
+    for name in "ab":
+        rpc_py(target, f"bdev_lvol_create -l pool {name} 64")
+    for entry in [export("pool/a"), *s3_service("pool/b")]:
+        target.rpc(entry["method"], **entry["params"])
+    uploads = Uploads(target)
+    with healthy_client(target):
+        uploads.wait_for_more()
+        for name in "ab":
+            rpc_py(target, f"bdev_lvol_resize pool/{name} 128")
+        uploads.wait_for_more()
+    target.rpc("bdev_malloc_delete", name="Ram0")
+    uploads.join(60)
+    assert uploads.failure.response["Error"]["Code"] in ("ServiceUnavailable", "InternalError")
+    assert target.rpc("gusli_get_exports") == [] and "closing the store" in target.log
+    with pytest.raises(RpcError, match="no store is open"):
+        target.rpc("s3_get_store")

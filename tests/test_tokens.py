@@ -1,0 +1,140 @@
+"""Tokens on a machine without RDMA: those of shared memory are served, and the others declined."""
+
+import base64
+import os
+import socket
+import threading
+
+import pytest
+from harness import SECRET, RpcError, Target, call, malloc, s3_service, wait_until
+from harness.target import MIB
+from harness.tokens import DIAL_HEADER, HEADER, SharedWindow, confirmed, receive, request, send
+from harness.window_cases import Service, WindowCases, crc32
+
+CU_OBJECT = "00007f3a40000000:00000004:0001b2c3:0000:00011a:1:00000000000000000000ffff7f000001"
+DIAL = "00000000000000000000ffff7f000001:4705:0001b2c3:00007f3a40000000:0000000000000004"
+HIP_OBJECT_V1 = "011a01000000000000000000000000ffffc000020ac3b20100000000403a7f00000000800000000000010000"
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    other = call("s3_add_user", name="other", access_key="other", secret_key=SECRET)
+    entries = [malloc("Ram0", 512), *s3_service("Ram0"), other, call("s3_add_shm_listener", socket="s3.sock")]
+    target = Target(tmp_path_factory.mktemp("shm"), entries, ["-m", "0x3"])
+    yield Service(target.start())
+    target.stop()
+
+
+@pytest.fixture
+def window(service):
+    window = SharedWindow(service.target.folder / "s3.sock", 2 * MIB)
+    yield window
+    window.close()
+
+
+class TestWindows(WindowCases):
+    pass
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        CU_OBJECT,
+        f"{CU_OBJECT}:{1:016x}:{4:016x}",
+        base64.b64encode(CU_OBJECT.encode()).decode(),
+        "1:4:ofi1:verbs:a:b",
+        "new",
+    ],
+)
+def test_a_token_that_cannot_be_served_is_declined_and_stores_nothing(service, token):
+    key = service.stored(b"data")
+    put, get = (service(method, key, {HEADER: token}) for method in ("PUT", "GET"))
+    assert (put.status, put.headers["x-amz-rdma-reply"], put.headers["etag"]) == (200, "501", None)
+    assert (get.status, get.headers["x-amz-rdma-reply"], get.body) == (200, "501", b"data")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({DIAL_HEADER: DIAL}, 501),
+        ({HEADER: HIP_OBJECT_V1}, 501),
+        ({"x-rdma-info": CU_OBJECT}, 501),
+        ({"x-scal-rdma": CU_OBJECT}, 501),
+        ({HEADER: CU_OBJECT.replace(":1:", ":x:")}, 400),
+        ({DIAL_HEADER: DIAL[1:]}, 400),
+        ({HEADER: CU_OBJECT, DIAL_HEADER: DIAL}, 400),
+    ],
+)
+def test_dialects_that_read_only_the_status_get_an_error(service, headers, status):
+    key = service.stored(b"data")
+    assert service("PUT", key, headers).status == status and service("GET", key).body == b"data"
+
+
+def test_pairing_calls_are_refused_as_their_clients_expect(service):
+    for path in ("/.hipobj-rc/prepare", "/.s3rdma-rc/connect"):
+        response = request(service.address, "POST", path, {HEADER: HIP_OBJECT_V1, "x-amz-rdma-psn": "000001"})
+        assert (response.status, response.headers["x-amz-rdma-protocol-status"]) == (501, "unsupported")
+
+
+def test_only_its_owner_can_name_a_window(service, window):
+    assert request(service.address, "PUT", "/others", user="other").status == 200
+    response = request(service.address, "PUT", "/others/stolen", window.token(), user="other")
+    assert not confirmed(response) and not response.headers["etag"]
+    assert window.answer not in service.target.log
+
+
+def test_memory_that_could_shrink_and_bad_greetings_are_refused(service):
+    path = service.target.folder / "s3.sock"
+    assert "F_SEAL_SHRINK" in SharedWindow(path, 4096, seals=0).answer
+    for files in ([], [os.open(__file__, os.O_RDONLY)], os.pipe()):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(path))
+            socket.send_fds(connection, [b"KANTSHM1".ljust(136, b"\0")], files)
+            assert connection.recv(256).startswith(b"!")
+
+
+def test_a_put_stores_what_was_checksummed_while_the_client_changes_it(service, window):
+    versions, done = [letter * window.size for letter in (b"a", b"b")], threading.Event()
+    window.memory[:] = versions[0]
+
+    def flip():
+        while not done.is_set():
+            for version in versions:
+                window.memory[:] = version
+
+    flipper = threading.Thread(target=flip)
+    flipper.start()
+    try:
+        for _ in range(20):
+            response = service("PUT", "changing", window.token() | {"x-amz-sdk-checksum-algorithm": "CRC32"})
+            assert crc32(service("GET", "changing").body).items() <= dict(response.headers).items()
+    finally:
+        done.set()
+        flipper.join()
+
+
+def test_nothing_is_written_once_the_target_has_confirmed_a_revocation(service):
+    target, size = service.target, 128 * MIB
+    key, window = service.stored(b"\xff" * size), SharedWindow(target.folder / "s3.sock", size)
+    connection = send(service.address, "GET", f"/bucket/{key}", window.token())
+    while not window.memory[0]:
+        pass
+    window.connection.shutdown(socket.SHUT_WR)
+    assert window.connection.recv(1) == b""
+    written = window.memory.find(b"\0")
+    assert receive(connection).status == (200 if written < 0 else 500) and window.memory.find(b"\0") == written
+    assert not confirmed(service("GET", key, window.token() | {"range": "bytes=0-0"}))
+    with open(f"/proc/{target.process.pid}/maps") as maps:
+        wait_until(lambda: maps.seek(0) == 0 and "memfd:window" not in maps.read(), "the memory to be unmapped")
+
+
+def test_listeners_come_and_go(launch, folder):
+    target = launch()
+    target.rpc("s3_add_shm_listener", socket="s3.sock", socket_mode="600")
+    assert (folder / "s3.sock").stat().st_mode & 0o777 == 0o600
+    window = SharedWindow(folder / "s3.sock", 1)
+    with pytest.raises(RpcError, match="listening there already"):
+        target.rpc("s3_add_shm_listener", socket="./s3.sock")
+    target.rpc("s3_remove_shm_listener", socket=str(folder / "s3.sock"))
+    assert window.connection.recv(1) == b"" and target.rpc("s3_get_shm_listeners") == []
+    assert not (folder / "s3.sock").exists()
