@@ -4,13 +4,14 @@ import hashlib
 import re
 import resource
 import socket
+import ssl
 import struct
 from pathlib import Path
 
 import pytest
 from harness import aio, call, random_bytes, s3_service, wait_until
 from harness.raw_s3 import Request, connect, outcome, receive
-from harness.s3 import PART, Bucket, error_code, free_bytes
+from harness.s3 import PART, Bucket, add_tls_listener, error_code, free_bytes
 from harness.target import MIB
 
 # With loopback's own segment size, the kernel would buffer megabytes for each slow reader.
@@ -22,10 +23,10 @@ RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 def start(folder, launch):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    def start(**options):
+    def start(*flags, **options):
         # No connection times out, however slow the machine.
         options = call("s3_set_options", idle_timeout_seconds=3600, **options)
-        target = launch(aio(folder, "Disk", 6000), options, *s3_service("Disk"))
+        target = launch(aio(folder, "Disk", 6000), options, *s3_service("Disk"), flags=flags)
         return target, Bucket(target.s3())
 
     return start
@@ -92,6 +93,21 @@ def test_connections_beyond_the_budget_are_told_to_slow_down_and_cost_nothing(st
     for reader in readers:
         reader.close()
     wait_until(lambda: outcome(target, "GET", "/") == 200, "room for a connection")
+
+
+def test_more_slow_tls_readers_than_io_buffers_starve_nobody_on_two_cores(start):
+    target, bucket = start("-m", "0x3")
+    bucket.put("large", PART)
+    endpoint, certificate = add_tls_listener(target)
+    context, readers = ssl.create_default_context(cafile=certificate), []
+    for _ in range(600):
+        reader = context.wrap_socket(connect(endpoint.removeprefix("https://"), NARROW), server_hostname="127.0.0.1")
+        reader.sendall(Request("GET", f"/{bucket.name}/large").head())
+        readers.append(reader)
+    assert bucket.get("large") == PART
+    assert all(receive(reader).body == PART for reader in readers[::99])
+    for reader in readers:
+        reader.close()
 
 
 def test_more_copies_than_io_buffers_all_finish(start):
