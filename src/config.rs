@@ -108,7 +108,10 @@ fn parse(name: &str, bytes: &[u8]) -> Result<Vec<ConfigEntry>, String> {
     let mut entries = Vec::new();
     for subsystem in source.list(source.object(&root, "the config", &[])?, "subsystems")? {
         for entry in source.list(source.object(subsystem, "a subsystem", &["subsystem", "config"])?, "config")? {
-            entries.push(source.entry(entry)?);
+            // SPDK can save entries in batches.
+            for entry in entry.as_array().map_or(std::slice::from_ref(entry), |batch| &batch.elements) {
+                entries.push(source.entry(entry)?);
+            }
         }
     }
     Ok(entries)
@@ -119,7 +122,7 @@ mod tests {
     use super::*;
 
     const SAMPLE: &str = "{\"subsystems\": [ // a comment\n{\"subsystem\": \"a\", \"config\": null},\n{\"subsystem\": \"b\", \"config\": [\n\
-        {\"method\": \"first\", \"params\": {\"name\": \"é\", \"size\": 9007199254740993,}},\n{\"method\": \"second\"},]}]}";
+        {\"method\": \"first\", \"params\": {\"name\": \"é\", \"size\": 9007199254740993,}},\n[{\"method\": \"second\"}],]}]}";
 
     #[test]
     fn configs_load_as_people_save_them() {

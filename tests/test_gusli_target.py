@@ -45,7 +45,7 @@ def test_each_bdev_takes_its_path_with_requests_of_any_size(launch, folder):
     ]
     bdevs += [call("bdev_split_create", base_bdev="Whole", split_count=2)]
     bdevs += [call("bdev_raid_create", name="Raid", raid_level="0", strip_size_kb=16, base_bdevs=["A", "B"])]
-    paths = {"Ram": "direct", "Tiny": "direct", "File": "direct", "Wholep1": "bounced", "Raid": "bounced"}
+    paths = {"Ram": "direct", "Tiny": "direct", "File": "direct", "Wholep1": "direct", "Raid": "bounced"}
     target = launch(*bdevs, *(export(name, id=name) for name in paths), flags=["-s", "1024"])
     for name, path in paths.items():
         for stock in (False, True):

@@ -1,5 +1,6 @@
 """Managing a running target."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -148,3 +149,22 @@ def test_both_front_ends_survive_a_resize_and_then_a_removal_under_load(launch):
     assert target.rpc("gusli_get_exports") == [] and "closing the store" in target.log
     with pytest.raises(RpcError, match="no store is open"):
         target.rpc("s3_get_store")
+
+
+def test_a_store_on_a_logical_volume_comes_back_from_a_saved_config(launch, folder):
+    target = launch(aio(folder, "Disk0", 256), call("bdev_lvol_create_lvstore", bdev_name="Disk0", lvs_name="pool"))
+    rpc_py(target, "bdev_lvol_create -l pool a 64")
+    rpc_py(target, "s3_open_store pool/a --create-if-blank")
+    store, saved = target.rpc("s3_get_store")["id"], rpc_py(target, "save_config")
+    target.write_config = lambda: target.config.write_text(saved)
+    assert target.restart().rpc("s3_get_store")["id"] == store
+
+
+def test_our_threads_cannot_be_moved_to_another_core(launch):
+    target = launch(malloc("Ram0"), export("Ram0"), flags=["-m", "0x3"])
+    (thread,) = (thread for thread in target.rpc("thread_get_stats")["threads"] if thread["name"] == "kantele_1")
+    with contextlib.suppress(RpcError):
+        target.rpc("thread_set_cpumask", id=thread["id"], cpumask="0x1")
+    for _ in range(2):
+        with Client(config_line(target.gusli_socket)) as client:
+            client.round_trip()

@@ -76,10 +76,10 @@ def test_only_verification_notices_damage(target, folder):
     image = next(path for path in folder.glob("Disk?.img") if DATA[:4096] in path.read_bytes())
     flip(image, image.read_bytes().index(DATA[:4096]))
     serve(target)
-    assert read(target)[1:100_000] == DATA[1:100_000]
+    assert read(target, "--length", "64k")[1:] == DATA[1:65536]
     target.rpc("bdev_object_delete", name="Object")
     serve(target, verify=True)
-    assert "the device failed" in read(target, status=1) and "damaged" in target.log
+    assert "the device failed" in read(target, status=1) and "fails its checksum" in target.log
 
 
 def test_it_keeps_its_version_and_gives_the_space_back(target):
@@ -102,19 +102,31 @@ def test_it_keeps_its_version_and_gives_the_space_back(target):
 def test_after_a_restart_it_is_back_only_if_its_version_is(target):
     put(target, DATA)
     serve(target)
+    target.rpc("bdev_split_create", base_bdev="Object", split_count=2)
+    target.rpc("gusli_create_export", **export("Objectp0", id="12", read_only=True)["params"])
     saved = target.rpc_py("save_config").stdout
     target.write_config = lambda: target.config.write_text(saved)
     assert read(target.restart()) == padded(DATA)
     put(target, b"newer")
     assert "no longer exists" in target.restart().log and target.rpc("gusli_get_exports") == []
     target.s3().delete_object(Bucket="bucket", Key="key")
-    assert "an object bdev is left out" in target.restart().log
+    assert 'bdev_object_create ("Object") is left out' in target.restart().log
 
 
 def test_a_config_may_list_it_and_its_export_before_the_store(target):
     put(target, b"data")
     target.entries[:0] = [export("Object"), call("bdev_object_create", name="Object", bucket="bucket", key="key")]
     assert read(target.restart()) == padded(b"data")
+
+
+def test_its_reads_leave_descriptors_for_those_under_them(launch):
+    tiny = call("bdev_set_options", bdev_io_pool_size=16, bdev_io_cache_size=2)
+    target = launch(tiny, malloc("Ram0"), *s3_service("Ram0"))
+    target.s3().create_bucket(Bucket="bucket")
+    put(target, DATA)
+    serve(target, verify=True)
+    target.client("bench", "gusli", "--socket", target.gusli_socket, "--id", 11, "--depth", 256, "--seconds", 0.2)
+    assert counts(target)["reads"] >= 256
 
 
 def test_mistakes_are_named(target, folder):

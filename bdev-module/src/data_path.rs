@@ -16,6 +16,7 @@ use crate::rings::{Broken, SessionRings};
 use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Finished, Transfer, Work, bounce_pool};
 
 const TRANSFERS_IN_FLIGHT_MAX: usize = 512;
+const BOUNCE_BUFFERS_PER_SESSION_MAX: usize = 64;
 const DIRECT_BYTES_MAX: usize = 1 << 20;
 /// A session's share of one turn. A device in memory copies while it is being submitted to.
 const TRANSFERS_PER_POLL: usize = 64;
@@ -61,6 +62,7 @@ pub struct DataPath<D: Device> {
     transfers_in_flight: usize,
     finished: Finished,
     bounce: Option<BufferPool>,
+    bounce_buffers: usize,
     /// Writes that wait for the next flush, and those that the flush in flight covers.
     unflushed: Vec<Request>,
     flushing: Vec<Request>,
@@ -99,6 +101,7 @@ impl<D: Device> DataPath<D> {
             transfers_in_flight: 0,
             finished: Finished::default(),
             bounce: None,
+            bounce_buffers: 0,
             unflushed: Vec::new(),
             flushing: Vec::new(),
             completed: VecDeque::new(),
@@ -232,7 +235,11 @@ impl<D: Device> DataPath<D> {
                 let pool = bounce_pool::<D>().inspect_err(|error| log::error!("{error}"));
                 self.bounce = Some(pool.map_err(|_| Failure::Internal)?);
             }
-            let Some(buffer) = self.bounce.as_ref().and_then(BufferPool::try_acquire) else { return Ok(None) };
+            // The thread's last buffers are for sessions that have none.
+            let acquire =
+                if self.bounce_buffers == 0 { BufferPool::try_acquire } else { BufferPool::try_acquire_spare };
+            let pool = self.bounce.as_ref().filter(|_| self.bounce_buffers < BOUNCE_BUFFERS_PER_SESSION_MAX);
+            let Some(buffer) = pool.and_then(acquire) else { return Ok(None) };
             (bounce, bytes_max) = (Some(buffer), BOUNCE_BUFFER_BYTES);
         }
         let span = if next.bytes > bytes_max {
@@ -248,6 +255,7 @@ impl<D: Device> DataPath<D> {
             return Err(Failure::Permanent);
         }
         *if is_direct { &mut self.counts.direct_bytes } else { &mut self.counts.bounced_bytes } += span.bytes as u64;
+        self.bounce_buffers += usize::from(!is_direct);
         Ok(Some(Data { span, bounce, is_write, request }))
     }
 
@@ -268,6 +276,7 @@ impl<D: Device> DataPath<D> {
             let mut result = transfer.result.map_err(|_| Failure::DeviceFault);
             let request = match std::mem::take(&mut transfer.work) {
                 Work::Data(Data { span, bounce, is_write, request }) => {
+                    self.bounce_buffers -= usize::from(bounce.is_some());
                     if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
                         span.memory.memory().write(span.offset, &buffer[..span.bytes]);
                     } else if result.is_err() {

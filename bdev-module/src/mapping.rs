@@ -64,7 +64,10 @@ pub struct Mappings {
 
 fn guard(file: &File, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
     let actual = file.metadata().map_err(Unproven::Map)?.len();
-    if actual < bytes {
+    // The kernel would round a mapping of huge pages up, over whatever lies behind it.
+    if !kantele_runtime::is_in_memory(file) {
+        return Err(Unproven::NotMemory);
+    } else if actual < bytes {
         return Err(Unproven::Short { actual, announced: bytes });
     }
     let memory = SharedMemory::map(file.as_fd(), to_usize(bytes)).map_err(Unproven::Map)?;

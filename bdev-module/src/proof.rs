@@ -24,7 +24,7 @@ pub enum Unproven {
     OtherOwner,
     #[error("it has {actual} bytes, and the client announced {announced}")]
     Short { actual: u64, announced: u64 },
-    #[error("it is not a file in memory")]
+    #[error("it is not a file in ordinary pages of memory")]
     NotMemory,
     #[error("process {0} maps it too")]
     Shared(i32),

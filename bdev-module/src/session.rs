@@ -30,6 +30,8 @@ use crate::proof::Unproven;
 use crate::rings::SessionRings;
 use crate::server::Shared;
 
+const UNKNOWN_PID: i32 = -1;
+
 #[derive(Clone, Serialize)]
 pub struct SessionStatus {
     pub id: u64,
@@ -227,6 +229,8 @@ async fn identify<D>(shared: &Shared<D>, Accepted { socket, endpoint, .. }: &Acc
     };
     let remote = SocketAddr::try_from(rustix::net::getpeername(socket)?.ok_or(io::ErrorKind::NotConnected)?)?;
     let own = SocketAddr::try_from(rustix::net::getsockname(socket)?)?;
+    // Until their processes are known, such connections count as those of one.
+    let _claim = shared.connections.claim(UNKNOWN_PID, 1).ok_or_else(|| io::Error::other("too many are waiting"))?;
     shared.mappings.helper.run(move || peer::of_ip_socket(protocol, remote, own)).await
 }
 

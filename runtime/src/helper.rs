@@ -36,14 +36,18 @@ impl Helper {
         self.0.send(Box::new(call)).expect("the thread runs for as long as its handle lives");
     }
 
-    /// The queue is as long as the number of callers that wait, so each caller keeps one call outstanding at most.
+    /// Each caller keeps one call outstanding at most. One whose future has been dropped before its turn is skipped.
     pub fn run<T, C>(&self, call: C) -> impl Future<Output = T> + use<T, C>
     where
         T: Send + 'static,
         C: FnOnce() -> T + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.detach(|| drop(sender.send(call())));
+        self.detach(|| {
+            if !sender.is_canceled() {
+                drop(sender.send(call()));
+            }
+        });
         receiver.map(|result| result.expect("the thread runs every call that it was given"))
     }
 }

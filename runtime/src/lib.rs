@@ -35,3 +35,9 @@ const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
 pub const fn to_usize(value: u64) -> usize {
     value as usize
 }
+
+/// Whether a file is in ordinary pages of memory: on tmpfs, or a memfd without huge pages.
+pub fn is_in_memory(file: impl std::os::fd::AsFd) -> bool {
+    const TMPFS_MAGIC: u64 = 0x0102_1994;
+    rustix::fs::fstatfs(file).is_ok_and(|system| u64::try_from(system.f_type) == Ok(TMPFS_MAGIC))
+}

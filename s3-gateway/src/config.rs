@@ -103,6 +103,7 @@ options! {
     connection_memory_mib: u32 = 2048,
     idle_timeout_seconds: u32 = 60,
     upload_expiry_seconds: u32 = 7 * 24 * 3600,
+    verify_rdma_reads: bool = true,
     /// A file. Empty for none.
     access_log: String = String::new(),
 }

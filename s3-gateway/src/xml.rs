@@ -1,10 +1,14 @@
 //! Writing and reading S3's XML documents.
 
 use std::fmt::{Display, Write};
+use std::sync::LazyLock;
 
+use kantele_runtime::Helper;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Code, Result};
+
+const INLINE_BYTES_MAX: usize = 16 << 10;
 
 pub struct Xml {
     text: String,
@@ -85,6 +89,17 @@ pub fn parse<T: DeserializeOwned>(document: &[u8]) -> Result<T> {
     quick_xml::de::from_str(text).map_err(|error| {
         Code::MalformedXML.because(format!("The XML is not valid: {error:.200}", error = error.to_string()))
     })
+}
+
+/// A large document would hold the reactor for milliseconds, so a helper parses those, one at a time.
+pub async fn parse_body<T: DeserializeOwned + Send + 'static>(document: &[u8]) -> Result<T> {
+    static HELPER: LazyLock<Option<Helper>> = LazyLock::new(|| Helper::new("xml-parser").ok());
+    static TURN: async_lock::Mutex<()> = async_lock::Mutex::new(());
+    let Some(helper) = (document.len() > INLINE_BYTES_MAX).then(|| HELPER.as_ref()).flatten() else {
+        return parse(document);
+    };
+    let (turn, copy) = (TURN.lock().await, document.to_vec());
+    helper.run(move || (parse(&copy), turn).0).await
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 # spdk-sys/build/locate.rs and scripts/rpc.py look in the same place.
 fallback_dir=${cache:?}/spdk-20.07
 # Raise this when the recipe changes, so that older builds are replaced.
-fallback_recipe=1
+fallback_recipe=2
 
 fallback_options=()
 
@@ -30,6 +30,8 @@ compile_spdk() {
     [ "$(uname -m)" != x86_64 ] || arch=x86-64-v2
     # glibc 2.36 has its own arc4random.
     sed -i 's/\barc4random(/iscsi_arc4random(/' lib/iscsi/iscsi.c
+    # It does not reset a queue's shadow doorbells, so I/O on a virtual drive hangs once a queue has been made again.
+    sed -i 's/!ctrlr->cdata.oacs.doorbell_buffer_config/true/' lib/nvme/nvme_ctrlr.c
     ./configure "--target-arch=$arch" --with-uring --with-rdma --without-isal --without-vhost --without-virtio \
         --disable-tests --disable-unit-tests --disable-examples "${fallback_options[@]}" &&
         make -j"$(nproc)"
@@ -55,7 +57,7 @@ build_fallback() (
     cp -rL include "$work/new/"
     cp build/lib/libspdk_*.a dpdk/build/lib/librte_*.a "$work/new/lib/"
     cp -r scripts/rpc scripts/rpc.py scripts/setup.sh scripts/common.sh "$work/new/scripts/"
-    cp LICENSE "$work/new/"
+    cp LICENSE test/bdev/bdevperf/bdevperf.c "$work/new/"
     echo "$fallback_recipe:${fallback_options[*]}" >"$work/new/recipe"
     rm -rf "$fallback_dir"
     mv "$work/new" "$fallback_dir"

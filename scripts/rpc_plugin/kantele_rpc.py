@@ -146,6 +146,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("connection_memory_mib", "heap memory of all connections together", type=int),
             optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),
             optional("upload_expiry_seconds", "how long an unused multipart upload is kept", type=int),
+            optional("verify_rdma_reads", "true or false: check what is sent by RDMA", type=json.loads),
             optional("access_log", "file for a line on each request, opened anew; empty for none", type=optional_path),
         ],
     ),

@@ -59,6 +59,13 @@ int __wrap_rte_eal_init(int argc, char **argv)
 	return __real_rte_eal_init(count, kept);
 }
 
+/* 20.07 cannot bind a thread to its core, and ours keep their state in that core's thread-local storage. */
+int __wrap_spdk_thread_set_cpumask(struct spdk_cpuset *cores)
+{
+	(void)cores;
+	return -ENOTSUP;
+}
+
 /* 20.07 installs its SIGBUS handler at the first PCIe attach, which an RPC can cause at any time. */
 int __wrap_sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
@@ -233,4 +240,16 @@ bool kantele_serves_nvmf(void)
 	struct spdk_nvmf_tgt *target = spdk_nvmf_get_first_tgt();
 
 	return target != NULL && spdk_nvmf_transport_get_first(target) != NULL;
+}
+
+uint32_t kantele_bdev_io_pool_size(void)
+{
+	struct spdk_bdev_opts options = {0};
+
+#if FALLBACK
+	spdk_bdev_get_opts(&options);
+#else
+	spdk_bdev_get_opts(&options, sizeof(options));
+#endif
+	return options.bdev_io_pool_size;
 }

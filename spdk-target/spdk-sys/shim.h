@@ -41,7 +41,7 @@ const char *kantele_spdk_version(void);
 /* Returns when the application has stopped. */
 enum kantele_app_result kantele_app_run(const struct kantele_app *app);
 
-/* Moves the RPC server to another socket. */
+/* Moves the RPC server to another socket. It only logs a failure. */
 void kantele_rpc_move(const char *address);
 
 /* One subsystem starts, and is saved, after another, and stops before it. Names must outlive the application. */
@@ -68,6 +68,9 @@ void kantele_memory_unregister(void *start, size_t bytes);
 
 /* Whether the NVMe bdev sends the flushes that it reports as done. */
 bool kantele_nvme_sends_flushes(void);
+
+/* How many I/Os all bdevs together can have. */
+uint32_t kantele_bdev_io_pool_size(void);
 
 /* Whether the NVMe-oF target has a transport. Only for the application thread. */
 bool kantele_serves_nvmf(void);

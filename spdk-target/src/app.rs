@@ -140,6 +140,12 @@ fn load(launch: &Launch, socket: &Path) {
                 if let Some(socket) = public_socket.filter(|_| !subsystems::is_stopping()) {
                     app.move_rpc_server(&socket);
                     PRIVATE_FOLDER.lock().unwrap().take();
+                    if !process::listens_on(&socket) {
+                        note_failure(anyhow!(
+                            "the RPC socket {socket:?} has been taken meanwhile; choose another with -r"
+                        ));
+                        return subsystems::shut_down(app);
+                    }
                 }
                 log::info!("Kantele is ready");
             }));

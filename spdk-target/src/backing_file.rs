@@ -6,8 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use kantele_runtime::{Helper, IoError, spawn};
 
-const TMPFS_MAGIC: u64 = 0x0102_1994;
-
 /// The flushes of one file run one after the other. Those that have queued up meanwhile share the next.
 #[derive(Default)]
 struct Flushes {
@@ -34,8 +32,7 @@ impl BackingFile {
             File::open(descriptors.find(|link| std::fs::metadata(link).map(identity).is_ok_and(|own| own == wanted))?)
                 .ok()?;
         // A device node is on a file system in memory, but its data is not.
-        let is_in_memory = file.metadata().ok()?.is_file()
-            && u64::try_from(rustix::fs::fstatfs(&file).ok()?.f_type) == Ok(TMPFS_MAGIC);
+        let is_in_memory = file.metadata().ok()?.is_file() && kantele_runtime::is_in_memory(&file);
         Some(Self { file: Arc::new(file), is_in_memory, flushes: Arc::default(), helper: Helper::new("flusher").ok()? })
     }
 

@@ -4,13 +4,17 @@
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// Logical volumes appear a moment after the bdev that holds them, and SPDK 20.07 cannot say when.
+const EXAMINE_TIME_MAX: Duration = Duration::from_secs(3);
+const EXAMINE_INTERVAL: Duration = Duration::from_millis(200);
+const BAD_PARAMETERS: &str = "a parameter is unknown, missing or of the wrong type";
 const MORE_MEMORY: &str = "give the target more memory with -s";
 
 pub struct ConfigEntry {
@@ -58,9 +62,7 @@ impl Client {
 
 fn explain(message: &str) -> String {
     match message {
-        "spdk_json_decode_object failed" | "Invalid parameters" => {
-            "a parameter is unknown, missing or of the wrong type".into()
-        }
+        "spdk_json_decode_object failed" | "Invalid parameters" => BAD_PARAMETERS.into(),
         _ if message.contains("Cannot allocate memory") || message.contains("out of memory") => {
             format!("{message}; {MORE_MEMORY}")
         }
@@ -73,15 +75,14 @@ impl ConfigEntry {
         self.params.as_ref()?.pointer(pointer)
     }
 
-    /// The name of the one that it creates.
-    fn object_bdev(&self) -> Option<&Value> {
-        self.parameter("/name").filter(|_| self.method == "bdev_object_create")
+    fn names_bdev(&self) -> bool {
+        ["/bdev_name", "/bdev_names", "/namespace/bdev_name"]
+            .into_iter()
+            .any(|pointer| self.parameter(pointer).is_some())
     }
 
-    fn uses_bdev(&self, name: &Value) -> bool {
-        ["/bdev_name", "/base_bdev", "/base_bdev_name", "/namespace/bdev_name"]
-            .into_iter()
-            .any(|pointer| self.parameter(pointer) == Some(name))
+    fn creates_object_bdev(&self) -> bool {
+        self.method == "bdev_object_create"
     }
 
     /// With the parameters that say what it is about. Others may be secrets.
@@ -116,9 +117,9 @@ impl Loader<'_> {
                 crate::spdk_version().replace("SPDK", "Kantele on SPDK")
             );
         }
-        let (early, mut late): (Vec<_>, Vec<_>) =
+        let (early, late): (Vec<_>, Vec<_>) =
             self.entries.iter().partition(|entry| allowed_early.contains(&entry.method));
-        self.apply(&mut client, &early)?;
+        early.chunks(1).try_for_each(|entry| self.apply(&mut client, entry))?;
         if self.waits_for_rpc {
             while client.methods(true)?.iter().all(|method| method != "bdev_get_bdevs") {
                 std::thread::sleep(10 * POLL_INTERVAL);
@@ -128,29 +129,51 @@ impl Loader<'_> {
                 "SPDK's subsystems could not start, as logged above; most often they ran out of memory, so {MORE_MEMORY}"
             );
         }
-        // Wherever they stand, object bdevs wait for the store, and their users for them.
-        let objects: Vec<_> = late.iter().filter_map(|entry| entry.object_bdev()).collect();
-        late.sort_by_key(|entry| (objects.iter().any(|name| entry.uses_bdev(name)), entry.object_bdev().is_some()));
-        self.apply(&mut client, &late)
+        // Object bdevs need the store, and others need them, so such a config is taken as a whole.
+        let together = if late.iter().any(|entry| entry.creates_object_bdev()) { late.len() } else { 1 };
+        late.chunks(together).try_for_each(|entries| self.apply(&mut client, entries))
     }
 
     fn apply(&self, client: &mut Client, entries: &[&ConfigEntry]) -> anyhow::Result<()> {
-        let mut gone: Vec<&Value> = Vec::new();
-        for entry in entries {
-            if let Some(name) = gone.iter().find(|name| entry.uses_bdev(name)) {
-                log::warn!("{} is left out, since its bdev {name} is", entry.describe());
-                continue;
+        let mut failures = call_until_settled(client, entries);
+        // The cause goes before its consequences.
+        failures.sort_by_key(|(entry, _)| (!entry.method.starts_with("s3_"), !entry.creates_object_bdev()));
+        let mut lacks_object = false;
+        for (entry, error) in failures {
+            // Any S3 user can delete an object, and that must not keep a saved config from starting.
+            let is_version_gone = entry.creates_object_bdev() && entry.parameter("/etag").is_some();
+            lacks_object |= is_version_gone;
+            if !(is_version_gone || (lacks_object && lacks_bdev(&error)) || self.ignores_errors) {
+                return Err(error.context(entry.describe()));
             }
-            match client.call(&entry.method, entry.params.as_ref()).with_context(|| entry.describe()) {
-                Err(error) if self.ignores_errors => log::warn!("{error:#}"),
-                // Any S3 user can delete an object, and that must not keep the target from starting.
-                Err(error) if entry.object_bdev().is_some() && entry.parameter("/etag").is_some() => {
-                    log::warn!("an object bdev is left out: {error:#}");
-                    gone.extend(entry.object_bdev());
-                }
-                result => drop(result?),
-            }
+            log::warn!("{} is left out: {error}", entry.describe());
         }
         Ok(())
+    }
+}
+
+/// As Kantele and SPDK's modules put it. The NVMe-oF target gives no reason.
+fn lacks_bdev(error: &anyhow::Error) -> bool {
+    let message = error.to_string();
+    (message.starts_with("bdev ") && message.ends_with("does not exist"))
+        || message.contains("No such device")
+        || message.contains(BAD_PARAMETERS)
+}
+
+/// Calls those that have failed again, for as long as others succeed or a bdev may yet appear.
+fn call_until_settled<'a>(client: &mut Client, entries: &[&'a ConfigEntry]) -> Vec<(&'a ConfigEntry, anyhow::Error)> {
+    let (mut pending, mut last_success) = (entries.to_vec(), Instant::now());
+    loop {
+        let call = |entry: &&'a ConfigEntry| Some((*entry, client.call(&entry.method, entry.params.as_ref()).err()?));
+        let failures: Vec<_> = pending.iter().filter_map(call).collect();
+        let may_appear = |(entry, error): &(&ConfigEntry, _)| entry.names_bdev() && lacks_bdev(error);
+        if failures.len() < pending.len() {
+            last_success = Instant::now();
+        } else if failures.iter().any(may_appear) && last_success.elapsed() < EXAMINE_TIME_MAX {
+            std::thread::sleep(EXAMINE_INTERVAL);
+        } else {
+            return failures;
+        }
+        pending = failures.into_iter().map(|(entry, _)| entry).collect();
     }
 }

@@ -69,3 +69,10 @@ pub fn check_rpc_socket(socket: &Path) -> anyhow::Result<()> {
     }
     Ok(())
 }
+
+/// Whether this very process does.
+pub fn listens_on(socket: &Path) -> bool {
+    let owner = std::os::unix::net::UnixStream::connect(socket)
+        .and_then(|stream| Ok(rustix::net::sockopt::socket_peercred(stream)?));
+    owner.is_ok_and(|owner| owner.pid == rustix::process::getpid())
+}

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +31,8 @@ def service(tmp_path_factory):
 def new_window(request, service):
     windows = []
 
-    def make(size=2 * MIB, **where):
-        windows.append(RdmaWindow(size, service.address if request.param == "shim" else None, **where))
+    def make(size=2 * MIB):
+        windows.append(RdmaWindow(size, service.address if request.param == "shim" else None))
         return windows[-1]
 
     yield make
@@ -51,7 +52,8 @@ def large(service):
 
 def queue_pairs(target):
     listed = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "qp"]))
-    return {pair["lqpn"] for pair in listed if pair.get("pid") == target.process.pid}
+    threads = os.listdir(f"/proc/{target.process.pid}/task")
+    return {(pair["ifname"], pair["lqpn"]) for pair in listed if str(pair.get("pid")) in threads}
 
 
 def wait_for_first_bytes(window):
@@ -175,18 +177,21 @@ def test_nothing_is_written_after_the_end(service, new_window, large, ending):
     assert window.memory[:] == bytes(window.size)
 
 
-def test_two_devices_send_routable_packets_of_their_traffic_class(service, new_window):
-    if not os.path.exists("/sys/class/infiniband/rxe1"):
-        script = """
-            sysctl -qw net.ipv4.conf.all.accept_local=1
-            ip link add veth0 type veth peer name veth1; ip link set veth0 up; ip link set veth1 up
-            ip addr add 198.51.100.1/24 dev veth0; rdma link add rxe1 type rxe netdev veth0"""
-        subprocess.run(["sh", "-ec", script], check=True)
-        service.target.rpc("s3_add_rdma_device", device="rxe1", traffic_class=96, allow_rc_shim=True)
-    window = new_window(device="rxe1", ip="198.51.100.1")
-    assert confirmed(service("GET", service.stored(DATA), window.token())) and window.memory[: len(DATA)] == DATA
-    listed = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "qp", "link", "rxe1/1"]))
-    assert any(pair.get("pid") == service.target.process.pid for pair in listed)
+def test_the_nearest_device_sends_routable_packets_of_its_traffic_class(service):
+    script = "sysctl -qw net.ipv4.conf.all.accept_local=1; ip link add veth1 type veth peer name veth2"
+    for end in (1, 2):
+        script += f"; ip link set veth{end} up; ip addr add 198.51.100.{end}/24 dev veth{end}"
+        script += f"; rdma link add rxe{end} type rxe netdev veth{end}"
+    subprocess.run(["sh", "-ec", script], check=True)
+    service.target.rpc("s3_add_rdma_device", device="rxe1", traffic_class=96, allow_rc_shim=True)
+    key, window = service.stored(b"routed"), RdmaWindow(4096, service.address, "rxe2", "198.51.100.2")
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800)) as capture:
+        capture.settimeout(30)
+        assert confirmed(service("GET", key, window.token())) and window.memory[:6] == b"routed"
+        packet = next(packet for packet in iter(lambda: capture.recv(2000), b"") if b"routed" in packet)
+    traffic_class, hop_limit, source, port = packet[1], packet[8], packet[12:16], int.from_bytes(packet[22:24])
+    assert (traffic_class, hop_limit, socket.inet_ntoa(source), port) == (96, 64, "198.51.100.1", 4791)
+    window.close()
 
 
 def test_devices_are_named_when_wrong(service):

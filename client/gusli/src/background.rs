@@ -41,7 +41,10 @@ impl Background {
     /// `on_reclaimed` gets each request whose completion came without it, when the device is done with it.
     /// The device has nothing outstanding.
     pub fn new(mut device: Device, on_reclaimed: impl FnMut(Request) + Send + 'static) -> Result<Self, Error> {
-        if device.requests.throttle.requests > 0 || device.requests.is_expecting() {
+        if device.requests.throttle.requests > 0
+            || device.requests.is_expecting()
+            || !device.requests.reclaimed.is_empty()
+        {
             return Err(Error::Unsupported("a device cannot move to the background with requests outstanding"));
         }
         let wake =

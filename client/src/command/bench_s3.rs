@@ -67,8 +67,9 @@ impl Worker<'_> {
                 break;
             }
             let (key, seed) = (self.key(object), u64::from(self.thread) << 32 | u64::from(object));
-            if verify && is_write {
-                pattern::fill(&mut self.copy, seed);
+            if verify {
+                // Before a read, something else, so that one which moves nothing is noticed.
+                pattern::fill(&mut self.copy, if is_write { seed } else { !seed });
                 self.memory.write(0, &self.copy)?;
             }
             let started = Instant::now();

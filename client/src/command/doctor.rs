@@ -36,7 +36,7 @@ fn check_devices() -> Vec<Transport> {
         let Ok(device) = opened.inspect_err(|cause| say("warning", cause)) else { continue };
         let (link, dc) = (
             if device.is_infiniband { "InfiniBand" } else { "RoCE" },
-            if device.can_do_dc() { "RC and DC" } else { "RC only" },
+            if device.is_mlx5() { "RC and DC" } else { "RC only" },
         );
         say("ok", format!("RDMA device {}, port {}: {link}, {dc}", device.name, device.port));
         let gids: Vec<_> = device.gids().unwrap_or_default().into_iter().filter(|gid| gid.is_routable).collect();
@@ -44,8 +44,7 @@ fn check_devices() -> Vec<Transport> {
         if gids.is_empty() {
             say("warning", "  it has no RoCE v2 GID; give its network interface an address");
         }
-        dialects
-            .extend([Transport::Rc, Transport::Shim].into_iter().chain(device.can_do_dc().then_some(Transport::Dc)));
+        dialects.extend([Transport::Rc, Transport::Shim].into_iter().chain(device.is_mlx5().then_some(Transport::Dc)));
     }
     if names.is_empty() {
         say("absent", "RDMA devices");

@@ -1,8 +1,9 @@
 //! GPU memory through CUDA's driver, which is loaded when a GPU is first asked for. Untested on hardware.
 #![expect(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
@@ -26,9 +27,37 @@ fn gpu_count() -> Result<usize, Error> {
     Ok(CudaContext::device_count().map_err(failed)?.try_into().unwrap_or(0))
 }
 
+/// Gives the thread its own CUDA context back when dropped, which cudarc does not.
+struct Restore(sys::CUcontext);
+
+impl Restore {
+    fn note() -> Result<Self, Error> {
+        Ok(Self(result::ctx::get_current().map_err(failed)?.unwrap_or(std::ptr::null_mut())))
+    }
+
+    fn after(context: &CudaContext) -> Result<Self, Error> {
+        let this = Self::note()?;
+        context.bind_to_thread().map(|()| this).map_err(failed)
+    }
+}
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        // SAFETY: it was this thread's context a moment ago, or is null for none.
+        let _ = unsafe { result::ctx::set_current(self.0) };
+    }
+}
+
+/// Kept for good, since dropping one also changes the thread's context.
+static CONTEXTS: Mutex<BTreeMap<usize, Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
+
 fn context(gpu: usize) -> Result<Arc<CudaContext>, Error> {
     match gpu_count()? {
-        count if gpu < count => CudaContext::new(gpu).map_err(failed),
+        count if gpu < count => {
+            let (_restore, mut contexts) = (Restore::note()?, CONTEXTS.lock().unwrap());
+            let context = contexts.remove(&gpu).map_or_else(|| CudaContext::new(gpu), Ok).map_err(failed)?;
+            Ok(contexts.entry(gpu).or_insert(context).clone())
+        }
         count => Err(Error::Gpu(format!("there is no GPU {gpu}; this process sees {count}"))),
     }
 }
@@ -49,7 +78,7 @@ impl GpuMemory {
     pub fn allocate(gpu: usize, bytes: usize) -> Result<Self, Error> {
         let (context, bytes) =
             (context(gpu)?, bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or(Error::BadRange)?);
-        context.bind_to_thread().map_err(failed)?;
+        let _restore = Restore::after(&context)?;
         // SAFETY: the context is current, and the memory is zeroed before anyone can read it.
         let this =
             Self { address: unsafe { result::malloc_sync(bytes) }.map_err(failed)?, context, bytes, is_owned: true };
@@ -66,12 +95,12 @@ impl GpuMemory {
         Ok(Self { context: context(gpu)?, address, bytes, is_owned: false })
     }
 
-    /// The pages around the memory as a dma-buf, with their address and size.
-    pub fn export(&self) -> Result<(OwnedFd, u64, usize), Error> {
+    /// The pages around the memory as a dma-buf, and the memory's offset in that.
+    pub fn export(&self) -> Result<(OwnedFd, u64), Error> {
         let (before, mut version, mut file) =
             (usize::try_from(self.address).map_err(|_| Error::BadRange)? % PAGE_BYTES, 0, -1);
         let (start, bytes) = (self.address - before as u64, (before + self.bytes).next_multiple_of(PAGE_BYTES));
-        self.context.bind_to_thread().map_err(failed)?;
+        let _restore = Restore::after(&self.context)?;
         // SAFETY: the output is a local.
         unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().map_err(failed)?;
         if version < DMA_BUF_DRIVER_VERSION {
@@ -83,23 +112,23 @@ impl GpuMemory {
             sys::cuMemGetHandleForAddressRange((&raw mut file).cast(), start, bytes, kind, 0)
                 .result()
                 .map_err(failed)?;
-            Ok((OwnedFd::from_raw_fd(file), start, bytes))
+            Ok((OwnedFd::from_raw_fd(file), before as u64))
         }
     }
 
-    fn enter(&self, offset: usize, bytes: usize) -> Result<u64, Error> {
+    fn enter(&self, offset: usize, bytes: usize) -> Result<(u64, Restore), Error> {
         offset.checked_add(bytes).filter(|end| *end <= self.bytes).ok_or(Error::BadRange)?;
-        self.context.bind_to_thread().map(|()| self.address + offset as u64).map_err(failed)
+        Ok((self.address + offset as u64, Restore::after(&self.context)?))
     }
 
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
-        let source = self.enter(offset, target.len())?;
+        let (source, _restore) = self.enter(offset, target.len())?;
         // SAFETY: the span is inside the memory, and the call returns when the copy is done.
         unsafe { result::memcpy_dtoh_sync(target, source) }.map_err(failed)
     }
 
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<(), Error> {
-        let target = self.enter(offset, source.len())?;
+        let (target, _restore) = self.enter(offset, source.len())?;
         // SAFETY: as in `read`. From memory that is not pinned, the call can return before the GPU has the bytes.
         unsafe {
             result::memcpy_htod_sync(target, source).and_then(|()| result::stream::synchronize(result::stream::null()))
@@ -112,7 +141,7 @@ impl GpuMemory {
     /// # Safety
     /// The memory stays mapped until the result has been dropped.
     pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Option<Pinned> {
-        self.context.bind_to_thread().ok()?;
+        let _restore = Restore::after(&self.context).ok()?;
         // SAFETY: the caller vouches for the memory.
         unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }.result().ok()?;
         Some(Pinned(self.context.clone(), start.expose_provenance()))
@@ -121,7 +150,9 @@ impl GpuMemory {
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
-        if self.is_owned && self.context.bind_to_thread().is_ok() {
+        if self.is_owned
+            && let Ok(_restore) = Restore::after(&self.context)
+        {
             // SAFETY: it came from `malloc_sync`, and is not used again.
             let _ = unsafe { result::free_sync(self.address) };
         }
@@ -132,7 +163,7 @@ pub struct Pinned(Arc<CudaContext>, usize);
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.0.bind_to_thread().is_ok() {
+        if let Ok(_restore) = Restore::after(&self.0) {
             // SAFETY: this very address was registered.
             unsafe { sys::cuMemHostUnregister(std::ptr::with_exposed_provenance_mut(self.1)) };
         }

@@ -140,8 +140,12 @@ impl Memory {
         let Inner { config, route, .. } = &*self.client;
         match (route, &self.backing) {
             (Route::Rdma(adapter), Backing::Gpu(memory)) => {
-                let (file, start, bytes) = memory.export()?;
-                adapter.device.register_dma_buf(file.as_fd(), start, bytes).map(Key::Rdma).map_err(Error::rdma)
+                let (file, offset) = memory.export()?;
+                adapter
+                    .device
+                    .register_dma_buf(file.as_fd(), offset, memory.address, self.bytes)
+                    .map(Key::Rdma)
+                    .map_err(Error::rdma)
             }
             (Route::Rdma(adapter), _) => {
                 let start = self.host_start().expect("it is not on a GPU");

@@ -77,7 +77,8 @@ impl<'a> Part<'a> {
             },
             Err(Error::Service { status: 501, message, .. }) => Attempt::Declined(Some(message), None),
             Err(error) => {
-                if matches!(error, Error::Unanswered { .. }) {
+                // A proxy's answer says nothing of what the server behind it is doing.
+                if matches!(error, Error::Unanswered { .. } | Error::Service { status: 502..=504, .. }) {
                     self.memory.revoke(generation);
                 }
                 return Err(error);

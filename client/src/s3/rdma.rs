@@ -82,11 +82,12 @@ impl Adapter {
         let device = open_device(config, address)?;
         let route = Route { gid_index: config.gid_index, traffic_class: config.traffic_class };
         let gid = device.gid_towards(as_gid(address), route).map_err(Error::rdma)?.address;
-        let dialect = match transport {
-            Transport::Shim => Dialect::Shim(Mutex::default()),
-            _ if transport == Transport::Dc || (transport == Transport::Rdma && device.can_do_dc()) => {
-                Dialect::Dc(DcTarget::new(&device, gid, config.dc_key, route).map_err(Error::rdma)?)
-            }
+        let target = matches!(transport, Transport::Dc | Transport::Rdma)
+            .then(|| DcTarget::new(&device, gid, config.dc_key, route));
+        let dialect = match (transport, target) {
+            (Transport::Shim, _) => Dialect::Shim(Mutex::default()),
+            (_, Some(Ok(target))) => Dialect::Dc(target),
+            (Transport::Dc, Some(Err(cause))) => return Err(Error::rdma(cause)),
             // A RoCE GID is an IP address. On InfiniBand the connection manager takes that of IPoIB.
             _ => listen(&device, if device.is_infiniband { address } else { gid.to_canonical() })?,
         };

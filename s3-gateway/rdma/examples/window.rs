@@ -13,7 +13,9 @@ use kantele_rdma::verbs::{Device, Listener, QueuePair, Route};
 use rustix::event::{PollFd, PollFlags, poll};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, device, ip, path] = &std::env::args().collect::<Vec<_>>()[..] else { return Err("give DEVICE IP FILE".into()) };
+    let [_, device, ip, path] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("give DEVICE IP FILE".into());
+    };
     let (device, ip) = (Device::open(device, None)?, ip.parse::<IpAddr>()?);
     let file = std::fs::File::options().read(true).write(true).open(path)?;
     let bytes = file.metadata()?.len();
@@ -30,7 +32,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     });
     for line in std::io::stdin().lines() {
-        let (record, sequence) = line.as_ref().ok().and_then(|line| line.split_once(' ')).ok_or("give RECORD SEQUENCE")?;
+        let (record, sequence) =
+            line.as_ref().ok().and_then(|line| line.split_once(' ')).ok_or("give RECORD SEQUENCE")?;
         queue_pair.pair(Endpoint::parse(record)?, hex_field(sequence, 6)?, 1, Route::default())?;
         println!("paired");
     }

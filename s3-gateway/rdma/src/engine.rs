@@ -25,6 +25,7 @@ const PAIRINGS_MAX: usize = 1024;
 const IDLE_LINK_LIFETIME: Duration = Duration::from_secs(60);
 /// The shim's client pairs again after 120 s of its own.
 const IDLE_PAIRING_LIFETIME: Duration = Duration::from_secs(300);
+const UNREACHABLE_LIFETIME: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +82,9 @@ struct Session {
 struct Adapter {
     config: DeviceConfig,
     device: Arc<Device>,
+    can_do_dc: bool,
+    /// Peers that could not be resolved, and when. Each try holds the helper for a second.
+    unreachable: Arc<Mutex<HashMap<Port, Instant>>>,
     /// Oldest first.
     idle: Mutex<VecDeque<(Link, Instant)>>,
     dc_addresses: Mutex<HashMap<Port, (DcAddress, Instant)>>,
@@ -107,6 +111,7 @@ impl Adapter {
 
     async fn dc_link(&self, port: Port, number: u32) -> Result<Link, Error> {
         let (device, route, key) = (self.device.clone(), self.config.route(), self.config.dc_key);
+        let unreachable = self.unreachable.clone();
         let cached = self.dc_addresses.lock().unwrap().get(&port).map(|(address, _)| address.clone());
         let idle = self.take_idle(|link| matches!(link, Link::Dc(..)));
         let link = match (cached, idle) {
@@ -115,7 +120,12 @@ impl Adapter {
                 return Ok(Link::Dc(initiator, address));
             }
             (_, idle) => self.helper.run(move || {
-                let address = DcAddress::new(&device, port, number, key, route)?;
+                if unreachable.lock().unwrap().contains_key(&port) {
+                    return Err(Error::TimedOut);
+                }
+                let address = DcAddress::new(&device, port, number, key, route).inspect_err(|_| {
+                    unreachable.lock().unwrap().insert(port, Instant::now());
+                })?;
                 let Some(Link::Dc(initiator, _)) = idle else {
                     return Ok((QueuePair::dc_initiator(&device, port, route)?, address));
                 };
@@ -182,7 +192,7 @@ impl Shard {
         let adapters = self.adapters();
         let has = |dialect: &&str| {
             adapters.iter().any(|adapter| match *dialect {
-                "dc" => adapter.device.can_do_dc(),
+                "dc" => adapter.can_do_dc,
                 "shim" => adapter.config.allow_rc_shim,
                 _ => true,
             })
@@ -227,7 +237,7 @@ impl Shard {
                 (adapter, link, None)
             }
             (Peer::Dc { port, number }, _) => {
-                let adapter = self.nearest(port, http_peer, |adapter| adapter.device.can_do_dc())?;
+                let adapter = self.nearest(port, http_peer, |adapter| adapter.can_do_dc)?;
                 let link = timeout(CONNECT_TIMEOUT, adapter.dc_link(port, number)).await.map_err(Error::from)??;
                 (adapter, link, None)
             }
@@ -328,7 +338,7 @@ impl Shard {
             queue_pair.pair(peer, peer_sequence, sequence, route)?;
             Ok::<_, Error>((queue_pair.endpoint(device.gid_towards(peer.gid, route)?.address), queue_pair))
         });
-        let (endpoint, queue_pair) = paired.await?;
+        let (endpoint, queue_pair) = timeout(CONNECT_TIMEOUT, paired).await.map_err(Error::from)??;
         let slot = Arc::new(async_lock::Mutex::new(Some((queue_pair, Instant::now()))));
 
         adapter.sessions.lock().unwrap().insert(session, Session { http_peer, slot });
@@ -363,15 +373,28 @@ impl Engine {
         if config.gid_index.is_some() {
             device.gid_towards(Ipv6Addr::UNSPECIFIED, config.route())?;
         }
-        let dialects = if device.can_do_dc() {
-            "cuObject and hipobj-rc-v3"
-        } else {
-            "hipobj-rc-v3; cuObject needs a ConnectX NIC"
-        };
+        // Not every mlx5 device has DC.
+        let can_do_dc = device.is_mlx5()
+            && device.gids()?.iter().filter(|gid| gid.is_routable).take(1).all(|gid| {
+                let probe =
+                    QueuePair::dc_initiator(&device, Port { lid: device.lid, gid: Some(gid.address) }, config.route());
+                probe.inspect_err(|cause| log::warn!("RDMA device {:?} cannot do DC: {cause}", device.name)).is_ok()
+            });
+        let dialects =
+            if can_do_dc { "cuObject and hipobj-rc-v3" } else { "hipobj-rc-v3; cuObject needs a ConnectX NIC" };
         log::info!("port {} of RDMA device {:?} serves {dialects}", device.port, device.name);
         let helper = Helper::new("rdma-setup").map_err(|cause| Error::Call { call: "pthread_create", cause })?;
-        let (idle, dc_addresses, sessions) = Default::default();
-        self.adapters.write().unwrap().push(Arc::new(Adapter { config, device, idle, dc_addresses, sessions, helper }));
+        let (unreachable, idle, dc_addresses, sessions) = Default::default();
+        self.adapters.write().unwrap().push(Arc::new(Adapter {
+            config,
+            device,
+            can_do_dc,
+            unreachable,
+            idle,
+            dc_addresses,
+            sessions,
+            helper,
+        }));
         Ok(())
     }
 
@@ -387,6 +410,7 @@ impl Engine {
                 since.elapsed() < IDLE_LINK_LIFETIME
                     && !matches!(link, Link::Dialled(_, connection) if !connection.is_alive())
             });
+            adapter.unreachable.lock().unwrap().retain(|_, since| since.elapsed() < UNREACHABLE_LIFETIME);
             // A handle holds the peer's MAC address, which can change.
             adapter.dc_addresses.lock().unwrap().retain(|_, (_, since)| since.elapsed() < IDLE_LINK_LIFETIME);
             let is_fresh =

@@ -93,23 +93,27 @@ impl Transfer {
         mut self,
         chunks: impl Stream<Item = Result<(Buffer, Range<usize>), E>>,
     ) -> Result<(), E> {
-        let mut chunks = pin!(chunks.fuse());
-        while !(chunks.is_done() && self.in_flight.is_empty()) {
+        let (mut chunks, mut failure) = (pin!(chunks.fuse()), None);
+        // After a failure of the source too, what is on the wire lands before the client hears of the end.
+        while !((chunks.is_done() || failure.is_some()) && self.in_flight.is_empty()) {
             // Only this task releases the buffers in flight, so it must not sleep while there are any.
             let next = match self.in_flight.len() {
+                _ if failure.is_some() => None,
                 0 => chunks.next().await,
                 1..IN_FLIGHT_MAX => chunks.next().now_or_never().flatten(),
                 _ => None,
             };
-            if let Some((buffer, span)) = next.transpose()? {
-                self.post(Direction::Write, buffer, span)?;
+            match next {
+                Some(Ok((buffer, span))) => self.post(Direction::Write, buffer, span)?,
+                Some(Err(error)) => failure = Some(error),
+                None => {}
             }
             if self.take_completed()?.is_none() {
                 yield_now().await;
             }
         }
         self.finish();
-        Ok(())
+        failure.map_or(Ok(()), Err)
     }
 
     pub async fn read(&mut self) -> Result<Option<(Buffer, usize)>, Error> {

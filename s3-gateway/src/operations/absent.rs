@@ -155,7 +155,7 @@ pub async fn put_acl<D: Device>(context: &mut Context<'_, D>) -> Result<Response
         [Grant { grantee, permission }] => grantee.id.as_ref() == Some(&owner) && permission == "FULL_CONTROL",
         _ => false,
     };
-    if document.is_empty() || is_private(xml::parse(&document)?) {
+    if document.is_empty() || is_private(xml::parse_body(&document).await?) {
         Ok(Response::ok())
     } else {
         lacking("An ACL other than private")

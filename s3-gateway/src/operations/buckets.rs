@@ -32,7 +32,7 @@ pub async fn create<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
     }
     let document = context.document().await?;
     let Configuration { location_constraint, tags } =
-        if document.is_empty() { Configuration::default() } else { xml::parse(&document)? };
+        if document.is_empty() { Configuration::default() } else { xml::parse_body(&document).await? };
     let region = &context.settings.options.region;
     if !region.is_empty() && !location_constraint.is_empty() && location_constraint != *region {
         return Code::InvalidLocationConstraint.fail(format!("This target's region is {region}"));

@@ -171,7 +171,7 @@ pub async fn upload<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
 
 async fn complete<D: Device>(context: &Context<'_, D>, document: &[u8], claimed: &Expected) -> Result<Metadata> {
     let (request, (upload, begun)) = (context.request, multipart::find(context, Access::Write)?);
-    let Manifest { parts: manifest } = xml::parse(document)?;
+    let Manifest { parts: manifest } = xml::parse_body(document).await?;
     if manifest.is_empty() {
         return Code::MalformedXML.fail("An upload needs at least one part");
     } else if !manifest.is_sorted_by(|before, after| before.number < after.number) {

@@ -45,7 +45,7 @@ struct Entry {
 
 pub async fn objects<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
     let bucket = context.bucket(Access::Write)?;
-    let Delete { object: entries, quiet } = xml::parse(&context.document().await?)?;
+    let Delete { object: entries, quiet } = xml::parse_body(&context.document().await?).await?;
     if !(1..=KEYS_MAX).contains(&entries.len()) {
         return Code::MalformedXML.fail(format!("A request deletes between 1 and {KEYS_MAX} keys"));
     }

@@ -118,7 +118,10 @@ async fn send_by_rdma<D: Device>(
         Err(declined) => return Ok(Err(declined)),
     };
     let sent = length.min(window);
-    let chunks = context.local.reader(content.clone(), range.start..range.start + sent).into_stream();
-    transfer.write(chunks.map_ok(|chunk| (chunk.buffer, chunk.range)).map_err(S3Error::from)).await?;
+    let mut reader = context.local.reader(content.clone(), range.start..range.start + sent);
+    if !context.settings.options.verify_rdma_reads && matches!(transfer, kantele_rdma::Transfer::Verbs(_)) {
+        reader.skip_verification();
+    }
+    transfer.write(reader.into_stream().map_ok(|chunk| (chunk.buffer, chunk.range)).map_err(S3Error::from)).await?;
     Ok(Ok(sent))
 }

@@ -86,7 +86,7 @@ async fn new_tags<D: Device>(context: &mut Context<'_, D>, count_max: usize) -> 
     if context.request.method == Method::DELETE {
         return Ok(Vec::new());
     }
-    xml::parse::<Tagging>(&context.document().await?)?.tag_set.checked(count_max)
+    xml::parse_body::<Tagging>(&context.document().await?).await?.tag_set.checked(count_max)
 }
 
 async fn retry(attempt: impl AsyncFn() -> Result<Result<(), StoreError>>) -> Result<()> {

@@ -190,7 +190,7 @@ impl<'a> RequestBody<'a> {
             || Code::MaxMessageLengthExceeded.because(format!("An XML body may have {DOCUMENT_BYTES_MAX} bytes"));
         let document = self.collect(DOCUMENT_BYTES_MAX, budget).await?.ok_or_else(too_long)?;
         let mut digests = Digests::new(expected, false);
-        digests.update_in_slices(&document).await;
+        digests.update_whole(&document).await;
         digests.finish(self.trailer.take())?;
         Ok(document)
     }

@@ -2,9 +2,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use kantele_runtime::yield_now;
-use md5::{Digest, Md5};
+use kantele_runtime::{Buffer, yield_now};
 
+use super::md5::Md5;
 use crate::checksum::{Algorithm, Checksum, Hasher};
 use crate::error::{Code, Result};
 use crate::request::Request;
@@ -76,17 +76,31 @@ impl Digests {
         }
     }
 
-    pub fn update(&mut self, bytes: &[u8]) {
-        self.md5.iter_mut().for_each(|md5| md5.update(bytes));
-        self.checksum.iter_mut().for_each(|checksum| checksum.update(bytes));
-    }
-
-    pub async fn update_in_slices(&mut self, bytes: &[u8]) {
-        for (index, slice) in bytes.chunks(SLICE_BYTES).enumerate() {
-            if index > 0 && (self.md5.is_some() || self.checksum.is_some()) {
+    async fn update_checksum(&mut self, bytes: &[u8]) {
+        let Some(checksum) = &mut self.checksum else { return };
+        for slice in bytes.chunks(SLICE_BYTES) {
+            checksum.update(slice);
+            if slice.len() == SLICE_BYTES {
                 yield_now().await;
             }
-            self.update(slice);
+        }
+    }
+
+    /// With all of the payload.
+    pub async fn update_whole(&mut self, bytes: &[u8]) {
+        for slice in bytes.chunks(SLICE_BYTES) {
+            self.md5.iter_mut().for_each(|md5| md5.update(slice));
+            yield_now().await;
+        }
+        self.update_checksum(bytes).await;
+    }
+
+    /// With the start of a buffer: whole chunks, or the end of the payload.
+    pub async fn update(&mut self, buffer: Buffer, bytes: usize) -> Buffer {
+        self.update_checksum(&buffer[..bytes]).await;
+        match &mut self.md5 {
+            Some(md5) => md5.update_with_others(buffer, bytes).await,
+            None => buffer,
         }
     }
 
@@ -103,7 +117,7 @@ impl Digests {
                     .fail("The body's trailer is not the one that x-amz-trailer announced");
             }
         };
-        let (md5, checksum) = (self.md5.map(|md5| md5.finalize().into()), self.checksum.map(Hasher::finish));
+        let (md5, checksum) = (self.md5.map(Md5::finish), self.checksum.map(Hasher::finish));
         if expected_md5.is_some() && expected_md5 != md5 {
             return Code::BadDigest.fail("The Content-MD5 you specified did not match what we received");
         }

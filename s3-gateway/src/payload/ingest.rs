@@ -57,7 +57,6 @@ pub async fn from_stream<D: Device>(
         while parked.len() + data.len() < remaining.min(CHUNK_BYTES) {
             parked.extend_from_slice(&std::mem::take(&mut data));
             data = next().await?.ok_or_else(wrong_length)?;
-            digests.update(&data);
         }
 
         let mut buffer = pool.acquire().await;
@@ -75,12 +74,11 @@ pub async fn from_stream<D: Device>(
             data = Bytes::new();
             let Ok(more) = timeout(FILL_TIME_MAX, next()).await else { break };
             data = more?.ok_or_else(wrong_length)?;
-            digests.update(&data);
         }
         let whole = if filled == remaining { filled } else { filled / CHUNK_BYTES * CHUNK_BYTES };
         parked.clear();
         parked.extend_from_slice(&buffer[whole..filled]);
-        writer.write(buffer, whole).await?;
+        writer.write(digests.update(buffer, whole).await, whole).await?;
     }
     if data.is_empty() && next().await?.is_none() { Ok(()) } else { Err(wrong_length()) }
 }
@@ -88,8 +86,7 @@ pub async fn from_stream<D: Device>(
 /// The NIC fills the very buffers that the device then writes from.
 pub async fn from_rdma<D: Device>(writer: &mut Writer<D>, digests: &mut Digests, mut transfer: Transfer) -> Result<()> {
     while let Some((buffer, bytes)) = transfer.read().await? {
-        digests.update_in_slices(&buffer[..bytes]).await;
-        writer.write(buffer, bytes).await?;
+        writer.write(digests.update(buffer, bytes).await, bytes).await?;
     }
     transfer.finish();
     Ok(())

@@ -4,6 +4,7 @@ mod body;
 mod chunked;
 mod digests;
 mod ingest;
+mod md5;
 
 pub use body::{Collected, RequestBody};
 #[cfg(any(test, feature = "fuzzing"))]

@@ -261,6 +261,7 @@ impl<D: Device> Store<D> {
             space,
             published: RwLock::new(recovery.index.clone()),
             next_id: AtomicU64::new(u64::from(superblock.epoch) << ID_COUNTER_BITS),
+            places: Arc::new(async_lock::Semaphore::new(crate::store::COMMITS_QUEUED_MAX)),
             requests,
             losses: recovery.losses.unwrap_or_default(),
         });

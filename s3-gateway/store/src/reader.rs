@@ -48,6 +48,7 @@ pub struct Reader<D: Device> {
     range: Range<u64>,
     in_flight: VecDeque<Read>,
     read_bytes_max: usize,
+    verifies: bool,
     /// The table block in use: the content's bytes that it covers, and their checksums.
     table: (Range<u64>, Vec<u32>),
 }
@@ -61,6 +62,7 @@ impl<D: Device> Reader<D> {
             range,
             in_flight: VecDeque::new(),
             read_bytes_max: usize::MAX,
+            verifies: true,
             table: (0..0, Vec::new()),
         }
     }
@@ -86,7 +88,9 @@ impl<D: Device> Reader<D> {
         let read = &mut self.in_flight[0];
         let buffer = read.io.filled(&self.disks).await?;
         let chunks = buffer[..to_usize(read.span.end - read.span.start)].chunks(CHUNK_BYTES);
-        if let Some(bad) = chunks.zip(&read.checksums).position(|(chunk, &expected)| checksum(chunk) != expected) {
+        if self.verifies
+            && let Some(bad) = chunks.zip(&read.checksums).position(|(chunk, &expected)| checksum(chunk) != expected)
+        {
             let block = Blob::data_blocks(read.span.start + bad as u64 * CHUNK);
             return Err(self.disks.damaged(read.piece.blob().allocation.address(block)));
         }
@@ -96,6 +100,11 @@ impl<D: Device> Reader<D> {
     /// Makes further reads smaller than a buffer. `bytes` is a number of whole chunks, or more than a buffer holds.
     pub fn limit_reads(&mut self, bytes: usize) {
         self.read_bytes_max = bytes;
+    }
+
+    /// For a consumer that does not want the processor to touch the bytes, and checks them itself.
+    pub fn skip_verification(&mut self) {
+        self.verifies = false;
     }
 
     /// Forgets what was read ahead, for a consumer that will not be back soon.

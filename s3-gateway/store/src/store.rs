@@ -16,6 +16,9 @@ use crate::{Error, LocalStore, OpenError, Snapshot};
 /// The first wait may be for a checkpoint that began before the deletes that make room.
 const CHECKPOINT_WAITS_MAX: usize = 2;
 
+/// Further callers wait.
+pub(crate) const COMMITS_QUEUED_MAX: usize = 16_384;
+
 pub(crate) struct Shared<D> {
     pub id: StoreId,
     pub devices: Devices<D>,
@@ -23,7 +26,8 @@ pub(crate) struct Shared<D> {
     /// Only what is durable. The lock is held for one reference count.
     pub published: RwLock<Index>,
     pub next_id: AtomicU64,
-    /// Each caller has one request outstanding at most, which bounds the queue.
+    /// A commit keeps its place until it leaves the queue, even if its caller has gone.
+    pub places: Arc<async_lock::Semaphore>,
     pub requests: mpsc::UnboundedSender<Request<D>>,
     /// What a salvage had to pass over.
     pub losses: Vec<String>,
@@ -127,7 +131,8 @@ impl<D: Device> Store<D> {
         &self,
         decide: impl Fn(&Index) -> Result<Vec<Record>, Error> + Send + Sync + 'static,
     ) -> Result<(), Error> {
-        let decide = Arc::new(decide);
+        let place = self.shared.places.acquire_arc().await;
+        let decide = Arc::new(move |index: &Index| (&place, decide(index)).1);
         self.with_room(async || self.ask(|reply| Request::Commit(decide.clone(), reply)).await?).await
     }
 }

@@ -97,6 +97,8 @@ pub(super) struct Inner {
     pub info: DeviceInfo,
     pub flush: Flush,
     pub has_unmap: bool,
+    /// A thread that has this many I/Os in flight starts none on this bdev.
+    pub in_flight_max: usize,
     pub foreign_memory: ForeignMemory,
     removed: Arc<AtomicBool>,
 }
@@ -116,7 +118,7 @@ unsafe extern "C" fn on_event(kind: sys::spdk_bdev_event_type, _: *mut sys::spdk
 impl Bdev {
     /// When the bdev is deleted, `on_removed` is called, and the deletion waits until every handle has been dropped.
     pub fn open(
-        _: AppThread,
+        app: AppThread,
         name: &str,
         purpose: Purpose,
         on_removed: impl FnOnce() + 'static,
@@ -175,6 +177,10 @@ impl Bdev {
             None => Flush::Nothing,
         };
         let foreign_memory = facts.foreign_memory();
+        // A read from an object needs further descriptors, and would wait for ever if such reads had them all.
+        // SAFETY: it only reads an option.
+        let share = unsafe { sys::kantele_bdev_io_pool_size() } as usize / 4 / app.cores().len();
+        let in_flight_max = if facts.is_object() { share.max(1) } else { usize::MAX };
         let info = DeviceInfo {
             takes_any_memory: foreign_memory == ForeignMemory::Any,
             name: facts.name,
@@ -183,7 +189,15 @@ impl Bdev {
             memory_alignment: facts.alignment,
             durability,
         };
-        Ok(Self(Arc::new(Inner { descriptor, info, flush, has_unmap: facts.has_unmap, foreign_memory, removed })))
+        Ok(Self(Arc::new(Inner {
+            descriptor,
+            info,
+            flush,
+            has_unmap: facts.has_unmap,
+            in_flight_max,
+            foreign_memory,
+            removed,
+        })))
     }
 
     pub fn exists(_: AppThread, name: &str) -> bool {

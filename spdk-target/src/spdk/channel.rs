@@ -83,6 +83,9 @@ impl Inner {
     /// Gives the operation back if SPDK has run out of I/O descriptors.
     #[inline]
     fn try_submit<O: Operation>(self: &Rc<Self>, operation: Box<O>) -> Option<Box<O>> {
+        if IN_FLIGHT.get() >= self.bdev.0.in_flight_max {
+            return Some(operation);
+        }
         let command = operation.command();
         let mut slot = self
             .spare_slots

@@ -26,6 +26,8 @@ pub struct Facts {
     nvme_sends_flushes: bool,
     /// As an object bdev declares it.
     declared_memory: Option<ForeignMemory>,
+    /// The bdev that a split is a part of.
+    whole: Option<Box<Facts>>,
     pub file: Option<String>,
 }
 
@@ -37,15 +39,26 @@ fn transports(nvme: &Value) -> Vec<String> {
 
 impl Facts {
     pub fn of(descriptor: &Descriptor) -> Self {
-        // SAFETY: an open descriptor keeps its bdev, and these calls only read it.
+        // SAFETY: an open descriptor keeps its bdev.
+        unsafe { Self::of_raw(sys::spdk_bdev_desc_get_bdev(descriptor.raw.as_ptr())) }
+    }
+
+    /// # Safety
+    /// The bdev stays registered during the call.
+    unsafe fn of_raw(bdev: *mut sys::spdk_bdev) -> Self {
+        // SAFETY: these calls only read it, and a split keeps the bdev under it open.
         unsafe {
-            let bdev = sys::spdk_bdev_desc_get_bdev(descriptor.raw.as_ptr());
             let driver = json::capture(|writer| {
                 sys::spdk_json_write_object_begin(writer);
                 sys::spdk_bdev_dump_info_json(bdev, writer);
                 sys::spdk_json_write_object_end(writer);
             });
+            let whole = driver.as_ref().and_then(|driver| driver["split"]["base_bdev"].as_str());
+            let whole = whole
+                .map(|name| sys::spdk_bdev_get_by_name(super::c_text(name).as_ptr()))
+                .filter(|whole| !whole.is_null());
             Self {
+                whole: whole.map(|whole| Box::new(Self::of_raw(whole))),
                 name: CStr::from_ptr(sys::spdk_bdev_get_name(bdev)).to_string_lossy().into(),
                 product: CStr::from_ptr(sys::spdk_bdev_get_product_name(bdev)).to_string_lossy().into(),
                 block_bytes: sys::spdk_bdev_get_block_size(bdev),
@@ -80,11 +93,17 @@ impl Facts {
             "Ceph Rbd Disk" => ForeignMemory::Sealed,
             "NVMe disk" if all_paths(&["tcp"]) => ForeignMemory::Sealed,
             "NVMe disk" if all_paths(&["pcie", "rdma"]) => ForeignMemory::Registered,
-            _ => self.declared_memory.unwrap_or(ForeignMemory::None),
+            _ => {
+                self.whole.as_deref().map(Self::foreign_memory).or(self.declared_memory).unwrap_or(ForeignMemory::None)
+            }
         }
     }
 
     pub fn durability(&self, file: Option<&BackingFile>) -> Durability {
+        // Under a split, a file is flushed only by its bdev, if at all.
+        if let Some(whole) = self.whole.as_ref().filter(|whole| whole.file.is_none()) {
+            return whole.durability(None);
+        }
         match (self.product.as_str(), file) {
             ("Malloc disk" | "Null disk", _) => Durability::Volatile,
             (_, Some(file)) if file.is_in_memory => Durability::Unproven("its file is on a file system in memory"),

@@ -25,8 +25,8 @@ use crate::Engine;
 const CONNECTIONS_MAX: usize = 8192;
 /// Mappings cost address space, of which the process has 128 TiB.
 const GRANTED_BYTES_MAX: u64 = 32 << 40;
+const GRANT_BYTES_MAX: u64 = 2 << 40;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-const TMPFS_MAGIC: u64 = 0x0102_1994;
 
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -61,12 +61,12 @@ impl Grants {
     fn add(&self, file: &File, access_key: &[u8], transfers: StopToken) -> io::Result<u128> {
         // Touching any other kind of file can raise SIGBUS, or wait for ever. That goes for huge pages too.
         let is_sealed = rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !is_sealed || u64::try_from(rustix::fs::fstatfs(file)?.f_type) != Ok(TMPFS_MAGIC) {
+        if !is_sealed || !kantele_runtime::is_in_memory(file) {
             return Err(io::Error::other("the file is not a memfd of ordinary pages with F_SEAL_SHRINK"));
         }
         let granted: u64 = self.by_id.lock().unwrap().values().map(|hold| hold.0.memory.bytes() as u64).sum();
         let bytes = Some(file.metadata()?.len())
-            .filter(|bytes| (1..=GRANTED_BYTES_MAX.saturating_sub(granted)).contains(bytes));
+            .filter(|bytes| (1..=GRANT_BYTES_MAX.min(GRANTED_BYTES_MAX.saturating_sub(granted))).contains(bytes));
         let bytes =
             bytes.ok_or_else(|| io::Error::other("the file is empty, or too much memory has been handed over"))?;
         let (memory, id) = (SharedMemory::map(file.as_fd(), to_usize(bytes))?, crate::random_id()?);

@@ -14,8 +14,11 @@ use crate::token::{Peer, Port};
 /// What cuObject uses unless `rdma_dc_key` in `cufile.json` says otherwise.
 pub const DEFAULT_DC_KEY: u64 = 0xffee_ddcc;
 
+/// All that a transfer posts. The NIC's limit for DC is separate from that for RC, and can be lower.
+const READ_DEPTH: u8 = 4;
+
 impl Device {
-    pub fn can_do_dc(&self) -> bool {
+    pub fn is_mlx5(&self) -> bool {
         // SAFETY: the context is open, and has a device.
         sys::load_mlx5().is_ok_and(|mlx5| unsafe { mlx5.mlx5dv_is_supported(self.context.as_ref().device) })
     }
@@ -25,7 +28,7 @@ impl Device {
         attributes: &mut sys::ibv_qp_init_attr_ex,
         mut dc: sys::mlx5dv_qp_init_attr,
     ) -> Result<NonNull<sys::ibv_qp>, Error> {
-        if !self.can_do_dc() {
+        if !self.is_mlx5() {
             return Err(Error::NoDc(self.name.clone()));
         }
         attributes.qp_type = sys::IBV_QPT_DRIVER;
@@ -62,7 +65,7 @@ impl QueuePair {
         let ah_attr = device.source_vector(peer.gid.unwrap_or(Ipv6Addr::UNSPECIFIED), route)?;
         let path = sys::ibv_qp_attr { path_mtu: device.mtu, ah_attr, ..Default::default() };
         this.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV)?;
-        this.make_ready_to_send(0, device.read_depth)?;
+        this.make_ready_to_send(0, device.read_depth.min(READ_DEPTH))?;
         Ok(this)
     }
 }

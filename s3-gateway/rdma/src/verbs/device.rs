@@ -162,17 +162,18 @@ impl Device {
         )
     }
 
-    /// Opens a dma-buf, such as GPU memory, to peers, who address its first byte as `address`.
+    /// Opens a dma-buf, such as GPU memory, to peers from `offset` on. They address that byte as `address`.
     pub fn register_dma_buf(
         self: &Arc<Self>,
         file: BorrowedFd<'_>,
+        offset: u64,
         address: u64,
         bytes: usize,
     ) -> Result<MemoryRegion, Error> {
         let (domain, file) = (self.domain.as_ptr(), file.as_raw_fd());
         // SAFETY: the kernel keeps the buffer alive, and it is no memory that Rust has references to.
         self.registered(
-            unsafe { verbs().ibv_reg_dmabuf_mr(domain, 0, bytes, address, file, access(true).cast_signed()) },
+            unsafe { verbs().ibv_reg_dmabuf_mr(domain, offset, bytes, address, file, access(true).cast_signed()) },
             bytes,
         )
     }
@@ -229,6 +230,7 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: it is registered, and not used again.
         let result = unsafe { verbs().ibv_dereg_mr(self.region.as_ptr()) };
-        assert_eq!(result, 0, "memory that is still registered must not be reused");
+        // After a reset the device has gone, and its DMA with it.
+        assert!(matches!(result, 0 | libc::EIO), "memory that is still registered must not be reused");
     }
 }

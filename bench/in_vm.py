@@ -1,0 +1,43 @@
+"""The part of the RDMA benchmark that runs inside the VM: `python -m bench.in_vm SECONDS REPEATS` prints MB/s."""
+
+import json
+import subprocess
+import sys
+import time
+from functools import partial
+
+from harness import call, malloc, s3_service
+
+from .run import MIB, Settings, kantele, new_folder, number
+
+
+def perftest(program: str) -> float:
+    command = [program, "-d", "rxe0", "-x", "1", "-F", "-s", str(8 * MIB), "-n", "24", "-t", "4", "--report_gbits"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+        time.sleep(1)
+        output = subprocess.check_output([*command, "192.0.2.1"], text=True)
+    return number(rf"{8 * MIB}\s+24\s+[\d.]+\s+([\d.]+)", output) * 1000 / 8
+
+
+def main() -> None:
+    settings = Settings(int(sys.argv[1]), int(sys.argv[2]), has_peers=False)
+    entries = [malloc("Ram0", 256), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0")]
+    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024) as target:
+        target.client("mb", "bench")
+
+        def ours(phase: str, verifies: bool = True) -> float:
+            target.rpc("s3_set_options", verify_rdma_reads=verifies)
+            flags = ["--threads", 2, "--objects", 4, "--seconds", settings.seconds, "--no-fallback", "--no-checksum"]
+            result = json.loads(target.client("bench", "s3", "bench", f"--{phase}", *flags, "--json"))
+            return float(result[phase]["bytes_per_second"]) / 1e6
+
+        measures = {
+            "PUT": partial(ours, "write"),
+            "GET": partial(ours, "read"),
+            "GET, unverified": partial(ours, "read", False),
+        }
+        measures |= {program: partial(perftest, program) for program in ("ib_write_bw", "ib_read_bw")}
+        print(json.dumps(dict(zip(measures, settings.medians(*measures.values()), strict=True))))
+
+
+main()

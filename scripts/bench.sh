@@ -1,0 +1,34 @@
+#!/bin/bash
+# Measures Kantele beside its peers and limits in one run, and writes a table and a chart to target/bench.
+# It needs two idle cores and micromamba, and takes about 20 minutes. `scripts/bench.sh --help` shows how to run a part.
+set -euo pipefail
+# shellcheck source=scripts/lib/common.sh
+. "$(dirname "$0")/lib/common.sh"
+# shellcheck source=scripts/lib/test-tools.sh
+. "$root/scripts/lib/test-tools.sh"
+cd "$root"
+export AWS_EC2_METADATA_DISABLED=true KANTELE_PROGRAMS=${CARGO_TARGET_DIR:-$root/target}/release
+
+scripts/setup.sh
+install_test_tools
+install_packages nginx-light wrk
+if [ ! -e "$cache/peers/bin/garage" ]; then
+    command -v micromamba >/dev/null || die "micromamba is not installed; it fetches the peers from conda-forge"
+    step "Installing MinIO, SeaweedFS and Garage into $cache/peers"
+    micromamba create -q -y -p "$cache/peers" -c conda-forge minio-server seaweedfs garage
+fi
+
+step "Building"
+cargo build --release --locked --workspace --bins --example scale
+bdevperf=${SPDK_DIR:-}/build/examples/bdevperf
+if "$KANTELE_PROGRAMS/kantele" --version | grep -q 'SPDK v20.07'; then
+    spdk=${SPDK_DIR:-$cache/spdk-20.07} bdevperf=$KANTELE_PROGRAMS/bdevperf
+    cc -O2 -w -D_GNU_SOURCE -I"$spdk/include" "$spdk/bdevperf.c" bench/bdevperf_no_huge.c -o "$bdevperf" -L"$spdk/lib" \
+        -Wl,--wrap=rte_eal_init,--whole-archive \
+        -lspdk_{bdev_malloc,bdev_null,event,event_bdev,event_accel,event_sock,event_vmd,accel,bdev,conf,env_dpdk} \
+        -lspdk_{json,jsonrpc,log,notify,rpc,sock,thread,trace,util,vmd} -lrte_{eal,mempool,mempool_ring,ring,mbuf} \
+        -lrte_{bus_pci,pci,kvargs,telemetry} -Wl,--no-whole-archive -lnuma -luuid -lcrypto -ldl -lm -lpthread
+fi
+[ -x "$bdevperf" ] || die "set SPDK_DIR to the tree that SPDK was built in, which has bdevperf"
+
+PATH=$cache/peers/bin:$PATH:/usr/sbin BDEVPERF=$bdevperf PYTHONPATH=tests exec "$venv/bin/python" -m bench "$@"
