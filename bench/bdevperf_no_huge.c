@@ -1,7 +1,9 @@
 /* Lets SPDK 20.07's bdevperf run without huge pages, as the target does. */
+#include <stdint.h>
 #include <string.h>
 
 int __real_rte_eal_init(int argc, char **argv);
+void *__real_spdk_zmalloc(size_t bytes, size_t alignment, uint64_t *physical, int socket, uint32_t flags);
 
 int __wrap_rte_eal_init(int argc, char **argv)
 {
@@ -13,4 +15,12 @@ int __wrap_rte_eal_init(int argc, char **argv)
 		}
 	}
 	return __real_rte_eal_init(argc, argv);
+}
+
+/* Ordinary pages are not there until they are touched, which would count against the reads. */
+void *__wrap_spdk_zmalloc(size_t bytes, size_t alignment, uint64_t *physical, int socket, uint32_t flags)
+{
+	void *memory = __real_spdk_zmalloc(bytes, alignment, physical, socket, flags);
+
+	return memory == NULL ? NULL : memset(memory, 0, bytes);
 }

@@ -22,7 +22,9 @@ def bdevperf(folder: Path, settings: Settings, bdev: Entry, size: int, depth: in
     (folder / "bdevperf.json").write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": [bdev]}]}))
     program = os.environ["BDEVPERF"]
     flags = f"--json bdevperf.json -r {folder}/bdevperf.rpc -m [{SERVER_CORE}] -u -s 2048 --num-trace-entries 32"
-    flags += f" -w randread -o {size} -q {depth} -t {settings.seconds}" + " --no-huge" * ("build/examples" in program)
+    flags += f" -w randread -o {size} -q {depth} -t {settings.seconds}" 
+    # 20.07 would otherwise lend its readers the bdev's own memory, and copy nothing.
+    flags += " --no-huge" if "build/examples" in program else " -x"
     command = [program, *flags.split()]
     output = subprocess.check_output(
         command, cwd=folder, stderr=subprocess.STDOUT, text=True, preexec_fn=on_server_core

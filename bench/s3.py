@@ -36,7 +36,8 @@ class Bucket:
 
     def measure(self, method: str, is_large: bool) -> Measure:
         prefix, count = f"{method}-{is_large}", LARGE_OBJECTS if is_large else SMALL_OBJECTS
-        for index in range(count if method == "GET" else 0):
+        # Some peers make their volumes at the first upload, and fail others meanwhile.
+        for index in range(count if method == "GET" else 4):
             body = http_load.BODY[index:] + http_load.BODY[:index] if is_large else http_load.BODY[index:][:4096]
             self.s3.put_object(Bucket=peers.BUCKET, Key=f"{prefix}/{index}", Body=body)
         load = http_load.large if is_large else http_load.small

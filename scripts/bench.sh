@@ -24,7 +24,7 @@ bdevperf=${SPDK_DIR:-}/build/examples/bdevperf
 if "$KANTELE_PROGRAMS/kantele" --version | grep -q 'SPDK v20.07'; then
     spdk=${SPDK_DIR:-$cache/spdk-20.07} bdevperf=$KANTELE_PROGRAMS/bdevperf
     cc -O2 -w -D_GNU_SOURCE -I"$spdk/include" "$spdk/bdevperf.c" bench/bdevperf_no_huge.c -o "$bdevperf" -L"$spdk/lib" \
-        -Wl,--wrap=rte_eal_init,--whole-archive \
+        -Wl,--wrap=rte_eal_init,--wrap=spdk_zmalloc,--whole-archive \
         -lspdk_{bdev_malloc,bdev_null,event,event_bdev,event_accel,event_sock,event_vmd,accel,bdev,conf,env_dpdk} \
         -lspdk_{json,jsonrpc,log,notify,rpc,sock,thread,trace,util,vmd} -lrte_{eal,mempool,mempool_ring,ring,mbuf} \
         -lrte_{bus_pci,pci,kvargs,telemetry} -Wl,--no-whole-archive -lnuma -luuid -lcrypto -ldl -lm -lpthread

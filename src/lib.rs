@@ -8,6 +8,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+/// With glibc's allocator, a sixth of a small S3 request is spent allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let cli = cli::Cli::parse_from(arguments);

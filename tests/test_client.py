@@ -44,6 +44,7 @@ def test_a_failed_copy_leaves_nothing_behind(target, folder):
     os.truncate(folder / "kept", 300 * MIB)
     assert "StorageFull" in target.client("cp", "kept", "s3://bucket/", status=1)
     assert "Uploads" not in target.s3().list_multipart_uploads(Bucket="bucket")
+    assert "only for" in target.client("cp", "s3://bucket/key", "kept", "--length", 1, status=1)
     assert "needs a bucket and a key" in target.client("cp", "s3://bucket", "kept", status=1)
 
 

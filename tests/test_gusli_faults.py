@@ -122,7 +122,14 @@ def test_bad_rings_and_files_of_the_extension(target):
             for file, size in [(reader, BLOCK), (ring.fileno(), MIB), (huge, (1 << 44) - BLOCK)]:
                 socket.send_fds(client.socket, [registration(wire.REGISTER, "data", BLOCK, size, 1)], [file])
                 assert client.receive()[1][40:44] != bytes(4)
-            for file in (reader, writer, huge):
+            # The kernel would round this mapping up to whole huge pages.
+            huge_pages = os.memfd_create("pages", os.MFD_HUGETLB)
+            os.truncate(huge_pages, 4 * MIB)
+            socket.send_fds(
+                client.socket, [registration(wire.REGISTER, "pages", BLOCK, 2 * MIB + BLOCK, 1)], [huge_pages]
+            )
+            assert client.receive()[1][40:44] != bytes(4) and '"pages" will fail: it is not a file in ord' in target.log
+            for file in (reader, writer, huge, huge_pages):
                 os.close(file)
             ring.truncate(0)
             assert client.receive() is None

@@ -38,7 +38,7 @@ def test_eight_processes_get_their_own_data_in_fifty_rounds(launch, folder, user
 
 
 def test_the_example_in_the_manual(launch):
-    target = launch(malloc("Ram"), export("Ram", cookie="sesame"))
+    target = launch(malloc("Ram"), export("Ram", id="21", cookie="sesame"))
     example = (ROOT / "docs/gusli.md").read_text().split("```python")[1].split("```")[0]
     command = [sys.executable, "-c", example.replace("/tmp/gusli.sock", str(target.gusli_socket))]
     assert "b'hello'" in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=120).stdout

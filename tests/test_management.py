@@ -44,8 +44,9 @@ def test_rpc_py_creates_and_deletes_an_export(launch):
     assert json.loads(rpc_py(target, "gusli_get_exports"))[0]["bdev_name"] == "Ram0"
     rpc_py(target, "gusli_delete_export 11")
     assert target.rpc("gusli_get_exports") == [] and not target.gusli_socket.exists()
-    again = target.rpc_py("gusli_delete_export", "11")
-    assert again.returncode != 0 and "does not exist" in again.stdout + again.stderr
+    for line, expected in [("gusli_delete_export 11", "does not exist"), ("s3_get_store", "no store is open")]:
+        refused = target.rpc_py(*line.split())
+        assert refused.returncode != 0 and expected in refused.stdout + refused.stderr and "Traceback" not in refused.stderr
 
 
 def test_the_plugin_loads_into_spdk_rpc(launch):
@@ -72,6 +73,7 @@ def test_a_saved_config_recreates_the_state(launch, folder, way):
     ]:
         rpc_py(target, line)
     before, saved = state(target), rpc_py(target, "save_config")
+    assert '"create_if_blank": false' in saved
     target.stop()
     if way == "--json":
         target.write_config = lambda: target.config.write_text(saved)

@@ -259,8 +259,8 @@ impl<D: Device> DataPath<D> {
         Ok(Some(Data { span, bounce, is_write, request }))
     }
 
-    #[inline]
-    fn submit(&mut self, work: Work) {
+    #[inline(always)]
+fn submit(&mut self, work: Work) {
         let mut transfer = self.spare_transfers.pop().unwrap_or_default();
         (transfer.work, transfer.finished) = (work, Some(self.finished.clone()));
         self.transfers_in_flight += 1;
@@ -305,8 +305,8 @@ impl<D: Device> DataPath<D> {
         self.spare_transfers.len() > first
     }
 
-    #[inline]
-    fn finish_step(&mut self, index: usize) {
+    #[inline(always)]
+fn finish_step(&mut self, index: usize) {
         let request = &mut self.requests[index];
         request.unfinished -= 1;
         if request.unfinished > 0 {
@@ -321,8 +321,8 @@ impl<D: Device> DataPath<D> {
         }
     }
 
-    #[inline]
-    fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
+    #[inline(always)]
+fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
         let counts = &mut self.counts;
         let (count, bytes, latencies) = match opcode {
             Opcode::Read => (&mut counts.reads, &mut counts.read_bytes, &mut counts.read_latencies),

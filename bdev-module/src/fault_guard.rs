@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, PoisonError};
 
@@ -18,6 +18,17 @@ struct Slot {
     start: AtomicUsize,
     len: AtomicUsize,
     poisoned: AtomicBool,
+}
+
+/// Almost always zero, which spares each I/O the way to its slot.
+static SLOTS_POISONED: AtomicUsize = AtomicUsize::new(0);
+
+impl Slot {
+fn poison(&self) {
+// Counted first, so that the count is never zero while the mark is set.
+SLOTS_POISONED.fetch_add(1, SeqCst);
+SLOTS_POISONED.fetch_sub(self.poisoned.swap(true, SeqCst).into(), SeqCst);
+}
 }
 
 /// A fixed table, because a signal handler can take no lock.
@@ -40,7 +51,7 @@ impl Guarded {
     pub fn new(memory: SharedMemory) -> Option<Self> {
         let _claiming = CLAIMING.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = SLOTS.iter().find(|slot| slot.start.load(Acquire) == 0)?;
-        slot.poisoned.store(false, Relaxed);
+        
         slot.len.store(memory.bytes(), Release);
         slot.start.store(memory.span(0, 0).addr(), Release);
         Some(Self { memory, slot })
@@ -52,20 +63,20 @@ impl Guarded {
     }
 
     pub fn poison(&self) {
-        self.slot.poisoned.store(true, SeqCst);
+        self.slot.poison();
     }
 
     /// Check this after the access, and before reporting success.
     #[inline]
     pub fn is_poisoned(&self) -> bool {
         compiler_fence(SeqCst);
-        self.slot.poisoned.load(Acquire)
-    }
+        SLOTS_POISONED.load(Acquire) != 0 && self.slot.poisoned.load(Acquire) }
 }
 
 impl Drop for Guarded {
     fn drop(&mut self) {
-        // Before the field is dropped, and the addresses can pass to something else.
+        SLOTS_POISONED.fetch_sub(self.slot.poisoned.swap(false, SeqCst).into(), SeqCst);
+// Before the field is dropped, and the addresses can pass to something else.
         self.slot.start.store(0, Release);
     }
 }
@@ -77,7 +88,7 @@ fn replace_mapping_at(address: usize) -> bool {
         if start == 0 || !(start..start + len).contains(&address) || slot.start.load(Acquire) != start {
             return false;
         }
-        slot.poisoned.store(true, SeqCst);
+        slot.poison();
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the span is a client's mapping, which the faulting code keeps alive and whose contents nobody trusts.
         unsafe {

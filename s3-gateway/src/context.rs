@@ -98,7 +98,11 @@ impl<D: Device> Context<'_, D> {
         let (access, owner) = self.access_to(&bucket)?;
         let allowed =
             access >= Some(needed) && self.request.header(owner_header).is_none_or(|expected| expected == owner);
-        if allowed { Ok(bucket) } else { Code::AccessDenied.fail("Access Denied") }
+        if allowed {
+            Ok(bucket)
+        } else {
+            Code::AccessDenied.fail("Access Denied: the bucket is another's, and no grant allows this")
+        }
     }
 
     /// The request's bucket, if the user has this access to it.

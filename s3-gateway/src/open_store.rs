@@ -135,8 +135,10 @@ impl<D: Device> OpenStore<D> {
         self.owner.await;
     }
 
+    /// Only memory is blank again at the next start. Any other bdev that is blank then is the wrong one.
     pub fn config(&self) -> StoreConfig {
-        self.config.clone()
+        let is_memory = self.store.devices().iter().all(|device| device.info().durability == Durability::Volatile);
+        StoreConfig { create_if_blank: self.config.create_if_blank && is_memory, ..self.config.clone() }
     }
 
     pub fn status(&self) -> StoreStatus {

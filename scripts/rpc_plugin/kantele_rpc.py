@@ -159,7 +159,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
 
 def call(method: str, names: list[str], arguments: argparse.Namespace) -> None:
     given = {name: value for name in names if (value := getattr(arguments, "kantele_" + name)) is not None}
-    result = arguments.client.call(method, given or None)
+    result = arguments.client.call(method, given)
     if result is not True:
         print(json.dumps(result, indent=2, ensure_ascii=False))
 

@@ -31,7 +31,7 @@ def http_chunked(data, size=5000):
 class Request:
     """Signed as it is made. Headers that are added to it afterwards are not."""
 
-    def __init__(self, method, uri, headers=None, payload=UNSIGNED, skew_seconds=0):
+    def __init__(self, method, uri, headers=None, payload=UNSIGNED, skew_seconds=0, user="main"):
         self.method, self.uri, self.payload = method, uri, payload
         self.date = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + skew_seconds))
         self.scope = f"{self.date[:8]}/us-east-1/s3/aws4_request"
@@ -48,7 +48,7 @@ class Request:
         )
         self.sign("AWS4-HMAC-SHA256", sha256("\n".join([method, path, query, *lines, "", names, payload]).encode()))
         self.headers["authorization"] = (
-            f"AWS4-HMAC-SHA256 Credential=main/{self.scope}, SignedHeaders={names}, Signature={self.signature}"
+            f"AWS4-HMAC-SHA256 Credential={user}/{self.scope}, SignedHeaders={names}, Signature={self.signature}"
         )
 
     def sign(self, kind, *lines):

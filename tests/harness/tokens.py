@@ -1,8 +1,6 @@
 """Signed requests that carry tokens, and the memory that the tokens name. Only the standard library is imported."""
 
 import fcntl
-import hashlib
-import hmac
 import http.client
 import mmap
 import os
@@ -10,34 +8,19 @@ import re
 import socket
 import subprocess
 import tempfile
-import time
-from urllib.parse import parse_qsl, quote
 
-from .target import PROGRAMS, SECRET
+from .raw_s3 import UNSIGNED, Request
+from .target import PROGRAMS
 
 HEADER, DIAL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token"
 
 
 def send(address, method, target, headers=(), body=b"", unsigned=(), user="main"):
     """Returns the connection, on which the response is still to be read."""
-    now, (path, _, query) = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), target.partition("?")
-    signed = dict(
-        sorted(
-            ({"host": address, "x-amz-date": now, "x-amz-content-sha256": "UNSIGNED-PAYLOAD"} | dict(headers)).items()
-        )
-    )
-    parameters = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(parse_qsl(query, True)))
-    lines = "".join(f"{name}:{value}\n" for name, value in signed.items())
-    canonical = "\n".join([method, path, parameters, lines, ";".join(signed), signed["x-amz-content-sha256"]])
-    scope, key = f"{now[:8]}/us-east-1/s3/aws4_request", f"AWS4{SECRET}".encode()
-    for step in [
-        *scope.split("/"),
-        f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}",
-    ]:
-        key = hmac.digest(key, step.encode(), "sha256")
-    fields = f"Credential={user}/{scope}, SignedHeaders={';'.join(signed)}, Signature={key.hex()}"
+    payload = dict(headers).get("x-amz-content-sha256", UNSIGNED)
+    signed = Request(method, target, dict(headers), payload, user=user).headers
     connection = http.client.HTTPConnection(address, timeout=120)
-    connection.request(method, target, body, signed | dict(unsigned) | {"authorization": f"AWS4-HMAC-SHA256 {fields}"})
+    connection.request(method, target, body, signed | dict(unsigned))
     return connection
 
 

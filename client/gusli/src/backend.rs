@@ -91,8 +91,8 @@ impl Requests {
     }
 
     /// The device is done with the request.
-    #[inline]
-    pub fn finish(&mut self, index: usize, result: Result<(), Error>) {
+    #[inline(always)]
+pub fn finish(&mut self, index: usize, result: Result<(), Error>) {
         let Slot { request, state, cost, .. } = self.slots[index].take().expect("the slot is in use");
         self.free.push(index);
         self.throttle.give_back(cost);

@@ -102,7 +102,8 @@ pub struct Completion {
 }
 
 impl Completion {
-    pub fn into_result(self) -> Result<Request, Error> {
+    #[inline]
+pub fn into_result(self) -> Result<Request, Error> {
         self.result.map(|()| self.request.expect("only a failure withholds the request"))
     }
 }

@@ -62,8 +62,8 @@ pub struct Arguments {
 /// One request in flight. Its tag is its index.
 #[derive(Clone)]
 struct Slot {
-    started: Instant,
-    is_write: bool,
+    /// Since the phase began.
+started: Duration, is_write: bool,
     /// The next of its rows, for the sequential patterns.
     cursor: u64,
 }
@@ -108,7 +108,7 @@ impl<'a> Worker<'a> {
             device,
             start: offset as u64 + thread * rows * row_bytes as u64,
             rows,
-            slots: vec![Slot { started: Instant::now(), is_write: false, cursor: 0 }; depth.into()],
+            slots: vec![Slot { started: Duration::ZERO, is_write: false, cursor: 0 }; depth.into()],
             idle: idle.collect(),
             versions: vec![0; if verify { usize::try_from(rows * u64::from(depth))? } else { 0 }],
             seed: fastrand::u64(..),
@@ -123,8 +123,8 @@ impl<'a> Worker<'a> {
         self.seed ^ offset ^ u64::from(*version) << 56
     }
 
-    #[inline]
-    fn aim(&mut self, mut request: Request, pattern: Pattern, now: Instant) -> Request {
+    #[inline(always)]
+fn aim(&mut self, mut request: Request, pattern: Pattern, now: Duration) -> Request {
         let (tag, &Arguments { size, depth, ranges, verify, .. }) = (request.tag, self.arguments);
         let is_write = matches!(pattern, Pattern::Write | Pattern::Randwrite)
             || (pattern == Pattern::Randrw && self.random.bool());
@@ -159,13 +159,12 @@ impl<'a> Worker<'a> {
         let mut turns_left = vec![self.rows.div_ceil((*ranges).into()); self.slots.len()];
         self.slots.iter_mut().for_each(|slot| slot.cursor = 0);
         for request in std::mem::take(&mut self.idle) {
-            let request = self.aim(request, pattern, began);
+            let request = self.aim(request, pattern, Duration::ZERO);
             self.device.submit(request)?;
         }
         let batch = BATCH.min(self.slots.len().div_ceil(2));
         while let Some(first) = self.device.wait(None) {
-            let (now, mut next, mut count) = (Instant::now(), Some(first), 0);
-            summary.elapsed = now - began;
+            let (now, mut next, mut count) = (began.elapsed(), Some(first), 0); summary.elapsed = now;
             while let Some(completion) = next {
                 let request = completion.into_result().context("a request failed")?;
                 let index = usize::try_from(request.tag)?;

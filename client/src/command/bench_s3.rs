@@ -119,7 +119,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             .try_for_each(|object| client.delete(options::bucket_name(&arguments.bucket), &worker.key(object)))?;
     }
     let fallbacks: std::collections::BTreeSet<_> = workers.into_iter().flat_map(|worker| worker.fallbacks).collect();
-    fallbacks.iter().for_each(|reason| eprintln!("fell back to HTTP: {}", reason.escape_debug()));
+    fallbacks.iter().for_each(|reason| eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " ")));
     if arguments.json {
         result["fallbacks"] = json!(fallbacks);
         println!("{result}");

@@ -62,7 +62,11 @@ fn open(path: &Path) -> anyhow::Result<File> {
 
 /// The file appears under its name only when it is whole.
 fn create<T>(path: &Path, name: &str, fill: impl FnOnce(&File) -> anyhow::Result<T>) -> anyhow::Result<T> {
-    let path = if path.is_dir() { path.join(name) } else { path.into() };
+    let path = if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        path.join(name)
+    } else {
+        path.into()
+    };
     let (failed, path) = (|| format!("cannot write {path:?}"), path.canonicalize().unwrap_or(path.clone()));
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return fill(&File::options().write(true).open(&path).with_context(failed)?);
@@ -76,7 +80,7 @@ fn create<T>(path: &Path, name: &str, fill: impl FnOnce(&File) -> anyhow::Result
         .with_context(failed)?;
     let result = fill(partial.as_file())?;
     partial.as_file().sync_all().with_context(failed)?;
-    partial.persist(&path).with_context(failed)?;
+    partial.persist(&path).map_err(|failure| failure.error).with_context(failed)?;
     Ok(result)
 }
 
@@ -124,7 +128,7 @@ fn copy_blocks(
 }
 
 fn describe(client: &Client, Report { bytes, fallback, .. }: Report) -> (u64, &'static str) {
-    fallback.as_ref().inspect(|reason| eprintln!("fell back to HTTP: {}", reason.escape_debug()));
+    fallback.as_ref().inspect(|reason| eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " ")));
     (bytes, if fallback.is_some() { "http" } else { options::transport_name(client.transport()) })
 }
 
@@ -138,7 +142,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         bar.set_length(total);
         bar.inc(part);
     };
-    let (bytes, transport) = match (Place::of(&arguments.source), Place::of(&arguments.target)) {
+    let (source, target) = (Place::of(&arguments.source), Place::of(&arguments.target));
+    let (from_export, to_export) = (matches!(source, Place::Export(_)), matches!(target, Place::Export(_)));
+    ensure!(start == 0 || from_export || to_export, "--offset is only for a Gusli export");
+    ensure!(arguments.length.is_none() || from_export, "--length is only for a copy from a Gusli export");
+    let (bytes, transport) = match (source, target) {
+        (Place::Object(_, ""), _) => bail!("an object needs a bucket and a key"),
         (Place::File(path), Place::Object(bucket, key)) => {
             let name = if key.is_empty() || key.ends_with('/') {
                 path.file_name().unwrap_or_default().to_str()

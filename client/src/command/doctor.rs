@@ -95,7 +95,7 @@ fn round_trip(config: Config, plain: &Client, bucket: &str, key: &str, gpu: Opti
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let dialects = check_devices();
     check_memlock();
-    let names = s3::gpu_names().inspect_err(|cause| say("absent", format!("GPUs: {cause}"))).unwrap_or_default();
+    let names = s3::gpu_names().inspect_err(|cause| say("absent", cause)).unwrap_or_default();
     names.iter().enumerate().for_each(|(id, name)| say("ok", format!("GPU {id}: {name}")));
     let gpus = if arguments.gpu.is_empty() { (0..names.len().min(1)).collect() } else { arguments.gpu.clone() };
 

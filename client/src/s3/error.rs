@@ -5,7 +5,7 @@ use std::io;
 pub enum Error {
     #[error("{0}")]
     Config(String),
-    #[error("the server answered {status} {code}: {}", .message.escape_debug())]
+    #[error("the server answered {status} {code}: {}", .message.replace(char::is_control, " "))]
     Service { status: u16, code: String, message: String },
     #[error("no answer from {endpoint}: {cause}")]
     Unanswered { endpoint: String, cause: String },

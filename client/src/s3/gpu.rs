@@ -22,7 +22,7 @@ fn failed(cause: DriverError) -> Error {
 fn gpu_count() -> Result<usize, Error> {
     // SAFETY: loading NVIDIA's driver library has no preconditions.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Gpu("a GPU was asked for, but CUDA's driver library (libcuda.so) is not installed".into()));
+        return Err(Error::Gpu("no GPU can be used: CUDA's driver library (libcuda.so) is not installed".into()));
     }
     Ok(CudaContext::device_count().map_err(failed)?.try_into().unwrap_or(0))
 }

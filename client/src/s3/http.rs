@@ -151,7 +151,14 @@ impl Http {
     }
 
     fn unanswered(&self, cause: impl ToString) -> Error {
-        Error::Unanswered { endpoint: self.endpoint.clone(), cause: cause.to_string() }
+        let cause = match cause.to_string() {
+            text if text.contains("CaUsedAsEndEntity") => {
+                "its certificate is a CA's; make it with basicConstraints=CA:FALSE".into()
+            }
+            text if text.contains("invalid HTTP version") => "it does not speak plain HTTP; try https://".into(),
+            text => text,
+        };
+        Error::Unanswered { endpoint: self.endpoint.clone(), cause }
     }
 
     /// This machine's address towards the server, and the server's.

@@ -8,7 +8,7 @@ pub enum Error {
     NoDevice { wanted: String, present: Vec<String> },
     #[error("RDMA device {0:?} has no such port, or none that is active")]
     NoPort(String),
-    #[error("RDMA device {0:?} has no GID of the peer's address family")]
+    #[error("RDMA device {0:?} has no GID of the index that was given, or none of the peer's address family")]
     NoGid(String),
     #[error("RDMA device {0:?} cannot do DC, which needs a ConnectX NIC")]
     NoDc(String),

@@ -1,5 +1,6 @@
 //! Checking AWS Signature Version 4, in a header or in a presigned URL.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
@@ -192,13 +193,13 @@ impl<'a> Claim<'a> {
     }
 
     fn canonical_hash(&self, request: &Request, path: &str) -> String {
-        let encode = |text| utf8_percent_encode(text, ESCAPED).to_string();
+        let encode = |text| Cow::<str>::from(utf8_percent_encode(text, ESCAPED));
         let parameters = request.query.iter().filter(|(name, _)| !(self.is_presigned && name == "X-Amz-Signature"));
         let mut parameters: Vec<_> = parameters.map(|(name, value)| (encode(name), encode(value))).collect();
         parameters.sort_unstable();
 
-        let mut hash = Sha256::new();
-        let mut add = |pieces: &[&[u8]]| pieces.iter().for_each(|piece| hash.update(piece));
+        let mut text = Vec::with_capacity(1024);
+let mut add = |pieces: &[&[u8]]| pieces.iter().for_each(|piece| text.extend_from_slice(piece));
         let between = |index: usize, separator: &'static [u8]| if index == 0 { &[][..] } else { separator };
         add(&[request.method.as_str().as_bytes(), b"\n", path.as_bytes(), b"\n"]);
         for (index, (name, value)) in parameters.iter().enumerate() {
@@ -215,7 +216,7 @@ impl<'a> Claim<'a> {
             add(&[b"\n"]);
         }
         add(&[b"\n", self.signed_headers.as_bytes(), b"\n", self.payload.as_bytes()]);
-        hex::encode(hash.finalize())
+        hex::encode(Sha256::digest(text))
     }
 
     fn payload_mode(&self, key: SigningKey, scope: &str) -> Result<PayloadMode> {

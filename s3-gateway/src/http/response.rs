@@ -1,6 +1,6 @@
 //! Responses, and their bodies.
 
-use std::fmt::Display;
+use std::fmt::{Display, Write};
 use std::ops::Range;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -20,6 +20,8 @@ use super::Connection;
 use crate::budget::{Budget, Charge};
 use crate::error::S3Error;
 use crate::xml::Xml;
+
+const HEADERS_USUAL: usize = 12;
 
 pub enum Data {
     Text(std::io::Cursor<String>, Option<Charge>),
@@ -109,6 +111,7 @@ pub struct Response(pub http::Response<ResponseBody>);
 impl Response {
     pub fn new(status: StatusCode) -> Self {
         let mut response = http::Response::new(ResponseBody::default());
+response.headers_mut().reserve(HEADERS_USUAL);
         *response.status_mut() = status;
         Self(response)
     }
@@ -144,7 +147,9 @@ impl Response {
 
     /// For values of our own making.
     pub fn with(mut self, name: &'static str, value: impl Display) -> Self {
-        let value = HeaderValue::try_from(value.to_string()).expect("it has no control characters");
+        let mut text = String::with_capacity(40);
+write!(text, "{value}").expect("a string takes anything");
+let value = HeaderValue::try_from(text).expect("it has no control characters");
         self.0.headers_mut().insert(HeaderName::from_static(name), value);
         self
     }
@@ -174,7 +179,11 @@ impl Response {
         let remaining = range.end - range.start;
         let mut download = Download { reader: store.reader(content, range), pool: store.pool().clone(), connection };
         let first = download.next().await?.map(Data::Stored);
-        let rest = stream::try_unfold(download, async |mut download| {
+        if first.as_ref().map_or(0, Buf::remaining) as u64 == remaining {
+*self.0.body_mut() = ResponseBody { remaining, first, rest: None };
+return Ok(self);
+}
+let rest = stream::try_unfold(download, async |mut download| {
             let chunk = download.next().await.inspect_err(|error| log::error!("a download was cut short: {error}"))?;
             Ok(chunk.map(|chunk| (chunk, download)))
         });

@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
 use futures_util::lock::Mutex;
-use kantele_runtime::{Buffer, BufferPool, Device, IoError, Piece, Transfer};
+use kantele_runtime::{Buffer, BufferPool, Device, Durability, IoError, Piece, Transfer};
 
 use crate::Error;
 use crate::format::{Address, BLOCK_BYTES, Extent};
@@ -65,7 +65,9 @@ pub struct Disks<D: Device> {
     /// Empty once closed.
     channels: RefCell<Vec<D::Channel>>,
     traffic: Rc<Traffic>,
-    /// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
+/// Whether every device is.
+pub are_memory: Cell<bool>,
+/// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
     flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
 }
@@ -75,7 +77,7 @@ impl<D: Device> Disks<D> {
         let this = Self {
             devices,
             channels: RefCell::default(),
-            traffic: Rc::default(),
+            traffic: Rc::default(), are_memory: Cell::new(true),
             flush_failure: Mutex::default(),
             pool,
         };
@@ -88,6 +90,7 @@ impl<D: Device> Disks<D> {
         for device in self.devices.read().unwrap().iter().skip(channels.len()) {
             let failed = |cause| Error::Io { action: "open", device: device.info().name.clone(), cause };
             channels.push(device.channel().map_err(failed)?);
+self.are_memory.update(|all| all && device.info().durability == Durability::Volatile);
         }
         Ok(())
     }

@@ -87,6 +87,9 @@ fn parse<P: DeserializeOwned>(parameters: Value) -> anyhow::Result<P> {
             anyhow!("{path}: it must be a string")
         }
         path if path == "." || error.inner().to_string().starts_with("unknown field") => anyhow!("{}", error.inner()),
+        path if error.inner().to_string().starts_with("invalid socket address") => {
+            anyhow!("{path}: it must be IP:PORT")
+        }
         path => anyhow!("{path}: {}", error.inner()),
     })
 }

@@ -25,6 +25,10 @@ use disk::FileDisk;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
+/// The target's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const OBJECT_BYTES: usize = 4096;
 /// What the gateway stores for an ETag and a CRC32.
 const ATTRIBUTES: [u8; 31] = [1; 31];
