@@ -22,7 +22,7 @@ def bdevperf(folder: Path, settings: Settings, bdev: Entry, size: int, depth: in
     (folder / "bdevperf.json").write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": [bdev]}]}))
     program = os.environ["BDEVPERF"]
     flags = f"--json bdevperf.json -r {folder}/bdevperf.rpc -m [{SERVER_CORE}] -u -s 2048 --num-trace-entries 32"
-    flags += f" -w randread -o {size} -q {depth} -t {settings.seconds}" 
+    flags += f" -w randread -o {size} -q {depth} -t {settings.seconds}"
     # 20.07 would otherwise lend its readers the bdev's own memory, and copy nothing.
     flags += " --no-huge" if "build/examples" in program else " -x"
     command = [program, *flags.split()]

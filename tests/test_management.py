@@ -46,7 +46,11 @@ def test_rpc_py_creates_and_deletes_an_export(launch):
     assert target.rpc("gusli_get_exports") == [] and not target.gusli_socket.exists()
     for line, expected in [("gusli_delete_export 11", "does not exist"), ("s3_get_store", "no store is open")]:
         refused = target.rpc_py(*line.split())
-        assert refused.returncode != 0 and expected in refused.stdout + refused.stderr and "Traceback" not in refused.stderr
+        assert (
+            refused.returncode != 0
+            and expected in refused.stdout + refused.stderr
+            and "Traceback" not in refused.stderr
+        )
 
 
 def test_the_plugin_loads_into_spdk_rpc(launch):

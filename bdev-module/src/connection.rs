@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use gusli_wire::{Corrupt, MESSAGE_BYTES, Message, Text};
-use kantele_runtime::{Async, Direction, IoError, TimedOut, timeout, yield_now};
+use kantele_runtime::{Async, Direction, IoError, TimedOut, sleep, timeout, yield_now};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, Shutdown};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -19,6 +19,9 @@ use crate::peer::Peer;
 use crate::proof::Unproven;
 use crate::rings::Broken;
 
+const READ_BYTES: usize = 64 * MESSAGE_BYTES;
+/// A busy stock client rings all the time, and the ring is polled anyway, so its doorbells are read in batches.
+const DOORBELL_PAUSE: Duration = Duration::from_micros(200);
 /// For a client that does not read its socket.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// More of a connection's refusals and log messages are not logged.
@@ -79,6 +82,7 @@ impl Connection {
 
     /// Safe to drop and call again. Doorbells only wake the thread, which has happened by now.
     pub async fn receive(&self, has_session: bool) -> Result<Message, Ended> {
+        let mut is_drained = false;
         loop {
             if let Some(message) = self.next_received(has_session) {
                 // A doorbell with no session is from a UDP client that has missed the end of its own.
@@ -86,11 +90,16 @@ impl Connection {
             } else if self.files.borrow().len() > FILES_WAITING_MAX {
                 return Err(Ended::OutOfTurn);
             }
-            yield_now().await;
-            let read = self.socket.io(Direction::Read, |socket| self.read(socket));
-            if !matches!(select(pin!(read), pin!(self.process_exit())).await, Either::Left((Ok(1..), _))) {
-                return Err(Ended::Quietly);
+            if is_drained {
+                sleep(DOORBELL_PAUSE).await
+            } else {
+                yield_now().await
             }
+            let read = self.socket.io(Direction::Read, |socket| self.read(socket));
+            let Either::Left((Ok(count @ 1..), _)) = select(pin!(read), pin!(self.process_exit())).await else {
+                return Err(Ended::Quietly);
+            };
+            is_drained = count < READ_BYTES;
         }
     }
 
@@ -106,8 +115,7 @@ impl Connection {
     }
 
     fn read(&self, socket: &OwnedFd) -> io::Result<usize> {
-        let (mut bytes, mut space) =
-            ([0; 16 * MESSAGE_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let (mut bytes, mut space) = ([0; READ_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let count =
             rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?

@@ -260,7 +260,7 @@ impl<D: Device> DataPath<D> {
     }
 
     #[inline(always)]
-fn submit(&mut self, work: Work) {
+    fn submit(&mut self, work: Work) {
         let mut transfer = self.spare_transfers.pop().unwrap_or_default();
         (transfer.work, transfer.finished) = (work, Some(self.finished.clone()));
         self.transfers_in_flight += 1;
@@ -306,7 +306,7 @@ fn submit(&mut self, work: Work) {
     }
 
     #[inline(always)]
-fn finish_step(&mut self, index: usize) {
+    fn finish_step(&mut self, index: usize) {
         let request = &mut self.requests[index];
         request.unfinished -= 1;
         if request.unfinished > 0 {
@@ -322,7 +322,7 @@ fn finish_step(&mut self, index: usize) {
     }
 
     #[inline(always)]
-fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
+    fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
         let counts = &mut self.counts;
         let (count, bytes, latencies) = match opcode {
             Opcode::Read => (&mut counts.reads, &mut counts.read_bytes, &mut counts.read_latencies),

@@ -24,11 +24,11 @@ struct Slot {
 static SLOTS_POISONED: AtomicUsize = AtomicUsize::new(0);
 
 impl Slot {
-fn poison(&self) {
-// Counted first, so that the count is never zero while the mark is set.
-SLOTS_POISONED.fetch_add(1, SeqCst);
-SLOTS_POISONED.fetch_sub(self.poisoned.swap(true, SeqCst).into(), SeqCst);
-}
+    fn poison(&self) {
+        // Counted first, so that the count is never zero while the mark is set.
+        SLOTS_POISONED.fetch_add(1, SeqCst);
+        SLOTS_POISONED.fetch_sub(self.poisoned.swap(true, SeqCst).into(), SeqCst);
+    }
 }
 
 /// A fixed table, because a signal handler can take no lock.
@@ -51,7 +51,7 @@ impl Guarded {
     pub fn new(memory: SharedMemory) -> Option<Self> {
         let _claiming = CLAIMING.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = SLOTS.iter().find(|slot| slot.start.load(Acquire) == 0)?;
-        
+
         slot.len.store(memory.bytes(), Release);
         slot.start.store(memory.span(0, 0).addr(), Release);
         Some(Self { memory, slot })
@@ -70,13 +70,14 @@ impl Guarded {
     #[inline]
     pub fn is_poisoned(&self) -> bool {
         compiler_fence(SeqCst);
-        SLOTS_POISONED.load(Acquire) != 0 && self.slot.poisoned.load(Acquire) }
+        SLOTS_POISONED.load(Acquire) != 0 && self.slot.poisoned.load(Acquire)
+    }
 }
 
 impl Drop for Guarded {
     fn drop(&mut self) {
         SLOTS_POISONED.fetch_sub(self.slot.poisoned.swap(false, SeqCst).into(), SeqCst);
-// Before the field is dropped, and the addresses can pass to something else.
+        // Before the field is dropped, and the addresses can pass to something else.
         self.slot.start.store(0, Release);
     }
 }

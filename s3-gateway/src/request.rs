@@ -8,14 +8,17 @@ use crate::error::{Code, Result};
 /// The request line and all headers.
 const HEAD_BYTES_MAX: usize = 24 << 10;
 
-const SIGNATURE_PARAMETERS: [&str; 6] = ["X-Amz-Algorithm", "X-Amz-Credential", "X-Amz-Date", "X-Amz-Expires", "X-Amz-SignedHeaders", "X-Amz-Signature"];
+const SIGNATURE_PARAMETERS: [&str; 6] =
+    ["X-Amz-Algorithm", "X-Amz-Credential", "X-Amz-Date", "X-Amz-Expires", "X-Amz-SignedHeaders", "X-Amz-Signature"];
 
 /// What SigV4 escapes: all but the unreserved characters.
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 pub const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED.remove(b'/');
 
 pub fn decode(text: &str) -> Result<String> {
-if !text.contains('%') { return Ok(text.into()); }
+    if !text.contains('%') {
+        return Ok(text.into());
+    }
     Ok(percent_decode_str(text)
         .decode_utf8()
         .map_err(|_| Code::InvalidURI.because("The URI is not UTF-8"))?
@@ -25,7 +28,7 @@ if !text.contains('%') { return Ok(text.into()); }
 pub fn parse_query(query: &str) -> Result<Vec<(String, String)>> {
     let pairs = query.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('=').unwrap_or((pair, "")));
     let field = |text: &str| if text.contains('+') { decode(&text.replace('+', " ")) } else { decode(text) };
-pairs.map(|(name, value)| Ok((field(name)?, field(value)?))).collect()
+    pairs.map(|(name, value)| Ok((field(name)?, field(value)?))).collect()
 }
 
 pub struct Request {
@@ -69,7 +72,9 @@ impl Request {
 
     /// A presigned URL may carry `x-amz-*` headers as parameters. Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
-        for (name, value) in self.query.iter().filter(|(name, _)| is_amz(name) && !SIGNATURE_PARAMETERS.contains(&name.as_str())) {
+        for (name, value) in
+            self.query.iter().filter(|(name, _)| is_amz(name) && !SIGNATURE_PARAMETERS.contains(&name.as_str()))
+        {
             let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
                 return Code::InvalidArgument.fail(format!("The parameter {name} is not a valid header"));
             };
@@ -93,8 +98,8 @@ impl Request {
     /// A value that is not UTF-8 reads as a replacement character, which means nothing and so is refused.
     pub fn header(&self, name: &str) -> Option<&str> {
         // Most names are absent, and comparing lengths is much cheaper than parsing and hashing one.
-let found = self.headers.iter().find(|(own, _)| own.as_str() == name);
-found.map(|(_, value)| str::from_utf8(value.as_bytes()).unwrap_or("\u{fffd}"))
+        let found = self.headers.iter().find(|(own, _)| own.as_str() == name);
+        found.map(|(_, value)| str::from_utf8(value.as_bytes()).unwrap_or("\u{fffd}"))
     }
 
     pub fn header_number(&self, name: &str) -> Result<Option<u64>> {

@@ -92,7 +92,7 @@ impl Requests {
 
     /// The device is done with the request.
     #[inline(always)]
-pub fn finish(&mut self, index: usize, result: Result<(), Error>) {
+    pub fn finish(&mut self, index: usize, result: Result<(), Error>) {
         let Slot { request, state, cost, .. } = self.slots[index].take().expect("the slot is in use");
         self.free.push(index);
         self.throttle.give_back(cost);

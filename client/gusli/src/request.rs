@@ -103,7 +103,7 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-pub fn into_result(self) -> Result<Request, Error> {
+    pub fn into_result(self) -> Result<Request, Error> {
         self.result.map(|()| self.request.expect("only a failure withholds the request"))
     }
 }

@@ -63,7 +63,8 @@ pub struct Arguments {
 #[derive(Clone)]
 struct Slot {
     /// Since the phase began.
-started: Duration, is_write: bool,
+    started: Duration,
+    is_write: bool,
     /// The next of its rows, for the sequential patterns.
     cursor: u64,
 }
@@ -124,7 +125,7 @@ impl<'a> Worker<'a> {
     }
 
     #[inline(always)]
-fn aim(&mut self, mut request: Request, pattern: Pattern, now: Duration) -> Request {
+    fn aim(&mut self, mut request: Request, pattern: Pattern, now: Duration) -> Request {
         let (tag, &Arguments { size, depth, ranges, verify, .. }) = (request.tag, self.arguments);
         let is_write = matches!(pattern, Pattern::Write | Pattern::Randwrite)
             || (pattern == Pattern::Randrw && self.random.bool());
@@ -164,7 +165,8 @@ fn aim(&mut self, mut request: Request, pattern: Pattern, now: Duration) -> Requ
         }
         let batch = BATCH.min(self.slots.len().div_ceil(2));
         while let Some(first) = self.device.wait(None) {
-            let (now, mut next, mut count) = (began.elapsed(), Some(first), 0); summary.elapsed = now;
+            let (now, mut next, mut count) = (began.elapsed(), Some(first), 0);
+            summary.elapsed = now;
             while let Some(completion) = next {
                 let request = completion.into_result().context("a request failed")?;
                 let index = usize::try_from(request.tag)?;

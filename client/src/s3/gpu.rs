@@ -80,8 +80,8 @@ impl GpuMemory {
             (context(gpu)?, bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or(Error::BadRange)?);
         let _restore = Restore::after(&context)?;
         // SAFETY: the context is current, and the memory is zeroed before anyone can read it.
-        let this =
-            Self { address: unsafe { result::malloc_sync(bytes) }.map_err(failed)?, context, bytes, is_owned: true };
+        let address = unsafe { result::malloc_sync(bytes) }.map_err(failed)?;
+        let this = Self { address, context, bytes, is_owned: true };
         // SAFETY: it has just been allocated with this size.
         unsafe { result::memset_d8_sync(this.address, 0, bytes) }
             .and_then(|()| this.context.synchronize())

@@ -117,8 +117,8 @@ impl Transfer<'_> {
     fn upload_part(&self, request: Request, span: Range<u64>, total: u64) -> Result<Moved, Error> {
         let (start, bytes) = (to_usize(span.start), to_usize(span.end - span.start));
         let moved = match self.payload {
-            // SAFETY: the memory is borrowed, so nothing writes to it.
             Payload::Direct(memory, base) => {
+                // SAFETY: the memory is borrowed, so nothing writes to it.
                 unsafe { Part::new(memory, base + start..base + start + bytes) }.upload(request, self.sends_checksums())
             }
             payload => self.with_staging(bytes, |staging| {

@@ -199,7 +199,7 @@ impl<'a> Claim<'a> {
         parameters.sort_unstable();
 
         let mut text = Vec::with_capacity(1024);
-let mut add = |pieces: &[&[u8]]| pieces.iter().for_each(|piece| text.extend_from_slice(piece));
+        let mut add = |pieces: &[&[u8]]| pieces.iter().for_each(|piece| text.extend_from_slice(piece));
         let between = |index: usize, separator: &'static [u8]| if index == 0 { &[][..] } else { separator };
         add(&[request.method.as_str().as_bytes(), b"\n", path.as_bytes(), b"\n"]);
         for (index, (name, value)) in parameters.iter().enumerate() {

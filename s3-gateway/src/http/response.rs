@@ -111,7 +111,7 @@ pub struct Response(pub http::Response<ResponseBody>);
 impl Response {
     pub fn new(status: StatusCode) -> Self {
         let mut response = http::Response::new(ResponseBody::default());
-response.headers_mut().reserve(HEADERS_USUAL);
+        response.headers_mut().reserve(HEADERS_USUAL);
         *response.status_mut() = status;
         Self(response)
     }
@@ -148,8 +148,8 @@ response.headers_mut().reserve(HEADERS_USUAL);
     /// For values of our own making.
     pub fn with(mut self, name: &'static str, value: impl Display) -> Self {
         let mut text = String::with_capacity(40);
-write!(text, "{value}").expect("a string takes anything");
-let value = HeaderValue::try_from(text).expect("it has no control characters");
+        write!(text, "{value}").expect("a string takes anything");
+        let value = HeaderValue::try_from(text).expect("it has no control characters");
         self.0.headers_mut().insert(HeaderName::from_static(name), value);
         self
     }
@@ -180,10 +180,10 @@ let value = HeaderValue::try_from(text).expect("it has no control characters");
         let mut download = Download { reader: store.reader(content, range), pool: store.pool().clone(), connection };
         let first = download.next().await?.map(Data::Stored);
         if first.as_ref().map_or(0, Buf::remaining) as u64 == remaining {
-*self.0.body_mut() = ResponseBody { remaining, first, rest: None };
-return Ok(self);
-}
-let rest = stream::try_unfold(download, async |mut download| {
+            *self.0.body_mut() = ResponseBody { remaining, first, rest: None };
+            return Ok(self);
+        }
+        let rest = stream::try_unfold(download, async |mut download| {
             let chunk = download.next().await.inspect_err(|error| log::error!("a download was cut short: {error}"))?;
             Ok(chunk.map(|chunk| (chunk, download)))
         });

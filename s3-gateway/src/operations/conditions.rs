@@ -10,7 +10,8 @@ use crate::time::parse_http_date;
 /// Returns false where a read is to be answered with 304. A condition on the ETag overrides its twin on the date.
 /// `prefix` is what the headers' names start with.
 pub fn check_read(request: &Request, prefix: &str, object: &Object) -> Result<bool> {
-    let header = |name| if prefix.is_empty() { request.header(name) } else { request.header(&format!("{prefix}{name}")) };
+    let header =
+        |name| if prefix.is_empty() { request.header(name) } else { request.header(&format!("{prefix}{name}")) };
     let matches = |name| header(name).map(|list| Etag::of(object.attributes()).is_in(list));
     let changed_since = |name| header(name).and_then(parse_http_date).map(|ms| object.modified_ms() / 1000 > ms / 1000);
     if matches("if-match").or_else(|| changed_since("if-unmodified-since").map(|changed| !changed)) == Some(false) {

@@ -65,9 +65,9 @@ pub struct Disks<D: Device> {
     /// Empty once closed.
     channels: RefCell<Vec<D::Channel>>,
     traffic: Rc<Traffic>,
-/// Whether every device is.
-pub are_memory: Cell<bool>,
-/// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
+    /// Whether every device is.
+    pub are_memory: Cell<bool>,
+    /// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
     flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
 }
@@ -77,7 +77,8 @@ impl<D: Device> Disks<D> {
         let this = Self {
             devices,
             channels: RefCell::default(),
-            traffic: Rc::default(), are_memory: Cell::new(true),
+            traffic: Rc::default(),
+            are_memory: Cell::new(true),
             flush_failure: Mutex::default(),
             pool,
         };
@@ -90,7 +91,7 @@ impl<D: Device> Disks<D> {
         for device in self.devices.read().unwrap().iter().skip(channels.len()) {
             let failed = |cause| Error::Io { action: "open", device: device.info().name.clone(), cause };
             channels.push(device.channel().map_err(failed)?);
-self.are_memory.update(|all| all && device.info().durability == Durability::Volatile);
+            self.are_memory.update(|all| all && device.info().durability == Durability::Volatile);
         }
         Ok(())
     }

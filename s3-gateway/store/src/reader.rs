@@ -81,8 +81,8 @@ impl<D: Device> Reader<D> {
             self.submit(buffer)?;
         }
         // Reading ahead of memory would only push the bytes out of the processor's cache.
-let in_flight_max = if self.disks.are_memory.get() { 1 } else { READS_IN_FLIGHT_MAX };
-while self.in_flight.len() < in_flight_max && !self.range.is_empty() && !self.needs_table() {
+        let in_flight_max = if self.disks.are_memory.get() { 1 } else { READS_IN_FLIGHT_MAX };
+        while self.in_flight.len() < in_flight_max && !self.range.is_empty() && !self.needs_table() {
             let Some(buffer) = self.disks.pool.try_acquire_spare() else { break };
             self.submit(buffer)?;
         }

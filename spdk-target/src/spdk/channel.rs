@@ -20,7 +20,8 @@ struct Slot {
 }
 
 /// Returns itself if SPDK still has no room.
-struct Retry(Box<dyn FnOnce(&Rc<Inner>) -> Option<Retry>>);
+type Attempt = dyn FnOnce(&Rc<Inner>) -> Option<Retry>;
+struct Retry(Box<Attempt>);
 
 struct Inner {
     raw: NonNull<sys::spdk_io_channel>,
@@ -100,24 +101,14 @@ impl Inner {
         // SAFETY: the operation keeps its memory valid until it completes, and the slot keeps the channel open.
         let result = unsafe {
             match command {
-                Command::Read { offset, memory } => sys::spdk_bdev_read(
-                    descriptor,
-                    channel,
-                    memory.start().cast(),
-                    offset,
-                    memory.bytes() as u64,
-                    done,
-                    slot,
-                ),
-                Command::Write { offset, memory } => sys::spdk_bdev_write(
-                    descriptor,
-                    channel,
-                    memory.start().cast(),
-                    offset,
-                    memory.bytes() as u64,
-                    done,
-                    slot,
-                ),
+                Command::Read { offset, memory } | Command::Write { offset, memory } => {
+                    let call = if matches!(command, Command::Read { .. }) {
+                        sys::spdk_bdev_read
+                    } else {
+                        sys::spdk_bdev_write
+                    };
+                    call(descriptor, channel, memory.start().cast(), offset, memory.bytes() as u64, done, slot)
+                }
                 Command::Unmap { offset, bytes } => {
                     sys::spdk_bdev_unmap(descriptor, channel, offset, bytes, done, slot)
                 }

@@ -88,8 +88,8 @@ impl AppThread {
     pub fn cores(self) -> Vec<u32> {
         // SAFETY: SPDK's environment is up, and these only read it.
         let (main, first) = unsafe { (sys::spdk_env_get_current_core(), sys::spdk_env_get_first_core()) };
-        // SAFETY: as above.
         let all = std::iter::successors(Some(first), |&core| {
+            // SAFETY: as above.
             Some(unsafe { sys::spdk_env_get_next_core(core) }).filter(|&next| next != u32::MAX)
         });
         std::iter::once(main).chain(all.filter(|&core| core != main)).collect()

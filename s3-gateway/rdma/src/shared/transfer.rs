@@ -43,11 +43,10 @@ impl Transfer {
         chunks: impl Stream<Item = Result<(Buffer, Range<usize>), E>>,
     ) -> Result<(), E> {
         let mut chunks = pin!(chunks);
+        // Reads complete only between turns, so this holds the reactor for a few chunks at most.
         while let Some((buffer, span)) = chunks.try_next().await? {
             let offset = self.advance(span.len())?;
             self.hold.0.memory.write(offset, &buffer[span]);
-            drop(buffer);
-            yield_now().await;
         }
         Ok(())
     }
