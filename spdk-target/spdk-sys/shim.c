@@ -101,7 +101,7 @@ enum kantele_app_result kantele_app_run(const struct kantele_app *app)
 #endif
 	options.name = "kantele";
 	options.shutdown_cb = app->on_shutdown;
-	if (spdk_app_parse_args(app->argc, app->argv, &options, "", NULL, NULL, NULL) != SPDK_APP_PARSE_ARGS_SUCCESS) {
+	if (spdk_app_parse_args(app->argc, app->argv, &options, FALLBACK ? "" : NULL, NULL, NULL, NULL) != SPDK_APP_PARSE_ARGS_SUCCESS) {
 		return KANTELE_APP_BAD_FLAGS;
 	}
 	/* After a failed start there is nothing that spdk_app_fini could safely take down. */
