@@ -75,7 +75,7 @@ def test_a_stop_behind_a_hung_device_has_a_deadline(launch):
     target = launch(malloc("Ram"), *delayed_for_an_hour(), export("Slow"), flags=["--stop-timeout", "1"])
     with Client(config_line(target.gusli_socket)) as client:
         client.submit(WRITE, (0, 4096, 0))
-        wait_until(lambda: not client.poll(10) and target.rpc("gusli_get_exports")[0]["direct_bytes"], "the write")
+        wait_until(lambda: not client.poll(10) and target.rpc("gusli_get_exports")[0]["bounced_bytes"], "the write")
         process, target.process = target.process, None
         process.terminate()
         assert process.wait(60) == 1 and "gave up stopping" in target.log
