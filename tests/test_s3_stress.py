@@ -33,7 +33,10 @@ def start(folder, launch):
 
 
 def peak_mib(target):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{target.process.pid}/status").read_text())[1]) / 1024
+    """Without SPDK's fixed memory, which holds the I/O buffers and becomes resident as it is first used."""
+    status = Path(f"/proc/{target.process.pid}/status").read_text()
+    peak, fixed = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) for field in ("VmHWM", "RssShmem"))
+    return (peak - fixed) / 1024
 
 
 def open_files(target):

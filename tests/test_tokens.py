@@ -20,7 +20,7 @@ HIP_OBJECT_V1 = "011a01000000000000000000000000ffffc000020ac3b20100000000403a7f0
 def service(tmp_path_factory):
     other = call("s3_add_user", name="other", access_key="other", secret_key=SECRET)
     entries = [malloc("Ram0", 512), *s3_service("Ram0"), other, call("s3_add_shm_listener", socket="s3.sock")]
-    target = Target(tmp_path_factory.mktemp("shm"), entries, ["-m", "0x3"])
+    target = Target(tmp_path_factory.mktemp("shm"), entries, ["-m", "0x3", "-s", "1536"])
     yield Service(target.start())
     target.stop()
 
