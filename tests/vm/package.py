@@ -25,7 +25,7 @@ def inside():
     init = wait_until(lambda: children.read_text().strip(), "systemd")
     wait_until(Path("/var/lib/kantele/rpc.sock").exists, "the service", 200)
     yield lambda command: subprocess.check_output(
-        ["nsenter", "-t", init, "-p", "-m", "-w/tmp", "sh", "-ec", command], text=True
+        ["nsenter", "-t", init, "-p", "-m", "sh", "-ec", f"cd /tmp; {command}"], text=True
     )
     holder.kill()
 
