@@ -26,7 +26,7 @@ const SOCKET_INTERVAL: Duration = Duration::from_micros(20);
 /// Waking up costs tens of microseconds, so the thread keeps polling for this long after its last work.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(2);
 /// The host has timers and messages of its own, which cannot end a sleep.
-const SLEEP_MAX: Duration = Duration::from_millis(1);
+const SLEEP_MAX: Duration = Duration::from_millis(2);
 
 /// Work that is looked for on every turn, such as a ring in shared memory.
 pub trait Poller {
@@ -63,12 +63,20 @@ pub(crate) struct Local {
     inbox: Arc<Inbox>,
     pollers: RefCell<Vec<Rc<dyn Poller>>>,
     busy: Cell<Duration>,
+    tasks_deadline: Cell<Instant>,
     pub timers: Timers,
     pub sockets: Sockets,
 }
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Local>>> = const { RefCell::new(None) };
+}
+
+impl Local {
+    /// Whether the tasks have used up this turn, and there is block I/O that may be waiting for the next.
+    pub fn holds_up_pollers(&self) -> bool {
+        !self.pollers.borrow().is_empty() && Instant::now() >= self.tasks_deadline.get()
+    }
 }
 
 pub(crate) fn try_current() -> Option<Rc<Local>> {
@@ -86,6 +94,7 @@ pub struct Executor {
     last_socket_check: Cell<Instant>,
     /// When the last turn began or woke up, if it found work.
     busy_since: Cell<Option<Instant>>,
+    ran_tasks: Cell<bool>,
 }
 
 impl Executor {
@@ -97,12 +106,19 @@ impl Executor {
             inbox,
             pollers: RefCell::default(),
             busy: Cell::default(),
+            tasks_deadline: Cell::new(Instant::now()),
             timers: Timers::default(),
             sockets,
         });
         assert!(CURRENT.replace(Some(local.clone())).is_none(), "a thread has one executor");
         let now = Cell::new(Instant::now());
-        Ok(Self { local, last_work: now.clone(), last_socket_check: now, busy_since: Cell::new(None) })
+        Ok(Self {
+            local,
+            last_work: now.clone(),
+            last_socket_check: now,
+            busy_since: Cell::new(None),
+            ran_tasks: Cell::new(false),
+        })
     }
 
     /// Does what is ready, and returns whether anything was. With `may_sleep`, an idle thread sleeps for a moment.
@@ -121,8 +137,11 @@ impl Executor {
             self.local.timers.fire(now);
             self.last_socket_check.set(now);
         }
+        // What a poller has started often completes by the next turn, and is not to wait behind tasks a second time.
+        let defers_tasks = worked && self.ran_tasks.get();
         worked |= self.read_inbox();
-        worked |= self.run_tasks();
+        self.ran_tasks.set(!defers_tasks && self.run_tasks());
+        worked |= self.ran_tasks.get();
         if worked {
             self.last_work.set(now);
             self.busy_since.set(Some(now));
@@ -175,6 +194,7 @@ impl Executor {
             return false;
         }
         let deadline = Instant::now() + TASK_BUDGET;
+        self.local.tasks_deadline.set(deadline);
         for task in std::iter::from_fn(|| self.local.ready.borrow_mut().pop_front()).take(count) {
             task.run();
             if Instant::now() >= deadline {
@@ -287,6 +307,25 @@ mod tests {
             stop.stop().await;
         });
         thread.join().unwrap();
+    }
+
+    #[test]
+    fn a_busy_poller_gets_two_turns_for_each_of_the_tasks() {
+        struct Busy(Cell<u32>);
+        impl Poller for Busy {
+            fn poll(&self, _: Instant) -> bool {
+                self.0.update(|turns| turns + 1);
+                true
+            }
+        }
+        Executor::new().unwrap().block_on(async {
+            let busy = Rc::new(Busy(Cell::new(0)));
+            let _polling = register_poller(busy.clone());
+            for _ in 0..10 {
+                yield_now().await;
+            }
+            assert_eq!(busy.0.get(), 20);
+        });
     }
 
     #[test]

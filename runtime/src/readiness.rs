@@ -1,6 +1,6 @@
 //! Non-blocking descriptors on the current thread's epoll set.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
@@ -66,6 +66,7 @@ pub struct Async<T: AsFd> {
     io: T,
     key: usize,
     local: Rc<Local>,
+    has_yielded: Cell<bool>,
 }
 
 impl<T: AsFd> Async<T> {
@@ -73,7 +74,7 @@ impl<T: AsFd> Async<T> {
         rustix::io::ioctl_fionbio(&io, true)?;
         let local = current();
         let key = local.sockets.sides.borrow_mut().insert(Default::default());
-        let this = Self { io, key, local };
+        let this = Self { io, key, local, has_yielded: Cell::new(false) };
         let source = &mut SourceFd(&this.io.as_fd().as_raw_fd());
         this.local.sockets.epoll.borrow().registry().register(
             source,
@@ -85,6 +86,17 @@ impl<T: AsFd> Async<T> {
 
     pub fn get(&self) -> &T {
         &self.io
+    }
+
+    /// Ends the slice of a task that would go on reading past its turn. It never does so twice in a row.
+    pub fn poll_turn(&self, context: &Context<'_>) -> Poll<()> {
+        let would_block = self.local.sockets.sides.borrow()[self.key][Direction::Read as usize].blocked;
+        if self.has_yielded.take() || would_block || !self.local.holds_up_pollers() {
+            return Poll::Ready(());
+        }
+        self.has_yielded.set(true);
+        context.waker().wake_by_ref();
+        Poll::Pending
     }
 
     /// Runs `attempt` unless it is known that it would block.

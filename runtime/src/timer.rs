@@ -1,4 +1,4 @@
-//! Timers of the current thread's executor, good to about a millisecond.
+//! Timers of the current thread's executor, good to about two milliseconds.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

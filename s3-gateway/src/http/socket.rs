@@ -28,6 +28,7 @@ impl Socket {
 
     /// Reads into hyper's buffer without zeroing it first.
     pub fn poll_read_into(&self, context: &mut Context<'_>, mut cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        ready!(self.0.poll_turn(context));
         // SAFETY: a read only initialises bytes.
         let space = unsafe { cursor.as_mut() };
         let count = ready!(
@@ -57,6 +58,7 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        ready!(self.0.poll_turn(context));
         self.0.poll_io(context, Direction::Read, |mut stream| stream.read(buffer))
     }
 }
