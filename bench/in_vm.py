@@ -8,7 +8,7 @@ from functools import partial
 
 from harness import call, malloc, s3_service
 
-from .run import MIB, Settings, kantele, new_folder, number
+from .run import LOAD_CORE, MIB, SERVER_CORE, Settings, kantele, new_folder, number
 
 
 def perftest(program: str) -> float:
@@ -19,10 +19,9 @@ def perftest(program: str) -> float:
     return number(rf"{8 * MIB}\s+24\s+[\d.]+\s+([\d.]+)", output) * 1000 / 8
 
 
-def main() -> None:
-    settings = Settings(int(sys.argv[1]), int(sys.argv[2]), has_peers=False)
+def measure(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
     entries = [malloc("Ram0", 256), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0")]
-    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024) as target:
+    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024, cores=cores) as target:
         target.client("mb", "bench")
 
         def ours(phase: str, verifies: bool = True) -> float:
@@ -37,7 +36,13 @@ def main() -> None:
             "GET, unverified": partial(ours, "read", False),
         }
         measures |= {program: partial(perftest, program) for program in ("ib_write_bw", "ib_read_bw")}
-        print(json.dumps(dict(zip(measures, settings.medians(*measures.values()), strict=True))))
+        return dict(zip(measures, settings.medians(*measures.values()), strict=True))
+
+
+def main() -> None:
+    settings = Settings(int(sys.argv[1]), int(sys.argv[2]), has_peers=False)
+    layouts = {"1 reactor": (SERVER_CORE,), "2 reactors": (SERVER_CORE, LOAD_CORE)}
+    print(json.dumps({name: measure(settings, cores) for name, cores in layouts.items()}))
 
 
 main()

@@ -71,6 +71,6 @@ def rdma(settings: Settings, report: Report) -> None:
     command = f"{sys.executable} -m bench.in_vm {settings.seconds} {settings.repeats}"
     both_cores = partial(os.sched_setaffinity, 0, {SERVER_CORE, LOAD_CORE})
     output = subprocess.check_output([ROOT / "scripts/run-in-vm", command], env=environment, preexec_fn=both_cores)
-    results = json.loads(output)
-    for work, limit in [("GET", "ib_write_bw"), ("GET, unverified", "ib_write_bw"), ("PUT", "ib_read_bw")]:
-        report.add(Row(f"RDMA in the VM, 8 MiB {work}", results[work], "MB/s", limit, results[limit], 0.8))
+    for layout, results in json.loads(output).items():
+        for work, limit in [("GET", "ib_write_bw"), ("GET, unverified", "ib_write_bw"), ("PUT", "ib_read_bw")]:
+            report.add(Row(f"RDMA, {layout}, 8 MiB {work}", results[work], "MB/s", limit, results[limit], 0.8))

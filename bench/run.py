@@ -41,9 +41,10 @@ def new_folder(parent: str = "/dev/shm") -> Iterator[Path]:
 
 
 @contextmanager
-def kantele(folder: Path, *entries: Entry, memory_mb: int = 4096) -> Iterator[Any]:
-    """Its helper threads share the server's core too."""
-    target = Target(folder, entries, ["-s", str(memory_mb)], preexec_fn=on_server_core).start()
+def kantele(folder: Path, *entries: Entry, memory_mb: int = 4096, cores: tuple[int, ...] = (SERVER_CORE,)) -> Iterator[Any]:
+    """Its helper threads share its cores too."""
+    flags = ["-s", str(memory_mb), "-m", hex(sum(1 << core for core in cores))]
+    target = Target(folder, entries, flags, preexec_fn=lambda: os.sched_setaffinity(0, cores)).start()
     try:
         yield target
     finally:

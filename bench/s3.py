@@ -1,17 +1,21 @@
 """S3 over HTTP, beside other servers."""
 
+import os
+import statistics
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
 import boto3
 import botocore.config
 from harness import aio, call, export, malloc, s3_service
+from harness.gusli import READ, Client, config_line
 
 from . import http_load, peers
 from .report import Report, Row
-from .run import Entry, Settings, bench_gusli, kantele, new_folder, peak_memory_mib
+from .run import Entry, Settings, kantele, new_folder, peak_memory_mib
 
 SMALL_OBJECTS, LARGE_OBJECTS = 256, 32
 DISK = "/var/tmp"
@@ -93,11 +97,22 @@ def in_memory(settings: Settings, report: Report) -> None:
 
 
 def latency_under(uploads: Callable[[float], float], target: Any, settings: Settings) -> float:
-    with ThreadPoolExecutor(1) as pool:
-        uploading = pool.submit(uploads, settings.seconds + 0.5)
-        latency = float(bench_gusli(target, settings, "--depth", 1)["latency_us"]["p99"])
-        uploading.result()
-        return latency
+    """The 99th percentile, in us, of one read every millisecond.
+
+    The uploads give way on the core that they share with the reader, or it would time their turns and not the target.
+    """
+    give_way = partial(os.sched_setscheduler, 0, os.SCHED_IDLE, os.sched_param(0))
+    with ProcessPoolExecutor(1, initializer=give_way) as pool:
+        uploading, latencies = pool.submit(uploads, settings.seconds), []
+        with Client(config_line(target.gusli_socket)) as client:
+            while not uploading.done():
+                time.sleep(0.001)
+                started = time.perf_counter()
+                if status := client.run(READ, (0, 4096, 0)):
+                    raise OSError(-status, "a read failed")
+                latencies.append((time.perf_counter() - started) * 1e6)
+    print(f"uploads: {uploading.result():.2f} GB/s; median read: {statistics.median(latencies):.0f} us", flush=True)
+    return statistics.quantiles(latencies, n=100)[-1]
 
 
 def on_disk(settings: Settings, report: Report) -> None:

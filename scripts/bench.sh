@@ -19,7 +19,7 @@ if [ ! -e "$cache/peers/bin/garage" ]; then
 fi
 
 step "Building"
-cargo build --release --locked --workspace --bins --example scale
+cargo build --release --locked --workspace --lib --bins --example scale
 bdevperf=${SPDK_DIR:-}/build/examples/bdevperf
 if "$KANTELE_PROGRAMS/kantele" --version | grep -q 'SPDK v20.07'; then
     spdk=${SPDK_DIR:-$cache/spdk-20.07} bdevperf=$KANTELE_PROGRAMS/bdevperf
