@@ -31,13 +31,6 @@ struct Request {
     unfinished: u32,
 }
 
-#[derive(Default)]
-pub struct Progress {
-    pub worked: bool,
-    /// The client may be asleep.
-    pub ring_doorbell: bool,
-}
-
 pub struct DataPath<D: Device> {
     export: Arc<Export<D>>,
     channel: D::Channel,
@@ -117,28 +110,40 @@ impl<D: Device> DataPath<D> {
         self.outstanding == self.completed.len()
     }
 
-    pub fn poll(&mut self, now: Instant) -> Progress {
+    /// Returns whether there was work. `ring_doorbell` wakes a client that may be asleep.
+    pub fn poll(&mut self, now: Instant, ring_doorbell: impl Fn()) -> bool {
         let before = self.outstanding;
         if self.broken.is_none() && !self.draining {
             self.broken = self.take_submissions(now).err();
         }
         if self.outstanding == 0 {
-            return Progress::default();
+            return false;
         }
         self.now_ns = (now - self.began).as_nanos().try_into().unwrap_or(u64::MAX);
-        let mut progress = Progress { worked: self.outstanding > before, ring_doorbell: false };
-        progress.worked |= self.reap();
-        progress.worked |= self.issue();
-        progress.worked |= self.reap();
+        let has_taken = self.outstanding > before;
+        // First, so that the client refills the ring while the device is fed, which is when one in memory copies.
+        let has_reaped = self.reap() && self.report(now, true, &ring_doorbell);
+        let has_fed = self.issue() | self.reap();
         self.flush();
-        if progress.worked {
+        self.report(now, has_fed, &ring_doorbell) || has_taken || has_reaped
+    }
+
+    /// Counts are published before the completions that they count.
+    #[inline]
+    fn report(&mut self, now: Instant, worked: bool, ring_doorbell: &impl Fn()) -> bool {
+        if worked {
             *self.published.lock().unwrap() = self.counts;
         }
-        if self.broken.is_none_or(|broken| matches!(broken, Broken::Poisoned)) && !self.completed.is_empty() {
-            self.broken = self.broken.or(self.post_completions(now, &mut progress).err());
+        let before = self.completed.len();
+        if self.broken.is_none_or(|broken| matches!(broken, Broken::Poisoned)) && before > 0 {
+            match self.rings.as_mut().expect("requests came from a ring").post(&mut self.completed, now) {
+                Ok(true) => ring_doorbell(),
+                Ok(false) => {}
+                Err(broken) => self.broken = self.broken.or(Some(broken)),
+            }
+            self.outstanding -= before - self.completed.len();
         }
-
-        progress
+        worked || self.completed.len() < before
     }
 
     fn take_submissions(&mut self, now: Instant) -> Result<(), Broken> {
@@ -346,13 +351,5 @@ impl<D: Device> DataPath<D> {
     fn complete(&mut self, completion: Completion) {
         self.counts.errors += u64::from(completion.result.is_err());
         self.completed.push_back(completion);
-    }
-
-    fn post_completions(&mut self, now: Instant, progress: &mut Progress) -> Result<(), Broken> {
-        let (rings, before) = (self.rings.as_mut().expect("requests came from a ring"), self.completed.len());
-        progress.ring_doorbell = rings.post(&mut self.completed, now)?;
-        progress.worked |= self.completed.len() < before;
-        self.outstanding -= before - self.completed.len();
-        Ok(())
     }
 }

@@ -11,6 +11,9 @@ use crate::buffers::ClientMemory;
 const LOCK_HELD_MAX: Duration = Duration::from_secs(5);
 /// A doorbell is asked for before the executor would sleep, and late enough that a busy client never rings one.
 const IDLE_BEFORE_DOORBELLS: Duration = Duration::from_millis(1);
+/// A stock client makes a system call whenever it finds the submission ring empty. So while it is behind with its
+/// completions, and will submit more, the ring is left to fill for this long.
+const GATHER_TIME: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum Broken {
@@ -23,8 +26,8 @@ pub enum Broken {
 }
 
 enum Kind {
-    /// With the times since which each lock has been out of reach.
-    Stock([Option<Instant>; 2]),
+    /// With the times since which each lock has been out of reach, and the end of a gathering.
+    Stock([Option<Instant>; 2], Option<Instant>),
     /// With the time of the last submission, until a doorbell has been asked for.
     LockFree(ServerEnd, Option<Instant>),
 }
@@ -44,7 +47,7 @@ impl SessionRings {
     pub fn new(memory: ClientMemory, is_extended: bool) -> Result<Self, Corrupt> {
         let kind = match is_extended {
             true => Kind::LockFree(ServerEnd::new(memory.memory())?, Some(Instant::now())),
-            false => Rings::new(memory.memory()).check().map(|()| Kind::Stock([None; 2]))?,
+            false => Rings::new(memory.memory()).check().map(|()| Kind::Stock([None; 2], None))?,
         };
         Ok(Self { memory, kind })
     }
@@ -63,7 +66,9 @@ impl SessionRings {
                     *last_work = Some(now);
                 }
             }
-            Kind::Stock([locked_since, _]) => {
+            Kind::Stock(_, Some(gathers_until)) if now < *gathers_until => {}
+            Kind::Stock([locked_since, _], gathers_until) => {
+                *gathers_until = None;
                 let rings = Rings::new(memory);
                 let is_wanted = room > 0 && rings.has_submissions();
                 let ring = if is_wanted { rings.try_submissions()? } else { None };
@@ -83,11 +88,14 @@ impl SessionRings {
                 completed.drain(..).for_each(|completion| end.push(memory, &completion));
                 Ok(end.publish(memory))
             }
-            Kind::Stock([_, locked_since]) => {
+            Kind::Stock([_, locked_since], gathers_until) => {
                 let ring = Rings::new(memory).try_completions()?;
                 watch_lock(locked_since, ring.is_some(), now)?;
                 let Some(mut ring) = ring else { return Ok(false) };
                 let was_empty = ring.is_empty();
+                if !was_empty {
+                    gathers_until.get_or_insert(now + GATHER_TIME);
+                }
                 completed.drain(..ring.room().min(completed.len())).for_each(|completion| ring.push(&completion));
                 Ok(was_empty)
             }

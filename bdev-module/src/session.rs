@@ -56,15 +56,12 @@ struct Polled<D: Device> {
 impl<D: Device> Poller for Polled<D> {
     fn poll(&self, now: Instant) -> bool {
         let mut path = self.path.borrow_mut();
-        let progress = path.poll(now);
-        if progress.ring_doorbell {
-            // If the socket is full, the client has doorbells enough to wake it.
-            let _ = self.connection.try_send(Message::Completed);
-        }
+        // If the socket is full, the client has doorbells enough to wake it.
+        let worked = path.poll(now, || drop(self.connection.try_send(Message::Completed)));
         if let Some(watcher) = (path.broken.is_some() || path.draining).then(|| self.watcher.take()).flatten() {
             watcher.wake();
         }
-        progress.worked
+        worked
     }
 }
 
