@@ -21,8 +21,8 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench.sh")
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--seconds", type=int, default=3, help="of one measurement")
-    parser.add_argument("--repeats", type=int, default=3, help="measurements that a median is taken of")
+    parser.add_argument("--seconds", type=int, default=2, help="of one measurement")
+    parser.add_argument("--repeats", type=int, default=5, help="measurements that a median is taken of")
     parser.add_argument("--no-peers", action="store_true", help="leave out MinIO, SeaweedFS and Garage")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -57,10 +57,9 @@ def store(_: Settings, report: Report) -> None:
             report.add(
                 Row(f"Store of {name}: restart, {kind}", seconds, "s per million", "the bound", 1, 1, is_cost=True)
             )
-        longest = max(durations("longest ", text)) * 1e6
-        report.add(
-            Row(f"Store of {name}: longest pause in a checkpoint", longest, "us", "the bound", 1000, 1, is_cost=True)
-        )
+        for kind, seconds in zip(("checkpoint", "checkpoint and PUTs"), durations("longest ", text), strict=True):
+            work = f"Store of {name}: longest slice, {kind}"
+            report.add(Row(work, seconds * 1e6, "us", "the bound", 1000, 1, is_cost=True))
     for work, label in [("lookup", "lookup: "), ("listing page", r"listing page of \d+: ")]:
         few, many = (durations(label, text)[-1] * 1e6 for text in (small, large))
         report.add(Row(f"Store of 10 M: {work}", many, "us", "1 M", few))

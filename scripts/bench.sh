@@ -1,6 +1,6 @@
 #!/bin/bash
 # Measures Kantele beside its peers and limits in one run, and writes a table and a chart to target/bench.
-# It needs two idle cores and micromamba, and takes about 20 minutes. `scripts/bench.sh --help` shows how to run a part.
+# It needs two idle cores and micromamba, and takes about 22 minutes. `scripts/bench.sh --help` shows how to run a part.
 set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 . "$(dirname "$0")/lib/common.sh"

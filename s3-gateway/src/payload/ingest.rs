@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kantele_rdma::Transfer;
-use kantele_runtime::{BufferPool, Device, timeout, to_usize, yield_now};
+use kantele_runtime::{BufferPool, Device, timeout, to_usize};
 use kantele_store::limits::CHUNK_BYTES;
 use kantele_store::{Content, Writer};
 use md5::{Digest, Md5};
@@ -79,10 +79,6 @@ pub async fn from_stream<D: Device>(
         parked.clear();
         parked.extend_from_slice(&buffer[whole..filled]);
         writer.write(digests.update(buffer, whole).await, whole).await?;
-        // Submitting a write to a file, and filling the next buffer, are each a turn's worth.
-        if writer.remaining() > 0 {
-            yield_now().await;
-        }
     }
     if data.is_empty() && next().await?.is_none() { Ok(()) } else { Err(wrong_length()) }
 }

@@ -149,7 +149,7 @@ impl Bench {
         let (count, long) = (polls.len(), polls.iter().filter(|spent| spent.as_millis() >= 1).count());
         let [median, most, longest] = [count / 2, count * 999 / 1000, count - 1].map(|rank| polls[rank]);
         println!(
-            "  owner's polls {when}: median {median:.0?}, 99.9% {most:.0?}, longest {longest:.0?}; \
+            "  owner's polls {when}: median {median:.0?}, 99.9% {most:.0?}, longest {longest:.3?}; \
              {long} of {count} took 1 ms or more"
         );
         Ok(())
