@@ -41,7 +41,9 @@ def new_folder(parent: str = "/dev/shm") -> Iterator[Path]:
 
 
 @contextmanager
-def kantele(folder: Path, *entries: Entry, memory_mb: int = 4096, cores: tuple[int, ...] = (SERVER_CORE,)) -> Iterator[Any]:
+def kantele(
+    folder: Path, *entries: Entry, memory_mb: int = 4096, cores: tuple[int, ...] = (SERVER_CORE,)
+) -> Iterator[Any]:
     """Its helper threads share its cores too."""
     flags = ["-s", str(memory_mb), "-m", hex(sum(1 << core for core in cores))]
     target = Target(folder, entries, flags, preexec_fn=lambda: os.sched_setaffinity(0, cores)).start()
