@@ -121,6 +121,11 @@ impl<'a> World<'a> {
         }
     }
 
+    fn superblock_copies_differ(&self) -> bool {
+        let medium = &self.disks[0].state().medium;
+        medium.read(SUPERBLOCK_COPIES[0], 0) != medium.read(SUPERBLOCK_COPIES[1], 0)
+    }
+
     fn disarm(&self) {
         for disk in &self.disks {
             let mut state = disk.state();
@@ -139,6 +144,11 @@ impl<'a> World<'a> {
             // A corrupt read of a last batch that is not sealed cannot be told from a torn write.
             let faults = [Fault::FailedRead, Fault::FailedWrite, Fault::FailedFlush, Fault::CorruptRead];
             self.arm(&faults[..3 + usize::from(self.closed)], 6);
+        }
+        if self.superblock_copies_differ() && one_in(2) {
+            // The mount may then miss the newer copy, which the next one sees.
+            self.disarm();
+            self.disks[0].state().fault = Some((Fault::FailedRead, fastrand::u32(..2)));
         }
         self.closed = false;
         let mut given = self.disks[..self.members + usize::from(self.joining)].to_vec();

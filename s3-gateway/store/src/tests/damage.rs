@@ -7,6 +7,7 @@ use crate::ScrubReport;
 use crate::content::Blob;
 use crate::format::{Directory, Found, Frame, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
 use crate::limits::CHUNK_BYTES;
+use crate::simulator::disk::Fault;
 
 fn block(disks: &[Disk], address: Address) -> Vec<u8> {
     disks[address.device()].state().medium.read(address.block(), 0).to_vec()
@@ -98,6 +99,35 @@ fn a_damaged_superblock_copy_is_repaired_from_the_other() {
     assert!(
         matches!(refusal(&disks, options(Mode::CreateIfBlank)), OpenError::SuperblocksDamaged(name) if name == "b")
     );
+}
+
+#[test]
+fn a_mount_that_cannot_read_the_newer_superblock_copy_survives_a_power_cut_at_any_write() {
+    for (newer, older) in [(0, 1), (1, 0)] {
+        let disks = [disk("a", 2 * MIB)];
+        Rig::new(&disks).put("key", b"value").unwrap();
+        scheduler::kill_process();
+        // As a mount leaves it that ends between its two copies.
+        let stale = block(&disks, Address::new(0, SUPERBLOCK_COPIES[older]));
+        drop(block_on(Store::open(&disks, options(Mode::Existing))).unwrap());
+        disks[0].state().medium.alter(SUPERBLOCK_COPIES[older], |bytes| bytes.copy_from_slice(&stale));
+        let medium = disks[0].state().medium.clone();
+
+        for seed in 0..100 {
+            scheduler::reset(seed);
+            disks[0].state().medium = medium.clone();
+            disks[0].state().fault = Some((Fault::FailedRead, newer));
+            let (given, last_write) = (disks.clone(), writes(&disks) + 1 + seed % 5);
+            scheduler::spawn(async move { Store::open(&given, options(Mode::Existing)).await.map(drop).unwrap() });
+            while writes(&disks) < last_write && scheduler::step() {}
+            scheduler::kill_process();
+            disks[0].state().medium.cut_power();
+
+            let rig = Rig::open(&disks, Mode::Existing);
+            assert_eq!(rig.get("key").unwrap(), b"value");
+            rig.close();
+        }
+    }
 }
 
 #[test]
