@@ -11,7 +11,7 @@ use kantele_runtime::{Device, yield_now};
 
 use crate::checkpoint::Checkpoint;
 use crate::disks::{Barrier, Disks};
-use crate::format::{Address, Extent, LogPosition, Malformed, Record, SUPERBLOCK_COPIES, Superblock};
+use crate::format::{Address, Extent, LogPosition, Malformed, Record, Superblock};
 use crate::index::{ENTRIES_PER_SLICE, Index};
 use crate::journal::{self, Journal};
 use crate::limits::{DEVICES_MAX, ENTRIES_MAX_DEFAULT};
@@ -238,12 +238,8 @@ impl<D: Device> Store<D> {
         if !salvage {
             // After a killed process, what was read may be only in a cache.
             disks.flush(Barrier::BeforeMount, 0..members.len()).await?;
-            if !members[0].copies_agree {
-                // A copy that could not be read may be newer, and its epoch would void the tail's copy at the next
-                // mount. The first flush of `settle` covers this write.
-                let weaker = Address::new(0, SUPERBLOCK_COPIES[members[0].weaker_copy]);
-                disks.write(weaker, &superblock.encode(), ()).await?;
-            }
+            // The next mount may see another copy, or another leg of a mirror. It must follow the same epoch.
+            members::write_superblock(&disks, 0, &superblock, members[0].weaker_copy).await?;
             journal.settle(&disks, tail).await?;
             superblock.epoch += 1;
             superblock.generation += 1;

@@ -12,7 +12,7 @@ use super::disk::{Disk, Fault, State, total};
 use super::medium::Kind;
 use super::oracle::{self, Oracle};
 use super::scheduler::{self, block_on, one_in, spawn};
-use crate::format::{BLOCK_BYTES, Found, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
+use crate::format::{BLOCK_BYTES, BatchHeader, Found, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
 use crate::{Error, Mode, OpenError, Options, Store};
 
 const PROCESSES: u32 = 60;
@@ -82,7 +82,7 @@ impl<'a> World<'a> {
     fn run_until_end<T: 'static>(&mut self, writes_max: u64, task: impl Future<Output = T> + 'static) -> Option<T> {
         let result = spawn(task);
         let (counter, count): (fn(&State) -> u64, _) = match fastrand::u8(..3) {
-            0 => (|state| state.superblock_writes, fastrand::u64(1..7)),
+            0 => (|state| state.superblock_writes, fastrand::u64(1..9)),
             _ => (|state| state.writes, fastrand::u64(1..writes_max)),
         };
         let (last, mut steps_after) =
@@ -106,10 +106,25 @@ impl<'a> World<'a> {
         }
         self.tally.power_cuts += 1;
         self.disks.iter().for_each(|disk| disk.state().medium.cut_power());
+        self.check_epochs();
         if one_in(3) {
             self.rot_a_superblock();
         }
         true
+    }
+
+    /// Replay passes over a batch of a lower epoch than the one before it, so no mount may ever go back in epochs. Loss
+    /// from that takes too many crashes in a row to wait for.
+    fn check_epochs(&self) {
+        let medium = &self.disks[0].state().medium;
+        let both_legs = |block| [0, 1].map(|leg| medium.read(block, leg));
+        let log = (RESERVED_BLOCKS..).take(self.log_blocks as usize).flat_map(both_legs);
+        let Some(highest) = log.filter_map(BatchHeader::decode).map(|header| header.epoch).max() else { return };
+        for found in SUPERBLOCK_COPIES.into_iter().flat_map(both_legs).map(Superblock::decode) {
+            if let Found::Valid(Superblock { epoch, .. }) = found {
+                assert!(epoch + 1 >= highest, "a mount could follow epoch {epoch}, and the log has {highest}");
+            }
+        }
     }
 
     fn rot_a_superblock(&mut self) {
@@ -159,8 +174,8 @@ impl<'a> World<'a> {
         let open = async move { Store::open(&given, options).await };
 
         let opened = match self.stormy && self.members > 0 {
-            true if !one_in(8) => self.run_until_end(3, open),
-            false if one_in(3) => self.run_until_end(10, open),
+            true if !one_in(8) => self.run_until_end(6, open),
+            false if one_in(3) => self.run_until_end(12, open),
             _ => Some(block_on(open)),
         };
         match opened {

@@ -117,7 +117,7 @@ fn a_mount_that_cannot_read_the_newer_superblock_copy_survives_a_power_cut_at_an
             scheduler::reset(seed);
             disks[0].state().medium = medium.clone();
             disks[0].state().fault = Some((Fault::FailedRead, newer));
-            let (given, last_write) = (disks.clone(), writes(&disks) + 1 + seed % 5);
+            let (given, last_write) = (disks.clone(), writes(&disks) + 1 + seed % 6);
             scheduler::spawn(async move { Store::open(&given, options(Mode::Existing)).await.map(drop).unwrap() });
             while writes(&disks) < last_write && scheduler::step() {}
             scheduler::kill_process();
