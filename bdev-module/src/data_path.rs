@@ -121,8 +121,11 @@ impl<D: Device> DataPath<D> {
         }
         self.now_ns = (now - self.began).as_nanos().try_into().unwrap_or(u64::MAX);
         let has_taken = self.outstanding > before;
-        // First, so that the client refills the ring while the device is fed, which is when one in memory copies.
-        let has_reaped = self.reap() && self.report(now, true, &ring_doorbell);
+        let has_reaped = self.reap();
+        if has_reaped {
+            // First, so that the client refills the ring while the device is fed, which is when one in memory copies.
+            self.report(now, true, &ring_doorbell);
+        }
         let has_fed = self.issue() | self.reap();
         self.flush();
         self.report(now, has_fed, &ring_doorbell) || has_taken || has_reaped

@@ -25,9 +25,15 @@ pub enum Broken {
     Poisoned,
 }
 
+#[derive(Default)]
+struct StockTimes {
+    submissions_locked_since: Option<Instant>,
+    completions_locked_since: Option<Instant>,
+    gathers_until: Option<Instant>,
+}
+
 enum Kind {
-    /// With the times since which each lock has been out of reach, and the end of a gathering.
-    Stock([Option<Instant>; 2], Option<Instant>),
+    Stock(StockTimes),
     /// With the time of the last submission, until a doorbell has been asked for.
     LockFree(ServerEnd, Option<Instant>),
 }
@@ -47,7 +53,7 @@ impl SessionRings {
     pub fn new(memory: ClientMemory, is_extended: bool) -> Result<Self, Corrupt> {
         let kind = match is_extended {
             true => Kind::LockFree(ServerEnd::new(memory.memory())?, Some(Instant::now())),
-            false => Rings::new(memory.memory()).check().map(|()| Kind::Stock([None; 2], None))?,
+            false => Rings::new(memory.memory()).check().map(|()| Kind::Stock(StockTimes::default()))?,
         };
         Ok(Self { memory, kind })
     }
@@ -66,13 +72,13 @@ impl SessionRings {
                     *last_work = Some(now);
                 }
             }
-            Kind::Stock(_, Some(gathers_until)) if now < *gathers_until => {}
-            Kind::Stock([locked_since, _], gathers_until) => {
-                *gathers_until = None;
+            Kind::Stock(times) if times.gathers_until.is_some_and(|end| now < end) => {}
+            Kind::Stock(times) => {
+                times.gathers_until = None;
                 let rings = Rings::new(memory);
                 let is_wanted = room > 0 && rings.has_submissions();
                 let ring = if is_wanted { rings.try_submissions()? } else { None };
-                watch_lock(locked_since, ring.is_some() || !is_wanted, now)?;
+                watch_lock(&mut times.submissions_locked_since, ring.is_some() || !is_wanted, now)?;
                 ring.into_iter().for_each(|mut ring| taken.extend(std::iter::from_fn(|| ring.pop()).take(room)));
             }
         }
@@ -88,13 +94,13 @@ impl SessionRings {
                 completed.drain(..).for_each(|completion| end.push(memory, &completion));
                 Ok(end.publish(memory))
             }
-            Kind::Stock([_, locked_since], gathers_until) => {
+            Kind::Stock(times) => {
                 let ring = Rings::new(memory).try_completions()?;
-                watch_lock(locked_since, ring.is_some(), now)?;
+                watch_lock(&mut times.completions_locked_since, ring.is_some(), now)?;
                 let Some(mut ring) = ring else { return Ok(false) };
                 let was_empty = ring.is_empty();
                 if !was_empty {
-                    gathers_until.get_or_insert(now + GATHER_TIME);
+                    times.gathers_until.get_or_insert(now + GATHER_TIME);
                 }
                 completed.drain(..ring.room().min(completed.len())).for_each(|completion| ring.push(&completion));
                 Ok(was_empty)
