@@ -7,6 +7,7 @@ import pytest
 from harness import random_bytes
 from harness.raw_s3 import SIGNED_CHUNKS, SIGNED_TRAILER, UNSIGNED, UNSIGNED_TRAILER, Request, exchange, outcome, sha256
 from harness.s3 import ALGORITHMS, PART, Bucket, checksum, error_code, fixtures, raw_checksum
+from harness.window_cases import objects_of_one_crc
 
 target, bucket = fixtures()
 DATA = random_bytes(300_001)
@@ -145,6 +146,8 @@ def test_the_etag_is_an_md5_unless_it_is_marked_as_none(target, bucket):
     fast = [bucket.put("key", data)["ETag"] for data in (DATA, DATA, DATA[:-1] + b"!", b"")]
     assert all(re.fullmatch(r'"[0-9a-f]{32}-1"', etag) for etag in fast)
     assert fast[0] == fast[1] and len(set(fast)) == 3
+    for one, other in objects_of_one_crc():
+        assert bucket.put("key", one)["ETag"] != bucket.put("key", other)["ETag"]
     assert bucket.put("key", DATA, ContentMD5=checksum("MD5", DATA))["ETag"] == md5
     assert bucket.begin("key", PART, DATA).complete()["ETag"].endswith('-2"')
     target.rpc("s3_set_options", etag="md5")

@@ -41,7 +41,35 @@ def crc32(data):
     return {"x-amz-checksum-crc32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
 
 
+def sealed_page(seed, size):
+    """Bytes that end in their own CRC32C, as a database's pages do. All such pages have one CRC32C."""
+    page, crc = random_bytes(size - 4, seed), 0xFFFFFFFF
+    for byte in page:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return page + (crc ^ 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def objects_of_one_crc():
+    """Pairs of different objects whose chunks have equal CRC32Cs."""
+    yield sealed_page(1, 1000), sealed_page(2, 1000)
+    first, second = sealed_page(1, 4096), sealed_page(2, 4096)
+    yield first * 512, first * 300 + second + first * 211
+
+
 class WindowCases:
+    def test_objects_of_one_crc_have_etags_of_their_own(self, service, window):
+        def put(data):
+            window.memory[: len(data)] = data
+            return service("PUT", "pages", window.token(0, len(data))).headers["etag"]
+
+        for old, new in objects_of_one_crc():
+            stale = put(old)
+            assert put(old) == stale != put(new)
+            assert service("HEAD", "pages", {"if-match": stale}).status == 412
+            assert service("HEAD", "pages", {"if-none-match": stale}).status == 200
+
     def test_a_put_at_an_odd_offset_is_read_back_by_http(self, service, window):
         window.memory[13 : 13 + len(DATA)] = DATA
         # Stock signers put in the hash of the empty body.

@@ -9,7 +9,7 @@ use kantele_store::{Content, Description, Object};
 
 use super::{absent, conditions, description, put, tagging};
 use crate::checksum::Checksum;
-use crate::config::{Access, Etag};
+use crate::config::Access;
 use crate::context::Context;
 use crate::error::{Code, Result, S3Error};
 use crate::http::Response;
@@ -53,7 +53,7 @@ async fn duplicate<D: Device>(
             .fail(format!("One copy may have {PART_BYTES_MAX} bytes; copy larger objects in parts"));
     }
     let mut writer = context.local.writer(range.end - range.start).await?;
-    let mut digests = Digests::new(expected, context.settings.options.etag == Etag::Md5);
+    let mut digests = Digests::new(expected, context.settings.options.etag);
     let (mut reader, mut bytes) = (context.local.reader(content, range), Bytes::new());
     let next = async || {
         yield_now().await;

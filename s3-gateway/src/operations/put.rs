@@ -23,7 +23,7 @@ async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expecte
     if !["content-length", "transfer-encoding"].iter().any(|name| context.request.headers.contains_key(*name)) {
         return Code::MissingContentLength.fail("You must provide the Content-Length HTTP header");
     }
-    let mut digests = Digests::new(expected, context.settings.options.etag == Etag::Md5);
+    let mut digests = Digests::new(expected, context.settings.options.etag);
     let (local, body) = (&context.local, &mut context.body);
     let mut writer;
     if let Some(length) = body.length {
@@ -64,7 +64,7 @@ async fn receive_by_rdma<D: Device>(
         Err(declined) => return Ok(Err(declined)),
     };
     let (mut writer, mut digests) = match context.local.writer(length).await {
-        Ok(writer) => (writer, Digests::new(expected, false)),
+        Ok(writer) => (writer, Digests::new(expected, Etag::Fast)),
         Err(error) => {
             transfer.finish();
             return Err(error.into());

@@ -14,6 +14,7 @@ use super::chunked::Decoder;
 use super::{Digests, Expected};
 use crate::auth::PayloadMode;
 use crate::budget::{Budget, Charge};
+use crate::config::Etag;
 use crate::error::{Code, Result, S3Error};
 use crate::request::Request;
 
@@ -189,7 +190,7 @@ impl<'a> RequestBody<'a> {
         let too_long =
             || Code::MaxMessageLengthExceeded.because(format!("An XML body may have {DOCUMENT_BYTES_MAX} bytes"));
         let document = self.collect(DOCUMENT_BYTES_MAX, budget).await?.ok_or_else(too_long)?;
-        let mut digests = Digests::new(expected, false);
+        let mut digests = Digests::new(expected, Etag::Fast);
         digests.update_whole(&document).await;
         digests.finish(self.trailer.take())?;
         Ok(document)

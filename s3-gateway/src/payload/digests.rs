@@ -3,10 +3,13 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use kantele_runtime::{Buffer, yield_now};
+use twox_hash::XxHash3_128;
 
 use super::md5::Md5;
 use crate::checksum::{Algorithm, Checksum, Hasher};
+use crate::config;
 use crate::error::{Code, Result};
+use crate::metadata::Etag;
 use crate::request::Request;
 
 const SLICE_BYTES: usize = 64 << 10;
@@ -61,19 +64,27 @@ impl Expected {
     }
 }
 
+/// The hash that a payload's ETag is made from.
+enum Identity {
+    Md5(Md5),
+    /// The store's CRCs alone would not do: all data that ends in its own CRC32C has the same one.
+    Fast(Box<XxHash3_128>),
+}
+
 pub struct Digests {
     expected: Expected,
-    md5: Option<Md5>,
+    identity: Identity,
     checksum: Option<Hasher>,
 }
 
 impl Digests {
-    pub fn new(expected: Expected, wants_md5: bool) -> Self {
-        Self {
-            md5: (wants_md5 || expected.md5.is_some()).then(Md5::new),
-            checksum: expected.algorithm.map(Hasher::new),
-            expected,
-        }
+    pub fn new(expected: Expected, etag: config::Etag) -> Self {
+        let identity = if etag == config::Etag::Md5 || expected.md5.is_some() {
+            Identity::Md5(Md5::new())
+        } else {
+            Identity::Fast(Box::default())
+        };
+        Self { identity, checksum: expected.algorithm.map(Hasher::new), expected }
     }
 
     async fn update_checksum(&mut self, bytes: &[u8]) {
@@ -89,7 +100,10 @@ impl Digests {
     /// With all of the payload.
     pub async fn update_whole(&mut self, bytes: &[u8]) {
         for slice in bytes.chunks(SLICE_BYTES) {
-            self.md5.iter_mut().for_each(|md5| md5.update(slice));
+            match &mut self.identity {
+                Identity::Md5(md5) => md5.update(slice),
+                Identity::Fast(hash) => hash.write(slice),
+            }
             yield_now().await;
         }
         self.update_checksum(bytes).await;
@@ -98,14 +112,26 @@ impl Digests {
     /// With the start of a buffer: whole chunks, or the end of the payload.
     pub async fn update(&mut self, buffer: Buffer, bytes: usize) -> Buffer {
         self.update_checksum(&buffer[..bytes]).await;
-        match &mut self.md5 {
-            Some(md5) => md5.update_with_others(buffer, bytes).await,
-            None => buffer,
+        match &mut self.identity {
+            Identity::Md5(md5) => md5.update_with_others(buffer, bytes).await,
+            Identity::Fast(hash) => {
+                hash.write(&buffer[..bytes]);
+                buffer
+            }
         }
     }
 
-    /// Returns the MD5 and the checksum, where they were computed.
-    pub fn finish(self, trailer: Option<(String, String)>) -> Result<(Option<[u8; 16]>, Option<Checksum>)> {
+    /// Adds the CRCs of the payload's chunks to a fast ETag, so that two payloads must collide in both to share it.
+    pub fn strengthen(&mut self, chunk_checksums: &[u32]) {
+        if let Identity::Fast(hash) = &mut self.identity {
+            for checksum in chunk_checksums {
+                hash.write(&checksum.to_le_bytes());
+            }
+        }
+    }
+
+    /// Compares the digests with what the client said. Returns the ETag, and the checksum if one was asked for.
+    pub fn finish(self, trailer: Option<(String, String)>) -> Result<(Etag, Option<Checksum>)> {
         let Expected { md5: expected_md5, algorithm, value, in_trailer } = self.expected;
         let value = match trailer {
             Some((name, value)) if in_trailer && algorithm.is_some_and(|algorithm| algorithm.header() == name) => {
@@ -117,8 +143,12 @@ impl Digests {
                     .fail("The body's trailer is not the one that x-amz-trailer announced");
             }
         };
-        let (md5, checksum) = (self.md5.map(Md5::finish), self.checksum.map(Hasher::finish));
-        if expected_md5.is_some() && expected_md5 != md5 {
+        let etag = match self.identity {
+            Identity::Md5(md5) => Etag { digest: md5.finish(), parts: 0 },
+            Identity::Fast(hash) => Etag { digest: hash.finish_128().to_be_bytes(), parts: 1 },
+        };
+        let checksum = self.checksum.map(Hasher::finish);
+        if expected_md5.is_some_and(|md5| md5 != etag.digest) {
             return Code::BadDigest.fail("The Content-MD5 you specified did not match what we received");
         }
         if let (Some(checksum), Some(value)) = (&checksum, value)
@@ -129,6 +159,6 @@ impl Digests {
                 checksum.algorithm.name()
             ));
         }
-        Ok((md5, checksum))
+        Ok((etag, checksum))
     }
 }

@@ -7,7 +7,6 @@ use kantele_rdma::Transfer;
 use kantele_runtime::{BufferPool, Device, timeout, to_usize};
 use kantele_store::limits::CHUNK_BYTES;
 use kantele_store::{Content, Writer};
-use md5::{Digest, Md5};
 
 use super::Digests;
 use crate::checksum::Checksum;
@@ -27,18 +26,13 @@ pub struct Stored {
 impl Stored {
     pub async fn finish<D: Device>(
         writer: Writer<D>,
-        digests: Digests,
+        mut digests: Digests,
         trailer: Option<(String, String)>,
     ) -> Result<Self> {
-        let (md5, checksum) = digests.finish(trailer)?;
-        let mut derived = Md5::new();
-        if md5.is_none() {
-            writer.checksums().iter().for_each(|checksum| derived.update(checksum.to_le_bytes()));
-        }
+        digests.strengthen(writer.checksums());
+        let (etag, checksum) = digests.finish(trailer)?;
         let content = writer.finish().await?;
-        let derive =
-            || Etag { digest: derived.chain_update(content.bytes().to_le_bytes()).finalize().into(), parts: 1 };
-        Ok(Self { etag: md5.map_or_else(derive, |digest| Etag { digest, parts: 0 }), content, checksum })
+        Ok(Self { content, etag, checksum })
     }
 }
 
