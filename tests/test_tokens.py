@@ -1,15 +1,17 @@
 """Tokens on a machine without RDMA: those of shared memory are served, and the others declined."""
 
 import base64
+import hashlib
 import os
 import socket
 import threading
 
 import pytest
 from harness import SECRET, RpcError, Target, call, malloc, s3_service, wait_until
+from harness.raw_s3 import UNSIGNED_TRAILER, Request, exchange
 from harness.target import MIB
-from harness.tokens import DIAL_HEADER, HEADER, SharedWindow, confirmed, receive, request, send
-from harness.window_cases import Service, WindowCases, crc32
+from harness.tokens import DIAL_HEADER, HEADER, NIXL_HEADER, SharedWindow, confirmed, element, receive, request, send
+from harness.window_cases import DATA, Service, WindowCases, crc32
 
 CU_OBJECT = "00007f3a40000000:00000004:0001b2c3:0000:00011a:1:00000000000000000000ffff7f000001"
 DIAL = "00000000000000000000ffff7f000001:4705:0001b2c3:00007f3a40000000:0000000000000004"
@@ -68,6 +70,109 @@ def test_a_token_that_cannot_be_served_is_declined_and_stores_nothing(service, t
 def test_dialects_that_read_only_the_status_get_an_error(service, headers, status):
     key = service.stored(b"data")
     assert service("PUT", key, headers).status == status and service("GET", key).body == b"data"
+
+
+@pytest.mark.parametrize("name", [HEADER, DIAL_HEADER, NIXL_HEADER])
+@pytest.mark.parametrize("token", ["", "new", CU_OBJECT])
+def test_an_upload_with_a_body_and_any_token_is_an_error(service, name, token):
+    key = service.stored(b"old")
+    upload = element(service("POST", f"{key}?uploads").body, "UploadId")
+    for target in (key, f"{key}?partNumber=1&uploadId={upload}"):
+        response = service("PUT", target, {name: token}, b"new")
+        assert response.code == "InvalidRequest" and b"RDMA token" in response.body
+    chunked = Request("PUT", f"/bucket/{key}", {name: token}).with_http_chunks(b"new")
+    assert exchange(service.target, chunked).outcome == "InvalidRequest"
+    assert service("GET", key).body == b"old"
+
+
+def test_an_empty_token_fails_an_upload_and_not_a_download(service):
+    key = service.stored(b"old")
+    assert service("PUT", key, {HEADER: ""}).code == "InvalidRDMAToken"
+    assert service("GET", key, {HEADER: ""}).body == b"old"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"x-cuobj-rdma-descr": CU_OBJECT, "x-cuobj-content-length": "4"},
+        {"x-cuobj-rdma-descr": "another form"},
+        {"x-scal-rdma": "another form"},
+        {"x-amz-meta-rdma-token": CU_OBJECT},
+        {"x-tomorrow-rdma": CU_OBJECT},
+        {"x-tomorrow-rdma": DIAL},
+    ],
+)
+def test_a_token_in_another_vendors_header_is_an_error(service, headers):
+    key = service.stored(b"old")
+    upload = element(service("POST", f"{key}?uploads").body, "UploadId")
+    for method, target in [("PUT", key), ("PUT", f"{key}?partNumber=1&uploadId={upload}"), ("GET", key)]:
+        response = service(method, target, headers)
+        assert response.status == 501 and b"is not supported" in response.body
+    assert service("GET", key).body == b"old"
+
+
+@pytest.mark.parametrize(("value", "body"), [(CU_OBJECT, b"data"), ("my own text", b"")])
+def test_metadata_that_only_resembles_a_token_is_stored(service, value, body):
+    assert service("PUT", "resembles", {"x-amz-meta-rdma-token": value}, body).status == 200
+    response = service("GET", "resembles")
+    assert (response.headers["x-amz-meta-rdma-token"], response.body) == (value, body)
+
+
+def as_nixl(token):
+    return {NIXL_HEADER: token[HEADER]}
+
+
+@pytest.mark.parametrize(
+    "of_empty_body",
+    [
+        {},
+        {"x-amz-checksum-crc64nvme": "AAAAAAAAAAA=", "x-amz-sdk-checksum-algorithm": "CRC64NVME"},
+        {"content-md5": base64.b64encode(hashlib.md5().digest()).decode()},
+    ],
+)
+def test_nixls_header_is_served_whatever_its_sdk_says_of_the_empty_body(service, window, of_empty_body):
+    window.memory[: len(DATA)] = DATA
+    assert service("PUT", "nixl", as_nixl(window.token(0, len(DATA))) | of_empty_body).status == 200
+    assert service("GET", "nixl").body == DATA
+    assert service("GET", "nixl", as_nixl(window.token(1, 500)) | {"range": "bytes=700-1199"}).status == 206
+    assert window.memory[1:501] == DATA[700:1200]
+
+
+def test_nixls_header_is_served_with_a_trailer_behind_the_empty_body(service, window):
+    window.memory[:4] = b"data"
+    framing = {"x-amz-trailer": "x-amz-checksum-crc64nvme", "x-amz-decoded-content-length": "0"}
+    put = Request("PUT", "/bucket/trailer", as_nixl(window.token(0, 4)) | framing, UNSIGNED_TRAILER)
+    body = put.aws_chunked(b"", "x-amz-checksum-crc64nvme:AAAAAAAAAAA=")
+    assert exchange(service.target, put.with_http_chunks(body)).status == 200
+    assert service("GET", "trailer").body == b"data"
+
+
+def test_a_checksum_of_the_window_counts_with_nixls_header_too(service, window):
+    window.memory[:4] = b"data"
+    assert service("PUT", "summed", as_nixl(window.token(0, 4)) | crc32(b"else")).code == "BadDigest"
+    assert service("PUT", "summed", as_nixl(window.token(0, 4)) | crc32(b"data")).status == 200
+
+
+def test_every_decline_of_nixls_header_is_an_http_error(service, window):
+    key, small = service.stored(b"data"), as_nixl(window.token(0, 2))
+    for method, headers, reason in [
+        ("GET", small, "small_window"),
+        ("GET", small | {"range": "bytes=0-2"}, "small_window"),
+        *((method, {NIXL_HEADER: CU_OBJECT}, "no_device") for method in ("GET", "PUT")),
+        *((method, {NIXL_HEADER: "new"}, "unknown_scheme") for method in ("GET", "PUT")),
+        *((method, {NIXL_HEADER: f"shm:{0:032x}:{0:016x}:{8:016x}"}, "no_session") for method in ("GET", "PUT")),
+    ]:
+        response = service(method, key, headers)
+        assert response.status == 501 and response.headers["x-kantele-rdma-declined"].startswith(reason)
+    assert service("GET", key).body == b"data" and window.memory[:4] == bytes(4)
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_nixls_header_counts_only_when_signed(service, window, method):
+    key = service.stored(b"old")
+    response = service(method, key, unsigned=as_nixl(window.token(0, 3)))
+    assert response.status == 403 and NIXL_HEADER.encode() in response.body
+    assert service("GET", key).body == b"old" and window.memory[:3] == bytes(3)
 
 
 def test_pairing_calls_are_refused_as_their_clients_expect(service):

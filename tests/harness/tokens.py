@@ -12,7 +12,7 @@ import tempfile
 from .raw_s3 import UNSIGNED, Request
 from .target import PROGRAMS
 
-HEADER, DIAL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token"
+HEADER, DIAL_HEADER, NIXL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token", "x-rdma-info"
 
 
 def send(address, method, target, headers=(), body=b"", unsigned=(), user="main"):

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::{User, Users};
 use crate::error::{Code, Result, S3Error};
+use crate::rdma::STATUS_ONLY_HEADER;
 use crate::request::{ESCAPED, ESCAPED_IN_PATH, Request};
 use crate::time;
 
@@ -183,7 +184,8 @@ impl<'a> Claim<'a> {
     /// Whoever could add a header to a signed request could turn it into a copy, or aim its RDMA.
     fn require_all_signed(&self, request: &Request) -> Result<()> {
         // The payload's hash is part of the signature whether or not its header is.
-        let matters = |name: &&str| name.starts_with("x-amz-") && *name != "x-amz-content-sha256";
+        let is_amz = |name: &str| name.starts_with("x-amz-") && name != "x-amz-content-sha256";
+        let matters = |name: &&str| is_amz(name) || *name == STATUS_ONLY_HEADER;
         let mut required = request.headers.keys().map(http::HeaderName::as_str).filter(matters).chain(["host"]);
         match required.find(|name| !self.signed_headers.split(';').any(|signed| signed == *name)) {
             Some(name) => Code::AccessDenied

@@ -83,11 +83,11 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     if request.method == Method::HEAD {
         return Ok(with_checksum(response).with("content-length", length));
     }
-    if let Some(offer) = Offer::of(request)? {
+    if let Some(offer) = Offer::of(context)? {
         match send_by_rdma(context, &offer, &object.content, range.clone(), is_ranged).await? {
             // With no checksum: SDKs would compare it with the empty body.
             Ok(sent) => return Ok(offer.confirm(response, sent)),
-            Err(declined) => response = declined.mark(response),
+            Err(declined) => response = declined.refuse_download(response)?,
         }
     }
     let response = with_checksum(response).with("content-length", length);

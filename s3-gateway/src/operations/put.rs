@@ -56,9 +56,6 @@ async fn receive_by_rdma<D: Device>(
         Ok(length) => length,
         Err(declined) => return Ok(Err(declined)),
     };
-    if context.body.length != Some(0) {
-        return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
-    }
     let transfer = match offer.begin(context).await? {
         Ok(transfer) => transfer,
         Err(declined) => return Ok(Err(declined)),
@@ -74,13 +71,21 @@ async fn receive_by_rdma<D: Device>(
     Stored::finish(writer, digests, None).await.map(Ok)
 }
 
+/// The request's token, if it has one, and the digests that it gives for its payload.
+fn announcement<D: Device>(context: &Context<'_, D>) -> Result<(Option<Offer>, Expected)> {
+    let expected = Expected::of(context.request)?;
+    let Some(offer) = Offer::of(context)? else { return Ok((None, expected)) };
+    let expected = offer.digests_of_window(expected);
+    Ok((Some(offer), expected))
+}
+
 /// Receives the payload by whichever way the request asks for, commits it, and answers.
 async fn upload<D: Device>(
     context: &mut Context<'_, D>,
+    offer: Option<Offer>,
     expected: Expected,
     commit: impl AsyncFnOnce(&Context<'_, D>, Stored) -> Result<()>,
 ) -> Result<Response> {
-    let offer = Offer::of(context.request)?;
     let stored = match &offer {
         None => receive_body(context, expected).await?,
         Some(offer) => match receive_by_rdma(context, expected, offer).await? {
@@ -93,13 +98,17 @@ async fn upload<D: Device>(
         stored.content.bytes(),
     );
     commit(context, stored).await?;
-    Ok(offer.iter().fold(response, |response, offer| offer.confirm(response, bytes)))
+    Ok(match offer {
+        Some(offer) => offer.confirm(response, bytes),
+        None => response,
+    })
 }
 
 pub async fn object<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
     let (request, bucket) = (context.request, context.bucket(Access::Write)?);
-    let (metadata, condition, expected) =
-        (description::from_request(request)?, conditions::for_write(request), Expected::of(request)?);
+    let metadata = description::from_request(request)?;
+    let condition = conditions::for_write(request);
+    let (offer, expected) = announcement(context)?;
     if condition.is_some() {
         conditions::check_early(&condition, context.store().snapshot().object(&bucket, &request.key))?;
     }
@@ -111,7 +120,7 @@ pub async fn object<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
         };
         Ok(context.store().put_object(&bucket, &request.key, description, content, condition).await?)
     };
-    Ok(upload(context, expected, commit).await?.with_optional("x-amz-checksum-type", kind))
+    Ok(upload(context, offer, expected, commit).await?.with_optional("x-amz-checksum-type", kind))
 }
 
 /// The upload, the part's number, and its digests with the algorithm that the upload was created with.
@@ -134,6 +143,8 @@ pub async fn commit_part<D: Device>(
 }
 
 pub async fn part<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
-    let (multipart, number, expected) = prepare_part(context, Expected::of(context.request)?)?;
-    upload(context, expected, async |context, stored| commit_part(context, &multipart, number, stored).await).await
+    let (offer, expected) = announcement(context)?;
+    let (multipart, number, expected) = prepare_part(context, expected)?;
+    let commit = async |context: &Context<'_, D>, stored| commit_part(context, &multipart, number, stored).await;
+    upload(context, offer, expected, commit).await
 }

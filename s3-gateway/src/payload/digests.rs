@@ -52,6 +52,17 @@ impl Expected {
         Ok(this)
     }
 
+    /// Leaves out what an SDK has computed over an empty body: a trailer, or a digest that is that of no bytes.
+    pub fn without_those_of_no_bytes(self) -> Self {
+        let md5 = self.md5.filter(|md5| *md5 != Md5::new().finish());
+        let of_no_bytes = self.algorithm.map(|algorithm| Hasher::new(algorithm).finish().to_string());
+        if self.in_trailer || self.value == of_no_bytes {
+            Self { md5, ..Self::default() }
+        } else {
+            Self { md5, ..self }
+        }
+    }
+
     pub fn require(&mut self, algorithm: Algorithm) -> Result<()> {
         match *self.algorithm.get_or_insert(algorithm) {
             own if own == algorithm => Ok(()),
