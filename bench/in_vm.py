@@ -24,15 +24,17 @@ def measure(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
     with new_folder() as folder, kantele(folder, *entries, memory_mb=1024, cores=cores) as target:
         target.client("mb", "bench")
 
-        def ours(phase: str, verifies: bool = True) -> float:
+        def ours(phase: str, verifies: bool = True, check: str = "off") -> float:
             target.rpc("s3_set_options", verify_rdma_reads=verifies)
-            flags = ["--threads", 2, "--objects", 4, "--seconds", settings.seconds, "--no-fallback", "--no-checksum"]
+            flags = ["--threads", 2, "--objects", 4, "--seconds", settings.seconds, "--no-fallback"]
+            flags += ["--no-checksum", "--check", check]
             result = json.loads(target.client("bench", "s3", "bench", f"--{phase}", *flags, "--json"))
             return float(result[phase]["bytes_per_second"]) / 1e6
 
         measures = {
             "PUT": partial(ours, "write"),
             "GET": partial(ours, "read"),
+            "GET, checked by the client": partial(ours, "read", check="all"),
             "GET, unverified": partial(ours, "read", False),
         }
         measures |= {program: partial(perftest, program) for program in ("ib_write_bw", "ib_read_bw")}

@@ -51,6 +51,25 @@ impl Region {
     pub fn bytes(&self) -> usize {
         self.len
     }
+
+    /// The NUMA node of its first page, where the kernel tells.
+    pub fn numa_node(&self) -> Option<u32> {
+        /// `MPOL_F_NODE | MPOL_F_ADDR`.
+        const NODE_OF_ADDRESS: libc::c_ulong = 3;
+        let (mut node, no_mask): (libc::c_int, usize) = (-1, 0);
+        // SAFETY: the call writes one `int` to a local, and only looks the address up.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut node,
+                no_mask,
+                no_mask,
+                self.start.as_ptr(),
+                NODE_OF_ADDRESS,
+            )
+        };
+        node.try_into().ok().filter(|_| result == 0)
+    }
 }
 
 impl Drop for Region {

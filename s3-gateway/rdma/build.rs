@@ -6,8 +6,9 @@ const HEADERS: &str = "#include <infiniband/verbs.h>\n#include <infiniband/mlx5d
 const LIBRARIES: [(&str, &str); 3] = [
     (
         "Verbs",
-        "_ibv_query_gid_table|ibv_(query_device|query_port|alloc_pd|dealloc_pd|reg_mr|reg_dmabuf_mr|dereg_mr|create_cq\
-         |destroy_cq|modify_qp|destroy_qp|qp_to_qp_ex|create_ah|destroy_ah|create_srq|destroy_srq|wc_status_str)",
+        "_ibv_query_gid_table|ibv_(query_device|query_port|alloc_pd|dealloc_pd|reg_mr_iova2|reg_dmabuf_mr|dereg_mr\
+         |create_cq|destroy_cq|modify_qp|destroy_qp|qp_to_qp_ex|create_ah|destroy_ah|create_srq|destroy_srq\
+         |wc_status_str)",
     ),
     (
         "Cm",

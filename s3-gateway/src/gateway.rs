@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use kantele_rdma::shared;
+use kantele_rdma::{DeviceStatus, shared};
 use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn, unix_socket};
 
 use crate::access_log::AccessLog;
@@ -229,17 +229,17 @@ impl<D: Device> Gateway<D> {
         Ok(())
     }
 
-    pub fn rdma_devices(&self) -> Vec<DeviceConfig> {
+    pub fn rdma_devices(&self) -> Vec<DeviceStatus> {
         self.shared.rdma.devices()
     }
 
     pub async fn add_rdma_device(&mut self, config: DeviceConfig) -> Result<(), Error> {
         let name = config.device.clone();
-        if self.rdma_devices().iter().any(|other| other.device == name) {
+        if self.rdma_devices().iter().any(|other| other.config.device == name) {
             return Err(Error::RdmaDeviceExists(name));
         }
         self.start_shards().await?;
-        self.shared.rdma.add(config)?;
+        self.shared.rdma.add(config).await?;
         let registered = self.follow_rdma_devices().await;
         if registered.is_err() {
             self.remove_rdma_device(&name).await?;
@@ -327,6 +327,10 @@ impl<D: Device> Gateway<D> {
             log.drain().await;
         }
         let shared = self.shared.clone();
-        self.shared.on_each_shard(async move |_| drop(shared.shards.take())).await;
+        let end_shard = async move |shard: Rc<Shard<D>>| {
+            shard.rdma.drain().await;
+            shared.shards.take();
+        };
+        self.shared.on_each_shard(end_shard).await;
     }
 }

@@ -34,7 +34,7 @@ pub fn request_head(input: &[u8]) {
     users.add(user).expect("it is valid");
     let now_ms = time::parse_amz_date("20260101T000000Z").expect("it is valid");
     assert!(auth::verify(&request, &users, "", now_ms).is_err());
-    let _ = (request.adopt_parameters_as_headers(), Expected::of(&request), crate::rdma::Offer::of(&request));
+    let _ = (request.adopt_parameters_as_headers(), Expected::of(&request), crate::rdma::Offer::of(&request, Some(0)));
 }
 
 /// However the input is cut into frames, the outcome is the same. Without the key, no signed body passes.

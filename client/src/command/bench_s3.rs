@@ -51,6 +51,7 @@ struct Worker<'a> {
     /// With verification.
     copy: Vec<u8>,
     fallbacks: Vec<String>,
+    unchecked_bytes: u64,
 }
 
 impl Worker<'_> {
@@ -81,6 +82,7 @@ impl Worker<'_> {
             let report = report
                 .with_context(|| format!("cannot {} s3://{bucket}/{key}", if is_write { "write" } else { "read" }))?;
             summary.record(started.elapsed(), report.bytes);
+            self.unchecked_bytes += report.unchecked_bytes;
             self.fallbacks.extend(report.fallback.filter(|reason| !self.fallbacks.contains(reason)));
             ensure!(report.object_bytes == size as u64, "{key} has {} bytes, and not {size}", report.object_bytes);
             if verify && !is_write {
@@ -100,11 +102,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let mut memory = gpus.next().map_or_else(|| client.allocate(size), |&gpu| client.allocate_on_gpu(gpu, size))?;
         memory.as_mut_slice().into_iter().for_each(|bytes| pattern::fill(bytes, u64::MAX));
         let copy = vec![0; if arguments.verify { size } else { 0 }];
-        anyhow::Ok(Worker { arguments, client, thread, memory, copy, fallbacks: Vec::new() })
+        anyhow::Ok(Worker { arguments, client, thread, memory, copy, fallbacks: Vec::new(), unchecked_bytes: 0 })
     };
     let mut workers = (0..arguments.threads).map(worker).collect::<Result<Vec<_>, _>>()?;
     let (is_whole, transport) = (!arguments.write && !arguments.read, options::transport_name(client.transport()));
-    let mut result = json!({"transport": transport, "staged": workers.iter().any(|worker| !worker.memory.is_direct())});
+    let staging_reason = workers.iter().find_map(|worker| worker.memory.staging_reason());
+    if let Some(reason) = staging_reason {
+        eprintln!("staged through host memory: {reason}");
+    }
+    let mut result =
+        json!({"transport": transport, "staged": staging_reason.is_some(), "staging_reason": staging_reason});
     for (name, _) in
         [("write", arguments.write), ("read", arguments.read)].into_iter().filter(|(_, runs)| *runs || is_whole)
     {
@@ -118,6 +125,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         (0..arguments.objects)
             .try_for_each(|object| client.delete(options::bucket_name(&arguments.bucket), &worker.key(object)))?;
     }
+    result["unchecked_bytes"] = json!(workers.iter().map(|worker| worker.unchecked_bytes).sum::<u64>());
     let fallbacks: std::collections::BTreeSet<_> = workers.into_iter().flat_map(|worker| worker.fallbacks).collect();
     fallbacks.iter().for_each(|reason| eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " ")));
     if arguments.json {

@@ -39,7 +39,9 @@ fn check_devices() -> Vec<Transport> {
             if device.is_mlx5() { "RC and DC" } else { "RC only" },
         );
         say("ok", format!("RDMA device {}, port {}: {link}, {dc}", device.name, device.port));
-        let gids: Vec<_> = device.gids().unwrap_or_default().into_iter().filter(|gid| gid.is_routable).collect();
+        let Ok(port) = device.state().inspect_err(|cause| say("warning", cause)) else { continue };
+        say("ok", format!("  MTU {}", port.mtu_bytes));
+        let gids: Vec<_> = port.gids.into_iter().filter(|gid| gid.is_routable).collect();
         gids.iter().for_each(|gid| say("ok", format!("  GID {}: {}", gid.index, gid.address)));
         if gids.is_empty() {
             say("warning", "  it has no RoCE v2 GID; give its network interface an address");
@@ -69,8 +71,24 @@ fn check_memlock() {
     }
 }
 
-/// The download is compared with the upload, and so is what plain HTTP reads. Returns whether the memory was direct.
-fn round_trip(config: Config, plain: &Client, bucket: &str, key: &str, gpu: Option<usize>) -> anyhow::Result<bool> {
+fn check_target(plain: &Client) -> anyhow::Result<()> {
+    let mtus: Vec<_> = plain.target_mtus()?.iter().map(u32::to_string).collect();
+    match &mtus[..] {
+        [] => say("absent", "RDMA devices of the target, as far as it tells"),
+        [mtu] => say("ok", format!("the target's RDMA MTU: {mtu}")),
+        _ => say("warning", format!("the target's RDMA MTUs differ: {}; DC needs equal ones", mtus.join(", "))),
+    }
+    Ok(())
+}
+
+/// The download is compared with the upload, and so is what plain HTTP reads. Returns why the memory was staged.
+fn round_trip(
+    config: Config,
+    plain: &Client,
+    bucket: &str,
+    key: &str,
+    gpu: Option<usize>,
+) -> anyhow::Result<Option<String>> {
     let (client, seed, mut data) = (Client::new(config)?, fastrand::u64(..), vec![0; OBJECT_BYTES]);
     let allocate =
         || gpu.map_or_else(|| client.allocate(OBJECT_BYTES), |gpu| client.allocate_on_gpu(gpu, OBJECT_BYTES));
@@ -78,7 +96,7 @@ fn round_trip(config: Config, plain: &Client, bucket: &str, key: &str, gpu: Opti
     pattern::fill(&mut data, seed);
     source.write(0, &data)?;
     client.put(bucket, key, &source, ..)?;
-    let is_direct = source.is_direct();
+    let staging_reason = source.staging_reason().map(String::from);
     drop(source);
     for (reader, mut target) in [(&client, allocate()?), (plain, plain.allocate(OBJECT_BYTES)?)] {
         reader.get(bucket, key, 0, &mut target, ..)?;
@@ -89,7 +107,7 @@ fn round_trip(config: Config, plain: &Client, bucket: &str, key: &str, gpu: Opti
             options::transport_name(reader.transport())
         );
     }
-    Ok(is_direct)
+    Ok(staging_reason)
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
@@ -102,6 +120,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut config = arguments.rdma.config()?;
     (config.transport, config.allows_fallback, config.part_bytes) = (Transport::Http, false, PART_BYTES);
     let (plain, name) = (Client::new(config.clone())?, format!("kantele-doctor-{:016x}", fastrand::u64(..)));
+    check_target(&plain)?;
     let bucket = arguments.bucket.as_deref().map_or(name.as_str(), options::bucket_name);
     arguments.bucket.is_none().then(|| plain.create_bucket(bucket)).transpose()?;
     let mut failures = 0;
@@ -114,9 +133,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             let what =
                 format!("round trip by {label}, {}", gpu.map_or("host memory".into(), |gpu| format!("GPU {gpu}")));
             match round_trip(config.clone(), &plain, bucket, &name, gpu) {
-                Ok(is_direct) => {
-                    say("ok", format!("{what}{}", if is_direct { "" } else { " (staged through host memory)" }))
-                }
+                Ok(None) => say("ok", what),
+                Ok(Some(reason)) => say("ok", format!("{what} (staged through host memory): {reason}")),
                 // The target has these two only if its operator wants them.
                 Err(error)
                     if matches!(

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use kantele_client::gusli::{self, Access, Device, DeviceConfig, Location};
-use kantele_client::s3::{Config, Transport};
+use kantele_client::s3::{Config, DownloadCheck, Transport};
 
 pub const TRANSPORTS: [(&str, Transport); 7] = [
     ("auto", Transport::Auto),
@@ -15,6 +15,13 @@ pub const TRANSPORTS: [(&str, Transport); 7] = [
     ("dc", Transport::Dc),
     ("rc", Transport::Rc),
     ("shim", Transport::Shim),
+];
+
+const CHECKS: [(&str, DownloadCheck); 4] = [
+    ("auto", DownloadCheck::Auto),
+    ("all", DownloadCheck::All),
+    ("ends", DownloadCheck::Ends),
+    ("off", DownloadCheck::Off),
 ];
 
 pub fn transport_name(transport: Transport) -> &'static str {
@@ -59,6 +66,12 @@ pub struct Rdma {
     /// DSCP times 4, on RoCE
     #[arg(long, default_value_t = 0, value_name = "CLASS")]
     traffic_class: u8,
+    /// 0 to 15 on InfiniBand; 0 to 7, the priority, on RoCE
+    #[arg(long, default_value_t = 0, value_name = "LEVEL")]
+    service_level: u8,
+    /// InfiniBand's partition, as its place in the port's table
+    #[arg(long, default_value_t = 0, value_name = "INDEX")]
+    pkey_index: u16,
     /// Must equal the target's dc_key
     #[arg(long, value_parser = key, default_value = "0xffeeddcc", value_name = "KEY")]
     dc_key: u64,
@@ -69,6 +82,8 @@ impl Rdma {
         let mut config = Config::from_environment()?;
         (config.rdma_device, config.rdma_address) = (self.rdma_device.clone(), self.rdma_address);
         (config.gid_index, config.traffic_class, config.dc_key) = (self.gid_index, self.traffic_class, self.dc_key);
+        config.service_level = self.service_level;
+        config.pkey_index = self.pkey_index;
         Ok(config)
     }
 }
@@ -91,6 +106,9 @@ pub struct S3 {
     /// Send no CRC64NVME with uploads
     #[arg(long)]
     no_checksum: bool,
+    /// How much of a download by RDMA is compared with the target's digest. auto is all, or ends for GPU memory
+    #[arg(long, default_value = "auto", value_parser = CHECKS.map(|(name, _)| name))]
+    check: String,
     #[command(flatten)]
     rdma: Rdma,
 }
@@ -100,6 +118,7 @@ impl S3 {
         let mut config = self.rdma.config()?;
         config.transport = TRANSPORTS.into_iter().find(|(name, _)| *name == self.transport).expect("clap checks it").1;
         (config.allows_fallback, config.sends_checksums) = (!self.no_fallback, !self.no_checksum);
+        config.download_check = CHECKS.into_iter().find(|(name, _)| *name == self.check).expect("clap checks it").1;
         (config.part_bytes, config.in_flight) = (self.block, self.depth);
         Ok(config)
     }

@@ -9,7 +9,7 @@ use http::Method;
 
 use super::gpu::GpuMemory;
 use super::http::{Http, Request};
-use super::route::Route;
+use super::route::{self, Route};
 use super::transfer::{Payload, Transfer};
 use super::{Config, Error, Memory, Report, Transport};
 
@@ -35,7 +35,7 @@ impl Drop for Inner {
 pub struct Client(pub(super) Arc<Inner>, /** Staging memory that is not in use. */ Mutex<Vec<Memory>>);
 
 impl Client {
-    /// Unless the transport is HTTP or names a dialect, this asks the server what it has.
+    /// Unless the transport is `Http`, `Rc` or `Shim`, this asks the server what it has.
     pub fn new(config: Config) -> Result<Self, Error> {
         if !(1..=PART_BYTES_MAX).contains(&config.part_bytes) || !(1..=IN_FLIGHT_MAX).contains(&config.in_flight) {
             return Err(Error::Config(format!(
@@ -50,6 +50,12 @@ impl Client {
     /// The one that was chosen, and so neither `Auto` nor `Rdma`.
     pub fn transport(&self) -> Transport {
         self.0.route.transport()
+    }
+
+    /// For `doctor`: the MTUs of the target's RDMA devices, if it tells them.
+    #[doc(hidden)]
+    pub fn target_mtus(&self) -> Result<Vec<u32>, Error> {
+        Ok(route::discover(&self.0.http)?.mtus)
     }
 
     /// Zeroed host memory, which suits every transport.

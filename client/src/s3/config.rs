@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Error;
+use super::{DownloadCheck, Error};
 
 /// How payloads move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub enum Transport {
     Auto,
     Http,
     SharedMemory,
-    /// `Dc` where both ends have it, and else `Rc`.
+    /// `Dc` where both ends have it and their MTUs are equal, and else `Rc`.
     Rdma,
     /// cuObject's dialect, which needs ConnectX NICs. Untested on hardware.
     Dc,
@@ -46,6 +46,7 @@ pub struct Config {
     pub in_flight: usize,
     /// Whether uploads carry a CRC64NVME. Those straight from GPU memory never do.
     pub sends_checksums: bool,
+    pub download_check: DownloadCheck,
     /// For a request that makes no progress. It is tried three times.
     pub timeout: Duration,
     /// By default the one that has `rdma_address`, or else the first.
@@ -54,6 +55,9 @@ pub struct Config {
     pub rdma_address: Option<IpAddr>,
     pub gid_index: Option<u8>,
     pub traffic_class: u8,
+    /// With `pkey_index`, for `Dc` and `Shim`. The connection manager chooses both for `Rc`.
+    pub service_level: u8,
+    pub pkey_index: u16,
     pub dc_key: u64,
 }
 
@@ -71,11 +75,14 @@ impl Config {
             part_bytes: 16 << 20,
             in_flight: 4,
             sends_checksums: true,
+            download_check: DownloadCheck::Auto,
             timeout: Duration::from_secs(60),
             rdma_device: None,
             rdma_address: None,
             gid_index: None,
             traffic_class: 0,
+            service_level: 0,
+            pkey_index: 0,
             dc_key: kantele_rdma::verbs::DEFAULT_DC_KEY,
         }
     }

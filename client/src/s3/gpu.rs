@@ -2,10 +2,11 @@
 #![expect(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
+use kantele_rdma::verbs::{Device, MemoryRegion};
 
 use super::Error;
 
@@ -16,6 +17,14 @@ const DMA_BUF_DRIVER_VERSION: i32 = 11_070;
 
 fn failed(cause: DriverError) -> Error {
     Error::Gpu(format!("CUDA failed: {cause}"))
+}
+
+/// Without the advice on the memlock limit, which does not count a GPU's memory.
+fn refusal(error: kantele_rdma::Error) -> String {
+    match error {
+        kantele_rdma::Error::Register { cause, .. } => cause.to_string(),
+        other => other.to_string(),
+    }
 }
 
 /// cudarc panics where the library is missing.
@@ -95,8 +104,40 @@ impl GpuMemory {
         Ok(Self { context: context(gpu)?, address, bytes, is_owned: false })
     }
 
+    /// Opens the first `bytes` to peers: as a dma-buf, or else through `nvidia_peermem`. An error has both causes.
+    ///
+    /// # Safety
+    /// The region is dropped before this memory.
+    pub unsafe fn register(&self, device: &Arc<Device>, bytes: usize) -> Result<MemoryRegion, Error> {
+        self.make_copies_synchronous();
+        let as_dma_buf = self.export().map_err(|cause| cause.to_string()).and_then(|(file, offset)| {
+            device.register_dma_buf(file.as_fd(), offset, self.address, bytes).map_err(refusal)
+        });
+        as_dma_buf.or_else(|dma_buf_cause| {
+            let start = std::ptr::without_provenance_mut(kantele_rdma::to_usize(self.address));
+            // SAFETY: the memory outlives the region, and Rust has no reference to it.
+            unsafe { device.register(start, bytes, true) }.map_err(refusal).map_err(|peermem_cause| {
+                Error::Gpu(format!(
+                    "the NIC reaches it neither as a dma-buf ({dma_buf_cause}) nor through nvidia_peermem ({peermem_cause})"
+                ))
+            })
+        })
+    }
+
+    /// Otherwise CUDA may return from a copy that the NIC cannot see yet. Memory from `cuMemCreate` refuses the
+    /// setting; this client waits for its own copies in any case.
+    fn make_copies_synchronous(&self) {
+        let Ok(_restore) = Restore::after(&self.context) else { return };
+        let (is_on, attribute) = (1u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        // SAFETY: the symbol is only looked up. cudarc would panic if it were missing.
+        if unsafe { sys::culib().get::<unsafe extern "C" fn()>("cuPointerSetAttribute") }.is_ok() {
+            // SAFETY: the attribute's value is an `unsigned int`, which is only read.
+            unsafe { sys::cuPointerSetAttribute((&raw const is_on).cast(), attribute, self.address) };
+        }
+    }
+
     /// The pages around the memory as a dma-buf, and the memory's offset in that.
-    pub fn export(&self) -> Result<(OwnedFd, u64), Error> {
+    fn export(&self) -> Result<(OwnedFd, u64), Error> {
         let (before, mut version, mut file) =
             (usize::try_from(self.address).map_err(|_| Error::BadRange)? % PAGE_BYTES, 0, -1);
         let (start, bytes) = (self.address - before as u64, (before + self.bytes).next_multiple_of(PAGE_BYTES));

@@ -2,9 +2,8 @@
 #![expect(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use kantele_rdma::shared::{Grant, SealedMemory};
 use kantele_rdma::token::{Peer, Token, Window};
@@ -38,6 +37,8 @@ pub struct Memory {
     bytes: usize,
     /// A server has not confirmed that it let go of it.
     is_in_doubt: AtomicBool,
+    /// Once it has been tried: why the NIC cannot reach this GPU memory, if it cannot.
+    gpu_refusal: OnceLock<Option<String>>,
     pub(super) client: Arc<Inner>,
 }
 
@@ -50,7 +51,15 @@ pub struct Offer {
 
 impl Memory {
     fn new(client: Arc<Inner>, backing: Backing, bytes: usize) -> Self {
-        Self { key: Mutex::default(), pinned: None, backing, bytes, is_in_doubt: AtomicBool::new(false), client }
+        Self {
+            key: Mutex::default(),
+            pinned: None,
+            backing,
+            bytes,
+            is_in_doubt: AtomicBool::new(false),
+            gpu_refusal: OnceLock::new(),
+            client,
+        }
     }
 
     pub(super) fn on_host(client: Arc<Inner>, bytes: usize) -> Result<Self, Error> {
@@ -140,12 +149,8 @@ impl Memory {
         let Inner { config, route, .. } = &*self.client;
         match (route, &self.backing) {
             (Route::Rdma(adapter), Backing::Gpu(memory)) => {
-                let (file, offset) = memory.export()?;
-                adapter
-                    .device
-                    .register_dma_buf(file.as_fd(), offset, memory.address, self.bytes)
-                    .map(Key::Rdma)
-                    .map_err(Error::rdma)
+                // SAFETY: the key is dropped before the memory.
+                unsafe { memory.register(&adapter.device, self.bytes) }.map(Key::Rdma)
             }
             (Route::Rdma(adapter), _) => {
                 let start = self.host_start().expect("it is not on a GPU");
@@ -163,15 +168,28 @@ impl Memory {
 
     /// Whether payloads go straight to and from it. Otherwise they pass through host memory of the client's own.
     pub fn is_direct(&self) -> bool {
+        self.staging_reason().is_none()
+    }
+
+    /// Why it is not [direct](Self::is_direct). The first call registers GPU memory, to find out.
+    pub fn staging_reason(&self) -> Option<&str> {
         match (&self.client.route, &self.backing) {
             (Route::Rdma(_), Backing::Gpu(_)) => {
-                let key = &mut self.key.lock().unwrap().1;
-                *key = key.take().or_else(|| self.new_key().ok());
-                key.is_some()
+                self.gpu_refusal.get_or_init(|| self.make_key().err().map(|cause| cause.to_string())).as_deref()
             }
-            (_, Backing::Gpu(_)) | (Route::Shared(_), Backing::Borrowed(_)) => false,
-            _ => true,
+            (Route::Http(_), Backing::Gpu(_)) => Some("HTTP cannot reach GPU memory"),
+            (Route::Shared(_), Backing::Gpu(_)) => Some("GPU memory cannot be shared with the server"),
+            (Route::Shared(_), Backing::Borrowed(_)) => Some("adopted memory cannot be shared with the server"),
+            _ => None,
         }
+    }
+
+    fn make_key(&self) -> Result<(), Error> {
+        let (_, slot) = &mut *self.key.lock().unwrap();
+        if slot.is_none() {
+            *slot = Some(self.new_key()?);
+        }
+        Ok(())
     }
 
     pub(super) fn offer(&self, range: &Range<usize>) -> Result<Offer, Error> {

@@ -12,6 +12,7 @@
 //! # Ok::<(), kantele_client::s3::Error>(())
 //! ```
 
+mod check;
 mod client;
 mod config;
 mod error;
@@ -23,6 +24,7 @@ mod rdma;
 mod route;
 mod transfer;
 
+pub use check::DownloadCheck;
 pub use client::Client;
 pub use config::{Config, Transport};
 pub use error::Error;

@@ -4,6 +4,8 @@
 use std::ops::Range;
 
 use base64::Engine;
+use kantele_rdma::receipt::{self, Receipt, Scope};
+use kantele_rdma::to_usize;
 use kantele_rdma::token::{self, Peer};
 
 use super::http::{Request, Response, with_retries};
@@ -12,6 +14,8 @@ use super::route::Route;
 use super::{Error, Memory};
 
 pub const CHECKSUM_HEADER: &str = "x-amz-checksum-crc64nvme";
+/// GPU memory is hashed through a copy of this size.
+const GPU_SLICE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Moved {
@@ -21,6 +25,7 @@ pub struct Moved {
     /// The object's size, for a download.
     pub total: u64,
     pub fallback: Option<String>,
+    pub unchecked_bytes: u64,
 }
 
 enum Attempt<'a> {
@@ -36,6 +41,14 @@ fn confirmed_bytes(response: &Response<'_>, peer: Peer, offered: usize) -> Optio
     }
     response.header(token::REPLY).filter(|status| status.starts_with('2'))?;
     response.header(token::BYTES_MOVED).map_or(Some(offered), |count| count.parse().ok())
+}
+
+/// Of the `bytes` that were confirmed. Other servers send no digest.
+fn checked_bytes(response: &Response<'_>, check: Option<Scope>, bytes: u64) -> u64 {
+    match (check, response.header(receipt::RESPONSE_HEADER)) {
+        (Some(scope), Some(_)) => scope.spans(bytes).into_iter().map(|span| span.end - span.start).sum(),
+        _ => 0,
+    }
 }
 
 /// A range of memory that one request has to itself.
@@ -55,15 +68,49 @@ impl<'a> Part<'a> {
         Self { memory, range: 0..bytes }
     }
 
-    fn offer_once(&self, request: &Request) -> Result<Attempt<'a>, Error> {
+    /// The digest of the part's first `bytes`, as they are in memory now. Only for a part that is downloaded into.
+    fn digest(&self, scope: Scope, bytes: usize) -> Result<String, Error> {
+        let mut receipt = Receipt::new(scope, bytes as u64);
+        let Some(gpu) = self.memory.gpu() else {
+            // SAFETY: a part that is downloaded into has its range alone.
+            let on_host = unsafe { self.memory.span_mut(self.range.clone()) }.expect("it is on the host");
+            receipt.add(0, on_host);
+            return Ok(receipt.finish());
+        };
+        let mut copy = Vec::new();
+        for span in scope.spans(bytes as u64) {
+            for offset in span.clone().step_by(GPU_SLICE_BYTES) {
+                copy.resize(to_usize(span.end - offset).min(GPU_SLICE_BYTES), 0);
+                gpu.read(self.range.start + to_usize(offset), &mut copy)?;
+                receipt.add(offset, &copy);
+            }
+        }
+        Ok(receipt.finish())
+    }
+
+    /// Whether the memory differs from what the server says that it sent.
+    fn lacks_bytes(&self, response: &Response<'_>, check: Option<Scope>, bytes: usize) -> Result<bool, Error> {
+        let (Some(scope), Some(sent)) = (check, response.header(receipt::RESPONSE_HEADER)) else { return Ok(false) };
+        Ok(self.digest(scope, bytes.min(self.range.len()))? != sent)
+    }
+
+    fn offer_once(&self, request: &Request, check: Option<Scope>) -> Result<Attempt<'a>, Error> {
         let client = &self.memory.client;
         let Offer { token, pairing, generation } = match self.memory.offer(&self.range) {
             Err(error) if error.is_transient() => return Err(error),
             Err(error) => return Ok(Attempt::Declined(Some(error.to_string()), None)),
             Ok(offer) => offer,
         };
-        let declined = match client.http.send(&request.clone().header(token.header(), token), &[]) {
+        let request = request.clone().header(token.header(), token);
+        let request = request.optional(receipt::REQUEST_HEADER, check.map(Scope::name));
+        let declined = match client.http.send(&request, &[]) {
             Ok(response) => match confirmed_bytes(&response, token.peer, self.range.len()) {
+                Some(bytes) if self.lacks_bytes(&response, check, bytes)? => {
+                    // Whatever is still under way must not land later.
+                    self.memory.revoke(generation);
+                    let reason = "the bytes that the server sent by RDMA did not arrive; compare the MTUs of both ends";
+                    Attempt::Declined(Some(reason.into()), None)
+                }
                 Some(bytes) => {
                     if let (Route::Rdma(adapter), Some(pairing)) = (&client.route, pairing) {
                         adapter.keep(pairing);
@@ -94,11 +141,11 @@ impl<'a> Part<'a> {
         Ok(declined)
     }
 
-    fn offer(&self, request: &Request) -> Result<Attempt<'a>, Error> {
+    fn offer(&self, request: &Request, check: Option<Scope>) -> Result<Attempt<'a>, Error> {
         let client = &self.memory.client;
         let has_session = matches!(client.route.transport(), super::Transport::Shim | super::Transport::SharedMemory);
-        let attempt = || match self.offer_once(request)? {
-            Attempt::Declined(..) if has_session => self.offer_once(request),
+        let attempt = || match self.offer_once(request, check)? {
+            Attempt::Declined(..) if has_session => self.offer_once(request, check),
             attempt => Ok(attempt),
         };
         let outcome = match &client.route {
@@ -122,7 +169,7 @@ impl<'a> Part<'a> {
             base64::prelude::BASE64_STANDARD.encode(crc.to_be_bytes())
         });
         let request = request.optional(CHECKSUM_HEADER, checksum.as_ref());
-        let (response, fallback) = match self.offer(&request)? {
+        let (response, fallback) = match self.offer(&request, None)? {
             Attempt::Moved(response, bytes) if bytes == self.range.len() => (response, None),
             Attempt::Moved(..) => return Err(Error::Protocol("it stored another number of bytes than it was given")),
             Attempt::Declined(reason, _) => {
@@ -132,7 +179,7 @@ impl<'a> Part<'a> {
             }
         };
         let etag = response.header("etag").ok_or(Error::Protocol("an upload has no ETag"))?.into();
-        Ok(Moved { bytes: self.range.len(), etag, checksum, total: 0, fallback })
+        Ok(Moved { bytes: self.range.len(), etag, checksum, fallback, ..Moved::default() })
     }
 
     fn read_body(&self, response: &mut Response<'_>) -> Result<usize, Error> {
@@ -149,8 +196,17 @@ impl<'a> Part<'a> {
     pub fn download(&self, request: Request, offset: u64) -> Result<Moved, Error> {
         let last = offset.checked_add(self.range.len() as u64 - 1).ok_or(Error::BadRange)?;
         let request = request.header("range", format!("bytes={offset}-{last}"));
-        let (response, bytes, fallback) = match self.offer(&request)? {
-            Attempt::Moved(response, bytes) => (response, bytes, None),
+        let client = &self.memory.client;
+        let is_by_rdma = matches!(client.route, Route::Rdma(_));
+        let check = client.config.download_check.scope(self.memory.gpu().is_some()).filter(|_| is_by_rdma);
+        let mut unchecked_bytes = 0;
+        let (response, bytes, fallback) = match self.offer(&request, check)? {
+            Attempt::Moved(response, bytes) => {
+                if is_by_rdma {
+                    unchecked_bytes = bytes as u64 - checked_bytes(&response, check, bytes as u64);
+                }
+                (response, bytes, None)
+            }
             Attempt::Declined(reason, with_body) => {
                 let mut with_body = with_body.filter(|response| response.number("content-length") > Some(0));
                 with_retries(|| {
@@ -166,6 +222,7 @@ impl<'a> Part<'a> {
             total.checked_sub(offset).map(|left| left.min(self.range.len() as u64)) == Some(bytes as u64)
         });
         let total = total.ok_or(Error::Protocol("it moved another range than was asked for"))?;
-        Ok(Moved { bytes, etag: response.header("etag").unwrap_or_default().into(), checksum: None, total, fallback })
+        let etag = response.header("etag").unwrap_or_default().into();
+        Ok(Moved { bytes, etag, checksum: None, total, fallback, unchecked_bytes })
     }
 }

@@ -53,8 +53,9 @@ fn open_device(config: &Config, address: IpAddr) -> Result<Arc<Device>, Error> {
         return Device::open(name, None).map_err(Error::rdma);
     }
     let names = Device::names().map_err(Error::rdma)?;
-    let lacks_address =
-        |device: &Arc<Device>| !device.gids().unwrap_or_default().iter().any(|gid| gid.address == as_gid(address));
+    let lacks_address = |device: &Arc<Device>| {
+        !device.state().is_ok_and(|port| port.gids.iter().any(|gid| gid.address == as_gid(address)))
+    };
     let active = names.iter().filter_map(|name| Device::open(name, None).ok());
     active.min_by_key(lacks_address).ok_or_else(|| Error::Rdma("this machine has no active RDMA device".into()))
 }
@@ -76,20 +77,40 @@ fn listen(device: &Arc<Device>, address: IpAddr) -> Result<Dialect, Error> {
 }
 
 impl Adapter {
-    /// With [`Transport::Rdma`] it is DC if the device has it.
-    pub fn open(config: &Config, transport: Transport, towards_server: IpAddr) -> Result<Self, Error> {
+    /// With [`Transport::Rdma`] it is DC if the device has it, and has the MTU of each of the target's devices.
+    /// `target_mtus` is empty where the server does not tell them.
+    pub fn open(
+        config: &Config,
+        transport: Transport,
+        towards_server: IpAddr,
+        target_mtus: &[u32],
+    ) -> Result<Self, Error> {
         let address = config.rdma_address.unwrap_or(towards_server);
         let device = open_device(config, address)?;
-        let route = Route { gid_index: config.gid_index, traffic_class: config.traffic_class };
+        let &Config { gid_index, traffic_class, service_level, pkey_index, .. } = config;
+        let route = Route { gid_index, traffic_class, service_level, pkey_index };
+        device.check_route(route).map_err(Error::rdma)?;
         let gid = device.gid_towards(as_gid(address), route).map_err(Error::rdma)?.address;
-        let target = matches!(transport, Transport::Dc | Transport::Rdma)
-            .then(|| DcTarget::new(&device, gid, config.dc_key, route));
-        let dialect = match (transport, target) {
-            (Transport::Shim, _) => Dialect::Shim(Mutex::default()),
-            (_, Some(Ok(target))) => Dialect::Dc(target),
-            (Transport::Dc, Some(Err(cause))) => return Err(Error::rdma(cause)),
-            // A RoCE GID is an IP address. On InfiniBand the connection manager takes that of IPoIB.
-            _ => listen(&device, if device.is_infiniband { address } else { gid.to_canonical() })?,
+
+        // DC does not negotiate the MTU, and with unequal ones a download can be confirmed and never arrive.
+        let mtu = device.state().map_err(Error::rdma)?.mtu_bytes;
+        let dc_target = || DcTarget::new(&device, gid, config.dc_key, route).map(Dialect::Dc).map_err(Error::rdma);
+        // A RoCE GID is an IP address. On InfiniBand the connection manager takes that of IPoIB.
+        let listener = || listen(&device, if device.is_infiniband { address } else { gid.to_canonical() });
+        let dialect = match transport {
+            Transport::Shim => Dialect::Shim(Mutex::default()),
+            Transport::Dc if target_mtus.is_empty() || target_mtus.contains(&mtu) || !device.is_mlx5() => dc_target()?,
+            Transport::Dc => {
+                let name = &device.name;
+                let theirs = target_mtus.iter().map(u32::to_string).collect::<Vec<_>>().join(" and ");
+                return Err(Error::Rdma(format!(
+                    "DC needs equal MTUs, but that of {name} is {mtu}, and the target has {theirs}"
+                )));
+            }
+            Transport::Rdma if target_mtus.iter().all(|&theirs| theirs == mtu) => {
+                dc_target().or_else(|_| listener())?
+            }
+            _ => listener()?,
         };
         Ok(Self { device, gid, route, dialect })
     }
@@ -126,7 +147,7 @@ impl Adapter {
 
     fn pair(&self, http: &Http) -> Result<Pairing, Error> {
         let (queue_pair, own_sequence) =
-            (QueuePair::unpaired(&self.device, true).map_err(Error::rdma)?, fastrand::u32(1..1 << 24));
+            (QueuePair::unpaired(&self.device, true, self.route).map_err(Error::rdma)?, fastrand::u32(1..1 << 24));
         let request = Request::new(Method::POST, ".s3rdma-rc", "connect")
             .header(token::HEADER, queue_pair.endpoint(self.gid))
             .header("x-amz-rdma-psn", format!("{own_sequence:06x}"));

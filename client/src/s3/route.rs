@@ -19,12 +19,13 @@ pub enum Route {
 
 /// What a Kantele target says that it has. Other servers have nothing.
 #[derive(Default)]
-struct Offered {
+pub struct Offered {
     socket: Option<PathBuf>,
     dialects: String,
+    pub mtus: Vec<u32>,
 }
 
-fn discover(http: &Http) -> Result<Offered, Error> {
+pub fn discover(http: &Http) -> Result<Offered, Error> {
     let response = match http.call(&Request::new(Method::GET, discovery::BUCKET, discovery::KEY)) {
         Err(Error::Service { code, .. })
             if !["InvalidAccessKeyId", "SignatureDoesNotMatch"].contains(&code.as_str()) =>
@@ -35,7 +36,8 @@ fn discover(http: &Http) -> Result<Offered, Error> {
     };
     let path = |text| std::ffi::OsString::from_vec(percent_encoding::percent_decode_str(text).collect()).into();
     let dialects = response.header(discovery::DIALECTS).unwrap_or_default().into();
-    Ok(Offered { socket: response.header(discovery::SOCKET).map(path), dialects })
+    let mtus = response.header(discovery::MTUS).unwrap_or_default().split(',').flat_map(str::parse).collect();
+    Ok(Offered { socket: response.header(discovery::SOCKET).map(path), dialects, mtus })
 }
 
 impl Route {
@@ -44,9 +46,13 @@ impl Route {
         if wanted == Transport::Http {
             return Ok(Self::Http(None));
         }
-        let asks = matches!(wanted, Transport::Auto | Transport::SharedMemory | Transport::Rdma);
-        let (Offered { socket, dialects }, (own, server)) =
-            (if asks { discover(http)? } else { Offered::default() }, http.addresses()?);
+        let Offered { socket, dialects, mtus } = match wanted {
+            Transport::Auto | Transport::SharedMemory | Transport::Rdma => discover(http)?,
+            // Only the MTU is wanted, so a server that cannot be asked yet is no error.
+            Transport::Dc => discover(http).unwrap_or_default(),
+            _ => Offered::default(),
+        };
+        let (own, server) = http.addresses()?;
         // A server elsewhere has no business naming a socket here.
         let socket = socket.filter(|path| {
             (server.is_loopback() || own == server) && std::os::unix::net::UnixStream::connect(path).is_ok()
@@ -68,7 +74,7 @@ impl Route {
                     Transport::Auto => Transport::Rdma,
                     dialect => dialect,
                 };
-                Adapter::open(config, dialect, own).map(Self::Rdma).map_err(|cause| cause.to_string())
+                Adapter::open(config, dialect, own, &mtus).map(Self::Rdma).map_err(|cause| cause.to_string())
             }
         };
         chosen.or_else(

@@ -27,6 +27,9 @@ pub struct Report {
     pub etag: String,
     /// Why some of the payload went by HTTP, though another transport was chosen.
     pub fallback: Option<String>,
+    /// Of a download: the bytes that went by RDMA, and for whose arrival there is only the server's word.
+    /// See [`DownloadCheck`](super::DownloadCheck).
+    pub unchecked_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -138,8 +141,13 @@ impl Transfer<'_> {
     }
 
     pub fn upload(&self, bytes: u64) -> Result<Report, Error> {
-        let (http, report) =
-            (&self.client.0.http, |etag, fallback| Report { bytes, object_bytes: bytes, etag, fallback });
+        let (http, report) = (&self.client.0.http, |etag, fallback| Report {
+            bytes,
+            object_bytes: bytes,
+            etag,
+            fallback,
+            unchecked_bytes: 0,
+        });
         let part_bytes = (self.client.0.config.part_bytes as u64).max(UPLOAD_PART_BYTES_MIN);
         let part_bytes = part_bytes.max(bytes.div_ceil(PARTS_MAX).next_multiple_of(1 << 20));
         if bytes <= part_bytes {
@@ -212,6 +220,7 @@ impl Transfer<'_> {
             bytes,
             object_bytes: first.total,
             etag: first.etag,
+            unchecked_bytes: first.unchecked_bytes + rest.iter().map(|part| part.unchecked_bytes).sum::<u64>(),
             fallback: first.fallback.or(first_fallback(rest)),
         })
     }

@@ -10,6 +10,10 @@ pub enum Error {
     NoPort(String),
     #[error("RDMA device {0:?} has no GID of the index that was given, or none of the peer's address family")]
     NoGid(String),
+    #[error("the {setting} is {value}, and RDMA device {device:?} takes at most {max}")]
+    BadSetting { device: String, setting: &'static str, value: u16, max: u16 },
+    #[error("RDMA device {0:?} has vanished")]
+    Vanished(String),
     #[error("RDMA device {0:?} cannot do DC, which needs a ConnectX NIC")]
     NoDc(String),
     #[error("could not register {} KiB for RDMA: {cause}; is the memlock limit (ulimit -l) high enough?", .bytes / 1024)]
@@ -18,6 +22,10 @@ pub enum Error {
     Call { call: &'static str, cause: io::Error },
     #[error("could not connect to the client: {event} (status {status})")]
     Connect { event: String, status: i32 },
+    #[error("there is no way to the client's RDMA address: {0}")]
+    Unreachable(String),
+    #[error("retry exceeded: the client has gone or cannot be reached, or its MTU or its DC key is not the target's")]
+    NoAnswer,
     #[error("the transfer failed: {0}")]
     Completion(String),
     #[error("a read of {wanted} bytes ended after {got}")]

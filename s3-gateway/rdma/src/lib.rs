@@ -4,13 +4,16 @@
 mod engine;
 mod error;
 mod policy;
+pub mod receipt;
 pub mod shared;
 pub mod token;
+mod topology;
 mod transfer;
 pub mod verbs;
 mod verbs_transfer;
+mod wire;
 
-pub use engine::{Engine, Pairing, Refusal, Shard};
+pub use engine::{DeviceStatus, Engine, Pace, Pairing, Refusal, Shard};
 pub use error::Error;
 pub use kantele_runtime::to_usize;
 pub use policy::DeviceConfig;

@@ -20,6 +20,11 @@ pub struct DeviceConfig {
     pub gid_index: Option<u8>,
     #[serde(default)]
     pub traffic_class: u8,
+    /// With `pkey_index`, for cuObject and the shim. The connection manager chooses both for hipobj-rc-v3.
+    #[serde(default)]
+    pub service_level: u8,
+    #[serde(default)]
+    pub pkey_index: u16,
     #[serde(default = "default_dc_key")]
     pub dc_key: u64,
     #[serde(default)]
@@ -34,7 +39,8 @@ fn default_dc_key() -> u64 {
 
 impl DeviceConfig {
     pub(crate) fn route(&self) -> Route {
-        Route { gid_index: self.gid_index, traffic_class: self.traffic_class }
+        let &Self { gid_index, traffic_class, service_level, pkey_index, .. } = self;
+        Route { gid_index, traffic_class, service_level, pkey_index }
     }
 
     pub(crate) fn permits(&self, named: IpAddr, http_peer: IpAddr) -> bool {
@@ -69,6 +75,8 @@ mod tests {
             port: None,
             gid_index: None,
             traffic_class: 0,
+            service_level: 0,
+            pkey_index: 0,
             dc_key: 0,
             allow_rc_shim: false,
             allowed_subnets,

@@ -21,6 +21,8 @@ pub mod discovery {
     pub const KEY: &str = "transports";
     /// A list of `dc`, `rc` and `shim`.
     pub const DIALECTS: &str = "x-kantele-rdma-dialects";
+    /// A list of the MTUs of the devices that serve `dc`, or of all devices if none does.
+    pub const MTUS: &str = "x-kantele-rdma-mtu";
     /// A path, percent-encoded.
     pub const SOCKET: &str = "x-kantele-shm-socket";
 }

@@ -7,7 +7,7 @@ use kantele_runtime::Buffer;
 
 use crate::{Error, shared, verbs_transfer};
 
-/// Once it is dropped, it touches the client's memory no more.
+/// Once it has finished or failed, it touches the client's memory no more.
 pub enum Transfer {
     Verbs(verbs_transfer::Transfer),
     Shared(shared::Transfer),

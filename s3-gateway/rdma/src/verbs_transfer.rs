@@ -1,145 +1,117 @@
 //! RDMA READs and WRITEs between pool buffers and a client's window, several buffers at a time.
-#![expect(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::pin::pin;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use kantele_runtime::{Buffer, BufferPool, yield_now};
+use kantele_runtime::{Buffer, to_usize, yield_now};
 
 use crate::Error;
-use crate::engine::{Lease, Link};
-use crate::token::Window;
-use crate::verbs::{Device, Direction, MemoryRegion, QueuePair, Request};
+use crate::verbs::Direction;
+use crate::wire::Wire;
 
-const IN_FLIGHT_MAX: usize = 4;
-const _: () = assert!(IN_FLIGHT_MAX <= QueuePair::DEPTH as usize);
-/// For each completion. The NIC's own retries end sooner, but a peer can stall without failing.
-const PROGRESS_TIMEOUT: Duration = Duration::from_secs(4);
-
-/// A pool whose buffers a device can use. Peers get no access to it.
-pub(crate) struct RegisteredPool {
-    region: MemoryRegion,
-    pool: BufferPool,
-}
-
-impl RegisteredPool {
-    pub fn new(device: &Arc<Device>, pool: BufferPool) -> Result<Self, Error> {
-        // SAFETY: the pool is dropped after the region, and the NIC touches only buffers that a transfer owns.
-        let region = unsafe { device.register(pool.region().start().as_ptr(), pool.region().bytes(), false) }?;
-        Ok(Self { region, pool })
-    }
-}
-
-/// Dropping it before it has finished destroys the queue pair, and only then frees the buffers. So a failed, late or
-/// abandoned transfer touches nobody's memory afterwards.
+/// A failure is returned only once the NIC has stopped working for the transfer. Dropping it stops the NIC a moment
+/// later, and its buffers are not reused before that.
 pub struct Transfer {
-    // The order of these three is what makes that true.
-    link: Link,
-    in_flight: VecDeque<(Buffer, usize)>,
-    memory: Rc<RegisteredPool>,
-    /// What has not been posted yet.
-    window: Window,
-    last_progress: Instant,
-    lease: Lease,
+    /// `None` once the transfer has ended.
+    wire: Option<Wire>,
 }
 
 impl Transfer {
-    pub(crate) fn new(link: Link, memory: Rc<RegisteredPool>, window: Window, lease: Lease) -> Self {
-        Self { link, in_flight: VecDeque::new(), memory, window, last_progress: Instant::now(), lease }
+    pub(crate) fn new(wire: Wire) -> Self {
+        Self { wire: Some(wire) }
     }
 
-    fn post(&mut self, direction: Direction, buffer: Buffer, span: Range<usize>) -> Result<(), Error> {
-        assert!(span.end <= buffer.bytes() && span.len() as u64 <= self.window.bytes);
-        let request = Request {
-            direction,
-            local: buffer.start().wrapping_add(span.start),
-            bytes: span.len().try_into().expect("buffers are small"),
-            local_key: self.memory.region.local_key(),
-            remote: self.window.address,
-            remote_key: self.window.key,
-        };
-        if self.in_flight.is_empty() {
-            self.last_progress = Instant::now();
-        }
-        self.in_flight.push_back((buffer, span.len()));
-        self.window.address += span.len() as u64;
-        self.window.bytes -= span.len() as u64;
-        let (queue_pair, destination) = self.link.parts();
-        // SAFETY: the buffer stays in `in_flight` until its completion, or until the link has been dropped. The NIC
-        // refuses one that is not from the registered pool.
-        unsafe { queue_pair.post(&request, destination) }
+    pub(crate) fn wire(&mut self) -> &mut Wire {
+        self.wire.as_mut().expect("a transfer is not used after a failure")
     }
 
-    /// Requests complete in order.
-    fn take_completed(&mut self) -> Result<Option<(Buffer, usize, usize)>, Error> {
-        match self.link.parts().0.poll()? {
-            Some(got) => {
-                self.last_progress = Instant::now();
-                Ok(self.in_flight.pop_front().map(|(buffer, wanted)| (buffer, wanted, got)))
-            }
-            None if !self.in_flight.is_empty() && self.last_progress.elapsed() > PROGRESS_TIMEOUT => {
-                Err(Error::TimedOut)
-            }
-            None => Ok(None),
-        }
+    async fn fail(&mut self, error: Error) -> Error {
+        let wire = self.wire.take().expect("a transfer fails once");
+        wire.lease().note_failure(&error);
+        wire.abandon().await;
+        error
     }
 
     pub async fn write<E: From<Error>>(
         mut self,
         chunks: impl Stream<Item = Result<(Buffer, Range<usize>), E>>,
     ) -> Result<(), E> {
-        let (mut chunks, mut failure) = (pin!(chunks.fuse()), None);
-        // After a failure of the source too, what is on the wire lands before the client hears of the end.
-        while !((chunks.is_done() || failure.is_some()) && self.in_flight.is_empty()) {
-            // Only this task releases the buffers in flight, so it must not sleep while there are any.
-            let next = match self.in_flight.len() {
-                _ if failure.is_some() => None,
-                0 => chunks.next().await,
-                1..IN_FLIGHT_MAX => chunks.next().now_or_never().flatten(),
-                _ => None,
-            };
-            match next {
-                Some(Ok((buffer, span))) => self.post(Direction::Write, buffer, span)?,
-                Some(Err(error)) => failure = Some(error),
-                None => {}
+        match send(self.wire(), chunks).await {
+            Ok(source_failure) => {
+                self.finish();
+                source_failure.map_or(Ok(()), Err)
             }
-            if self.take_completed()?.is_none() {
-                yield_now().await;
-            }
+            Err(error) => Err(self.fail(error).await.into()),
         }
-        self.finish();
-        failure.map_or(Ok(()), Err)
     }
 
     pub async fn read(&mut self) -> Result<Option<(Buffer, usize)>, Error> {
-        while self.window.bytes > 0 && self.in_flight.len() < IN_FLIGHT_MAX {
-            let pool = &self.memory.pool;
-            if !self.in_flight.is_empty() && pool.is_short() {
-                break;
-            }
-            let buffer = pool.acquire().await;
-            let bytes = kantele_runtime::to_usize(self.window.bytes).min(buffer.bytes());
-            self.post(Direction::Read, buffer, 0..bytes)?;
+        match fetch(self.wire()).await {
+            Ok(filled) => Ok(filled),
+            Err(error) => Err(self.fail(error).await),
         }
-        while !self.in_flight.is_empty() {
-            yield_now().await;
-            match self.take_completed()? {
-                Some((buffer, wanted, got)) if got == wanted => return Ok(Some((buffer, got))),
-                Some((_, wanted, got)) => return Err(Error::Short { wanted, got }),
-                None => {}
-            }
-        }
-        Ok(None)
     }
 
-    pub fn finish(self) {
-        if self.in_flight.is_empty() {
-            self.lease.give_back(self.link);
+    pub fn finish(mut self) {
+        if let Some(wire) = self.wire.take_if(|wire| wire.is_idle()) {
+            wire.give_back();
         }
     }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if let Some(wire) = self.wire.take() {
+            // Nobody is left to wait for the end.
+            drop(wire.abandon());
+        }
+    }
+}
+
+/// Returns when nothing is in flight, with the source's failure if it had one. So even then, what is on the wire has
+/// landed before the client hears of the end.
+async fn send<E>(
+    wire: &mut Wire,
+    chunks: impl Stream<Item = Result<(Buffer, Range<usize>), E>>,
+) -> Result<Option<E>, Error> {
+    let mut chunks = pin!(chunks.fuse());
+    let mut source_failure = None;
+    loop {
+        let has_more = !chunks.is_done() && source_failure.is_none();
+        let next = match (has_more, wire.is_idle()) {
+            (false, true) => return Ok(source_failure),
+            (true, true) => chunks.next().await,
+            // Only this task releases the buffers in flight, so it must not sleep while there are any.
+            (true, false) if wire.has_room() => chunks.next().now_or_never().flatten(),
+            (_, false) => None,
+        };
+        match next {
+            Some(Ok((buffer, span))) => wire.post(Direction::Write, buffer, span)?,
+            Some(Err(error)) => source_failure = Some(error),
+            None => {}
+        }
+        while wire.take_completed()?.is_some() {}
+        // A chunk has been checksummed, which is enough for one turn.
+        yield_now().await;
+    }
+}
+
+async fn fetch(wire: &mut Wire) -> Result<Option<(Buffer, usize)>, Error> {
+    while wire.unposted_bytes() > 0 && wire.has_room() {
+        let buffer = if wire.is_idle() { Some(wire.pool().acquire().await) } else { wire.pool().try_acquire_spare() };
+        let Some(buffer) = buffer else { break };
+        let bytes = to_usize(wire.unposted_bytes()).min(buffer.bytes());
+        wire.post(Direction::Read, buffer, 0..bytes)?;
+    }
+    while !wire.is_idle() {
+        yield_now().await;
+        if let Some(done) = wire.take_completed()? {
+            if done.read_bytes != done.posted_bytes {
+                return Err(Error::Short { wanted: done.posted_bytes, got: done.read_bytes });
+            }
+            return Ok(Some((done.buffer, done.read_bytes)));
+        }
+    }
+    Ok(None)
 }

@@ -2,19 +2,18 @@
 
 use std::ops::Range;
 
-use futures_util::TryStreamExt;
 use http::{Method, StatusCode};
 use kantele_runtime::Device;
-use kantele_store::{Content, Object};
+use kantele_store::Object;
 
 use super::{conditions, description, multipart};
 use crate::checksum::Checksum;
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result, S3Error};
+use crate::error::{Code, Result};
 use crate::http::Response;
 use crate::metadata::Metadata;
-use crate::rdma::{Declined, Offer};
+use crate::rdma::{self, Offer};
 use crate::request::Request;
 use crate::{range, time};
 
@@ -83,45 +82,13 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     if request.method == Method::HEAD {
         return Ok(with_checksum(response).with("content-length", length));
     }
-    if let Some(offer) = Offer::of(context)? {
-        match send_by_rdma(context, &offer, &object.content, range.clone(), is_ranged).await? {
+    if let Some(offer) = Offer::of(request, context.body.length)? {
+        match rdma::send(context, &offer, &object.content, range.clone(), is_ranged).await? {
             // With no checksum: SDKs would compare it with the empty body.
-            Ok(sent) => return Ok(offer.confirm(response, sent)),
+            Ok(sent) => return Ok(sent.confirm(&offer, response)),
             Err(declined) => response = declined.refuse_download(response)?,
         }
     }
     let response = with_checksum(response).with("content-length", length);
     Ok(response.with_content(&context.local, object.content, range, context.connection.clone()).await?)
-}
-
-/// Returns how many bytes the client now has, from the start of its window.
-async fn send_by_rdma<D: Device>(
-    context: &Context<'_, D>,
-    offer: &Offer,
-    content: &Content,
-    range: Range<u64>,
-    is_ranged: bool,
-) -> Result<Result<u64, Declined>> {
-    let (window, length) = match offer.window_bytes() {
-        Ok(window) => (window, range.end - range.start),
-        Err(declined) => return Ok(Err(declined)),
-    };
-    if length == 0 {
-        return Ok(Ok(0));
-    } else if length > window && !(is_ranged && window > 0 && offer.takes_partial_range()) {
-        return Ok(Err(
-            offer.decline("small_window", format_args!("the data has {length} bytes, and the window only {window}"))
-        ));
-    }
-    let transfer = match offer.begin(context).await? {
-        Ok(transfer) => transfer,
-        Err(declined) => return Ok(Err(declined)),
-    };
-    let sent = length.min(window);
-    let mut reader = context.local.reader(content.clone(), range.start..range.start + sent);
-    if !context.settings.options.verify_rdma_reads && matches!(transfer, kantele_rdma::Transfer::Verbs(_)) {
-        reader.skip_verification();
-    }
-    transfer.write(reader.into_stream().map_ok(|chunk| (chunk.buffer, chunk.range)).map_err(S3Error::from)).await?;
-    Ok(Ok(sent))
 }

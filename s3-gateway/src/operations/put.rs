@@ -74,7 +74,7 @@ async fn receive_by_rdma<D: Device>(
 /// The request's token, if it has one, and the digests that it gives for its payload.
 fn announcement<D: Device>(context: &Context<'_, D>) -> Result<(Option<Offer>, Expected)> {
     let expected = Expected::of(context.request)?;
-    let Some(offer) = Offer::of(context)? else { return Ok((None, expected)) };
+    let Some(offer) = Offer::of(context.request, context.body.length)? else { return Ok((None, expected)) };
     let expected = offer.digests_of_window(expected);
     Ok((Some(offer), expected))
 }

@@ -1,10 +1,12 @@
 //! The HTTP side of RDMA.
 
 mod carrier;
+mod download;
 mod offer;
 mod routes;
 
 pub use carrier::STATUS_ONLY_HEADER;
+pub use download::send;
 pub use offer::{Declined, Offer, TokenPayload, decline_code};
 pub use routes::{describe_transports, is_discovery, pairing_route};
 

@@ -13,6 +13,7 @@ use crate::context::Context;
 use crate::error::{Code, Result, S3Error};
 use crate::http::Response;
 use crate::payload::Expected;
+use crate::request::Request;
 
 /// A request's wish to move its payload by RDMA.
 pub struct Offer {
@@ -40,14 +41,13 @@ pub fn decline_code(headers: &http::HeaderMap) -> Option<String> {
 }
 
 impl Offer {
-    /// For a GetObject, a PutObject or an UploadPart.
-    pub fn of<D: Device>(context: &Context<'_, D>) -> Result<Option<Self>> {
-        let request = context.request;
-        let has_body = context.body.length.is_some_and(|length| length > 0);
+    /// For a GetObject, a PutObject or an UploadPart, with the length that its body announces.
+    pub fn of(request: &Request, body_bytes: Option<u64>) -> Result<Option<Self>> {
+        let has_body = body_bytes.is_some_and(|length| length > 0);
         let Some((carrier, text)) = Carrier::find(request, has_body)? else { return Ok(None) };
         // A decline is a 200, which a client that did not mean to offer RDMA would take for "stored".
         if request.method == Method::PUT {
-            if context.body.length != Some(0) {
+            if body_bytes != Some(0) {
                 return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
             }
             if text.is_empty() {

@@ -20,7 +20,11 @@ pub fn describe_transports(shard: &Shard) -> Response {
     let socket = socket.as_ref().map(|path| {
         percent_encoding::percent_encode(path.as_os_str().as_encoded_bytes(), crate::request::ESCAPED_IN_PATH)
     });
-    Response::ok().with(discovery::DIALECTS, shard.dialects().join(",")).with_optional(discovery::SOCKET, socket)
+    let mtus: Vec<_> = shard.mtus().iter().map(u32::to_string).collect();
+    Response::ok()
+        .with(discovery::DIALECTS, shard.dialects().join(","))
+        .with_optional(discovery::MTUS, (!mtus.is_empty()).then(|| mtus.join(",")))
+        .with_optional(discovery::SOCKET, socket)
 }
 
 /// The routes on which queue pairs are connected ahead of requests. The shim does not sign its calls.

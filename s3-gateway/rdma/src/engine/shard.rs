@@ -1,7 +1,8 @@
 //! From a token to a transfer, on one thread.
 
 use std::cell::RefCell;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +10,15 @@ use std::time::{Duration, Instant};
 use async_lock::{MutexGuardArc, Semaphore};
 use kantele_runtime::{BufferPool, timeout};
 
-use super::Engine;
-use super::adapter::{Adapter, Lease, Link, PairedSlot, Session};
+use super::adapter::{Adapter, PairedSlot, Session};
+use super::choice::Rank;
+use super::pace::Pacer;
+use super::{Engine, Lease, Link, Pace};
 use crate::shared::{self, Grants};
 use crate::token::{Endpoint, Peer, Port, Token};
 use crate::verbs::{Dialled, QueuePair};
-use crate::verbs_transfer::{self, RegisteredPool};
-use crate::{Error, Transfer};
+use crate::wire::{RegisteredPool, Wire};
+use crate::{Error, Transfer, verbs_transfer};
 
 /// Further requests wait their turn.
 const TRANSFERS_MAX: usize = 64;
@@ -62,12 +65,14 @@ pub struct Shard {
     pool: BufferPool,
     registered: RefCell<Vec<(Arc<Adapter>, Rc<RegisteredPool>)>>,
     turns: Arc<Semaphore>,
+    pacer: Rc<Pacer>,
     grants: Arc<Grants>,
 }
 
 impl Shard {
     pub fn new(pool: BufferPool, engine: &Engine) -> Self {
         Self {
+            pacer: Pacer::new(&pool),
             pool,
             registered: RefCell::default(),
             turns: Arc::new(Semaphore::new(TRANSFERS_MAX)),
@@ -87,6 +92,14 @@ impl Shard {
         ["dc", "rc", "shim"].into_iter().filter(has).collect()
     }
 
+    /// The MTUs that a DC client can meet, each once. Without DC, those of all devices.
+    pub fn mtus(&self) -> BTreeSet<u32> {
+        let adapters = self.adapters();
+        let has_dc = adapters.iter().any(|adapter| adapter.can_do_dc);
+        let listed = adapters.iter().filter(|adapter| adapter.can_do_dc == has_dc);
+        listed.filter_map(|adapter| Some(adapter.port.last()?.state.mtu_bytes)).collect()
+    }
+
     pub fn shared_memory_socket(&self) -> Option<std::path::PathBuf> {
         self.grants.sockets.lock().unwrap().first().cloned()
     }
@@ -98,14 +111,38 @@ impl Shard {
         for adapter in adapters {
             if !registered.iter().any(|(own, _)| Arc::ptr_eq(own, &adapter)) {
                 let memory = Rc::new(RegisteredPool::new(&adapter.device, self.pool.clone())?);
+                self.warn_of_distance(&adapter);
                 registered.push((adapter, memory));
             }
         }
         Ok(())
     }
 
+    /// Payloads would cross the link between the sockets, which is slower than a fast NIC.
+    fn warn_of_distance(&self, adapter: &Adapter) {
+        let Some(node) = &adapter.node else { return };
+        let (number, core) = (node.number, rustix::thread::sched_getcpu());
+        if !node.has_core(core) {
+            adapter.warn(format!("S3 core {core} is not on its NUMA node {number}, which has cores {}", node.cores));
+        } else if self.pool.region().numa_node().is_some_and(|own| own != number) {
+            adapter
+                .warn(format!("the buffers of S3 core {core} are not on its NUMA node {number}; add huge pages there"));
+        }
+    }
+
+    /// Those that have not vanished.
     fn adapters(&self) -> Vec<Arc<Adapter>> {
-        self.registered.borrow().iter().map(|(adapter, _)| adapter.clone()).collect()
+        let registered = self.registered.borrow();
+        let adapters = registered.iter().map(|(adapter, _)| adapter);
+        adapters.filter(|adapter| adapter.port.last().is_some()).cloned().collect()
+    }
+
+    /// Returns when no transfer is left, and so the NICs are done with this thread's buffers.
+    pub async fn drain(&self) {
+        let mut turns = Vec::new();
+        while turns.len() < TRANSFERS_MAX {
+            turns.push(self.turns.acquire().await);
+        }
     }
 
     pub async fn begin(&self, token: Token, http_peer: IpAddr, access_key: &str) -> Result<Transfer, Refusal> {
@@ -113,20 +150,21 @@ impl Shard {
         let session =
             if let Peer::Paired(id) = token.peer { Some(self.lock_session(id, http_peer).await?) } else { None };
         let turn = self.turns.acquire_arc().await;
-        let (adapter, link, slot) = match (token.peer, session) {
+        let (adapter, link, destination) = match (token.peer, session) {
             (_, Some((adapter, mut slot))) => {
                 let (queue_pair, _) = slot.take().ok_or(Refusal::NoSession)?;
-                (adapter, Link::Paired(queue_pair), Some(slot))
+                (adapter, Link::Paired(queue_pair, slot), None)
             }
             (Peer::Dial(listener), _) => {
-                let (adapter, link) =
-                    timeout(CONNECT_TIMEOUT, self.dial(listener, http_peer)).await.map_err(Error::from)??;
+                let dialled = timeout(CONNECT_TIMEOUT, self.dial(listener, http_peer));
+                let (adapter, link) = dialled.await.map_err(Error::from)??;
                 (adapter, link, None)
             }
             (Peer::Dc { port, number }, _) => {
                 let adapter = self.nearest(port, http_peer, |adapter| adapter.can_do_dc)?;
-                let link = timeout(CONNECT_TIMEOUT, adapter.dc_link(port, number)).await.map_err(Error::from)??;
-                (adapter, link, None)
+                let reached = timeout(CONNECT_TIMEOUT, adapter.reach_dc(port, number));
+                let (initiator, destination) = reached.await.map_err(Error::from)??;
+                (adapter, Link::Dc(initiator), Some(destination))
             }
             (Peer::Shared(id), _) => {
                 let hold = self.grants.find(id, access_key).ok_or(Refusal::NoSession)?;
@@ -136,8 +174,16 @@ impl Shard {
         };
         let registered = self.registered.borrow();
         let (_, memory) = registered.iter().find(|(own, _)| Arc::ptr_eq(own, &adapter)).ok_or(Refusal::NoDevice)?;
-        let lease = Lease { adapter, slot, _turn: turn };
-        Ok(Transfer::Verbs(verbs_transfer::Transfer::new(link, memory.clone(), token.window, lease)))
+        let lease = Lease { adapter, destination, _turn: turn };
+        let wire = Wire::new(link, memory.clone(), token.window, lease);
+        Ok(Transfer::Verbs(verbs_transfer::Transfer::new(wire)))
+    }
+
+    /// How far a download by this transfer should read ahead. `None` if it goes over no link.
+    pub fn pace(&self, transfer: &mut Transfer) -> Option<Pace> {
+        let Transfer::Verbs(transfer) = transfer else { return None };
+        let port = transfer.wire().lease().adapter.port.last()?;
+        Some(self.pacer.begin(port.link_bytes_per_second))
     }
 
     /// The devices that serve a dialect and may reach a peer.
@@ -153,7 +199,7 @@ impl Shard {
         if adapters.is_empty() { Err(refusal) } else { Ok(adapters) }
     }
 
-    /// Of several, the one whose address is closest to the peer's. Equals share the load.
+    /// Of several, the one of the best [`Rank`]. Equals share the load.
     fn nearest(
         &self,
         port: Port,
@@ -161,32 +207,28 @@ impl Shard {
         serves: impl Fn(&Adapter) -> bool,
     ) -> Result<Arc<Adapter>, Refusal> {
         let mut adapters = self.candidates(serves, |adapter| adapter.permits(port, http_peer))?;
-        if adapters.len() > 1 {
-            fastrand::shuffle(&mut adapters);
-            let gid = port.gid.unwrap_or(Ipv6Addr::UNSPECIFIED);
-            adapters.sort_by_cached_key(|adapter| match adapter.device.gid_towards(gid, adapter.config.route()) {
-                // Behind the subnet's prefix, InfiniBand's GIDs say nothing about where a port is.
-                Ok(own) => own.distance(gid).max(if adapter.device.is_infiniband { 64 } else { 0 }),
-                Err(_) => u32::MAX,
-            });
+        if adapters.len() == 1 {
+            return Ok(adapters.swap_remove(0));
         }
-        Ok(adapters.swap_remove(0))
+        fastrand::shuffle(&mut adapters);
+        let ranked = adapters.into_iter().filter_map(|adapter| {
+            let own = adapter.port.last()?;
+            Some((Rank::new(&own.state, adapter.config.route(), port, adapter.silences.of(port)), adapter))
+        });
+        let (_, best) = ranked.min_by(|(one, _), (other, _)| one.cmp(other)).ok_or(Refusal::NoDevice)?;
+        Ok(best)
     }
 
     async fn dial(&self, listener: SocketAddr, http_peer: IpAddr) -> Result<(Arc<Adapter>, Link), Refusal> {
         let adapters = self.candidates(|_| true, |adapter| adapter.config.permits(listener.ip(), http_peer))?;
         for adapter in &adapters {
-            // A client that has gone has disconnected, and another may listen on its port by now.
-            while let Some(link) = adapter.take_idle(|link| matches!(link, Link::Dialled(peer, _) if *peer == listener))
-            {
-                if matches!(&link, Link::Dialled(_, connection) if connection.is_alive()) {
-                    return Ok((adapter.clone(), link));
-                }
+            if let Some(connection) = adapter.take_connection(listener) {
+                return Ok((adapter.clone(), Link::Dialled(listener, connection)));
             }
         }
         let resolved = Dialled::resolve(listener).await?;
         let adapter = adapters.into_iter().find(|adapter| resolved.is_on(&adapter.device)).ok_or(Refusal::NoDevice)?;
-        let connection = resolved.connect(&adapter.device, adapter.config.traffic_class).await?;
+        let connection = adapter.connect(resolved).await?;
         Ok((adapter, Link::Dialled(listener, connection)))
     }
 
@@ -220,8 +262,9 @@ impl Shard {
         }
         let session = crate::random_id().map_err(|cause| Error::Call { call: "getrandom", cause })?;
         let (device, route, sequence) = (adapter.device.clone(), adapter.config.route(), fastrand::u32(1..1 << 24));
-        let paired = adapter.helper.run(move || {
-            let queue_pair = QueuePair::unpaired(&device, false)?;
+        let workshop = adapter.workshop.clone();
+        let paired = adapter.workshop.resolver.run(move || {
+            let queue_pair = workshop.keep(QueuePair::unpaired(&device, false, route)?);
             queue_pair.pair(peer, peer_sequence, sequence, route)?;
             Ok::<_, Error>((queue_pair.endpoint(device.gid_towards(peer.gid, route)?.address), queue_pair))
         });

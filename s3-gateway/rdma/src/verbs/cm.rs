@@ -9,6 +9,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use kantele_runtime::{Async, Direction};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrAny;
 
 use super::queue_pair::{ACK_TIMEOUT, RETRIES};
@@ -41,6 +42,10 @@ impl EventChannel {
         let this = Self(created("rdma_create_event_channel", unsafe { cm().rdma_create_event_channel() })?);
         rustix::io::ioctl_fionbio(&this, true).map_err(|cause| Error::Call { call: "ioctl", cause: cause.into() })?;
         Ok(Arc::new(this))
+    }
+
+    fn has_event(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Acknowledges at once, because destroying an id waits for that.
@@ -133,7 +138,7 @@ fn parameters((responder_resources, initiator_depth): (u8, u8)) -> sys::rdma_con
     }
 }
 
-/// A connection on its way, or made.
+/// A connection on its way, or made. Its steps are the methods from `resolve` to `establish`, in their order.
 pub struct Dialled {
     queue_pair: Option<QueuePair>,
     id: Id,
@@ -148,7 +153,8 @@ impl Dialled {
             cm().rdma_resolve_addr(this.id.raw.as_ptr(), null_mut(), peer.as_mut_ptr().cast(), RESOLVE_TIMEOUT_MS)
         };
         check("rdma_resolve_addr", result)?;
-        this.expect(sys::RDMA_CM_EVENT_ADDR_RESOLVED).await?;
+        this.answered().await?;
+        this.take_event(sys::RDMA_CM_EVENT_ADDR_RESOLVED)?;
         Ok(this)
     }
 
@@ -156,33 +162,50 @@ impl Dialled {
         self.id.is_on(device)
     }
 
-    pub async fn connect(mut self, device: &Arc<Device>, traffic_class: u8) -> Result<Self, Error> {
+    pub async fn resolve_route(&mut self, traffic_class: u8) -> Result<(), Error> {
         self.id.set_option(sys::RDMA_OPTION_ID_TOS, traffic_class)?;
         self.id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT)?;
         // SAFETY: the id exists.
         check("rdma_resolve_route", unsafe { cm().rdma_resolve_route(self.id.raw.as_ptr(), RESOLVE_TIMEOUT_MS) })?;
-        self.expect(sys::RDMA_CM_EVENT_ROUTE_RESOLVED).await?;
+        self.answered().await?;
+        self.take_event(sys::RDMA_CM_EVENT_ROUTE_RESOLVED)
+    }
+
+    /// Makes the queue pair, which blocks, and asks the peer to accept it.
+    pub fn request(&mut self, device: &Arc<Device>) -> Result<(), Error> {
         self.queue_pair = Some(self.id.create_queue_pair(device)?);
         // The client starts no reads.
         let mut parameters = parameters((0, device.read_depth));
         // SAFETY: the id exists, and the parameters are a local.
-        check("rdma_connect", unsafe { cm().rdma_connect(self.id.raw.as_ptr(), &raw mut parameters) })?;
-        self.expect(sys::RDMA_CM_EVENT_ESTABLISHED).await?;
-        Ok(self)
+        check("rdma_connect", unsafe { cm().rdma_connect(self.id.raw.as_ptr(), &raw mut parameters) })
     }
 
-    async fn expect(&self, kind: sys::rdma_cm_event_type) -> Result<(), Error> {
-        let failed = |cause| Error::Call { call: "rdma_get_cm_event", cause };
+    /// Waits for the event that ends the step before, and leaves it unread.
+    pub async fn answered(&self) -> Result<(), Error> {
+        let failed = |cause| Error::Call { call: "epoll_ctl", cause };
         let channel = Async::new(&*self.id.channel).map_err(failed)?;
-        let event = channel.io(Direction::Read, |channel| channel.next()).await.map_err(failed)?;
+        let readable = channel.io(Direction::Read, |channel| match channel.has_event() {
+            true => Ok(()),
+            false => Err(io::ErrorKind::WouldBlock.into()),
+        });
+        readable.await.map_err(failed)
+    }
+
+    /// Reads the peer's answer. This blocks, because the library then takes the queue pair through its states.
+    pub fn establish(&mut self) -> Result<(), Error> {
+        self.take_event(sys::RDMA_CM_EVENT_ESTABLISHED)
+    }
+
+    fn take_event(&self, expected: sys::rdma_cm_event_type) -> Result<(), Error> {
+        let event = self.id.channel.next().map_err(|cause| Error::Call { call: "rdma_get_cm_event", cause })?;
         // SAFETY: it returns a static string for any value.
         let name = || unsafe { CStr::from_ptr(cm().rdma_event_str(event.kind)) }.to_string_lossy().into_owned();
-        if event.kind == kind { Ok(()) } else { Err(Error::Connect { event: name(), status: event.status }) }
+        if event.kind == expected { Ok(()) } else { Err(Error::Connect { event: name(), status: event.status }) }
     }
 
-    /// Any event on an established connection means that it has ended. After a `false`, drop it.
+    /// Any event on an established connection means that it has ended.
     pub fn is_alive(&self) -> bool {
-        self.id.channel.next().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        !self.id.channel.has_event()
     }
 
     pub fn queue_pair(&mut self) -> &mut QueuePair {

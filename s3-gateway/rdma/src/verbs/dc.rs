@@ -4,7 +4,8 @@ use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::device::access;
+use super::device::mtu_bytes;
+use super::memory::access;
 use super::queue_pair::RNR_TIMER;
 use super::sys::{self, verbs};
 use super::{Device, QueuePair, Route, created};
@@ -14,7 +15,7 @@ use crate::token::{Peer, Port};
 /// What cuObject uses unless `rdma_dc_key` in `cufile.json` says otherwise.
 pub const DEFAULT_DC_KEY: u64 = 0xffee_ddcc;
 
-/// All that a transfer posts. The NIC's limit for DC is separate from that for RC, and can be lower.
+/// READs on the wire at once; further ones wait in the NIC. Its limit for DC is not that for RC, and can be lower.
 const READ_DEPTH: u8 = 4;
 
 impl Device {
@@ -49,30 +50,51 @@ impl Device {
     }
 }
 
-impl QueuePair {
-    /// It can reach any target, one request after the other.
-    pub fn dc_initiator(device: &Arc<Device>, peer: Port, route: Route) -> Result<Self, Error> {
+/// The server's end. It can reach any target, one request after the other.
+pub struct DcInitiator {
+    pub queue_pair: QueuePair,
+    /// The port's when it was made. DC does not negotiate it.
+    pub mtu_bytes: u32,
+}
+
+impl DcInitiator {
+    pub fn new(device: &Arc<Device>, route: Route) -> Result<Self, Error> {
+        // Each request's address handle names the source that counts.
+        let source = device.state()?.default_gid(route).ok_or_else(|| Error::NoGid(device.name.clone()))?;
         let mut dc = sys::mlx5dv_qp_init_attr {
             comp_mask: sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into(),
             create_flags: sys::MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
             ..Default::default()
         };
         dc.dc_init_attr.dc_type = sys::MLX5DV_DCTYPE_DCI;
-        let this = Self::with(device, |attributes| device.create_dc(attributes, dc))?;
+        let queue_pair = QueuePair::with(device, |attributes| device.create_dc(attributes, dc))?;
         // The kernel refuses access flags for an initiator.
-        let port = sys::ibv_qp_attr { port_num: device.port, ..Default::default() };
-        this.modify(sys::IBV_QPS_INIT, port, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT)?;
-        let ah_attr = device.source_vector(peer.gid.unwrap_or(Ipv6Addr::UNSPECIFIED), route)?;
-        let path = sys::ibv_qp_attr { path_mtu: device.mtu, ah_attr, ..Default::default() };
-        this.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV)?;
-        this.make_ready_to_send(0, device.read_depth.min(READ_DEPTH))?;
-        Ok(this)
+        queue_pair.initialise(route, None)?;
+        let path_mtu = device.attributes()?.active_mtu;
+        let ah_attr = device.source_vector(source.address, route)?;
+        let path = sys::ibv_qp_attr { path_mtu, ah_attr, ..Default::default() };
+        queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV)?;
+        queue_pair.make_ready_to_send(0, device.read_depth.min(READ_DEPTH))?;
+        Ok(Self { queue_pair, mtu_bytes: mtu_bytes(path_mtu) })
     }
 }
 
-struct AddressHandle {
+/// One way to a peer's port.
+pub struct AddressHandle {
     raw: NonNull<sys::ibv_ah>,
+    pub peer: Port,
     _device: Arc<Device>,
+}
+
+impl AddressHandle {
+    /// On RoCE this waits for the kernel to resolve the peer's MAC address, and the label sets the UDP source port.
+    pub fn new(device: &Arc<Device>, peer: Port, route: Route, flow_label: u32) -> Result<Self, Error> {
+        let mut vector = device.address_vector(peer, route)?;
+        vector.grh.flow_label = flow_label;
+        // SAFETY: the domain exists, and the vector is a local.
+        let raw = created("ibv_create_ah", unsafe { verbs().ibv_create_ah(device.domain.as_ptr(), &raw mut vector) })?;
+        Ok(Self { raw, peer, _device: device.clone() })
+    }
 }
 
 // SAFETY: libibverbs is thread-safe, and a handle never changes.
@@ -88,22 +110,13 @@ impl Drop for AddressHandle {
 }
 
 /// Where a DC request goes.
-#[derive(Clone)]
 pub struct DcAddress {
-    handle: Arc<AddressHandle>,
+    pub handle: Arc<AddressHandle>,
     pub number: u32,
-    key: u64,
+    pub key: u64,
 }
 
 impl DcAddress {
-    /// On RoCE this waits for the kernel to resolve the peer's MAC address.
-    pub fn new(device: &Arc<Device>, port: Port, number: u32, key: u64, route: Route) -> Result<Self, Error> {
-        let mut vector = device.address_vector(port, route)?;
-        // SAFETY: the domain exists, and the vector is a local.
-        let raw = created("ibv_create_ah", unsafe { verbs().ibv_create_ah(device.domain.as_ptr(), &raw mut vector) })?;
-        Ok(Self { handle: Arc::new(AddressHandle { raw, _device: device.clone() }), number, key })
-    }
-
     /// # Safety
     /// `initiator` is a DC initiator on which a request is being built.
     pub(super) unsafe fn set_on(&self, initiator: *mut sys::ibv_qp_ex) {
@@ -162,14 +175,10 @@ impl DcTarget {
             attributes.cap = sys::ibv_qp_cap::default();
             device.create_dc(attributes, dc)
         })?;
-        let port = sys::ibv_qp_attr { port_num: device.port, qp_access_flags: access(true), ..Default::default() };
-        queue_pair.modify(
-            sys::IBV_QPS_INIT,
-            port,
-            sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS,
-        )?;
+        queue_pair.initialise(route, Some(access(true)))?;
+        let path_mtu = device.attributes()?.active_mtu;
         let ah_attr = device.source_vector(gid, route)?;
-        let path = sys::ibv_qp_attr { path_mtu: device.mtu, min_rnr_timer: RNR_TIMER, ah_attr, ..Default::default() };
+        let path = sys::ibv_qp_attr { path_mtu, min_rnr_timer: RNR_TIMER, ah_attr, ..Default::default() };
         queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_MIN_RNR_TIMER | sys::IBV_QP_AV)?;
         // The number is assigned only by the step to RTR.
         let peer = Peer::Dc { port: Port { lid: device.lid, gid: Some(gid) }, number: queue_pair.number() };

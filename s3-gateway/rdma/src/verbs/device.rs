@@ -1,14 +1,14 @@
-//! One port of a NIC with a protection domain, its GIDs, and memory registered with it.
+//! One port of a NIC, with a protection domain.
 
 use std::ffi::CStr;
-use std::io;
 use std::net::Ipv6Addr;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::device_list::DeviceList;
 use super::sys::{self, verbs};
-use super::{check, created};
+use super::{Gid, PortState, Route, check, created};
 use crate::Error;
 use crate::token::Port;
 
@@ -17,93 +17,97 @@ const HOP_LIMIT: u8 = 64;
 /// The table of all ports must fit, and the kernel's interface gives its size in 16 bits.
 const GID_ENTRIES_MAX: usize = u16::MAX as usize / size_of::<sys::ibv_gid_entry>();
 
-#[derive(Clone, Copy, Debug)]
-pub struct Gid {
-    pub index: u8,
-    pub address: Ipv6Addr,
-    /// RoCE v2, or InfiniBand.
-    pub is_routable: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Route {
-    pub gid_index: Option<u8>,
-    pub traffic_class: u8,
-}
-
 pub struct Device {
     pub name: String,
     pub port: u8,
     pub lid: u16,
     pub is_infiniband: bool,
-    pub(super) mtu: sys::ibv_mtu,
     /// RDMA READs that a queue pair may have outstanding, as initiator and as target.
     pub(super) read_depth: u8,
-    /// It belongs to the CM library, which keeps it open, so that connections that the CM makes are on this context.
+    /// It belongs to the CM library, so that connections that the CM makes are on this context.
     pub(super) context: NonNull<sys::ibv_context>,
     pub(super) domain: NonNull<sys::ibv_pd>,
+    /// Its character device in sysfs, where this process can see that.
+    sysfs_entry: Option<PathBuf>,
+    /// Keeps the context open, also after the device has vanished. Calls on it then fail.
+    _list: DeviceList,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs and librdmacm are thread-safe.
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
 
-fn contexts() -> Result<Vec<(String, NonNull<sys::ibv_context>)>, Error> {
-    let (_, cm, mut count) = (sys::load_verbs()?, sys::load_cm()?, 0);
-    // SAFETY: the list holds `count` open contexts, which outlive it, and each has a device with a name.
-    unsafe {
-        let list = cm.rdma_get_devices(&raw mut count);
-        if list.is_null() {
-            return Ok(Vec::new());
-        }
-        let contexts =
-            std::slice::from_raw_parts(list, count.try_into().unwrap_or(0)).iter().copied().filter_map(NonNull::new);
-        let name = |context: NonNull<sys::ibv_context>| {
-            CStr::from_ptr((*context.as_ref().device).name.as_ptr()).to_string_lossy().into_owned()
-        };
-        let named = contexts.map(|context| (name(context), context)).collect();
-        cm.rdma_free_devices(list);
-        Ok(named)
-    }
+/// # Safety
+/// The context is open.
+unsafe fn query_port(context: NonNull<sys::ibv_context>, port: u8) -> Result<sys::ibv_port_attr, Error> {
+    let mut attributes = sys::ibv_port_attr::default();
+    // SAFETY: the output is a local. The exported function fills an older structure, which is a prefix of this one.
+    check("ibv_query_port", unsafe { verbs().ibv_query_port(context.as_ptr(), port, (&raw mut attributes).cast()) })?;
+    Ok(attributes)
 }
 
 impl Device {
     pub fn names() -> Result<Vec<String>, Error> {
-        Ok(contexts()?.into_iter().map(|(name, _)| name).collect())
+        Ok(DeviceList::scan()?.entries().map(|(name, _)| name).collect())
     }
 
     /// Without `port`, the first that is active.
     pub fn open(name: &str, port: Option<u8>) -> Result<Arc<Self>, Error> {
-        let Some((_, context)) = contexts()?.into_iter().find(|(candidate, _)| candidate == name) else {
-            return Err(Error::NoDevice { wanted: name.into(), present: Self::names()? });
+        let list = DeviceList::scan()?;
+        let Some((_, context)) = list.entries().find(|(candidate, _)| candidate == name) else {
+            let present = list.entries().map(|(name, _)| name).collect();
+            return Err(Error::NoDevice { wanted: name.into(), present });
         };
         let mut limits = sys::ibv_device_attr::default();
-        // SAFETY: the context is open, and the output is a local.
+        // SAFETY: the list keeps the context open, and the output is a local.
         check("ibv_query_device", unsafe { verbs().ibv_query_device(context.as_ptr(), &raw mut limits) })?;
-        let query = |number| {
-            let mut state = sys::ibv_port_attr::default();
-            // SAFETY: as above. The exported function fills an older structure, which is a prefix of this one.
-            let result = unsafe { verbs().ibv_query_port(context.as_ptr(), number, (&raw mut state).cast()) };
-            (result == 0 && port.map_or(state.state == sys::IBV_PORT_ACTIVE, |port| port == number))
-                .then_some((number, state))
+        let if_wanted = |number| {
+            // SAFETY: the list keeps the context open.
+            let attributes = unsafe { query_port(context, number) }.ok()?;
+            let is_wanted = port.map_or(attributes.state == sys::IBV_PORT_ACTIVE, |port| port == number);
+            is_wanted.then_some((number, attributes))
         };
-        let (port, state) = (1..=limits.phys_port_cnt).find_map(query).ok_or_else(|| Error::NoPort(name.into()))?;
+        let (port, attributes) =
+            (1..=limits.phys_port_cnt).find_map(if_wanted).ok_or_else(|| Error::NoPort(name.into()))?;
+        // SAFETY: an open context has a device, whose paths end in a zero byte.
+        let sysfs_entry = unsafe { CStr::from_ptr((*context.as_ref().device).dev_path.as_ptr()) };
+        let sysfs_entry = PathBuf::from(&*sysfs_entry.to_string_lossy());
         Ok(Arc::new(Self {
             name: name.into(),
             port,
-            lid: state.lid,
-            is_infiniband: u32::from(state.link_layer) != sys::IBV_LINK_LAYER_ETHERNET,
-            mtu: state.active_mtu,
+            lid: attributes.lid,
+            is_infiniband: u32::from(attributes.link_layer) != sys::IBV_LINK_LAYER_ETHERNET,
             read_depth: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16).try_into().unwrap_or(1),
             context,
-            // SAFETY: the context is open.
+            // SAFETY: the list keeps the context open.
             domain: created("ibv_alloc_pd", unsafe { verbs().ibv_alloc_pd(context.as_ptr()) })?,
+            sysfs_entry: sysfs_entry.exists().then_some(sysfs_entry),
+            _list: list,
         }))
     }
 
-    /// As they are now: they follow the addresses of the network interface.
-    pub fn gids(&self) -> Result<Vec<Gid>, Error> {
+    pub(super) fn attributes(&self) -> Result<sys::ibv_port_attr, Error> {
+        // SAFETY: the context is open for as long as this device lives.
+        unsafe { query_port(self.context, self.port) }
+    }
+
+    /// Asks the kernel and the NIC, which is too slow for a reactor. It fails once the device has vanished.
+    pub fn state(&self) -> Result<PortState, Error> {
+        // Some drivers go on answering for a device that is being removed, and wait for it to be closed.
+        if self.sysfs_entry.as_ref().is_some_and(|entry| !entry.exists()) {
+            return Err(Error::Vanished(self.name.clone()));
+        }
+        let attributes = self.attributes()?;
+        Ok(PortState {
+            is_infiniband: self.is_infiniband,
+            is_active: attributes.state == sys::IBV_PORT_ACTIVE,
+            mtu_bytes: mtu_bytes(attributes.active_mtu),
+            gids: self.gids()?,
+        })
+    }
+
+    fn gids(&self) -> Result<Vec<Gid>, Error> {
         let mut table = vec![sys::ibv_gid_entry::default(); GID_ENTRIES_MAX];
         let entry_bytes = size_of::<sys::ibv_gid_entry>();
         // SAFETY: the table has room for as many entries as are asked for.
@@ -124,113 +128,49 @@ impl Device {
         Ok(entries.filter_map(gid).collect())
     }
 
-    /// The GID from which to reach a peer: of its family, and as close to it as there is.
+    /// As [`PortState::gid_towards`], in the port's present state.
     pub fn gid_towards(&self, peer: Ipv6Addr, route: Route) -> Result<Gid, Error> {
-        let same_family =
-            |gid: &Gid| self.is_infiniband || gid.address.to_ipv4_mapped().is_some() == peer.to_ipv4_mapped().is_some();
-        let usable =
-            |gid: &Gid| route.gid_index.map_or(gid.is_routable && same_family(gid), |index| index == gid.index);
-        let nearest = self.gids()?.into_iter().filter(usable).min_by_key(|gid| (gid.distance(peer), gid.index));
-        nearest.ok_or_else(|| Error::NoGid(self.name.clone()))
+        self.state()?.gid_towards(peer, route).ok_or_else(|| Error::NoGid(self.name.clone()))
+    }
+
+    /// Names a setting that this port cannot take. The NIC would cut it to size, or refuse it without saying which.
+    pub fn check_route(&self, route: Route) -> Result<(), Error> {
+        let limits = [
+            ("service level", route.service_level.into(), if self.is_infiniband { 15 } else { 7 }),
+            ("pkey index", route.pkey_index, self.attributes()?.pkey_tbl_len.saturating_sub(1)),
+        ];
+        for (setting, value, max) in limits {
+            if value > max {
+                return Err(Error::BadSetting { device: self.name.clone(), setting, value, max });
+            }
+        }
+        if route.gid_index.is_some() {
+            self.gid_towards(Ipv6Addr::UNSPECIFIED, route)?;
+        }
+        Ok(())
     }
 
     pub(super) fn address_vector(&self, peer: Port, route: Route) -> Result<sys::ibv_ah_attr, Error> {
-        let mut vector = sys::ibv_ah_attr { dlid: peer.lid, port_num: self.port, ..Default::default() };
+        let mut vector =
+            sys::ibv_ah_attr { dlid: peer.lid, sl: route.service_level, port_num: self.port, ..Default::default() };
         if let Some(gid) = peer.gid {
             vector.is_global = 1;
             vector.grh.dgid.raw = gid.octets();
             vector.grh.sgid_index = self.gid_towards(gid, route)?.index;
-            (vector.grh.hop_limit, vector.grh.traffic_class) = (HOP_LIMIT, route.traffic_class);
+            vector.grh.hop_limit = HOP_LIMIT;
+            vector.grh.traffic_class = route.traffic_class;
         }
         Ok(vector)
     }
-
-    /// With `remote`, whoever has the key and a connection to this device's domain can read and write the memory.
-    ///
-    /// # Safety
-    /// The memory stays mapped for as long as the region lives, and nothing assumes that it is unchanged by DMA.
-    pub unsafe fn register(
-        self: &Arc<Self>,
-        start: *mut u8,
-        bytes: usize,
-        remote: bool,
-    ) -> Result<MemoryRegion, Error> {
-        // SAFETY: the caller vouches for the memory.
-        self.registered(
-            unsafe { verbs().ibv_reg_mr(self.domain.as_ptr(), start.cast(), bytes, access(remote).cast_signed()) },
-            bytes,
-        )
-    }
-
-    /// Opens a dma-buf, such as GPU memory, to peers from `offset` on. They address that byte as `address`.
-    pub fn register_dma_buf(
-        self: &Arc<Self>,
-        file: BorrowedFd<'_>,
-        offset: u64,
-        address: u64,
-        bytes: usize,
-    ) -> Result<MemoryRegion, Error> {
-        let (domain, file) = (self.domain.as_ptr(), file.as_raw_fd());
-        // SAFETY: the kernel keeps the buffer alive, and it is no memory that Rust has references to.
-        self.registered(
-            unsafe { verbs().ibv_reg_dmabuf_mr(domain, offset, bytes, address, file, access(true).cast_signed()) },
-            bytes,
-        )
-    }
-
-    fn registered(self: &Arc<Self>, region: *mut sys::ibv_mr, bytes: usize) -> Result<MemoryRegion, Error> {
-        let region =
-            NonNull::new(region).ok_or_else(|| Error::Register { bytes, cause: io::Error::last_os_error() })?;
-        Ok(MemoryRegion { region, _device: self.clone() })
-    }
 }
 
-pub(super) fn access(remote: bool) -> u32 {
-    sys::IBV_ACCESS_LOCAL_WRITE | if remote { sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE } else { 0 }
-}
-
-impl Gid {
-    /// The number of bits behind the prefix that it shares with an address.
-    pub fn distance(&self, address: Ipv6Addr) -> u32 {
-        128 - (self.address.to_bits() ^ address.to_bits()).leading_zeros()
-    }
+pub(super) fn mtu_bytes(mtu: sys::ibv_mtu) -> u32 {
+    128 << mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096)
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: whatever was made in the domain held this device, and is gone.
         unsafe { verbs().ibv_dealloc_pd(self.domain.as_ptr()) };
-    }
-}
-
-/// Once it is dropped, no peer can touch the memory.
-pub struct MemoryRegion {
-    region: NonNull<sys::ibv_mr>,
-    _device: Arc<Device>,
-}
-
-// SAFETY: libibverbs is thread-safe, and the region's fields never change.
-unsafe impl Send for MemoryRegion {}
-// SAFETY: as above.
-unsafe impl Sync for MemoryRegion {}
-
-impl MemoryRegion {
-    pub fn local_key(&self) -> u32 {
-        // SAFETY: it is registered until dropped.
-        unsafe { self.region.as_ref() }.lkey
-    }
-
-    pub fn remote_key(&self) -> u32 {
-        // SAFETY: as above.
-        unsafe { self.region.as_ref() }.rkey
-    }
-}
-
-impl Drop for MemoryRegion {
-    fn drop(&mut self) {
-        // SAFETY: it is registered, and not used again.
-        let result = unsafe { verbs().ibv_dereg_mr(self.region.as_ptr()) };
-        // After a reset the device has gone, and its DMA with it.
-        assert!(matches!(result, 0 | libc::EIO), "memory that is still registered must not be reused");
     }
 }

@@ -4,13 +4,18 @@
 mod cm;
 mod dc;
 mod device;
+mod device_list;
+mod memory;
 mod queue_pair;
+mod route;
 mod sys;
 
 pub use cm::{Dialled, Listener};
-pub use dc::{DEFAULT_DC_KEY, DcAddress, DcTarget};
-pub use device::{Device, Gid, MemoryRegion, Route};
+pub use dc::{AddressHandle, DEFAULT_DC_KEY, DcAddress, DcInitiator, DcTarget};
+pub use device::Device;
+pub use memory::MemoryRegion;
 pub use queue_pair::{Direction, QueuePair, Request};
+pub use route::{Gid, PortState, Route};
 
 use std::io;
 use std::ptr::NonNull;

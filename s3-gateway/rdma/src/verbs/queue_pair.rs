@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use super::device::access;
+use super::memory::access;
 use super::sys::{self, verbs};
 use super::{DcAddress, Device, Route, check, created};
 use crate::Error;
@@ -85,7 +85,7 @@ impl QueuePair {
     }
 
     /// An RC queue pair to be connected by [`QueuePair::pair`]. With `remote`, the peer may read and write through it.
-    pub fn unpaired(device: &Arc<Device>, remote: bool) -> Result<Self, Error> {
+    pub fn unpaired(device: &Arc<Device>, remote: bool, route: Route) -> Result<Self, Error> {
         let this = Self::with(device, |attributes| {
             let context = device.context.as_ptr();
             // SAFETY: this is verbs.h's inline `ibv_create_qp_ex`. Every context of rdma-core is the last field of a
@@ -95,14 +95,20 @@ impl QueuePair {
                 (*extended).create_qp_ex.map_or(null_mut(), |create| create(context, attributes))
             })
         })?;
-        let attributes =
-            sys::ibv_qp_attr { port_num: device.port, qp_access_flags: access(remote), ..Default::default() };
-        this.modify(
-            sys::IBV_QPS_INIT,
-            attributes,
-            sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS,
-        )?;
+        this.initialise(route, Some(access(remote)))?;
         Ok(this)
+    }
+
+    /// The step to INIT, which gives it its port and its partition.
+    pub(super) fn initialise(&self, route: Route, access: Option<u32>) -> Result<(), Error> {
+        let attributes = sys::ibv_qp_attr {
+            port_num: self.device.port,
+            pkey_index: route.pkey_index,
+            qp_access_flags: access.unwrap_or(0),
+            ..Default::default()
+        };
+        let access_mask = if access.is_some() { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
+        self.modify(sys::IBV_QPS_INIT, attributes, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | access_mask)
     }
 
     pub fn number(&self) -> u32 {
@@ -117,7 +123,7 @@ impl QueuePair {
     /// Connects as the shim does: each side sends from its own sequence number, with one read outstanding.
     pub fn pair(&self, peer: Endpoint, peer_sequence: u32, own_sequence: u32, route: Route) -> Result<(), Error> {
         let receive = sys::ibv_qp_attr {
-            path_mtu: self.device.mtu,
+            path_mtu: self.device.attributes()?.active_mtu,
             ah_attr: self.device.address_vector(Port { lid: peer.lid, gid: Some(peer.gid) }, route)?,
             dest_qp_num: peer.queue_pair,
             rq_psn: peer_sequence,
@@ -190,12 +196,16 @@ impl QueuePair {
         let count =
             unsafe { (*(*queue).context).ops.poll_cq.expect("every provider has it")(queue, 1, &raw mut completion) };
         check("ibv_poll_cq", count.min(0))?;
-        if count > 0 && completion.status != sys::IBV_WC_SUCCESS {
-            // SAFETY: it returns a static string for any value.
-            let status = unsafe { CStr::from_ptr(verbs().ibv_wc_status_str(completion.status)) };
-            return Err(Error::Completion(status.to_string_lossy().into_owned()));
+        match completion.status {
+            _ if count == 0 => Ok(None),
+            sys::IBV_WC_SUCCESS => Ok(Some(completion.byte_len as usize)),
+            sys::IBV_WC_RETRY_EXC_ERR => Err(Error::NoAnswer),
+            status => {
+                // SAFETY: it returns a static string for any value.
+                let name = unsafe { CStr::from_ptr(verbs().ibv_wc_status_str(status)) };
+                Err(Error::Completion(name.to_string_lossy().into_owned()))
+            }
         }
-        Ok((count > 0).then_some(completion.byte_len as usize))
     }
 }
 

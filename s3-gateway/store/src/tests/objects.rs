@@ -114,6 +114,41 @@ fn a_reader_keeps_its_version_while_the_store_fills_up_behind_it() {
 }
 
 #[test]
+fn a_deep_reader_keeps_the_device_busy_across_parts_and_their_tables() {
+    use kantele_runtime::{BufferPool, Region};
+    const DEPTH: usize = 24;
+    const BUFFERS: usize = 64;
+
+    let rig = Rig::new(&[disk("a", 16 * MIB)]);
+    let upload = rig.start_upload("key");
+    let parts = [(1, 2_000_001), (2, 70_000), (3, 1_100_000), (4, 3_000_000)].map(|(seed, bytes)| pattern(seed, bytes));
+    for (part, number) in parts.iter().zip(1..) {
+        rig.put_part(&upload, number, part).unwrap();
+    }
+    rig.complete(&upload).unwrap();
+    let expected = &parts.concat()[5..];
+    let pool = BufferPool::new(Region::heap(BUFFERS * CHUNK_BYTES).unwrap(), CHUNK_BYTES);
+    let local = rig.store.local(pool.clone()).unwrap();
+    let deep_reader = || {
+        let mut reader = local.reader(rig.object("key").unwrap().content, 5..5 + expected.len() as u64);
+        reader.set_depth(DEPTH);
+        reader
+    };
+
+    let mut reader = deep_reader();
+    let (mut bytes, mut depths) = (Vec::new(), Vec::new());
+    while let Some(chunk) = block_on(reader.next()).unwrap() {
+        bytes.extend_from_slice(&chunk);
+        depths.push(BUFFERS - pool.available());
+    }
+    assert!(bytes == expected);
+    // The first few calls deepen the queue, and the last ones drain it.
+    assert!(depths[4..depths.len() - DEPTH].iter().all(|&depth| depth == DEPTH), "{depths:?}");
+    // This one gives its buffers up now and then, with tables among them.
+    assert!(block_on(data::drain(deep_reader())).unwrap() == expected);
+}
+
+#[test]
 fn threads_read_and_write_at_once() {
     use kantele_runtime::{BufferPool, Executor, RamDisk, Region, spawn};
 
