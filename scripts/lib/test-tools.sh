@@ -31,13 +31,36 @@ install_python_tools() {
     python3 -m venv --clear "$venv"
     "$venv/bin/pip" install -q --disable-pip-version-check -r "$root/tests/requirements.txt"
     "$venv/bin/pip" install -q --disable-pip-version-check --no-deps -r "$root/tests/requirements-no-deps.txt"
+    rm -rf "$cache/multi-storage-client"
+    "$venv/bin/pip" install -q --disable-pip-version-check --no-deps --target "$cache/multi-storage-client" \
+        -r "$root/tests/requirements-multi-storage-client.txt"
     echo "$wanted" >"$venv/installed"
 }
 
+# NVIDIA's cuObject library, under NVIDIA's licence. Where it cannot be had, the file `missing` tells the tests why.
+install_cuobject() {
+    local folder=$cache/cuobject
+    # The last has cuda.h. Their dependencies stay out, so that the verbs are the system's.
+    local packages=(libcuobjclient{,-dev}"=1.1.0.44" libcufile{,-dev}"=1.17.0.44" cuda-cudart-dev_linux-64=13.2)
+    [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
+    step "Installing NVIDIA's cuObject library from conda-forge into $folder"
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    if ! command -v micromamba >/dev/null; then
+        echo "micromamba is not installed" | tee "$folder/missing" >&2
+    elif ! micromamba create -q -y -p "$folder/packages" -c conda-forge --no-deps "${packages[@]}"; then
+        echo "micromamba could not get it from there" | tee "$folder/missing" >&2
+    else
+        ln -s packages/targets/x86_64-linux/{include,lib} "$folder"
+        echo "${packages[*]}" >"$folder/installed"
+    fi
+}
+
 install_test_tools() {
-    install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest
+    install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest make g++
     install_emulator
     install_python_tools
+    install_cuobject
     # The VM downloads its kernel through apt's lists.
     [ -e "$cache/vm/linux-image-amd64/vmlinux" ] || apt_update_once
 }

@@ -177,9 +177,9 @@ class Target:
             "AWS_REGION": "us-east-1",
         }
 
-    def client(self, *arguments, status=0):
+    def client(self, *arguments, status=0, variables=None):
         """Runs kantele-client, and returns what it printed: its output, or after a failure its errors."""
-        environment = self.environment() if self.rpc("s3_get_listeners") else None
+        environment = (self.environment() if self.rpc("s3_get_listeners") else os.environ) | (variables or {})
         command = [PROGRAMS / "kantele-client", *map(str, arguments)]
         done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=240)
         assert done.returncode == status, done.stdout + done.stderr + self.log

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 
 from .raw_s3 import UNSIGNED, Request
+from .stand_ins import DC
 from .target import PROGRAMS
 
 HEADER, DIAL_HEADER, NIXL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token", "x-rdma-info"
@@ -62,17 +63,42 @@ class SharedWindow:
         self.connection.close()
 
 
-class RdmaWindow:
-    """Memory that another process has registered. With `shim_address` its tokens are the shim's."""
+class ProcessWindow:
+    """Memory that another process has registered."""
 
-    def __init__(self, size, shim_address=None, device="rxe0", ip="192.0.2.1"):
+    def __init__(self, size, device, ip, *dialect, variables=None):
         with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
             file.truncate(size)
             self.size, self.memory = size, mmap.mmap(file.fileno(), size)
-            command = [PROGRAMS / "examples/window", device, ip, file.name]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            token, self.record = self.process.stdout.readline().split()
-        *self.listener, key, address, _ = token.split(":")
+            command = [PROGRAMS / "examples/window", device, ip, file.name, *dialect]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self.process = subprocess.Popen(command, env=os.environ | (variables or {}), text=True, **pipes)
+            self.whole_token, self.record = self.process.stdout.readline().split()
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class DcWindow(ProcessWindow):
+    """Its process has the DC stand-in, and its tokens are cuObject's."""
+
+    def __init__(self, size, device="rxe0", ip="192.0.2.1"):
+        super().__init__(size, device, ip, "dc", variables=DC)
+        address, _, key, self.peer = self.whole_token.split(":", 3)
+        self.key, self.address = int(key, 16), int(address, 16)
+
+    def token(self, offset=0, size=None):
+        size = self.size if size is None else size
+        return {HEADER: f"{self.address + offset:016x}:{size:08x}:{self.key:08x}:{self.peer}"}
+
+
+class RdmaWindow(ProcessWindow):
+    """Its tokens are hipobj-rc-v3's, or with `shim_address` the shim's."""
+
+    def __init__(self, size, shim_address=None, device="rxe0", ip="192.0.2.1"):
+        super().__init__(size, device, ip)
+        *self.listener, key, address, _ = self.whole_token.split(":")
         self.key, self.address, self.session = int(key, 16), int(address, 16), None
         if shim_address:
             paired = self.connect(shim_address)
@@ -94,10 +120,6 @@ class RdmaWindow:
         if self.session:
             return {HEADER: f"rc:{self.session}:{address:016x}:{size:08x}:{self.key:08x}"}
         return {DIAL_HEADER: f"{':'.join(self.listener)}:{self.key:08x}:{address:016x}:{size:016x}"}
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
 
 
 def confirmed(response):

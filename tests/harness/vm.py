@@ -1,4 +1,4 @@
-"""Running a module of tests/vm inside the VM, which has Soft-RoCE and can have an NVMe drive."""
+"""Running modules of tests/vm inside the VM, which has Soft-RoCE and can have an NVMe drive."""
 
 import os
 import shlex
@@ -8,10 +8,14 @@ import sys
 from .target import PROGRAMS, ROOT
 
 
-def run_in_vm(module, **settings):
+def run_in_vm(*modules, inside=None, **settings):
+    """`settings` are variables for the VM and the tests; `inside` are for the tests alone."""
     settings["KANTELE_PROGRAMS"] = str(PROGRAMS)
-    machine = {"VM_MEM": "3072", "VM_TIMEOUT": "850", "VM_ENV": " ".join([*settings, "PYTEST_ADDOPTS"])}
-    command = shlex.join([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", f"tests/vm/{module}.py"])
+    passed = " ".join([*settings, "PYTEST_ADDOPTS", "XDG_CACHE_HOME"])
+    machine = {"VM_MEM": "3072", "VM_TIMEOUT": "850", "VM_ENV": passed}
+    variables = [f"{name}={value}" for name, value in (inside or {}).items()]
+    files = [f"tests/vm/{module}.py" for module in modules]
+    command = shlex.join(["env", *variables, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", *files])
     assert (
         subprocess.run([ROOT / "scripts/run-in-vm", command], cwd=ROOT, env=os.environ | machine | settings).returncode
         == 0

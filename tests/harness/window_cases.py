@@ -41,6 +41,15 @@ def crc32(data):
     return {"x-amz-checksum-crc32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
 
 
+def manifest(parts):
+    """For the responses to the parts of an upload."""
+    listed = "".join(
+        f"<Part><PartNumber>{n}</PartNumber><ETag>{part.headers['etag']}</ETag></Part>"
+        for n, part in enumerate(parts, 1)
+    )
+    return f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>"
+
+
 def sealed_page(seed, size):
     """Bytes that end in their own CRC32C, as a database's pages do. All such pages have one CRC32C."""
     page, crc = random_bytes(size - 4, seed), 0xFFFFFFFF
@@ -130,12 +139,7 @@ class WindowCases:
             service("PUT", f"parts?partNumber=1&uploadId={upload}", body=first),
             service("PUT", f"parts?partNumber=2&uploadId={upload}", window.token(1000, 2000)),
         ]
-        listed = "".join(
-            f"<Part><PartNumber>{n}</PartNumber><ETag>{part.headers['etag']}</ETag></Part>"
-            for n, part in enumerate(parts, 1)
-        )
-        manifest = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>"
-        assert service("POST", f"parts?uploadId={upload}", body=manifest).status == 200
+        assert service("POST", f"parts?uploadId={upload}", body=manifest(parts)).status == 200
         assert confirmed(service("GET", "parts?partNumber=2", window.token())) == (206, 2000)
         assert window.memory[:2000] == DATA[1000:3000]
         across = {"range": f"bytes={len(first) - 9}-{len(first) + 8}"}

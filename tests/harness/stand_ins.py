@@ -1,0 +1,47 @@
+"""The stand-ins for a ConnectX and for CUDA in tests/stand_ins, and NVIDIA's libraries that run on them."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from .target import PROGRAMS, ROOT
+
+BUILT = PROGRAMS / "stand-ins"
+# scripts/lib/test-tools.sh installs these two.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kantele"
+CUOBJECT = CACHE / "cuobject"
+MULTI_STORAGE_CLIENT = CACHE / "multi-storage-client"
+
+# Variables that give a process a NIC with DC, and a GPU too.
+DC = {"LD_PRELOAD": str(BUILT / "dc.so")}
+GPU = DC | {"LD_LIBRARY_PATH": str(BUILT / "cuda")}
+
+
+def build(*goals):
+    folders = [f"OUT={BUILT}", f"CUOBJECT={CUOBJECT}"]
+    subprocess.run(["make", "--silent", "-C", ROOT / "tests/stand_ins", *folders, "all", *goals], check=True)
+
+
+def why_cuobject_is_missing():
+    """None if it is installed."""
+    if (CUOBJECT / "installed").exists():
+        return None
+    note = CUOBJECT / "missing"
+    return note.read_text().strip() if note.exists() else "scripts/test.sh has not installed it"
+
+
+class Trace:
+    """The calls that the DC stand-in has seen in the processes that were given `variables`."""
+
+    def __init__(self, path):
+        self.path, self.variables = path, DC | {"DC_STAND_IN_TRACE": str(path)}
+        self.clear()
+
+    def clear(self):
+        self.path.write_text("")
+
+    def calls(self, *names):
+        # The last line may still be on its way.
+        *lines, _ = self.path.read_text().split("\n")
+        return [call for call in map(json.loads, lines) if call["call"] in names]
