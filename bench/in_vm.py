@@ -10,6 +10,9 @@ from harness import call, malloc, s3_service
 
 from .run import LOAD_CORE, MIB, SERVER_CORE, Settings, kantele, new_folder, number
 
+# Soft-RoCE sends a few MiB in this time, as a 400 Gb/s link does while a fast SSD answers.
+SLOW_DRIVE_US = 50_000
+
 
 def perftest(program: str) -> float:
     command = [program, "-d", "rxe0", "-x", "1", "-F", "-s", str(8 * MIB), "-n", "24", "-t", "4", "--report_gbits"]
@@ -41,10 +44,35 @@ def measure(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
         return dict(zip(measures, settings.medians(*measures.values()), strict=True))
 
 
+def one_download(settings: Settings) -> dict[str, float]:
+    """One GET at a time, from a drive that is slow to answer and from one that is not."""
+    latencies = {f"{which}_{kind}_latency": 1 for which in ("avg", "p99") for kind in ("read", "write")}
+    drive = [malloc("Ram0", 256), call("bdev_delay_create", base_bdev_name="Ram0", name="Drive", **latencies)]
+    entries = [*drive, *s3_service("Drive"), call("s3_add_rdma_device", device="rxe0")]
+    work = ["bench", "s3", "bench", "--threads", 1, "--objects", 1, "--size", "128m", "--block", "128m"]
+    work += ["--no-fallback", "--no-checksum", "--check", "off", "--json"]
+    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024) as target:
+        target.client("mb", "bench")
+        target.client(*work, "--write")
+        target.rpc("s3_set_options", verify_rdma_reads=False)
+
+        def read(latency_us: int) -> float:
+            for kind in ("p99_read", "avg_read"):
+                target.rpc(
+                    "bdev_delay_update_latency", delay_bdev_name="Drive", latency_type=kind, latency_us=latency_us
+                )
+            result = json.loads(target.client(*work, "--read", "--seconds", settings.seconds))
+            return float(result["read"]["bytes_per_second"]) / 1e6
+
+        slow, quick = settings.medians(partial(read, SLOW_DRIVE_US), partial(read, 1))
+        return {"slow": slow, "quick": quick}
+
+
 def main() -> None:
     settings = Settings(int(sys.argv[1]), int(sys.argv[2]), has_peers=False)
     layouts = {"1 reactor": (SERVER_CORE,), "2 reactors": (SERVER_CORE, LOAD_CORE)}
-    print(json.dumps({name: measure(settings, cores) for name, cores in layouts.items()}))
+    by_layout = {name: measure(settings, cores) for name, cores in layouts.items()}
+    print(json.dumps({"layouts": by_layout, "one download": one_download(settings)}))
 
 
 main()

@@ -70,8 +70,11 @@ def rdma(settings: Settings, report: Report) -> None:
     command = f"{sys.executable} -m bench.in_vm {settings.seconds} {settings.repeats}"
     both_cores = partial(os.sched_setaffinity, 0, {SERVER_CORE, LOAD_CORE})
     output = subprocess.check_output([ROOT / "scripts/run-in-vm", command], env=environment, preexec_fn=both_cores)
-    for layout, results in json.loads(output).items():
-        checked = "GET, checked by the client"
-        report.add(Row(f"RDMA, {layout}, 8 MiB {checked}", results[checked], "MB/s", "unchecked", results["GET"]))
+    measured = json.loads(output)
+    for layout, results in measured["layouts"].items():
         for work, limit in [("GET", "ib_write_bw"), ("GET, unverified", "ib_write_bw"), ("PUT", "ib_read_bw")]:
             report.add(Row(f"RDMA, {layout}, 8 MiB {work}", results[work], "MB/s", limit, results[limit], 0.8))
+        checked = "GET, checked by the client"
+        report.add(Row(f"RDMA, {layout}, 8 MiB {checked}", results[checked], "MB/s", "unchecked", results["GET"]))
+    slow, quick = measured["one download"]["slow"], measured["one download"]["quick"]
+    report.add(Row("RDMA, one GET of 128 MiB, drive latency 50 ms", slow, "MB/s", "no latency", quick, 0.8))
