@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -19,6 +20,13 @@ def folder():
     """Unlike tmp_path, it is short enough for a socket's path in NVIDIA's client."""
     with tempfile.TemporaryDirectory(prefix="kantele-", dir="/var/tmp") as path:
         yield Path(path)
+
+
+@pytest.fixture
+def closing():
+    """Returns what it is given, and closes that at the end of the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
 
 
 @pytest.fixture

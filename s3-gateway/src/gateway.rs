@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use kantele_rdma::{DeviceStatus, shared};
+use kantele_rdma::shared;
 use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn, unix_socket};
 
 use crate::access_log::AccessLog;
@@ -161,11 +161,9 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn stats(&self) -> Stats {
-        self.shared
-            .on_each_shard(async |shard| shard.stats.borrow().clone())
-            .await
-            .into_iter()
-            .fold(Stats::default(), Stats::plus)
+        let of_shards = self.shared.on_each_shard(async |shard| shard.stats.borrow().clone()).await;
+        let of_devices = Stats { rdma_devices: self.shared.rdma.statuses(), ..Stats::default() };
+        of_shards.into_iter().fold(of_devices, Stats::plus)
     }
 
     pub fn users(&self) -> Vec<UserConfig> {
@@ -229,13 +227,13 @@ impl<D: Device> Gateway<D> {
         Ok(())
     }
 
-    pub fn rdma_devices(&self) -> Vec<DeviceStatus> {
+    pub fn rdma_devices(&self) -> Vec<DeviceConfig> {
         self.shared.rdma.devices()
     }
 
     pub async fn add_rdma_device(&mut self, config: DeviceConfig) -> Result<(), Error> {
         let name = config.device.clone();
-        if self.rdma_devices().iter().any(|other| other.config.device == name) {
+        if self.rdma_devices().iter().any(|other| other.device == name) {
             return Err(Error::RdmaDeviceExists(name));
         }
         self.start_shards().await?;

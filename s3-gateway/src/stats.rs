@@ -44,6 +44,8 @@ pub struct Stats {
     /// By reason.
     pub rdma_declines: BTreeMap<String, u64>,
     pub rdma_failures: u64,
+    /// By name. No worker fills it in: it belongs to the whole gateway.
+    pub rdma_devices: BTreeMap<String, kantele_rdma::DeviceStatus>,
     pub access_log_lines_dropped: u64,
 }
 

@@ -126,8 +126,11 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
         ],
     ),
     "s3_remove_rdma_device": ("Stop using an RDMA device", [required("device", "its name")]),
-    "s3_get_rdma_devices": ("List the RDMA devices in use, with their state, MTU and warnings", []),
-    "s3_get_stats": ("Count requests, bytes by transport, and RDMA failures and declines", []),
+    "s3_get_rdma_devices": ("List the RDMA devices in use", []),
+    "s3_get_stats": (
+        "Count requests, bytes by transport, and RDMA failures and declines; show the RDMA devices' state",
+        [],
+    ),
     "bdev_object_create": (
         "Present the current version of an object as a read-only bdev",
         [

@@ -16,6 +16,8 @@ MULTI_STORAGE_CLIENT = CACHE / "multi-storage-client"
 # Variables that give a process a NIC with DC, and a GPU too.
 DC = {"LD_PRELOAD": str(BUILT / "dc.so")}
 GPU = DC | {"LD_LIBRARY_PATH": str(BUILT / "cuda")}
+# How the DC stand-in begins a line about a call that it has refused.
+REFUSAL = "DC stand-in: refused"
 
 
 def build(*goals):

@@ -3,7 +3,8 @@
 // As on a real one, the processor faults on a device pointer, and most calls need a current context. An allocation's
 // bytes are in a memfd, through which the DC stand-in lets Soft-RoCE reach them.
 //
-//   CUDA_STAND_IN_REACH   how a NIC reaches the GPU: dma-buf (the default), peermem, or none
+//   CUDA_STAND_IN_REACH     how a NIC reaches the GPU: dma-buf (the default), peermem, or none
+//   CUDA_STAND_IN_MANAGED   if it is set, all memory counts as managed
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -20,6 +21,7 @@ enum result { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT
 #define DRIVER_VERSION 13000
 #define HANDLE_TYPE_DMA_BUF 1
 #define ATTRIBUTE_SYNC_MEMOPS 6
+#define ATTRIBUTE_IS_MANAGED 8
 
 #define HOST_PAGE_BYTES 4096
 #define GPU_PAGE_BYTES (2ul << 20)
@@ -225,6 +227,15 @@ enum result cuMemHostUnregister(void *start) {
 }
 
 // How a NIC reaches it.
+
+enum result cuPointerGetAttribute(unsigned *value, int attribute, uint64_t address) {
+    if (attribute != ATTRIBUTE_IS_MANAGED) {
+        return INVALID_VALUE;
+    }
+    struct allocation *allocation;
+    *value = getenv("CUDA_STAND_IN_MANAGED") != NULL;
+    return find_in_context(address, 1, &allocation);
+}
 
 enum result cuPointerSetAttribute(const unsigned *value, int attribute, uint64_t address) {
     if (attribute != ATTRIBUTE_SYNC_MEMOPS) {

@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import ROOT, Target, call, malloc, random_bytes, s3_service
 from harness.cuobject import CuObjectWindow
-from harness.stand_ins import MULTI_STORAGE_CLIENT
+from harness.stand_ins import MULTI_STORAGE_CLIENT, REFUSAL
 from harness.target import MIB
 from harness.tokens import HEADER, confirmed, element
 from harness.window_cases import DATA, Service, WindowCases, manifest
@@ -38,6 +38,7 @@ def service(tmp_path_factory):
     yield Service(target.start())
     print(target.log)
     target.stop()
+    assert REFUSAL not in target.log
 
 
 @pytest.fixture

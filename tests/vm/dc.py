@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import PROGRAMS, Target, call, malloc, random_bytes, s3_service, wait_until
 from harness.neighbour import healthy_neighbour, within
-from harness.stand_ins import DC, GPU, Trace
+from harness.stand_ins import DC, GPU, REFUSAL, Trace
 from harness.target import MIB
 from harness.tokens import DcWindow, confirmed, receive, send
 from harness.window_cases import DATA, Service, WindowCases
@@ -29,20 +29,12 @@ def service(tmp_path_factory):
     yield Service(target.start())
     print(target.log)
     target.stop()
-    assert "DC stand-in: refused" not in target.log
+    assert REFUSAL not in target.log
 
 
 @pytest.fixture
-def new_window():
-    windows = []
-
-    def make(size=2 * MIB, **options):
-        windows.append(DcWindow(size, **options))
-        return windows[-1]
-
-    yield make
-    for window in windows:
-        window.close()
+def new_window(closing):
+    return lambda size=2 * MIB: closing(DcWindow(size))
 
 
 @pytest.fixture
@@ -88,6 +80,11 @@ def test_gpu_memory_that_the_nic_cannot_reach_is_staged_with_both_reasons(servic
     assert (result["transport"], result["staged"], result["unchecked_bytes"]) == ("dc", True, 0)
     assert "NOT_SUPPORTED" in result["staging_reason"] and "nvidia_peermem (Bad address" in result["staging_reason"]
     assert {call["kind"] for call in trace.calls("register")} == {"host"}
+
+
+def test_managed_memory_is_staged_though_it_could_be_registered(service):
+    variables = GPU | {"CUDA_STAND_IN_REACH": "peermem", "CUDA_STAND_IN_MANAGED": "1"}
+    assert "managed memory" in bench(service, "--gpu", 0, "--no-fallback", variables=variables)["staging_reason"]
 
 
 def test_doctor_tries_dc_with_both_kinds_of_memory_and_says_why_it_stages(service):

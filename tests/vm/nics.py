@@ -1,8 +1,9 @@
 """What a real NIC needs of the target, as far as Soft-RoCE and the DC stand-in can show it."""
 
-import contextlib
 import json
 import os
+import select
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from harness import PROGRAMS, RpcError, call, malloc, s3_service, wait_until
 from harness.neighbour import healthy_neighbour
-from harness.stand_ins import DC, Trace
+from harness.stand_ins import DC, REFUSAL, Trace
 from harness.target import MIB
 from harness.tokens import DcWindow, RdmaWindow, confirmed, receive, request, send
 from harness.window_cases import DATA, Service
@@ -28,19 +29,16 @@ def trace(folder):
 def serve(launch, trace):
     """Starts a target that has the stand-in, on these devices."""
 
+    targets = []
+
     def start(*devices, bdevs=None, **variables):
         added = [call("s3_add_rdma_device", **device) for device in devices]
         entries = [*(bdevs or [malloc("Store")]), *s3_service("Store"), *added]
-        return Service(launch(*entries, env=os.environ | trace.variables | variables))
+        targets.append(launch(*entries, env=os.environ | trace.variables | variables))
+        return Service(targets[-1])
 
-    return start
-
-
-@pytest.fixture
-def closing():
-    """Closes a window at the end of the test."""
-    with contextlib.ExitStack() as stack:
-        yield lambda window: stack.enter_context(contextlib.closing(window))
+    yield start
+    assert not any(REFUSAL in target.log for target in targets)
 
 
 def shell(script):
@@ -70,8 +68,8 @@ def made_initiators(trace):
     return len([call for call in trace.calls("create_qp") if call["kind"] == "initiator"])
 
 
-def wait_for_initiators(trace, count=WARM_INITIATORS):
-    wait_until(lambda: made_initiators(trace) >= count, "the initiators to be made")
+def wait_for_initiators(trace):
+    wait_until(lambda: made_initiators(trace) >= WARM_INITIATORS, "the initiators to be made")
 
 
 def discovered(service):
@@ -79,7 +77,7 @@ def discovered(service):
 
 
 def device_status(service, name):
-    return next(device for device in service.target.rpc("s3_get_rdma_devices") if device["device"] == name)
+    return service.target.rpc("s3_get_stats")["rdma_devices"][name]
 
 
 def test_initiators_are_ready_before_the_first_request_and_are_used_again(serve, trace, closing):
@@ -110,10 +108,9 @@ def test_no_reactor_makes_or_destroys_a_queue_pair_or_asks_about_a_port(serve, t
 
 
 def test_slow_firmware_holds_up_neither_a_neighbour_nor_the_stop(serve, trace, closing):
-    service = serve({"device": "rxe0"}, DC_STAND_IN_COMMAND_MS="500")
+    service = serve({"device": "rxe0"}, DC_STAND_IN_DESTROY_MS="500")
     key, broken = service.stored(b"\xff" * 8 * MIB), closing(DcWindow(8 * MIB))
     healthy, abandoned = closing(DcWindow(MIB)), closing(DcWindow(8 * MIB))
-    wait_for_initiators(trace, 8)
     broken.key ^= 0x55
     with healthy_neighbour(service, healthy):
         connections = [send(service.address, "GET", f"/bucket/{key}", broken.token()) for _ in range(5)]
@@ -125,6 +122,43 @@ def test_slow_firmware_holds_up_neither_a_neighbour_nor_the_stop(serve, trace, c
     wait_until(lambda: abandoned.memory[0], "the transfer to begin")
     connection.close()
     service.target.stop()
+
+
+def test_buffers_are_not_reused_while_the_nic_may_still_fill_them(serve, trace, closing):
+    """An abandoned upload's reads land late, while a download that would have been given its buffers waits."""
+    service = serve({"device": "rxe0"}, DC_STAND_IN_DESTROY_MS="5000")
+    key, uploader, downloader = service.stored(DATA[:MIB]), closing(DcWindow(MIB)), closing(DcWindow(MIB))
+    uploader.memory[:] = b"\xee" * MIB
+    wait_for_initiators(trace)
+
+    def begin_while_stopped(window, method):
+        paths = len(trace.calls("path"))
+        window.process.send_signal(signal.SIGSTOP)
+        connection = send(service.address, method, f"/bucket/{key}", window.token())
+        wait_until(lambda: len(trace.calls("path")) > paths, "the requests to be posted")
+        return connection
+
+    space = service.free_bytes()
+    begin_while_stopped(uploader, "PUT").close()
+    service.wait_for_space(space)
+    download = begin_while_stopped(downloader, "GET")
+    time.sleep(0.2)
+    uploader.process.send_signal(signal.SIGCONT)
+    time.sleep(0.5)
+    downloader.process.send_signal(signal.SIGCONT)
+    assert confirmed(receive(download)) == (200, MIB) and downloader.memory[:] == DATA[:MIB]
+
+
+def test_nothing_keeps_a_gid_that_has_been_deleted(serve, trace, closing):
+    add_unplugged_device("moving", "192.0.2.73")
+    service = serve({"device": "moving"})
+    key = service.stored(b"data")
+    wait_for_initiators(trace)
+    shell("ip addr del 192.0.2.73/32 dev moving; ip addr add 192.0.2.74/32 dev moving")
+    wait_until(lambda: len(trace.calls("destroy_qp")) >= WARM_INITIATORS, "the old initiators to go")
+    window = closing(DcWindow(4096, "moving", "192.0.2.74"))
+    wait_until(lambda: service("GET", key, window.token()).status == 200, "the new address to be used")
+    assert window.memory[:4] == b"data"
 
 
 def test_transfers_to_one_peer_take_several_paths(serve, trace, closing):
@@ -153,7 +187,8 @@ def test_service_level_and_partition_reach_both_ends(serve, trace, folder):
         with pytest.raises(RpcError, match=message):
             target.rpc("s3_add_rdma_device", device="rxe0", **wrong)
     target.rpc("s3_add_rdma_device", **saved["params"])
-    assert target.rpc("s3_get_rdma_devices")[0].items() >= {"service_level": 3, "pkey_index": 2}.items()
+    assert target.rpc("s3_get_rdma_devices") == [saved["params"]]
+    assert saved["params"].items() >= {"service_level": 3, "pkey_index": 2}.items()
     assert "at most 7" in target.client(*SMALL_BENCH, "--service-level", 8, "--no-fallback", variables=DC, status=1)
 
 
@@ -194,7 +229,7 @@ def test_a_peer_that_one_rail_does_not_reach_is_served_by_the_other(serve, closi
     assert sorted(statuses) == [200] * 29 + [500]
 
 
-def test_a_deep_queue_hides_a_slow_drive(serve, closing):
+def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing):
     latencies = {f"{which}_{kind}_latency": 1 for which in ("avg", "p99") for kind in ("read", "write")}
     bdevs = [malloc("Ram", 128), call("bdev_delay_create", base_bdev_name="Ram", name="Store", **latencies)]
     service, window = serve({"device": "rxe0"}, bdevs=bdevs), closing(DcWindow(24 * MIB))
@@ -204,13 +239,22 @@ def test_a_deep_queue_hides_a_slow_drive(serve, closing):
         target.rpc("bdev_delay_update_latency", delay_bdev_name="Store", latency_type=kind, latency_us=500_000)
     target.rpc("bdev_set_qd_sampling_period", name="Store", period=100_000)
 
-    connection, depths = send(service.address, "GET", f"/bucket/{key}", window.token()), []
-    while window.memory[len(data) - 100 : len(data)] != data[-100:]:
-        depths.append(target.rpc("bdev_get_iostat", name="Store")["bdevs"][0]["queue_depth"])
-        time.sleep(0.02)
-    assert confirmed(receive(connection)) == (200, len(data)) and window.memory[: len(data)] == data
-    # Until its first sample, SPDK gives the largest number that there is.
-    assert max(depth for depth in depths if depth < 1 << 32) >= 64
+    def download():
+        """Returns the response, and the most reads that the drive had at once."""
+        connection, depths = send(service.address, "GET", f"/bucket/{key}", window.token()), []
+        while not select.select([connection.sock], [], [], 0.02)[0]:
+            depths.append(target.rpc("bdev_get_iostat", name="Store")["bdevs"][0]["queue_depth"])
+        # Until its first sample, SPDK gives the largest number that there is.
+        return receive(connection), max(depth for depth in depths if depth < 1 << 32)
+
+    response, depth = download()
+    assert confirmed(response) == (200, len(data)) and window.memory[: len(data)] == data and depth >= 64
+
+    window.close()
+    wait_until(lambda: not target.rpc("bdev_get_iostat", name="Store")["bdevs"][0]["queue_depth"], "a new sample")
+    response, depth = download()
+    # Samples that overlap count a read twice.
+    assert response.code == "RDMATransferFailed" and depth <= 2 * 4
 
 
 def test_a_core_that_is_far_from_the_nic_is_warned_of(serve):

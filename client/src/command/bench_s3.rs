@@ -107,7 +107,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut workers = (0..arguments.threads).map(worker).collect::<Result<Vec<_>, _>>()?;
     let (is_whole, transport) = (!arguments.write && !arguments.read, options::transport_name(client.transport()));
     let staging_reason = workers.iter().find_map(|worker| worker.memory.staging_reason());
-    if let Some(reason) = staging_reason {
+    if let Some(reason) = &staging_reason {
         eprintln!("staged through host memory: {reason}");
     }
     let mut result =

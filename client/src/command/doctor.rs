@@ -96,7 +96,7 @@ fn round_trip(
     pattern::fill(&mut data, seed);
     source.write(0, &data)?;
     client.put(bucket, key, &source, ..)?;
-    let staging_reason = source.staging_reason().map(String::from);
+    let staging_reason = source.staging_reason();
     drop(source);
     for (reader, mut target) in [(&client, allocate()?), (plain, plain.allocate(OBJECT_BYTES)?)] {
         reader.get(bucket, key, 0, &mut target, ..)?;

@@ -109,7 +109,7 @@ impl GpuMemory {
     /// # Safety
     /// The region is dropped before this memory.
     pub unsafe fn register(&self, device: &Arc<Device>, bytes: usize) -> Result<MemoryRegion, Error> {
-        self.make_copies_synchronous();
+        self.prepare_for_dma()?;
         let as_dma_buf = self.export().map_err(|cause| cause.to_string()).and_then(|(file, offset)| {
             device.register_dma_buf(file.as_fd(), offset, self.address, bytes).map_err(refusal)
         });
@@ -124,16 +124,32 @@ impl GpuMemory {
         })
     }
 
-    /// Otherwise CUDA may return from a copy that the NIC cannot see yet. Memory from `cuMemCreate` refuses the
-    /// setting; this client waits for its own copies in any case.
-    fn make_copies_synchronous(&self) {
-        let Ok(_restore) = Restore::after(&self.context) else { return };
-        let (is_on, attribute) = (1u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
-        // SAFETY: the symbol is only looked up. cudarc would panic if it were missing.
-        if unsafe { sys::culib().get::<unsafe extern "C" fn()>("cuPointerSetAttribute") }.is_ok() {
-            // SAFETY: the attribute's value is an `unsigned int`, which is only read.
-            unsafe { sys::cuPointerSetAttribute((&raw const is_on).cast(), attribute, self.address) };
+    fn prepare_for_dma(&self) -> Result<(), Error> {
+        use sys::CUpointer_attribute::{CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS};
+
+        // SAFETY: the symbol is only looked up. cudarc would panic if the calls for pointers were missing.
+        if unsafe { sys::culib().get::<unsafe extern "C" fn()>("cuPointerSetAttribute") }.is_err() {
+            return Ok(());
         }
+        let _restore = Restore::after(&self.context)?;
+        let mut is_managed = 0u32;
+        // SAFETY: the attribute's value is an `unsigned int`, and the output is a local.
+        unsafe {
+            sys::cuPointerGetAttribute((&raw mut is_managed).cast(), CU_POINTER_ATTRIBUTE_IS_MANAGED, self.address)
+        }
+        .result()
+        .map_err(failed)?;
+        if is_managed != 0 {
+            return Err(Error::Gpu("it is managed memory, whose pages can move away from under the NIC".into()));
+        }
+        // Otherwise CUDA may return from a copy that the NIC cannot see yet. Memory from `cuMemCreate` refuses the
+        // setting; this client waits for its own copies in any case.
+        let is_on = 1u32;
+        // SAFETY: the attribute's value is an `unsigned int`, which is only read.
+        unsafe {
+            sys::cuPointerSetAttribute((&raw const is_on).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, self.address)
+        };
+        Ok(())
     }
 
     /// The pages around the memory as a dma-buf, and the memory's offset in that.

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use kantele_rdma::shared::{Grant, SealedMemory};
 use kantele_rdma::token::{Peer, Token, Window};
@@ -37,8 +37,6 @@ pub struct Memory {
     bytes: usize,
     /// A server has not confirmed that it let go of it.
     is_in_doubt: AtomicBool,
-    /// Once it has been tried: why the NIC cannot reach this GPU memory, if it cannot.
-    gpu_refusal: OnceLock<Option<String>>,
     pub(super) client: Arc<Inner>,
 }
 
@@ -51,15 +49,7 @@ pub struct Offer {
 
 impl Memory {
     fn new(client: Arc<Inner>, backing: Backing, bytes: usize) -> Self {
-        Self {
-            key: Mutex::default(),
-            pinned: None,
-            backing,
-            bytes,
-            is_in_doubt: AtomicBool::new(false),
-            gpu_refusal: OnceLock::new(),
-            client,
-        }
+        Self { key: Mutex::default(), pinned: None, backing, bytes, is_in_doubt: AtomicBool::new(false), client }
     }
 
     pub(super) fn on_host(client: Arc<Inner>, bytes: usize) -> Result<Self, Error> {
@@ -171,15 +161,13 @@ impl Memory {
         self.staging_reason().is_none()
     }
 
-    /// Why it is not [direct](Self::is_direct). The first call registers GPU memory, to find out.
-    pub fn staging_reason(&self) -> Option<&str> {
+    /// Why it is not [direct](Self::is_direct). GPU memory that is not registered yet is tried, to find out.
+    pub fn staging_reason(&self) -> Option<String> {
         match (&self.client.route, &self.backing) {
-            (Route::Rdma(_), Backing::Gpu(_)) => {
-                self.gpu_refusal.get_or_init(|| self.make_key().err().map(|cause| cause.to_string())).as_deref()
-            }
-            (Route::Http(_), Backing::Gpu(_)) => Some("HTTP cannot reach GPU memory"),
-            (Route::Shared(_), Backing::Gpu(_)) => Some("GPU memory cannot be shared with the server"),
-            (Route::Shared(_), Backing::Borrowed(_)) => Some("adopted memory cannot be shared with the server"),
+            (Route::Rdma(_), Backing::Gpu(_)) => self.make_key().err().map(|cause| cause.to_string()),
+            (Route::Http(_), Backing::Gpu(_)) => Some("HTTP cannot reach GPU memory".into()),
+            (Route::Shared(_), Backing::Gpu(_)) => Some("GPU memory cannot be shared with the server".into()),
+            (Route::Shared(_), Backing::Borrowed(_)) => Some("adopted memory cannot be shared with the server".into()),
             _ => None,
         }
     }

@@ -14,6 +14,7 @@ use super::route::Route;
 use super::{Error, Memory};
 
 pub const CHECKSUM_HEADER: &str = "x-amz-checksum-crc64nvme";
+const NOT_ARRIVED: &str = "the bytes that the server sent by RDMA did not arrive; compare the MTUs of both ends";
 /// GPU memory is hashed through a copy of this size.
 const GPU_SLICE_BYTES: usize = 1 << 20;
 
@@ -108,8 +109,7 @@ impl<'a> Part<'a> {
                 Some(bytes) if self.lacks_bytes(&response, check, bytes)? => {
                     // Whatever is still under way must not land later.
                     self.memory.revoke(generation);
-                    let reason = "the bytes that the server sent by RDMA did not arrive; compare the MTUs of both ends";
-                    Attempt::Declined(Some(reason.into()), None)
+                    Attempt::Declined(Some(NOT_ARRIVED.into()), None)
                 }
                 Some(bytes) => {
                     if let (Route::Rdma(adapter), Some(pairing)) = (&client.route, pairing) {
@@ -145,7 +145,10 @@ impl<'a> Part<'a> {
         let client = &self.memory.client;
         let has_session = matches!(client.route.transport(), super::Transport::Shim | super::Transport::SharedMemory);
         let attempt = || match self.offer_once(request, check)? {
-            Attempt::Declined(..) if has_session => self.offer_once(request, check),
+            // A new session may cure a decline. Bytes that were lost are to be reported.
+            Attempt::Declined(reason, _) if has_session && reason.as_deref() != Some(NOT_ARRIVED) => {
+                self.offer_once(request, check)
+            }
             attempt => Ok(attempt),
         };
         let outcome = match &client.route {

@@ -21,9 +21,9 @@ pub struct DeviceConfig {
     #[serde(default)]
     pub traffic_class: u8,
     /// With `pkey_index`, for cuObject and the shim. The connection manager chooses both for hipobj-rc-v3.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub service_level: u8,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub pkey_index: u16,
     #[serde(default = "default_dc_key")]
     pub dc_key: u64,
@@ -31,6 +31,10 @@ pub struct DeviceConfig {
     pub allow_rc_shim: bool,
     #[serde(default)]
     pub allowed_subnets: Vec<IpNet>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn default_dc_key() -> u64 {

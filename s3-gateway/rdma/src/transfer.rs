@@ -34,10 +34,10 @@ impl Transfer {
         }
     }
 
-    /// Keeps the connection for the next request, if nothing is in flight on it.
-    pub fn finish(self) {
+    /// Keeps the connection for the next request if nothing is in flight on it, and else waits for its destruction.
+    pub async fn finish(self) {
         if let Self::Verbs(transfer) = self {
-            transfer.finish();
+            transfer.finish().await;
         }
     }
 }

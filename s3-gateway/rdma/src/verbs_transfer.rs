@@ -39,7 +39,7 @@ impl Transfer {
     ) -> Result<(), E> {
         match send(self.wire(), chunks).await {
             Ok(source_failure) => {
-                self.finish();
+                self.finish().await;
                 source_failure.map_or(Ok(()), Err)
             }
             Err(error) => Err(self.fail(error).await.into()),
@@ -53,9 +53,11 @@ impl Transfer {
         }
     }
 
-    pub fn finish(mut self) {
-        if let Some(wire) = self.wire.take_if(|wire| wire.is_idle()) {
-            wire.give_back();
+    pub async fn finish(mut self) {
+        match self.wire.take() {
+            Some(wire) if wire.is_idle() => wire.give_back(),
+            Some(wire) => wire.abandon().await,
+            None => {}
         }
     }
 }

@@ -13,14 +13,10 @@ use std::time::{Duration, Instant};
 use kantele_runtime::{Buffer, BufferPool, spawn};
 
 use crate::Error;
-use crate::engine::{Lease, Link};
+use crate::engine::{DEPTH_MIN, Lease, Link, Pace};
 use crate::token::Window;
 use crate::verbs::{Device, Direction, MemoryRegion, QueuePair, Request};
 
-/// Requests in flight until the peer has answered, and while the pool is short. It is all that a dead peer can hold.
-const DEPTH_MIN: usize = 4;
-/// With buffers of 256 KiB, that is 84 us at 400 Gb/s: about one turn of a busy reactor.
-const DEPTH_MAX: usize = QueuePair::DEPTH as usize;
 /// For each completion. The NIC's own retries end sooner, but a peer can stall without failing.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -59,14 +55,15 @@ pub(crate) struct Wire {
     lent: ManuallyDrop<Lent>,
     /// What has not been posted yet.
     window: Window,
-    completions: usize,
+    pace: Option<Rc<Pace>>,
+    is_answered: bool,
     last_progress: Instant,
 }
 
 impl Wire {
     pub fn new(link: Link, memory: Rc<RegisteredPool>, window: Window, lease: Lease) -> Self {
         let lent = ManuallyDrop::new(Lent { in_flight: VecDeque::new(), memory, lease });
-        Self { link, lent, window, completions: 0, last_progress: Instant::now() }
+        Self { link, lent, window, pace: None, is_answered: false, last_progress: Instant::now() }
     }
 
     pub fn lease(&self) -> &Lease {
@@ -85,16 +82,23 @@ impl Wire {
         self.lent.in_flight.is_empty()
     }
 
-    /// Each completion allows one more request in flight.
+    /// Lets a download have more requests in flight than [`DEPTH_MIN`].
+    pub fn follow(&mut self, pace: Rc<Pace>) {
+        self.pace = Some(pace);
+    }
+
     pub fn has_room(&self) -> bool {
-        let earned = if self.pool().is_short() { 0 } else { self.completions };
-        self.lent.in_flight.len() < (DEPTH_MIN + earned).min(DEPTH_MAX)
+        let depth = match &self.pace {
+            Some(pace) if !self.pool().is_short() => pace.writes_max(),
+            _ => DEPTH_MIN,
+        };
+        self.lent.in_flight.len() < depth
     }
 
     /// Moves a span of the buffer to or from the next bytes of the window.
     pub fn post(&mut self, direction: Direction, buffer: Buffer, span: Range<usize>) -> Result<(), Error> {
         assert!(span.end <= buffer.bytes() && span.len() as u64 <= self.window.bytes);
-        assert!(self.lent.in_flight.len() < DEPTH_MAX);
+        assert!(self.lent.in_flight.len() < QueuePair::DEPTH as usize);
         let request = Request {
             direction,
             local: buffer.start().wrapping_add(span.start),
@@ -122,10 +126,13 @@ impl Wire {
         let Some(read_bytes) = self.link.queue_pair().poll()? else {
             return if self.last_progress.elapsed() > PROGRESS_TIMEOUT { Err(Error::TimedOut) } else { Ok(None) };
         };
-        if self.completions == 0 {
+        if !self.is_answered {
+            self.is_answered = true;
             self.lent.lease.note_answer();
+            if let Some(pace) = &self.pace {
+                pace.note_answer();
+            }
         }
-        self.completions += 1;
         self.last_progress = Instant::now();
         let (buffer, posted_bytes) = self.lent.in_flight.pop_front().expect("the wire is not idle");
         Ok(Some(Completed { buffer, posted_bytes, read_bytes }))

@@ -63,7 +63,7 @@ async fn receive_by_rdma<D: Device>(
     let (mut writer, mut digests) = match context.local.writer(length).await {
         Ok(writer) => (writer, Digests::new(expected, Etag::Fast)),
         Err(error) => {
-            transfer.finish();
+            transfer.finish().await;
             return Err(error.into());
         }
     };

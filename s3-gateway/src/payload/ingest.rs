@@ -79,9 +79,13 @@ pub async fn from_stream<D: Device>(
 
 /// The NIC fills the very buffers that the device then writes from.
 pub async fn from_rdma<D: Device>(writer: &mut Writer<D>, digests: &mut Digests, mut transfer: Transfer) -> Result<()> {
-    while let Some((buffer, bytes)) = transfer.read().await? {
-        writer.write(digests.update(buffer, bytes).await, bytes).await?;
+    let mut written = Ok(());
+    while written.is_ok()
+        && let Some((buffer, bytes)) = transfer.read().await?
+    {
+        written = writer.write(digests.update(buffer, bytes).await, bytes).await;
     }
-    transfer.finish();
-    Ok(())
+    // Also when the store has failed, the client's memory is left alone before the answer.
+    transfer.finish().await;
+    Ok(written?)
 }

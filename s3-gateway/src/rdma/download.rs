@@ -1,6 +1,7 @@
 //! Sending an object's bytes to a client's window.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Instant;
 
 use futures_util::stream;
@@ -30,14 +31,14 @@ impl Sent {
 
 struct Source<'a, D: Device> {
     reader: Reader<D>,
-    pace: Option<Pace>,
+    pace: Option<Rc<Pace>>,
     sent: &'a mut Sent,
 }
 
 impl<D: Device> Source<'_, D> {
     async fn next(&mut self) -> Result<Option<(Buffer, Range<usize>)>> {
         if let Some(pace) = &self.pace {
-            self.reader.set_depth(pace.reads_in_flight());
+            self.reader.set_depth(pace.claim_reads());
         }
         let first_began = (self.sent.bytes == 0).then(Instant::now);
         let Some(chunk) = self.reader.next().await? else { return Ok(None) };

@@ -157,7 +157,7 @@ impl FrontEnd for S3 {
         calls.extend(self.objects.configs().map(|object| call_entry("bdev_object_create", object)));
         calls.extend(gateway.users().into_iter().map(|user| call_entry("s3_add_user", user)));
         calls.extend(gateway.grants().into_iter().map(|grant| call_entry("s3_add_grant", grant)));
-        calls.extend(gateway.rdma_devices().into_iter().map(|device| call_entry("s3_add_rdma_device", device.config)));
+        calls.extend(gateway.rdma_devices().into_iter().map(|device| call_entry("s3_add_rdma_device", device)));
         calls.extend(gateway.shm_listeners().into_iter().map(|listener| call_entry("s3_add_shm_listener", listener)));
         calls.extend(gateway.listeners().into_iter().map(|listener| call_entry("s3_add_listener", listener)));
         calls

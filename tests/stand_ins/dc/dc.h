@@ -4,7 +4,7 @@
 // real RC connection, which the two ends set up through a Unix socket. It proves nothing about firmware or speed.
 //
 //   DC_STAND_IN_TRACE=FILE       appends a line of JSON for each call that a test may ask about
-//   DC_STAND_IN_COMMAND_MS=N     each command to the "firmware" takes this long
+//   DC_STAND_IN_DESTROY_MS=N     a queue pair works on for this long after it has been told to end
 //   DC_STAND_IN_LOSES_EVERY=N    in a client: every Nth RDMA WRITE to it is confirmed, and never arrives
 #pragma once
 

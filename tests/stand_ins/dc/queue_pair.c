@@ -32,9 +32,8 @@ static const char *kind_of(const struct ibv_qp *pair) {
     return ((const struct queue_pair *)pair)->is_target ? "target" : "initiator";
 }
 
-static void firmware_command(const char *call, const struct ibv_qp *pair) {
+static void trace_command(const char *call, const struct ibv_qp *pair) {
     trace(call, ", \"kind\": \"%s\"", kind_of(pair));
-    usleep(setting("DC_STAND_IN_COMMAND_MS") * 1000);
 }
 
 struct ibv_qp *mlx5dv_create_qp(
@@ -71,7 +70,7 @@ struct ibv_qp *mlx5dv_create_qp(
     if (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
         initiator_start(pair);
     }
-    firmware_command("create_qp", &pair->verbs.qp_base);
+    trace_command("create_qp", &pair->verbs.qp_base);
     return &pair->verbs.qp_base;
 }
 
@@ -126,7 +125,7 @@ static void apply_change(struct ibv_qp_attr *settings, const struct ibv_qp_attr 
 }
 
 int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *change, int mask) {
-    firmware_command("modify_qp", pair);
+    trace_command("modify_qp", pair);
     if (!is_dc(pair)) {
         return REAL(ibv_modify_qp)(pair, change, mask);
     }
@@ -144,7 +143,8 @@ int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *change, int mask) {
 }
 
 int ibv_destroy_qp(struct ibv_qp *pair) {
-    firmware_command("destroy_qp", pair);
+    usleep(setting("DC_STAND_IN_DESTROY_MS") * 1000);
+    trace_command("destroy_qp", pair);
     if (!is_dc(pair)) {
         return REAL(ibv_destroy_qp)(pair);
     }

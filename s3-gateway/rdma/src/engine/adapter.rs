@@ -113,9 +113,9 @@ impl Adapter {
     pub fn sweep(&self) {
         self.port.refresh(&self.workshop.maker);
         if let Some(port) = self.port.last().filter(|_| self.can_do_dc) {
-            self.initiators.sweep(port.state.mtu_bytes);
+            self.initiators.sweep(&port.state);
+            self.paths.sweep(&port.state);
         }
-        self.paths.sweep();
         self.silences.sweep();
 
         let is_usable =
@@ -139,8 +139,8 @@ impl Adapter {
     /// An initiator, and the address of the DC target with this number.
     pub async fn reach_dc(&self, peer: Port, number: u32) -> Result<(Kept<DcInitiator>, DcAddress), Error> {
         let own = self.port.last().ok_or_else(|| Error::Vanished(self.device.name.clone()))?;
-        let handle = self.paths.next(peer).await.inspect_err(|_| self.silences.note(peer))?;
-        let initiator = self.initiators.take(own.state.mtu_bytes).await?;
+        let handle = self.paths.next(&own.state, peer).await.inspect_err(|_| self.silences.note(peer))?;
+        let initiator = self.initiators.take(own).await?;
         Ok((initiator, DcAddress { handle, number, key: self.config.dc_key }))
     }
 

@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::port_watch::Sighting;
 use super::workshop::{Kept, Workshop};
 use crate::Error;
-use crate::verbs::{DcInitiator, Device, Route};
+use crate::verbs::{DcInitiator, Device, PortState, Route};
 
 /// How many idle ones are kept ready: as many as one core runs transfers.
 const WARM: usize = 64;
@@ -42,19 +43,19 @@ impl Initiators {
         Ok(self.workshop.keep(DcInitiator::new(&self.device, self.route)?))
     }
 
-    fn take_idle(&self, mtu_bytes: u32) -> Option<Kept<DcInitiator>> {
+    fn take_idle(&self, port: &PortState) -> Option<Kept<DcInitiator>> {
         let mut idle = self.idle.lock().unwrap();
-        std::iter::from_fn(|| idle.pop_back()).map(|(initiator, _)| initiator).find(|own| own.mtu_bytes == mtu_bytes)
+        std::iter::from_fn(|| idle.pop_back()).map(|(initiator, _)| initiator).find(|own| own.fits(port))
     }
 
-    /// An idle one that was made for the port's present MTU, or else a new one.
-    pub async fn take(self: &Arc<Self>, mtu_bytes: u32) -> Result<Kept<DcInitiator>, Error> {
-        if let Some(initiator) = self.take_idle(mtu_bytes) {
+    /// An idle one that fits the port as it is now, or else a new one.
+    pub async fn take(self: &Arc<Self>, port: Arc<Sighting>) -> Result<Kept<DcInitiator>, Error> {
+        if let Some(initiator) = self.take_idle(&port.state) {
             return Ok(initiator);
         }
         let this = self.clone();
         // Another transfer may have ended while this call waited for its turn.
-        self.workshop.maker.run(move || this.take_idle(mtu_bytes).map_or_else(|| this.make(), Ok)).await
+        self.workshop.maker.run(move || this.take_idle(&port.state).map_or_else(|| this.make(), Ok)).await
     }
 
     /// For one that has nothing in flight, and has met no error.
@@ -63,9 +64,9 @@ impl Initiators {
     }
 
     /// Lets go of those that are stale or surplus, and has the missing ones made.
-    pub fn sweep(self: &Arc<Self>, mtu_bytes: u32) {
+    pub fn sweep(self: &Arc<Self>, port: &PortState) {
         let mut idle = self.idle.lock().unwrap();
-        idle.retain(|(initiator, _)| initiator.mtu_bytes == mtu_bytes);
+        idle.retain(|(initiator, _)| initiator.fits(port));
         while idle.len() > WARM && idle[0].1.elapsed() > IDLE_LIFETIME {
             idle.pop_front();
         }

@@ -10,10 +10,12 @@ mod port_watch;
 mod shard;
 mod workshop;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, RwLock};
 
 use adapter::Adapter;
 pub(crate) use link::{Lease, Link};
+pub(crate) use pace::DEPTH_MIN;
 pub use pace::Pace;
 use serde::Serialize;
 pub use shard::{Pairing, Refusal, Shard};
@@ -22,11 +24,9 @@ use workshop::Workshop;
 use crate::shared::Grants;
 use crate::{DeviceConfig, Error};
 
-/// A device's settings, and how it is doing.
-#[derive(Serialize)]
+/// How a device is doing.
+#[derive(Clone, Serialize)]
 pub struct DeviceStatus {
-    #[serde(flatten)]
-    pub config: DeviceConfig,
     /// `up`, `down` or `vanished`.
     pub state: &'static str,
     pub mtu: Option<u32>,
@@ -45,7 +45,12 @@ impl Engine {
         self.adapters.read().unwrap().clone()
     }
 
-    pub fn devices(&self) -> Vec<DeviceStatus> {
+    pub fn devices(&self) -> Vec<DeviceConfig> {
+        self.adapters().iter().map(|adapter| adapter.config.clone()).collect()
+    }
+
+    /// By name.
+    pub fn statuses(&self) -> BTreeMap<String, DeviceStatus> {
         let status = |adapter: &Arc<Adapter>| {
             let port = adapter.port.last();
             let state = match &port {
@@ -55,7 +60,7 @@ impl Engine {
             };
             let mtu = port.map(|port| port.state.mtu_bytes);
             let warnings = adapter.warnings.lock().unwrap().clone();
-            DeviceStatus { config: adapter.config.clone(), state, mtu, warnings }
+            (adapter.config.device.clone(), DeviceStatus { state, mtu, warnings })
         };
         self.adapters().iter().map(status).collect()
     }

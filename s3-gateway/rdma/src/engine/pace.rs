@@ -1,4 +1,4 @@
-//! How far a GET reads ahead.
+//! How many buffers a GET has in flight, at the drives and on the wire.
 //!
 //! To keep a link busy, the reads in flight must hold what the link sends while the drive answers one. That latency is
 //! taken from each GET's first read, since the later ones also wait behind their own kind: following those would
@@ -10,7 +10,14 @@ use std::time::Duration;
 
 use kantele_runtime::BufferPool;
 
-const READS_MIN: usize = 4;
+use crate::verbs::QueuePair;
+
+/// What every transfer may have in each of the two places. Until its peer has answered, it has no more.
+pub(crate) const DEPTH_MIN: usize = 4;
+/// With buffers of 256 KiB, that is 84 us at 400 Gb/s: about one turn of a busy reactor.
+const WRITES_MAX: usize = QueuePair::DEPTH as usize;
+/// The downloads of a thread divide this. Many shallow ones keep a link as busy as a deep one.
+const WRITES_SHARED: usize = 2 * WRITES_MAX;
 /// A drive's latency varies from read to read.
 const HEADROOM: f64 = 2.0;
 /// A longer sample counts as this, so that one stall is soon forgotten.
@@ -19,8 +26,10 @@ const LATENCY_MAX: Duration = Duration::from_millis(100);
 /// What the downloads of one thread share.
 pub(crate) struct Pacer {
     buffer_bytes: usize,
-    /// For all downloads together: half of the pool.
-    reads_max: usize,
+    /// Reads beyond [`DEPTH_MIN`], for all downloads together: half of the pool.
+    extra_reads_max: usize,
+    /// Those of them that no download has been granted. One that has stalled keeps its grant.
+    extra_reads_free: Cell<usize>,
     /// A moving average.
     drive_latency: Cell<Option<Duration>>,
     downloads: Cell<usize>,
@@ -29,13 +38,19 @@ pub(crate) struct Pacer {
 impl Pacer {
     pub fn new(pool: &BufferPool) -> Rc<Self> {
         let buffer_bytes = pool.buffer_bytes();
-        let reads_max = pool.region().bytes() / buffer_bytes / 2;
-        Rc::new(Self { buffer_bytes, reads_max, drive_latency: Cell::new(None), downloads: Cell::new(0) })
+        let extra_reads_max = pool.region().bytes() / buffer_bytes / 2;
+        Rc::new(Self {
+            buffer_bytes,
+            extra_reads_max,
+            extra_reads_free: Cell::new(extra_reads_max),
+            drive_latency: Cell::new(None),
+            downloads: Cell::new(0),
+        })
     }
 
     pub fn begin(self: &Rc<Self>, link_bytes_per_second: f64) -> Pace {
         self.downloads.update(|count| count + 1);
-        Pace { pacer: self.clone(), link_bytes_per_second }
+        Pace { pacer: self.clone(), link_bytes_per_second, is_answered: Cell::new(false), extra_reads: Cell::new(0) }
     }
 }
 
@@ -43,6 +58,9 @@ impl Pacer {
 pub struct Pace {
     pacer: Rc<Pacer>,
     link_bytes_per_second: f64,
+    is_answered: Cell<bool>,
+    /// Its grant.
+    extra_reads: Cell<usize>,
 }
 
 impl Pace {
@@ -52,20 +70,40 @@ impl Pace {
         self.pacer.drive_latency.update(|average| Some((average.unwrap_or(sample) * 3 + sample) / 4));
     }
 
-    /// How many buffers the download should have the drive fill at once.
+    pub(crate) fn note_answer(&self) {
+        self.is_answered.set(true);
+    }
+
+    /// Renews the download's grant, and returns how many buffers it may have the drives fill at once.
+    pub fn claim_reads(&self) -> usize {
+        let pacer = &self.pacer;
+        let wanted = if self.is_answered.get() { self.reads_to_fill_link().saturating_sub(DEPTH_MIN) } else { 0 };
+        let share = pacer.extra_reads_max / pacer.downloads.get();
+        let available = pacer.extra_reads_free.get() + self.extra_reads.get();
+        let granted = wanted.min(share).min(available);
+        self.extra_reads.set(granted);
+        pacer.extra_reads_free.set(available - granted);
+        DEPTH_MIN + granted
+    }
+
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
-    pub fn reads_in_flight(&self) -> usize {
-        let Pacer { buffer_bytes, reads_max, drive_latency, downloads } = &*self.pacer;
-        let latency = drive_latency.get().unwrap_or_default();
+    fn reads_to_fill_link(&self) -> usize {
+        let latency = self.pacer.drive_latency.get().unwrap_or_default();
         let bytes = (HEADROOM * self.link_bytes_per_second * latency.as_secs_f64()) as usize;
-        let share = reads_max / downloads.get();
-        bytes.div_ceil(*buffer_bytes).min(share).max(READS_MIN)
+        bytes.div_ceil(self.pacer.buffer_bytes)
+    }
+
+    /// How many buffers the download may have on the wire.
+    pub(crate) fn writes_max(&self) -> usize {
+        let share = WRITES_SHARED / self.pacer.downloads.get();
+        if self.is_answered.get() { share.clamp(DEPTH_MIN, WRITES_MAX) } else { DEPTH_MIN }
     }
 }
 
 impl Drop for Pace {
     fn drop(&mut self) {
         self.pacer.downloads.update(|count| count - 1);
+        self.pacer.extra_reads_free.update(|free| free + self.extra_reads.get());
     }
 }
 
@@ -82,26 +120,46 @@ mod tests {
         Pacer::new(&BufferPool::new(Region::heap(64 << 20).unwrap(), 256 << 10))
     }
 
+    fn answered(pacer: &Rc<Pacer>) -> Pace {
+        let pace = pacer.begin(LINK);
+        pace.note_answer();
+        pace
+    }
+
     #[test]
     fn the_depth_follows_the_drives_latency_up_and_down() {
-        let pace = pacer().begin(LINK);
-        assert_eq!(pace.reads_in_flight(), 4);
-        for (microseconds, reads) in [(100, 39), (200, 77), (30_000_000, 128), (5, 4)] {
+        let pace = answered(&pacer());
+        assert_eq!(pace.claim_reads(), 4);
+        for (microseconds, reads) in [(100, 39), (200, 77), (30_000_000, 132), (5, 4)] {
             for _ in 0..50 {
                 pace.note_first_read(Duration::from_micros(microseconds));
             }
-            assert_eq!(pace.reads_in_flight(), reads, "at {microseconds} us");
+            assert_eq!(pace.claim_reads(), reads, "at {microseconds} us");
         }
+    }
+
+    #[test]
+    fn a_peer_that_has_not_answered_gets_the_least() {
+        let pace = pacer().begin(LINK);
+        pace.note_first_read(Duration::from_millis(1));
+        assert_eq!((pace.claim_reads(), pace.writes_max()), (4, 4));
     }
 
     #[test]
     fn downloads_share_half_of_the_pool() {
         let pacer = pacer();
-        let pace = pacer.begin(LINK);
+        let pace = answered(&pacer);
         pace.note_first_read(Duration::from_millis(1));
-        for (count, reads) in [(7, 16), (63, 4), (0, 128)] {
-            let _others: Vec<_> = (0..count).map(|_| pacer.begin(LINK)).collect();
-            assert_eq!(pace.reads_in_flight(), reads);
+        for (count, reads, writes) in [(3, 36, 8), (63, 6, 4), (0, 132, 16)] {
+            let _others: Vec<_> = (0..count).map(|_| answered(&pacer)).collect();
+            assert_eq!((pace.claim_reads(), pace.writes_max()), (reads, writes));
         }
+
+        // What a stalled download holds is not granted a second time.
+        let newcomer = answered(&pacer);
+        assert_eq!(newcomer.claim_reads(), 4);
+        assert_eq!((pace.claim_reads(), newcomer.claim_reads()), (68, 68));
+        drop(pace);
+        assert_eq!(newcomer.claim_reads(), 132);
     }
 }

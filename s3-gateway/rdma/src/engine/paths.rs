@@ -4,13 +4,14 @@
 //! handles, and its transfers take them in turn. One transfer keeps to one, since DC reconnects at every change.
 
 use std::collections::HashMap;
+use std::net::Ipv6Addr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::workshop::{Kept, Workshop};
 use crate::Error;
 use crate::token::Port;
-use crate::verbs::{AddressHandle, Device, Route};
+use crate::verbs::{AddressHandle, Device, Gid, PortState, Route};
 
 const PATHS_PER_PEER: u32 = 8;
 /// Flow labels below this each give a source port of their own. Label 0 would leave the choice to the library.
@@ -23,6 +24,7 @@ const RESOLVED_LIFETIME: Duration = Duration::from_secs(60);
 const FAILURE_LIFETIME: Duration = Duration::from_secs(10);
 
 struct Peer {
+    source: Gid,
     /// Or why it could not be resolved.
     handles: Result<Kept<Vec<Arc<AddressHandle>>>, String>,
     transfers: usize,
@@ -50,28 +52,31 @@ impl Paths {
     }
 
     /// The handle for a peer's next transfer.
-    pub async fn next(self: &Arc<Self>, port: Port) -> Result<Arc<AddressHandle>, Error> {
+    pub async fn next(self: &Arc<Self>, own: &PortState, port: Port) -> Result<Arc<AddressHandle>, Error> {
         if let Some(known) = self.next_known(port) {
             return known;
         }
+        let source = own.gid_towards(port.gid.unwrap_or(Ipv6Addr::UNSPECIFIED), self.route);
+        let source = source.ok_or_else(|| Error::NoGid(self.device.name.clone()))?;
         let this = self.clone();
         // An earlier call may have resolved the peer while this one waited for its turn.
-        self.workshop.resolver.run(move || this.next_known(port).unwrap_or_else(|| this.resolve(port))).await
+        self.workshop.resolver.run(move || this.next_known(port).unwrap_or_else(|| this.resolve(source, port))).await
     }
 
     fn next_known(&self, port: Port) -> Option<Result<Arc<AddressHandle>, Error>> {
         self.peers.lock().unwrap().get_mut(&port).map(Peer::next_handle)
     }
 
-    fn resolve(&self, port: Port) -> Result<Arc<AddressHandle>, Error> {
+    fn resolve(&self, source: Gid, port: Port) -> Result<Arc<AddressHandle>, Error> {
         // InfiniBand's switches route by the LID alone.
         let count = if self.device.is_infiniband { 1 } else { PATHS_PER_PEER };
         let first_label = fastrand::u32(1..=FLOW_LABELS - count);
         let handles: Result<Vec<_>, _> = (first_label..first_label + count)
-            .map(|flow_label| AddressHandle::new(&self.device, port, self.route, flow_label).map(Arc::new))
+            .map(|flow_label| AddressHandle::new(&self.device, source, port, self.route, flow_label).map(Arc::new))
             .collect();
         let lifetime = if handles.is_ok() { RESOLVED_LIFETIME } else { FAILURE_LIFETIME };
         let mut peer = Peer {
+            source,
             handles: handles.map(|handles| self.workshop.keep(handles)).map_err(|cause| cause.to_string()),
             transfers: 0,
             expires: Instant::now() + lifetime,
@@ -84,8 +89,8 @@ impl Paths {
         handle
     }
 
-    pub fn sweep(&self) {
+    pub fn sweep(&self, own: &PortState) {
         let now = Instant::now();
-        self.peers.lock().unwrap().retain(|_, peer| peer.expires > now);
+        self.peers.lock().unwrap().retain(|_, peer| peer.expires > now && own.gids.contains(&peer.source));
     }
 }

@@ -43,27 +43,43 @@ impl PortWatch {
         }
         let this = self.clone();
         helper.detach(move || {
-            let now = look_at(&this.device);
-            this.log_change(&now);
-            *this.last.write().unwrap() = now.ok();
+            match look_at(&this.device) {
+                Ok(now) => this.note_sighting(now),
+                Err(cause) if means_vanished(&cause) => this.note_absence(),
+                // The next look may succeed, and requests report their own failures meanwhile.
+                Err(cause) => log::debug!("cannot look at RDMA device {:?}: {cause}", this.device.name),
+            }
             this.is_refreshing.store(false, Relaxed);
         });
     }
 
-    fn log_change(&self, now: &Result<Arc<Sighting>, Error>) {
-        let Some(before) = self.last() else { return };
+    fn note_sighting(&self, now: Arc<Sighting>) {
         let name = &self.device.name;
-        let advice = "remove it, and add it when it is back";
-        match now {
-            Err(Error::Vanished(_)) => log::error!("RDMA device {name:?} has vanished; {advice}"),
-            Err(cause) => log::error!("RDMA device {name:?} has vanished ({cause}); {advice}"),
-            Ok(now) if now.state.is_active != before.state.is_active => {
+        match self.last() {
+            None => log::warn!("RDMA device {name:?} answers again"),
+            Some(before) if now.state.is_active != before.state.is_active => {
                 log::warn!("the port of RDMA device {name:?} is {}", if now.state.is_active { "up" } else { "down" });
             }
-            Ok(now) if now.state.mtu_bytes != before.state.mtu_bytes => {
+            Some(before) if now.state.mtu_bytes != before.state.mtu_bytes => {
                 log::warn!("RDMA device {name:?} now has an MTU of {}", now.state.mtu_bytes);
             }
-            Ok(_) => {}
+            Some(_) => {}
         }
+        *self.last.write().unwrap() = Some(now);
+    }
+
+    fn note_absence(&self) {
+        if self.last().is_some() {
+            log::error!("RDMA device {:?} has vanished; remove it, and add it when it is back", self.device.name);
+            *self.last.write().unwrap() = None;
+        }
+    }
+}
+
+fn means_vanished(error: &Error) -> bool {
+    match error {
+        Error::Vanished(_) => true,
+        Error::Call { cause, .. } => matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODEV)),
+        _ => false,
     }
 }

@@ -180,10 +180,12 @@ impl Shard {
     }
 
     /// How far a download by this transfer should read ahead. `None` if it goes over no link.
-    pub fn pace(&self, transfer: &mut Transfer) -> Option<Pace> {
+    pub fn pace(&self, transfer: &mut Transfer) -> Option<Rc<Pace>> {
         let Transfer::Verbs(transfer) = transfer else { return None };
         let port = transfer.wire().lease().adapter.port.last()?;
-        Some(self.pacer.begin(port.link_bytes_per_second))
+        let pace = Rc::new(self.pacer.begin(port.link_bytes_per_second));
+        transfer.wire().follow(pace.clone());
+        Some(pace)
     }
 
     /// The devices that serve a dialect and may reach a peer.

@@ -8,7 +8,7 @@ use super::device::mtu_bytes;
 use super::memory::access;
 use super::queue_pair::RNR_TIMER;
 use super::sys::{self, verbs};
-use super::{Device, QueuePair, Route, created};
+use super::{Device, Gid, PortState, QueuePair, Route, created};
 use crate::Error;
 use crate::token::{Peer, Port};
 
@@ -43,18 +43,16 @@ impl Device {
     }
 
     /// A DC queue pair's own address vector has a source and no destination.
-    fn source_vector(&self, family: Ipv6Addr, route: Route) -> Result<sys::ibv_ah_attr, Error> {
-        let mut vector = self.address_vector(Port { lid: 0, gid: Some(family) }, route)?;
-        vector.grh.dgid.raw = [0; 16];
-        Ok(vector)
+    fn source_vector(&self, source: Gid, route: Route) -> sys::ibv_ah_attr {
+        self.address_vector(source, Port { lid: 0, gid: Some(Ipv6Addr::UNSPECIFIED) }, route)
     }
 }
 
 /// The server's end. It can reach any target, one request after the other.
 pub struct DcInitiator {
     pub queue_pair: QueuePair,
-    /// The port's when it was made. DC does not negotiate it.
-    pub mtu_bytes: u32,
+    mtu_bytes: u32,
+    source: Gid,
 }
 
 impl DcInitiator {
@@ -71,11 +69,17 @@ impl DcInitiator {
         // The kernel refuses access flags for an initiator.
         queue_pair.initialise(route, None)?;
         let path_mtu = device.attributes()?.active_mtu;
-        let ah_attr = device.source_vector(source.address, route)?;
+        let ah_attr = device.source_vector(source, route);
         let path = sys::ibv_qp_attr { path_mtu, ah_attr, ..Default::default() };
         queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV)?;
         queue_pair.make_ready_to_send(0, device.read_depth.min(READ_DEPTH))?;
-        Ok(Self { queue_pair, mtu_bytes: mtu_bytes(path_mtu) })
+        Ok(Self { queue_pair, mtu_bytes: mtu_bytes(path_mtu), source })
+    }
+
+    /// Whether the port is still as it was. DC does not negotiate the MTU, and the kernel cannot reuse the index of a
+    /// deleted GID while a queue pair has it.
+    pub fn fits(&self, port: &PortState) -> bool {
+        self.mtu_bytes == port.mtu_bytes && port.gids.contains(&self.source)
     }
 }
 
@@ -88,8 +92,8 @@ pub struct AddressHandle {
 
 impl AddressHandle {
     /// On RoCE this waits for the kernel to resolve the peer's MAC address, and the label sets the UDP source port.
-    pub fn new(device: &Arc<Device>, peer: Port, route: Route, flow_label: u32) -> Result<Self, Error> {
-        let mut vector = device.address_vector(peer, route)?;
+    pub fn new(device: &Arc<Device>, source: Gid, peer: Port, route: Route, flow_label: u32) -> Result<Self, Error> {
+        let mut vector = device.address_vector(source, peer, route);
         vector.grh.flow_label = flow_label;
         // SAFETY: the domain exists, and the vector is a local.
         let raw = created("ibv_create_ah", unsafe { verbs().ibv_create_ah(device.domain.as_ptr(), &raw mut vector) })?;
@@ -177,7 +181,7 @@ impl DcTarget {
         })?;
         queue_pair.initialise(route, Some(access(true)))?;
         let path_mtu = device.attributes()?.active_mtu;
-        let ah_attr = device.source_vector(gid, route)?;
+        let ah_attr = device.source_vector(device.gid_towards(gid, route)?, route);
         let path = sys::ibv_qp_attr { path_mtu, min_rnr_timer: RNR_TIMER, ah_attr, ..Default::default() };
         queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_MIN_RNR_TIMER | sys::IBV_QP_AV)?;
         // The number is assigned only by the step to RTR.

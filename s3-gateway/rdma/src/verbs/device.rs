@@ -150,17 +150,17 @@ impl Device {
         Ok(())
     }
 
-    pub(super) fn address_vector(&self, peer: Port, route: Route) -> Result<sys::ibv_ah_attr, Error> {
+    pub(super) fn address_vector(&self, source: Gid, peer: Port, route: Route) -> sys::ibv_ah_attr {
         let mut vector =
             sys::ibv_ah_attr { dlid: peer.lid, sl: route.service_level, port_num: self.port, ..Default::default() };
         if let Some(gid) = peer.gid {
             vector.is_global = 1;
             vector.grh.dgid.raw = gid.octets();
-            vector.grh.sgid_index = self.gid_towards(gid, route)?.index;
+            vector.grh.sgid_index = source.index;
             vector.grh.hop_limit = HOP_LIMIT;
             vector.grh.traffic_class = route.traffic_class;
         }
-        Ok(vector)
+        vector
     }
 }
 

@@ -122,9 +122,10 @@ impl QueuePair {
 
     /// Connects as the shim does: each side sends from its own sequence number, with one read outstanding.
     pub fn pair(&self, peer: Endpoint, peer_sequence: u32, own_sequence: u32, route: Route) -> Result<(), Error> {
+        let source = self.device.gid_towards(peer.gid, route)?;
         let receive = sys::ibv_qp_attr {
             path_mtu: self.device.attributes()?.active_mtu,
-            ah_attr: self.device.address_vector(Port { lid: peer.lid, gid: Some(peer.gid) }, route)?,
+            ah_attr: self.device.address_vector(source, Port { lid: peer.lid, gid: Some(peer.gid) }, route),
             dest_qp_num: peer.queue_pair,
             rq_psn: peer_sequence,
             max_dest_rd_atomic: 1,

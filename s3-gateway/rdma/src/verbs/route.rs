@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
     pub index: u8,
     pub address: Ipv6Addr,
