@@ -119,7 +119,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("gid_index", "source GID (default: chosen for each peer)", type=int),
             optional("traffic_class", "DSCP times 4, on RoCE", type=int),
             optional("service_level", "0 to 15 on InfiniBand; 0 to 7, the priority, on RoCE", type=int),
-            optional("pkey_index", "InfiniBand's partition, as its place in the port's table", type=int),
+            optional("pkey_index", "InfiniBand's partition, as its place in the port's table", type=number),
             optional("dc_key", "must equal rdma_dc_key of cuObject's clients", type=number),
             switch("allow_rc_shim", "serve elbencho's dialect, whose connect call is unsigned"),
             optional("allowed_subnets", "what tokens may name, beside the HTTP peer's address", nargs="+"),

@@ -63,6 +63,8 @@ impl Client {
 fn explain(message: &str) -> String {
     match message {
         "spdk_json_decode_object failed" | "Invalid parameters" => BAD_PARAMETERS.into(),
+        // The kernel reports the memlock limit as a lack of memory, and that message has advice of its own.
+        _ if message.contains("memlock") => message.into(),
         _ if message.contains("Cannot allocate memory") || message.contains("out of memory") => {
             format!("{message}; {MORE_MEMORY}")
         }

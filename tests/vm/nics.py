@@ -183,7 +183,11 @@ def test_service_level_and_partition_reach_both_ends(serve, trace, folder):
 
     (saved,) = (entry for entry in target.rpc("framework_get_config", name="s3") if "rdma_device" in entry["method"])
     target.rpc("s3_remove_rdma_device", device="rxe0")
-    for wrong, message in [({"service_level": 8}, "level is 8.* at most 7"), ({"pkey_index": 128}, "at most 127")]:
+    for wrong, message in [
+        ({"service_level": 8}, "service level is 8.* at most 7"),
+        ({"pkey_index": 128}, "pkey index is 128.* at most 127"),
+        ({"gid_index": 99}, "no GID of index 99"),
+    ]:
         with pytest.raises(RpcError, match=message):
             target.rpc("s3_add_rdma_device", device="rxe0", **wrong)
     target.rpc("s3_add_rdma_device", **saved["params"])

@@ -124,6 +124,7 @@ def test_a_token_that_names_another_host_is_declined(service):
     token = {DIAL_HEADER: f"{'0' * 20}ffffc0000263:4705:00000001:{1:016x}:{4:016x}"}
     response = service("GET", service.stored(b"data"), token)
     assert response.body == b"data" and "allowed_subnets" in response.headers["x-kantele-rdma-declined"]
+    assert "names 192.0.2.99," in response.headers["x-kantele-rdma-declined"]
     assert service("PUT", "never", token).status == 501 and service("HEAD", "never").status == 404
 
 

@@ -74,7 +74,7 @@ fn check_memlock() {
 fn check_target(plain: &Client) -> anyhow::Result<()> {
     let mtus: Vec<_> = plain.target_mtus()?.iter().map(u32::to_string).collect();
     match &mtus[..] {
-        [] => say("absent", "RDMA devices of the target, as far as it tells"),
+        [] => say("absent", "the target names no RDMA MTU; has it been given a device, by s3_add_rdma_device?"),
         [mtu] => say("ok", format!("the target's RDMA MTU: {mtu}")),
         _ => say("warning", format!("the target's RDMA MTUs differ: {}; DC needs equal ones", mtus.join(", "))),
     }

@@ -67,7 +67,7 @@ pub struct Rdma {
     #[arg(long, default_value_t = 0, value_name = "CLASS")]
     traffic_class: u8,
     /// 0 to 15 on InfiniBand; 0 to 7, the priority, on RoCE
-    #[arg(long, default_value_t = 0, value_name = "LEVEL")]
+    #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=15), value_name = "LEVEL")]
     service_level: u8,
     /// InfiniBand's partition, as its place in the port's table
     #[arg(long, default_value_t = 0, value_name = "INDEX")]
@@ -106,7 +106,7 @@ pub struct S3 {
     /// Send no CRC64NVME with uploads
     #[arg(long)]
     no_checksum: bool,
-    /// How much of a download by RDMA is compared with the target's digest. auto is all, or ends for GPU memory
+    /// How much of a download by RDMA is compared with the target's digest. auto is all, or ends where the NIC writes to a GPU
     #[arg(long, default_value = "auto", value_parser = CHECKS.map(|(name, _)| name))]
     check: String,
     #[command(flatten)]

@@ -8,6 +8,8 @@ pub enum Error {
     NoDevice { wanted: String, present: Vec<String> },
     #[error("RDMA device {0:?} has no such port, or none that is active")]
     NoPort(String),
+    #[error("RDMA device {device:?} has no GID of index {index}")]
+    NoGidIndex { device: String, index: u8 },
     #[error("RDMA device {0:?} has no GID of the index that was given, or none of the peer's address family")]
     NoGid(String),
     #[error("the {setting} is {value}, and RDMA device {device:?} takes at most {max}")]
@@ -24,7 +26,9 @@ pub enum Error {
     Connect { event: String, status: i32 },
     #[error("there is no way to the client's RDMA address: {0}")]
     Unreachable(String),
-    #[error("retry exceeded: the client has gone or cannot be reached, or its MTU or its DC key is not the target's")]
+    #[error(
+        "retry exceeded: the client has gone or cannot be reached, or its MTU, partition or DC key is not the target's"
+    )]
     NoAnswer,
     #[error("the transfer failed: {0}")]
     Completion(String),

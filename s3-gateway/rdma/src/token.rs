@@ -48,6 +48,15 @@ pub struct Port {
     pub gid: Option<Ipv6Addr>,
 }
 
+impl fmt::Display for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.gid {
+            Some(gid) => gid.to_canonical().fmt(formatter),
+            None => write!(formatter, "LID {}", self.lid),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {
     /// cuObject: a DC target.

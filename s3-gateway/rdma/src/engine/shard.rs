@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,8 +31,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 pub enum Refusal {
     #[error("no RDMA device of this target serves that dialect and reaches the client")]
     NoDevice,
-    #[error("the token names an address that is neither the HTTP peer's nor in allowed_subnets")]
-    ForeignAddress,
+    #[error("the token names {0}, which is neither the HTTP peer's address nor in allowed_subnets")]
+    ForeignAddress(String),
     #[error("the RDMA session or the shared memory does not exist, or is another client's")]
     NoSession,
     #[error("there are too many RDMA sessions")]
@@ -45,7 +46,7 @@ impl Refusal {
     pub fn code(&self) -> &'static str {
         match self {
             Self::NoDevice => "no_device",
-            Self::ForeignAddress => "foreign_address",
+            Self::ForeignAddress(_) => "foreign_address",
             Self::NoSession => "no_session",
             Self::TooManySessions => "too_many_sessions",
             Self::Failed(_) => "failed",
@@ -191,14 +192,17 @@ impl Shard {
     /// The devices that serve a dialect and may reach a peer.
     fn candidates(
         &self,
+        peer: impl Display,
         serves: impl Fn(&Adapter) -> bool,
         permits: impl Fn(&Adapter) -> bool,
     ) -> Result<Vec<Arc<Adapter>>, Refusal> {
         let mut adapters = self.adapters();
         adapters.retain(|adapter| serves(adapter));
-        let refusal = if adapters.is_empty() { Refusal::NoDevice } else { Refusal::ForeignAddress };
+        if adapters.is_empty() {
+            return Err(Refusal::NoDevice);
+        }
         adapters.retain(|adapter| permits(adapter));
-        if adapters.is_empty() { Err(refusal) } else { Ok(adapters) }
+        if adapters.is_empty() { Err(Refusal::ForeignAddress(peer.to_string())) } else { Ok(adapters) }
     }
 
     /// Of several, the one of the best [`Rank`]. Equals share the load.
@@ -208,7 +212,7 @@ impl Shard {
         http_peer: IpAddr,
         serves: impl Fn(&Adapter) -> bool,
     ) -> Result<Arc<Adapter>, Refusal> {
-        let mut adapters = self.candidates(serves, |adapter| adapter.permits(port, http_peer))?;
+        let mut adapters = self.candidates(port, serves, |adapter| adapter.permits(port, http_peer))?;
         if adapters.len() == 1 {
             return Ok(adapters.swap_remove(0));
         }
@@ -222,7 +226,8 @@ impl Shard {
     }
 
     async fn dial(&self, listener: SocketAddr, http_peer: IpAddr) -> Result<(Arc<Adapter>, Link), Refusal> {
-        let adapters = self.candidates(|_| true, |adapter| adapter.config.permits(listener.ip(), http_peer))?;
+        let adapters =
+            self.candidates(listener.ip(), |_| true, |adapter| adapter.config.permits(listener.ip(), http_peer))?;
         for adapter in &adapters {
             if let Some(connection) = adapter.take_connection(listener) {
                 return Ok((adapter.clone(), Link::Dialled(listener, connection)));

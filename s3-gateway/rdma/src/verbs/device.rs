@@ -144,10 +144,12 @@ impl Device {
                 return Err(Error::BadSetting { device: self.name.clone(), setting, value, max });
             }
         }
-        if route.gid_index.is_some() {
-            self.gid_towards(Ipv6Addr::UNSPECIFIED, route)?;
+        match route.gid_index {
+            Some(index) if self.gids()?.iter().all(|gid| gid.index != index) => {
+                Err(Error::NoGidIndex { device: self.name.clone(), index })
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub(super) fn address_vector(&self, source: Gid, peer: Port, route: Route) -> sys::ibv_ah_attr {
