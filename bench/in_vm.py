@@ -6,7 +6,7 @@ import sys
 import time
 from functools import partial
 
-from harness import call, malloc, s3_service
+from harness import call, delayed, malloc, s3_service
 
 from .run import LOAD_CORE, MIB, SERVER_CORE, Settings, kantele, new_folder, number
 
@@ -46,9 +46,7 @@ def measure(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
 
 def one_download(settings: Settings) -> dict[str, float]:
     """One GET at a time, from a drive that is slow to answer and from one that is not."""
-    latencies = {f"{which}_{kind}_latency": 1 for which in ("avg", "p99") for kind in ("read", "write")}
-    drive = [malloc("Ram0", 256), call("bdev_delay_create", base_bdev_name="Ram0", name="Drive", **latencies)]
-    entries = [*drive, *s3_service("Drive"), call("s3_add_rdma_device", device="rxe0")]
+    entries = [*delayed("Drive", 1, mib=256), *s3_service("Drive"), call("s3_add_rdma_device", device="rxe0")]
     work = ["bench", "s3", "bench", "--threads", 1, "--objects", 1, "--size", "128m", "--block", "128m"]
     work += ["--no-fallback", "--no-checksum", "--check", "off", "--json"]
     with new_folder() as folder, kantele(folder, *entries, memory_mb=1024) as target:
@@ -57,10 +55,7 @@ def one_download(settings: Settings) -> dict[str, float]:
         target.rpc("s3_set_options", verify_rdma_reads=False)
 
         def read(latency_us: int) -> float:
-            for kind in ("p99_read", "avg_read"):
-                target.rpc(
-                    "bdev_delay_update_latency", delay_bdev_name="Drive", latency_type=kind, latency_us=latency_us
-                )
+            target.delay_reads("Drive", latency_us)
             result = json.loads(target.client(*work, "--read", "--seconds", settings.seconds))
             return float(result["read"]["bytes_per_second"]) / 1e6
 

@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from harness import aio, call, export, malloc, random_bytes, wait_until
+from harness import aio, call, delayed, export, malloc, random_bytes, wait_until
 from harness import gusli_wire as wire
 from harness.gusli import (
     READ,
@@ -17,7 +17,6 @@ from harness.gusli import (
     Client,
     config_line,
     counts,
-    delayed,
     healthy_client,
     other_process,
     sessions,

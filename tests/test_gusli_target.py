@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import Target, aio, call, export, malloc, random_bytes, wait_until
+from harness import Target, aio, call, delayed, export, malloc, random_bytes, wait_until
 from harness.gusli import (
     ABANDONED,
     FLUSH,
@@ -19,7 +19,6 @@ from harness.gusli import (
     Client,
     config_line,
     counts,
-    delayed,
     sessions,
 )
 from harness.gusli_wire import BLOCK

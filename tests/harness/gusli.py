@@ -10,7 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, Structure, byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 
-from .target import MIB, PROGRAMS, call, malloc, random_bytes, wait_until
+from .target import MIB, PROGRAMS, random_bytes, wait_until
 
 READ, WRITE, FLUSH, UNMAP = range(4)
 DONE, ABANDONED, RELEASED = range(3)
@@ -161,8 +161,3 @@ def as_nobody(folder):
     """Options for `launch`. The build may lie where that user cannot go."""
     os.chown(folder, NOBODY, NOBODY)
     return {"executable": shutil.copy(PROGRAMS / "kantele", folder), "user": NOBODY, "group": NOBODY}
-
-
-def delayed(name, microseconds):
-    latencies = {f"{kind}_{way}_latency": microseconds for kind in ("avg", "p99") for way in ("read", "write")}
-    return [malloc(f"{name}Base"), call("bdev_delay_create", base_bdev_name=f"{name}Base", name=name, **latencies)]

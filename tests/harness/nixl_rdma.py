@@ -1,7 +1,8 @@
 """A program that moves objects by NIXL's RDMA engine, with that engine's default settings.
 
 It reads the file "up" into memory, writes that as the object "ours", and reads as many bytes of "theirs", from
-OFFSET on, into the file "down". It prints how each transfer ended, and last how reading an absent object does.
+OFFSET on, into the file "down". It then reads an absent object and, once the test has sent a line, writes and reads
+again. It prints how each transfer ended.
 """
 
 import ctypes

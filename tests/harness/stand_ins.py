@@ -38,10 +38,7 @@ class Trace:
 
     def __init__(self, path):
         self.path, self.variables = path, DC | {"DC_STAND_IN_TRACE": str(path)}
-        self.clear()
-
-    def clear(self):
-        self.path.write_text("")
+        path.write_text("")
 
     def calls(self, *names):
         # The last line may still be on its way.

@@ -43,6 +43,12 @@ def malloc(name, mib=64, block_size=4096):
     return call("bdev_malloc_create", name=name, num_blocks=mib * MIB // block_size, block_size=block_size)
 
 
+def delayed(name, microseconds, mib=64):
+    latencies = {f"{kind}_{way}_latency": microseconds for kind in ("avg", "p99") for way in ("read", "write")}
+    base = f"{name}Base"
+    return [malloc(base, mib), call("bdev_delay_create", base_bdev_name=base, name=name, **latencies)]
+
+
 def aio(folder, name, mib=1024, block_size=4096):
     """A bdev on the sparse file NAME.img, which is kept if it is there."""
     path = folder / f"{name}.img"
@@ -143,6 +149,11 @@ class Target:
         if "error" in response:
             raise RpcError(response["error"]["message"])
         return response["result"]
+
+    def delay_reads(self, name, microseconds):
+        """For a bdev from `delayed`."""
+        for kind in ("p99_read", "avg_read"):
+            self.rpc("bdev_delay_update_latency", delay_bdev_name=name, latency_type=kind, latency_us=microseconds)
 
     def rpc_py(self, *arguments, **options):
         command = [ROOT / "scripts/rpc.py", "-s", self.rpc_socket, *arguments]

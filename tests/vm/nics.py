@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, RpcError, call, malloc, s3_service, wait_until
+from harness import PROGRAMS, RpcError, call, delayed, malloc, s3_service, wait_until
 from harness.neighbour import healthy_neighbour
 from harness.stand_ins import DC, REFUSAL, Trace
 from harness.target import MIB
@@ -234,13 +234,11 @@ def test_a_peer_that_one_rail_does_not_reach_is_served_by_the_other(serve, closi
 
 
 def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing):
-    latencies = {f"{which}_{kind}_latency": 1 for which in ("avg", "p99") for kind in ("read", "write")}
-    bdevs = [malloc("Ram", 128), call("bdev_delay_create", base_bdev_name="Ram", name="Store", **latencies)]
+    bdevs = delayed("Store", 1, mib=128)
     service, window = serve({"device": "rxe0"}, bdevs=bdevs), closing(DcWindow(24 * MIB))
     target, data = service.target, DATA * 22
     key = service.stored(data)
-    for kind in ("p99_read", "avg_read"):
-        target.rpc("bdev_delay_update_latency", delay_bdev_name="Store", latency_type=kind, latency_us=500_000)
+    target.delay_reads("Store", 500_000)
     target.rpc("bdev_set_qd_sampling_period", name="Store", period=100_000)
 
     def download():

@@ -28,16 +28,9 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture(params=["rc", "shim"])
-def new_window(request, service):
-    windows = []
-
-    def make(size=2 * MIB):
-        windows.append(RdmaWindow(size, service.address if request.param == "shim" else None))
-        return windows[-1]
-
-    yield make
-    for window in windows:
-        window.close()
+def new_window(request, service, closing):
+    shim_address = service.address if request.param == "shim" else None
+    return lambda size=2 * MIB: closing(RdmaWindow(size, shim_address))
 
 
 @pytest.fixture

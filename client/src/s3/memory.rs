@@ -164,7 +164,10 @@ impl Memory {
     /// Why it is not [direct](Self::is_direct). GPU memory that is not registered yet is tried, to find out.
     pub fn staging_reason(&self) -> Option<String> {
         match (&self.client.route, &self.backing) {
-            (Route::Rdma(_), Backing::Gpu(_)) => self.make_key().err().map(|cause| cause.to_string()),
+            (Route::Rdma(_), Backing::Gpu(_)) => {
+                let (_, slot) = &mut *self.key.lock().unwrap();
+                self.key_in(slot).err().map(|cause| cause.to_string())
+            }
             (Route::Http(_), Backing::Gpu(_)) => Some("HTTP cannot reach GPU memory".into()),
             (Route::Shared(_), Backing::Gpu(_)) => Some("GPU memory cannot be shared with the server".into()),
             (Route::Shared(_), Backing::Borrowed(_)) => Some("adopted memory cannot be shared with the server".into()),
@@ -172,12 +175,10 @@ impl Memory {
         }
     }
 
-    fn make_key(&self) -> Result<(), Error> {
-        let (_, slot) = &mut *self.key.lock().unwrap();
-        if slot.is_none() {
-            *slot = Some(self.new_key()?);
-        }
-        Ok(())
+    /// The key in the slot, which is made first if there is none.
+    fn key_in<'a>(&self, slot: &'a mut Option<Key>) -> Result<&'a Key, Error> {
+        let key = slot.take().map_or_else(|| self.new_key(), Ok)?;
+        Ok(slot.insert(key))
     }
 
     pub(super) fn offer(&self, range: &Range<usize>) -> Result<Offer, Error> {
@@ -186,9 +187,9 @@ impl Memory {
             _ => (None, None),
         };
         let (generation, slot) = &mut *self.key.lock().unwrap();
-        let key = slot.take().map_or_else(|| self.new_key(), Ok)?;
+        let key = self.key_in(slot)?;
         let start = self.host_start().map(|start| start.addr() as u64).or(self.gpu_address());
-        let (peer, start, key) = match (slot.insert(key), peer.zip(start)) {
+        let (peer, start, key) = match (key, peer.zip(start)) {
             (Key::Rdma(region), Some((peer, start))) => (peer, start, region.remote_key()),
             (Key::Shared(grant), _) => (Peer::Shared(grant.id), 0, 0),
             (Key::Rdma(_), None) => unreachable!("only an RDMA route makes such keys"),

@@ -141,13 +141,8 @@ impl Transfer<'_> {
     }
 
     pub fn upload(&self, bytes: u64) -> Result<Report, Error> {
-        let (http, report) = (&self.client.0.http, |etag, fallback| Report {
-            bytes,
-            object_bytes: bytes,
-            etag,
-            fallback,
-            unchecked_bytes: 0,
-        });
+        let http = &self.client.0.http;
+        let report = |etag, fallback| Report { bytes, object_bytes: bytes, etag, fallback, unchecked_bytes: 0 };
         let part_bytes = (self.client.0.config.part_bytes as u64).max(UPLOAD_PART_BYTES_MIN);
         let part_bytes = part_bytes.max(bytes.div_ceil(PARTS_MAX).next_multiple_of(1 << 20));
         if bytes <= part_bytes {

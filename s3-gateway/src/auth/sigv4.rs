@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::{User, Users};
 use crate::error::{Code, Result, S3Error};
 use crate::rdma::STATUS_ONLY_HEADER;
-use crate::request::{ESCAPED, ESCAPED_IN_PATH, Request};
+use crate::request::{ESCAPED, ESCAPED_IN_PATH, Request, is_amz};
 use crate::time;
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
@@ -184,8 +184,7 @@ impl<'a> Claim<'a> {
     /// Whoever could add a header to a signed request could turn it into a copy, or aim its RDMA.
     fn require_all_signed(&self, request: &Request) -> Result<()> {
         // The payload's hash is part of the signature whether or not its header is.
-        let is_amz = |name: &str| name.starts_with("x-amz-") && name != "x-amz-content-sha256";
-        let matters = |name: &&str| is_amz(name) || *name == STATUS_ONLY_HEADER;
+        let matters = |name: &&str| (is_amz(name) && *name != "x-amz-content-sha256") || *name == STATUS_ONLY_HEADER;
         let mut required = request.headers.keys().map(http::HeaderName::as_str).filter(matters).chain(["host"]);
         match required.find(|name| !self.signed_headers.split(';').any(|signed| signed == *name)) {
             Some(name) => Code::AccessDenied
