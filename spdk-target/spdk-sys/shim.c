@@ -1,16 +1,11 @@
-#include "shim.h"
+#include "versions.h"
 
 #include <spdk/bdev_module.h>
 #include <spdk/cpuset.h>
 #include <spdk/nvmf.h>
 
-#define VERSION (SPDK_VERSION_MAJOR * 100 + SPDK_VERSION_MINOR)
-#define FALLBACK (VERSION == 2007)
-
 #if FALLBACK
 #include <spdk_internal/event.h>
-#elif VERSION < 2509
-#error "Kantele needs SPDK 25.09 or newer, or the 20.07 that scripts/setup.sh builds"
 #else
 #include <spdk/init.h>
 #include <spdk/module/bdev/nvme.h>
@@ -34,7 +29,7 @@ void spdk_add_subsystem(struct spdk_subsystem *subsystem);
 void spdk_add_subsystem_depend(struct spdk_subsystem_depend *depend);
 #endif
 
-static const struct kantele_app *g_app;
+const struct kantele_app *g_kantele_app;
 
 #if FALLBACK
 int __real_rte_eal_init(int argc, char **argv);
@@ -43,7 +38,7 @@ int __real_sigaction(int number, const struct sigaction *action, struct sigactio
 /* 20.07 has no --no-huge, and always passes DPDK a flag that cannot go with it. */
 int __wrap_rte_eal_init(int argc, char **argv)
 {
-	if (!g_app->no_huge) {
+	if (!g_kantele_app->no_huge) {
 		return __real_rte_eal_init(argc, argv);
 	}
 	char *kept[argc + 3];
@@ -70,8 +65,8 @@ int __wrap_spdk_thread_set_cpumask(struct spdk_cpuset *cores)
 int __wrap_sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
 	int result = __real_sigaction(number, action, old);
-	if (number == SIGBUS && action != NULL && g_app != NULL) {
-		g_app->on_sigbus_handler_changed();
+	if (number == SIGBUS && action != NULL && g_kantele_app != NULL) {
+		g_kantele_app->on_sigbus_handler_changed();
 	}
 	return result;
 }
@@ -91,7 +86,7 @@ enum kantele_app_result kantele_app_run(const struct kantele_app *app)
 {
 	struct spdk_app_opts options = {0};
 
-	g_app = app;
+	g_kantele_app = app;
 #if FALLBACK
 	spdk_app_opts_init(&options);
 #else
@@ -191,36 +186,6 @@ int kantele_bdev_claim(struct spdk_bdev_desc *descriptor)
 void kantele_bdev_release(struct spdk_bdev_desc *descriptor)
 {
 	spdk_bdev_module_release_bdev(spdk_bdev_desc_get_bdev(descriptor));
-}
-
-/* From DPDK, whose headers need not be installed. */
-int rte_eal_iova_mode(void);
-#define IOVA_IS_VIRTUAL 2
-
-size_t kantele_memory_register(void *start, size_t bytes)
-{
-	const size_t step = FALLBACK ? 2 << 20 : 4 << 10;
-
-	/* Otherwise SPDK would take ordinary pages for huge ones, and DMA would land in other memory. */
-	bytes -= bytes % step;
-	if (g_app->no_huge || !spdk_iommu_is_enabled() || rte_eal_iova_mode() != IOVA_IS_VIRTUAL || bytes == 0 ||
-	    (uintptr_t)start % step != 0) {
-		return 0;
-	}
-	bool mapped = spdk_mem_register(start, bytes) == 0;
-	/* It can report success after a failure. */
-	for (size_t offset = 0; mapped && offset < bytes; offset += step) {
-		mapped = spdk_vtophys((char *)start + offset, NULL) == (uintptr_t)start + offset;
-	}
-	if (!mapped) {
-		spdk_mem_unregister(start, bytes);
-	}
-	return mapped ? bytes : 0;
-}
-
-void kantele_memory_unregister(void *start, size_t bytes)
-{
-	spdk_mem_unregister(start, bytes);
 }
 
 bool kantele_nvme_sends_flushes(void)

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use locate::Spdk;
 
-const SOURCES: [&str; 2] = ["shim.c", "object_bdev.c"];
+const SOURCES: [&str; 3] = ["shim.c", "memory.c", "object_bdev.c"];
 
 /// SPDK's modules register themselves in constructors that nothing refers to, so the linker must keep all of each.
 fn link_arguments(spdk: &Spdk) -> Vec<String> {
@@ -39,7 +39,7 @@ fn main() {
         Err(message) => return println!("cargo::error={message}"),
     };
     println!("cargo::metadata=link_arguments={}", link_arguments(&spdk).join("\t"));
-    SOURCES.iter().chain(&["shim.h"]).for_each(|file| println!("cargo::rerun-if-changed={file}"));
+    SOURCES.iter().chain(&["shim.h", "versions.h"]).for_each(|file| println!("cargo::rerun-if-changed={file}"));
 
     let includes: Vec<String> =
         spdk.include_folders.iter().map(|folder| format!("-isystem{}", folder.display())).collect();
