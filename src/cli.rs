@@ -7,7 +7,9 @@ use std::sync::LazyLock;
 use spdk_target::{ConfigEntry, Launch, PCI_ALLOWED_FLAG, spdk_version};
 
 /// Without huge pages SPDK takes all its memory at the start. Pages that are never used cost nothing.
-const NO_HUGE_MEGABYTES: &str = "1024";
+const NO_HUGE_MEGABYTES_MIN: usize = 1024;
+const MEGABYTES_SHARED: usize = 512;
+const MEGABYTES_PER_REACTOR: usize = 128;
 /// SPDK 20.07 locks its trace buffer in memory, where an ordinary user has 8 MiB.
 const IDLE_TRACE_ENTRIES: u32 = 32;
 const TRACE_ENTRIES: u32 = 32_768;
@@ -50,11 +52,14 @@ pub struct Cli {
     /// Exit with an error if a stop takes longer than this, as it can behind a device that hangs
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     stop_timeout: u32,
+    /// Fail the requests to a bdev that takes longer than this for one operation
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    device_timeout: u32,
     /// Let other SPDK processes use the same cores, as is always allowed with --no-huge
     #[arg(long)]
     disable_cpumask_locks: bool,
 
-    /// Memory for bdevs and I/O buffers, in MB (default with --no-huge: 1024)
+    /// Memory for bdevs and I/O buffers, in MB (default with --no-huge: 512 and 128 for each reactor, at least 1024)
     #[arg(short = 's', long, value_name = "MB")]
     mem_size: Option<String>,
     /// Run without huge pages
@@ -173,10 +178,11 @@ impl Cli {
         } else {
             IDLE_TRACE_ENTRIES
         });
+        let no_huge_megabytes = NO_HUGE_MEGABYTES_MIN.max(MEGABYTES_SHARED + MEGABYTES_PER_REACTOR * cores.len());
         let with_values = [
             ("-m", Some(format!("[{}]", cores.join(",")))),
             ("-p", self.main_core.map(|core| core.to_string())),
-            ("-s", self.mem_size.or(self.no_huge.then(|| NO_HUGE_MEGABYTES.into()))),
+            ("-s", self.mem_size.or(self.no_huge.then(|| no_huge_megabytes.to_string()))),
             ("--huge-dir", self.huge_dir),
             ("-n", self.mem_channels),
             ("--iova-mode", self.iova_mode),
@@ -203,6 +209,7 @@ impl Cli {
             lock_cores: !self.no_huge && !self.disable_cpumask_locks,
             busy_poll: self.busy_poll,
             stop_timeout: std::time::Duration::from_secs(self.stop_timeout.into()),
+            device_timeout: std::time::Duration::from_secs(self.device_timeout.into()),
             gusli_cores: self.gusli_cpumask.map(|cores| cores.0),
             s3_cores: self.s3_cpumask.map(|cores| cores.0),
             config,

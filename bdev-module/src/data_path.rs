@@ -2,6 +2,7 @@
 //! Once its queues have grown to the session's depth it allocates nothing, and its only system call is a doorbell.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,9 +12,10 @@ use kantele_runtime::{BufferPool, Channel, Device, Durability};
 use crate::buffers::Buffers;
 use crate::counts::{Counts, SessionCounts};
 use crate::export::Export;
+use crate::recall::Recalls;
 use crate::request::{Limits, Plan};
 use crate::rings::{Broken, SessionRings};
-use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Finished, Transfer, Work, bounce_pool};
+use crate::transfer::{BOUNCE_BUFFER_BYTES, Data, Mailbox, Overdue, Transfer, Work, bounce_pool};
 
 const TRANSFERS_IN_FLIGHT_MAX: usize = 512;
 const BOUNCE_BUFFERS_PER_SESSION_MAX: usize = 64;
@@ -53,7 +55,8 @@ pub struct DataPath<D: Device> {
     #[expect(clippy::vec_box, reason = "the boxes are what the device is given, and are reused")]
     spare_transfers: Vec<Box<Transfer>>,
     transfers_in_flight: usize,
-    finished: Finished,
+    mailbox: Rc<Mailbox>,
+    recalls: Recalls,
     bounce: Option<BufferPool>,
     bounce_buffers: usize,
     /// Writes that wait for the next flush, and those that the flush in flight covers.
@@ -92,7 +95,8 @@ impl<D: Device> DataPath<D> {
             free_requests: Vec::new(),
             spare_transfers: Vec::new(),
             transfers_in_flight: 0,
-            finished: Finished::default(),
+            mailbox: Rc::default(),
+            recalls: Recalls::default(),
             bounce: None,
             bounce_buffers: 0,
             unflushed: Vec::new(),
@@ -121,7 +125,10 @@ impl<D: Device> DataPath<D> {
         }
         self.now_ns = (now - self.began).as_nanos().try_into().unwrap_or(u64::MAX);
         let has_taken = self.outstanding > before;
-        let has_reaped = self.reap();
+        let mut has_reaped = self.reap();
+        if !self.mailbox.overdue.borrow().is_empty() || !self.recalls.is_empty() {
+            has_reaped |= self.fail_overdue();
+        }
         if has_reaped {
             // First, so that the client refills the ring while the device is fed, which is when one in memory copies.
             self.report(now, true, &ring_doorbell);
@@ -163,6 +170,8 @@ impl<D: Device> DataPath<D> {
         let Some(submission) = self.taken.pop_front() else { return false };
         let result = if self.draining || self.broken.is_some() {
             Err(Failure::Cancelled)
+        } else if !self.recalls.is_empty() {
+            Err(Failure::DeviceFault)
         } else {
             self.plan.load(&submission, &self.buffers, self.limits)
         };
@@ -232,11 +241,13 @@ impl<D: Device> DataPath<D> {
         completion.result?;
         if self.draining {
             return Err(Failure::Cancelled);
+        } else if !self.recalls.is_empty() {
+            return Err(Failure::DeviceFault);
         }
         let next = self.plan.spans.last_mut().expect("the plan is not empty");
         // Mappings start on a page, so the offset tells how the address is aligned.
-        let is_direct =
-            next.offset + next.bytes <= next.memory.direct_bytes && next.offset & (info.memory_alignment - 1) == 0;
+        let is_direct = next.offset + next.bytes <= next.memory.direct_bytes.get()
+            && next.offset & (info.memory_alignment - 1) == 0;
         let (mut bounce, mut bytes_max) = (None, DIRECT_BYTES_MAX);
         if !is_direct {
             if self.bounce.is_none() {
@@ -247,7 +258,9 @@ impl<D: Device> DataPath<D> {
             let acquire =
                 if self.bounce_buffers == 0 { BufferPool::try_acquire } else { BufferPool::try_acquire_spare };
             let pool = self.bounce.as_ref().filter(|_| self.bounce_buffers < BOUNCE_BUFFERS_PER_SESSION_MAX);
-            let Some(buffer) = pool.and_then(acquire) else { return Ok(None) };
+            let Some(buffer) = pool.and_then(acquire) else {
+                return if pool.is_some_and(BufferPool::is_stranded) { Err(Failure::DeviceFault) } else { Ok(None) };
+            };
             (bounce, bytes_max) = (Some(buffer), BOUNCE_BUFFER_BYTES);
         }
         let span = if next.bytes > bytes_max {
@@ -270,14 +283,14 @@ impl<D: Device> DataPath<D> {
     #[inline(always)]
     fn submit(&mut self, work: Work) {
         let mut transfer = self.spare_transfers.pop().unwrap_or_default();
-        (transfer.work, transfer.finished) = (work, Some(self.finished.clone()));
+        (transfer.work, transfer.mailbox) = (work, Some(self.mailbox.clone()));
         self.transfers_in_flight += 1;
         self.channel.submit(transfer);
     }
 
     fn reap(&mut self) -> bool {
         let first = self.spare_transfers.len();
-        self.spare_transfers.append(&mut self.finished.borrow_mut());
+        self.spare_transfers.append(&mut self.mailbox.finished.borrow_mut());
         self.transfers_in_flight -= self.spare_transfers.len() - first;
         for index in first..self.spare_transfers.len() {
             let transfer = &mut self.spare_transfers[index];
@@ -287,11 +300,8 @@ impl<D: Device> DataPath<D> {
                     self.bounce_buffers -= usize::from(bounce.is_some());
                     if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
                         span.memory.memory().write(span.offset, &buffer[..span.bytes]);
-                    } else if result.is_err() {
-                        // The kernel fails an I/O on a shrunk file without a signal. Touching the memory raises one.
-                        span.memory.memory().read(span.offset + span.bytes - 1, &mut [0]);
                     }
-                    if span.memory.is_poisoned() {
+                    if span.memory.is_poisoned() || (result.is_err() && span.has_been_lost()) {
                         self.broken.get_or_insert(Broken::Poisoned);
                         result = Err(Failure::Permanent);
                     }
@@ -299,10 +309,7 @@ impl<D: Device> DataPath<D> {
                 }
                 Work::Unmap { request, .. } => request,
                 Work::Flush => {
-                    while let Some(mut write) = self.flushing.pop() {
-                        write.completion.result = result.and(write.completion.result);
-                        self.count_and_complete(write);
-                    }
+                    self.end_flush(result);
                     continue;
                 }
             };
@@ -311,6 +318,40 @@ impl<D: Device> DataPath<D> {
             self.finish_step(request);
         }
         self.spare_transfers.len() > first
+    }
+
+    fn end_flush(&mut self, result: Result<(), Failure>) {
+        while let Some(mut write) = self.flushing.pop() {
+            write.completion.result = result.and(write.completion.result);
+            self.count_and_complete(write);
+        }
+    }
+
+    /// Fails the requests whose transfers are past the deadline, once the device cannot touch their memory any more.
+    #[cold]
+    fn fail_overdue(&mut self) -> bool {
+        if self.mailbox.late.get() == 0 {
+            self.recalls.put_back();
+        } else {
+            let taken_back = self.recalls.take_back(self.mailbox.overdue.borrow().iter().filter_map(Overdue::direct));
+            let failed = |error: &_| log::error!("a Gusli client's memory cannot be taken from its bdev: {error}");
+            if !taken_back.inspect_err(failed).unwrap_or(false) {
+                return false;
+            }
+        }
+        let overdue = self.mailbox.overdue.take();
+        self.transfers_in_flight -= overdue.len();
+        for transfer in &overdue {
+            match *transfer {
+                Overdue::Step { request, is_bounced, .. } => {
+                    self.bounce_buffers -= usize::from(is_bounced);
+                    self.requests[request].completion.result = Err(Failure::DeviceFault);
+                    self.finish_step(request);
+                }
+                Overdue::Flush => self.end_flush(Err(Failure::DeviceFault)),
+            }
+        }
+        !overdue.is_empty()
     }
 
     #[inline(always)]

@@ -13,6 +13,9 @@ use gusli_wire::SharedMemory;
 /// For all clients together. The kernel's own default limit is 65,530 mappings.
 pub const MAPPINGS_MAX: usize = 32_768;
 
+/// A fault that was not mended repeats at once. A drive that is plugged in again may also get its old address.
+const FOREIGN_REPEATS_MAX: u32 = 10_000;
+
 struct Slot {
     /// Zero while the slot is free.
     start: AtomicUsize,
@@ -100,7 +103,8 @@ fn replace_mapping_at(address: usize) -> bool {
 
 extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     thread_local! {
-        static LAST_FOREIGN_FAULT: Cell<usize> = const { Cell::new(0) };
+        /// Its address, and how often in a row that has faulted.
+        static LAST_FOREIGN_FAULT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
     }
     // SAFETY: the kernel passes a valid `siginfo_t` to a handler that was installed with `SA_SIGINFO`.
     let address = unsafe { (*info).si_addr() }.addr();
@@ -109,7 +113,10 @@ extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut
     }
     // SPDK's handler mends the registers of an unplugged drive, and returns whether or not it has mended anything.
     let previous = PREVIOUS.load(Acquire);
-    if previous != 0 && LAST_FOREIGN_FAULT.replace(address) != address {
+    let (last_address, repeats) = LAST_FOREIGN_FAULT.get();
+    let repeats = if address == last_address { repeats + 1 } else { 0 };
+    LAST_FOREIGN_FAULT.set((address, repeats));
+    if previous != 0 && repeats < FOREIGN_REPEATS_MAX {
         // SAFETY: only handlers of this type are stored.
         unsafe { std::mem::transmute::<usize, Handler>(previous)(signal, info, context) };
     } else {
@@ -154,5 +161,22 @@ mod tests {
         shrunk.memory().write(5000, b"lost");
         healthy.memory().write(5000, b"kept");
         assert!(shrunk.is_poisoned() && !healthy.is_poisoned());
+    }
+
+    #[test]
+    fn another_handler_can_mend_one_address_again_and_again() {
+        static REGISTERS: std::sync::OnceLock<std::fs::File> = std::sync::OnceLock::new();
+        extern "C" fn mend(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+            REGISTERS.get().unwrap().set_len(4096).unwrap();
+        }
+        let file = REGISTERS.get_or_init(|| tempfile::tempfile().unwrap());
+        install_sigbus_handler();
+        PREVIOUS.store(mend as Handler as usize, Release);
+        let registers = SharedMemory::map(file.as_fd(), 4096).unwrap();
+        for _removal in 0..3 {
+            file.set_len(0).unwrap();
+            registers.write(0, b"doorbell");
+            assert_eq!(file.metadata().unwrap().len(), 4096);
+        }
     }
 }

@@ -13,6 +13,7 @@ mod listener;
 mod mapping;
 mod peer;
 mod proof;
+mod recall;
 mod request;
 mod rings;
 mod server;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gusli_wire::{IP_PORT, MESSAGE_BYTES};
+use kantele_runtime::descriptors::{Peer, is_reserved};
 use kantele_runtime::{Async, Device, Stop, spawn, unix_socket};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -103,6 +104,10 @@ impl Listener {
         let (listener, token, endpoint) = (Async::new(socket)?, self.connections.token(), self.endpoint.clone());
         spawn(async move {
             while let Some((socket, received)) = token.or_stop(listener.accept(accept)).await {
+                if is_reserved(&socket, Peer::Local) {
+                    log::warn!("a Gusli client was turned away for lack of file descriptors; raise ulimit -n");
+                    continue;
+                }
                 let (server, token) = (shared.clone(), token.clone());
                 let accepted = Accepted { socket, endpoint: endpoint.clone(), received };
                 shared.next_worker().call(move || spawn(crate::session::serve(server, accepted, token)).detach());

@@ -1,14 +1,16 @@
 //! Mapping a client's memory, and opening it to the device. All of this blocks, and so runs on a helper thread.
 #![expect(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
+use futures_channel::oneshot;
 use gusli_wire::{Registration, SharedMemory};
-use kantele_runtime::{Device, Helper, Memory, to_usize};
+use kantele_runtime::{Device, Helper, Memory, Reach, to_usize};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use crate::budget::{Budget, Claim};
@@ -28,11 +30,25 @@ pub enum Source {
 
 pub struct Mapping {
     /// How much of its start the device can use directly.
-    pub direct_bytes: usize,
-    registration: Option<Box<dyn Send + Sync>>,
+    pub direct_bytes: Cell<usize>,
+    /// Whether an I/O's pages cannot be taken back before it ends.
+    pub kernel_pins: bool,
+    registration: Cell<Option<Box<dyn Send + Sync>>>,
     guarded: Arc<Guarded>,
     claims: Option<(Claim, Claim)>,
     helper: Helper,
+}
+
+impl Mapping {
+    /// Takes the memory from hardware that has it, for good. The result is cancelled once that has been done.
+    pub fn unregister(&self) -> oneshot::Receiver<()> {
+        let (done, unregistered) = oneshot::channel();
+        if let Some(registration) = self.registration.take() {
+            self.direct_bytes.set(0);
+            self.helper.detach(|| drop((registration, done)));
+        }
+        unregistered
+    }
 }
 
 impl Deref for Mapping {
@@ -103,8 +119,9 @@ impl Mappings {
         let whole = guarded.memory().span(0, guarded.memory().bytes());
         // SAFETY: the mapping is dropped after the registration, and no reference ever points into it.
         let reach = device.map(|device| unsafe { device.reach(Memory::new(whole, to_usize(bytes)), cannot_shrink) });
-        let (direct_bytes, registration) = reach.map_or((0, None), |reach| (reach.bytes, reach.registration));
-        Ok(Mapping { direct_bytes, registration, guarded, claims, helper: self.helper.clone() })
+        let Reach { bytes, registration, kernel_pins } = reach.unwrap_or_default();
+        let (direct_bytes, registration) = (bytes.into(), registration.into());
+        Ok(Mapping { direct_bytes, kernel_pins, registration, guarded, claims, helper: self.helper.clone() })
     }
 
     /// If two processes turn out to share the file, neither's data is safe, and both lose it.

@@ -16,6 +16,7 @@ pub struct Limits {
 }
 
 /// A checked range, or a piece of one.
+#[derive(Clone)]
 pub struct Span {
     pub memory: ClientMemory,
     pub offset: usize,
@@ -24,6 +25,13 @@ pub struct Span {
 }
 
 impl Span {
+    /// Whether the client has shrunk its file. The kernel fails an I/O on it without a signal; touching it raises one.
+    #[cold]
+    pub fn has_been_lost(&self) -> bool {
+        self.memory.memory().read(self.offset + self.bytes - 1, &mut [0]);
+        self.memory.is_poisoned()
+    }
+
     /// Splits off at most `bytes` from the front.
     pub fn split_front(&mut self, bytes: usize) -> Self {
         let front = Self { memory: self.memory.clone(), bytes: bytes.min(self.bytes), ..*self };

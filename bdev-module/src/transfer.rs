@@ -1,7 +1,7 @@
 //! One operation on the device. It owns the client memory that it touches, and its box is used again and again.
 #![expect(unsafe_code)]
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use gusli_wire::Range;
@@ -44,19 +44,56 @@ pub enum Work {
     Flush,
 }
 
-/// Completions only queue here, so the data path is never entered from inside a submission.
-pub type Finished = Rc<RefCell<Vec<Box<Transfer>>>>;
+/// A transfer that is past the device's deadline.
+pub enum Overdue {
+    Step {
+        request: usize,
+        is_bounced: bool,
+        /// The client's memory that the device still has.
+        direct: Option<Span>,
+    },
+    Flush,
+}
+
+impl Overdue {
+    pub fn direct(&self) -> Option<&Span> {
+        match self {
+            Self::Step { direct, .. } => direct.as_ref(),
+            Self::Flush => None,
+        }
+    }
+}
+
+/// News of transfers only queues here, so the data path is never entered from inside a submission.
+#[derive(Default)]
+pub struct Mailbox {
+    #[expect(clippy::vec_box, reason = "the boxes are what the device is given, and are reused")]
+    pub finished: RefCell<Vec<Box<Transfer>>>,
+    pub overdue: RefCell<Vec<Overdue>>,
+    /// The transfers that have been reported as overdue, and that the device still has.
+    pub late: Cell<usize>,
+}
 
 pub struct Transfer {
     pub work: Work,
     pub result: Result<(), IoError>,
     /// Set while it is in flight.
-    pub finished: Option<Finished>,
+    pub mailbox: Option<Rc<Mailbox>>,
+    lateness: Cell<Lateness>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lateness {
+    OnTime,
+    /// Its request has failed already.
+    Reported,
+    /// Its request must wait, since the client would reuse memory that the kernel can still write to.
+    Pinned,
 }
 
 impl Default for Transfer {
     fn default() -> Self {
-        Self { work: Work::Flush, result: Ok(()), finished: None }
+        Self { work: Work::Flush, result: Ok(()), mailbox: None, lateness: Cell::new(Lateness::OnTime) }
     }
 }
 
@@ -85,7 +122,40 @@ unsafe impl Operation for Transfer {
     #[inline]
     fn complete(mut self: Box<Self>, result: Result<(), IoError>) {
         self.result = result;
-        let finished = self.finished.take().expect("it is set before every submission");
-        finished.borrow_mut().push(self);
+        let mailbox = self.mailbox.take().expect("it is set before every submission");
+        let lateness = self.lateness.replace(Lateness::OnTime);
+        if lateness != Lateness::OnTime {
+            mailbox.late.update(|count| count - 1);
+        }
+        if lateness != Lateness::Reported {
+            mailbox.finished.borrow_mut().push(self);
+        }
+    }
+
+    fn give_up(&self) {
+        let mailbox = self.mailbox.as_ref().expect("it is in flight");
+        mailbox.late.update(|count| count + 1);
+        let overdue = match &self.work {
+            Work::Data(Data { bounce: Some(buffer), request, .. }) => {
+                buffer.strand();
+                Overdue::Step { request: *request, is_bounced: true, direct: None }
+            }
+            Work::Data(Data { span, is_write: false, .. }) if span.memory.kernel_pins => {
+                return self.lateness.set(Lateness::Pinned);
+            }
+            Work::Data(Data { span, request, .. }) => {
+                let direct = (!span.memory.kernel_pins).then(|| span.clone());
+                Overdue::Step { request: *request, is_bounced: false, direct }
+            }
+            Work::Unmap { request, .. } => Overdue::Step { request: *request, is_bounced: false, direct: None },
+            Work::Flush => Overdue::Flush,
+        };
+        self.lateness.set(Lateness::Reported);
+        mailbox.overdue.borrow_mut().push(overdue);
+    }
+
+    fn has_lost_memory(&self) -> bool {
+        let Work::Data(Data { span, .. }) = &self.work else { return false };
+        span.has_been_lost()
     }
 }

@@ -2,7 +2,7 @@
 #![expect(unsafe_code)]
 
 use std::alloc::{self, Layout};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -17,6 +17,10 @@ pub const PAGE_BYTES: usize = 4096;
 pub struct OutOfMemory {
     pub bytes: usize,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("every I/O buffer is held by a device that does not answer")]
+pub struct Stranded;
 
 /// Owned, initialised, page-aligned memory.
 pub struct Region {
@@ -85,6 +89,14 @@ struct Pool {
     /// Offsets, used as a stack so that the buffers in use stay in the processor's cache.
     free: RefCell<Vec<usize>>,
     waiters: RefCell<VecDeque<oneshot::Sender<Buffer>>>,
+    /// The buffers that a device has kept past its deadline.
+    stranded: Cell<usize>,
+}
+
+impl Pool {
+    fn is_stranded(&self) -> bool {
+        self.stranded.get() == self.region.len / self.buffer_bytes
+    }
 }
 
 /// Waiters are served in order. To stay free of deadlock, a task waits only when every buffer that it holds will be
@@ -96,7 +108,8 @@ impl BufferPool {
     pub fn new(region: Region, buffer_bytes: usize) -> Self {
         assert!(buffer_bytes.is_multiple_of(PAGE_BYTES) && region.len >= buffer_bytes);
         let free = (0..region.len / buffer_bytes).rev().map(|index| index * buffer_bytes).collect();
-        Self(Rc::new(Pool { region, buffer_bytes, free: RefCell::new(free), waiters: RefCell::default() }))
+        let (waiters, stranded) = Default::default();
+        Self(Rc::new(Pool { region, buffer_bytes, free: RefCell::new(free), waiters, stranded }))
     }
 
     pub fn region(&self) -> &Region {
@@ -113,7 +126,12 @@ impl BufferPool {
 
     pub fn try_acquire(&self) -> Option<Buffer> {
         let offset = self.0.free.borrow_mut().pop()?;
-        Some(Buffer { pool: self.0.clone(), offset })
+        Some(Buffer::new(&self.0, offset))
+    }
+
+    /// Whether no buffer can be expected back.
+    pub fn is_stranded(&self) -> bool {
+        self.0.is_stranded()
     }
 
     /// Whether the buffers that are left should go to tasks that have none.
@@ -126,13 +144,15 @@ impl BufferPool {
         if self.is_short() { None } else { self.try_acquire() }
     }
 
-    pub async fn acquire(&self) -> Buffer {
+    pub async fn acquire(&self) -> Result<Buffer, Stranded> {
         if let Some(buffer) = self.try_acquire() {
-            return buffer;
+            return Ok(buffer);
+        } else if self.is_stranded() {
+            return Err(Stranded);
         }
         let (sender, receiver) = oneshot::channel();
         self.0.waiters.borrow_mut().push_back(sender);
-        receiver.await.expect("the pool outlives this call, and drops only senders whose receiver has gone")
+        receiver.await.map_err(|_| Stranded)
     }
 }
 
@@ -140,9 +160,24 @@ impl BufferPool {
 pub struct Buffer {
     pool: Rc<Pool>,
     offset: usize,
+    is_stranded: Cell<bool>,
 }
 
 impl Buffer {
+    fn new(pool: &Rc<Pool>, offset: usize) -> Self {
+        Self { pool: pool.clone(), offset, is_stranded: Cell::new(false) }
+    }
+
+    /// Notes that a device has kept this buffer past its deadline. Once that goes for all, nobody waits for one.
+    pub fn strand(&self) {
+        if !self.is_stranded.replace(true) {
+            self.pool.stranded.update(|count| count + 1);
+        }
+        if self.pool.is_stranded() {
+            drop(self.pool.waiters.take());
+        }
+    }
+
     /// For DMA. Unlike a pointer taken from the slice, it stays valid when the buffer is moved.
     pub fn start(&self) -> *mut u8 {
         self.pool.region.start.as_ptr().wrapping_add(self.offset)
@@ -171,12 +206,13 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.pool.stranded.update(|count| count - usize::from(self.is_stranded.get()));
         let waiter = {
             let mut waiters = self.pool.waiters.borrow_mut();
             std::iter::from_fn(|| waiters.pop_front()).find(|waiter| !waiter.is_canceled())
         };
         match waiter {
-            Some(waiter) => drop(waiter.send(Buffer { pool: self.pool.clone(), offset: self.offset })),
+            Some(waiter) => drop(waiter.send(Buffer::new(&self.pool, self.offset))),
             None => self.pool.free.borrow_mut().push(self.offset),
         }
     }

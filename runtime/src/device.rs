@@ -40,6 +40,34 @@ pub enum IoError {
     Refused(i32),
     #[error("the device is gone")]
     Gone,
+    #[error("the device does not answer")]
+    TimedOut,
+    #[error("the host's file system is full")]
+    NoSpace,
+    #[error("its file has been removed or cut short")]
+    FileLost,
+    #[error("another host has reserved it")]
+    Reserved,
+}
+
+/// A step in holding storage that can shut other hosts out. Every owner of one store uses the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reserve {
+    /// Gets leave to write, beside whoever has it already.
+    Join,
+    /// Shuts out all others with this key, and every host that has not joined.
+    Seize,
+    /// Fails with [`IoError::Reserved`] unless this host still holds it.
+    Confirm,
+    Leave,
+}
+
+/// How far a device keeps a former owner's writes out, from the weakest to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fencing {
+    None,
+    UntilItRestarts,
+    Lasting,
 }
 
 /// A span of memory that a device may access. Others may share it, so it is only ever copied.
@@ -100,6 +128,11 @@ pub enum Command {
         offset: u64,
         bytes: u64,
     },
+    /// Makes sure that later writes to these bytes do not fail with [`IoError::NoSpace`]. It changes none of them.
+    Provision {
+        offset: u64,
+        bytes: u64,
+    },
 }
 
 /// One I/O together with everything that it must keep alive. Callers can reuse the box, so that I/O allocates nothing.
@@ -111,6 +144,17 @@ pub unsafe trait Operation: 'static {
 
     /// Runs once, on the submitting thread, possibly before `submit` has returned.
     fn complete(self: Box<Self>, result: Result<(), IoError>);
+
+    /// Runs at most once, when the device is past its deadline. Whoever waits should be told, but the device still has
+    /// the memory, and `complete` may follow at any time. It must not submit anything.
+    ///
+    /// A channel gives up all its operations together, and takes no other until each of them has completed.
+    fn give_up(&self) {}
+
+    /// Whether the memory has been taken away under the operation, so that its failure is not the device's fault.
+    fn has_lost_memory(&self) -> bool {
+        false
+    }
 }
 
 /// One thread's way into a device.
@@ -118,11 +162,14 @@ pub trait Channel: 'static {
     fn submit<O: Operation>(&self, operation: Box<O>);
 }
 
+#[derive(Default)]
 pub struct Reach {
     /// From the start of the memory.
     pub bytes: usize,
     /// Dropping it takes the memory from the device again, and can block.
     pub registration: Option<Box<dyn Send + Sync>>,
+    /// Whether the kernel holds the pages of an I/O until it ends, so that nothing can take them back earlier.
+    pub kernel_pins: bool,
 }
 
 /// An open block device, shared between threads.
@@ -142,6 +189,27 @@ pub trait Device: Clone + Send + Sync + 'static {
     /// # Safety
     /// The memory stays mapped until the result has been dropped.
     unsafe fn reach(&self, memory: Memory, _cannot_shrink: bool) -> Reach {
-        Reach { bytes: if self.info().takes_any_memory { memory.bytes() } else { 0 }, registration: None }
+        let bytes = if self.info().takes_any_memory { memory.bytes() } else { 0 };
+        Reach { bytes, registration: None, kernel_pins: false }
+    }
+
+    /// Whether another machine might be able to write to this device.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Reserves the storage under this device, where it can be. Only for the thread that opened the device.
+    fn reserve(&self, _step: Reserve, _key: u64) -> impl Future<Output = Result<Fencing, IoError>> {
+        async { Ok(Fencing::None) }
+    }
+
+    /// For a mirror, a way to read each leg that is in service. Only for the thread that opened the device.
+    fn legs(&self) -> Result<Vec<Self>, IoError> {
+        Ok(Vec::new())
+    }
+
+    /// The name of a mirror in this device that keeps no record of a leg's failure, and would take a stale leg back.
+    fn forgetful_mirror(&self) -> Option<&str> {
+        None
     }
 }

@@ -4,6 +4,7 @@
 //! tests and other programs bring their own devices and call [`Executor::block_on`].
 
 mod buffer;
+pub mod descriptors;
 mod device;
 mod executor;
 mod helper;
@@ -16,8 +17,10 @@ mod timer;
 mod transfer;
 pub mod unix_socket;
 
-pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region};
-pub use device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation, Reach};
+pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region, Stranded};
+pub use device::{
+    Channel, Command, Device, DeviceInfo, Durability, Fencing, IoError, Memory, Operation, Reach, Reserve,
+};
 pub use executor::{Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, yield_now};
 pub use helper::{Helper, reserve_helper_cpus};
 pub use latency::Latencies;
@@ -26,7 +29,7 @@ pub use ram_disk::RamDisk;
 pub use readiness::{Async, Direction};
 pub use stop::{Stop, StopToken};
 pub use timer::{Sleep, TimedOut, sleep, sleep_until, timeout};
-pub use transfer::{Piece, Transfer};
+pub use transfer::{Guard, Piece, Transfer};
 
 const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
 

@@ -1,7 +1,7 @@
 //! Device I/O as a future that is safe to drop: the operations, not the future, own the buffer.
 #![expect(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -16,8 +16,16 @@ pub struct Piece<'a, C> {
     pub within_buffer: Range<usize>,
 }
 
+/// What a transfer holds until the device is done with it, such as a pin on the extents.
+pub trait Guard: 'static {
+    /// The device is past its deadline with all that is left of the transfer.
+    fn give_up(&mut self) {}
+}
+
 struct State<G> {
     unfinished: usize,
+    /// Those of the unfinished steps that are past their deadline.
+    overdue: usize,
     failure: Option<IoError>,
     buffer: Option<Buffer>,
     returns_buffer: bool,
@@ -25,46 +33,66 @@ struct State<G> {
     waker: Option<Waker>,
 }
 
-impl<G> State<G> {
-    fn finish_one(state: &RefCell<Self>, result: Result<(), IoError>) {
+impl<G: Guard> State<G> {
+    /// Applies a step's news, and ends the wait when no step is left that may still be on time.
+    fn update(state: &RefCell<Self>, change: impl FnOnce(&mut Self)) {
         let mut this = state.borrow_mut();
-        this.failure = this.failure.or(result.err());
-        this.unfinished -= 1;
+        change(&mut this);
+        if this.unfinished > this.overdue {
+            return;
+        }
+        let mut released = (None, None);
         if this.unfinished == 0 {
-            let returns_buffer = this.returns_buffer;
-            let released = (this.guard.take(), this.buffer.take_if(|_| !returns_buffer));
-            let waker = this.waker.take();
-            drop(this);
-            drop(released);
-            if let Some(waker) = waker {
-                waker.wake();
-            }
+            let returns_buffer = this.returns_buffer && this.failure.is_none();
+            released = (this.guard.take(), this.buffer.take_if(|_| !returns_buffer));
+        } else {
+            this.guard.iter_mut().for_each(G::give_up);
+            this.buffer.iter().for_each(Buffer::strand);
+        }
+        let waker = this.waker.take();
+        drop(this);
+        drop(released);
+        if let Some(waker) = waker {
+            waker.wake();
         }
     }
 }
 
 struct Step<G> {
     command: Command,
+    is_overdue: Cell<bool>,
     state: Rc<RefCell<State<G>>>,
 }
 
 // SAFETY: the memory lies in the buffer, which the shared state keeps, untouched, until every step has completed.
-unsafe impl<G: 'static> Operation for Step<G> {
+unsafe impl<G: Guard> Operation for Step<G> {
     fn command(&self) -> Command {
         self.command
     }
 
     fn complete(self: Box<Self>, result: Result<(), IoError>) {
-        State::finish_one(&self.state, result);
+        State::update(&self.state, |state| {
+            state.failure = state.failure.or(result.err());
+            state.unfinished -= 1;
+            state.overdue -= usize::from(self.is_overdue.get());
+        });
+    }
+
+    fn give_up(&self) {
+        self.is_overdue.set(true);
+        State::update(&self.state, |state| {
+            state.failure = Some(IoError::TimedOut);
+            state.overdue += 1;
+        });
     }
 }
 
-/// I/O that has been submitted. `G` is a guard, such as a pin on the extents, that is dropped when the device is done.
+/// I/O that has been submitted. It fails at the device's deadline, but keeps its guard until the device is done.
 /// A read gives its buffer back; a write releases it at once, whether or not the future is polled.
 #[must_use]
 pub struct Transfer<G>(Rc<RefCell<State<G>>>);
 
-impl<G: 'static> Transfer<G> {
+impl<G: Guard> Transfer<G> {
     pub fn read<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
         let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Read { offset, memory });
         Self::start(Some(buffer), true, commands, guard)
@@ -75,8 +103,12 @@ impl<G: 'static> Transfer<G> {
         Self::start(Some(buffer), false, commands, guard)
     }
 
-    pub fn flush<C: Channel>(channel: &C, guard: G) -> Self {
-        Self::start(None, false, std::iter::once((channel, Command::Flush)), guard)
+    /// For commands that name no memory.
+    pub fn without_data<'a, C: Channel>(commands: impl Iterator<Item = (&'a C, Command)>, guard: G) -> Self {
+        let commands = commands.inspect(|(_, command)| {
+            assert!(!matches!(command, Command::Read { .. } | Command::Write { .. }));
+        });
+        Self::start(None, false, commands, guard)
     }
 
     fn commands<'a, C: Channel, P: IntoIterator<Item = Piece<'a, C>>>(
@@ -99,13 +131,14 @@ impl<G: 'static> Transfer<G> {
         guard: G,
     ) -> Self {
         // The extra count keeps a step that completes inside `submit` from ending the transfer early.
-        let state = State { unfinished: 1, failure: None, buffer, returns_buffer, guard: Some(guard), waker: None };
+        let state =
+            State { unfinished: 1, overdue: 0, failure: None, buffer, returns_buffer, guard: Some(guard), waker: None };
         let state = Rc::new(RefCell::new(state));
         for (channel, command) in commands {
             state.borrow_mut().unfinished += 1;
-            channel.submit(Box::new(Step { command, state: state.clone() }));
+            channel.submit(Box::new(Step { command, is_overdue: Cell::new(false), state: state.clone() }));
         }
-        State::finish_one(&state, Ok(()));
+        State::update(&state, |state| state.unfinished -= 1);
         Self(state)
     }
 }
@@ -116,7 +149,7 @@ impl<G> Future for Transfer<G> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.0.borrow_mut();
-        if state.unfinished > 0 {
+        if state.unfinished > state.overdue {
             state.waker = Some(context.waker().clone());
             return Poll::Pending;
         }
@@ -126,29 +159,62 @@ impl<G> Future for Transfer<G> {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
-    use crate::{BufferPool, PAGE_BYTES, Region};
+    use crate::{BufferPool, PAGE_BYTES, Region, Stranded};
+
+    impl Guard for Rc<()> {}
 
     #[derive(Default)]
-    struct Stalled(RefCell<Vec<Box<dyn FnOnce()>>>);
+    struct Stalled {
+        gives_up: bool,
+        completions: RefCell<Vec<Box<dyn FnOnce()>>>,
+    }
 
     impl Channel for Stalled {
         fn submit<O: Operation>(&self, operation: Box<O>) {
-            self.0.borrow_mut().push(Box::new(|| operation.complete(Ok(()))));
+            if self.gives_up {
+                operation.give_up();
+            }
+            self.completions.borrow_mut().push(Box::new(|| operation.complete(Ok(()))));
         }
+    }
+
+    fn read_in_two_pieces(channel: &Stalled, buffer: Buffer, guard: &Rc<()>) -> Transfer<Rc<()>> {
+        let pieces = [0..512, 512..1024].map(|span| Piece { channel, device_offset: 0, within_buffer: span });
+        Transfer::read(buffer, pieces, guard.clone())
+    }
+
+    fn assert_held_until_the_last_completion(channel: &Stalled, pool: &BufferPool, guard: &Rc<()>) {
+        for complete in channel.completions.take() {
+            assert_eq!((pool.available(), Rc::strong_count(guard)), (0, 2));
+            complete();
+        }
+        assert_eq!((pool.available(), Rc::strong_count(guard)), (1, 1));
     }
 
     #[test]
     fn a_dropped_transfer_keeps_its_buffer_and_guard_until_the_device_is_done() {
         let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
         let (channel, guard) = (Stalled::default(), Rc::new(()));
-        let pieces = [0..512, 512..1024].map(|span| Piece { channel: &channel, device_offset: 0, within_buffer: span });
-        drop(Transfer::read(pool.try_acquire().unwrap(), pieces, guard.clone()));
+        drop(read_in_two_pieces(&channel, pool.try_acquire().unwrap(), &guard));
+        assert_held_until_the_last_completion(&channel, &pool, &guard);
+    }
 
-        for complete in channel.0.take() {
-            assert_eq!((pool.available(), Rc::strong_count(&guard)), (0, 2));
-            complete();
-        }
-        assert_eq!((pool.available(), Rc::strong_count(&guard)), (1, 1));
+    #[test]
+    fn an_overdue_transfer_fails_with_those_who_wait_for_its_buffer() {
+        let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
+        let (channel, guard) = (Stalled { gives_up: true, ..Stalled::default() }, Rc::new(()));
+        let buffer = pool.try_acquire().unwrap();
+        let mut waiter = Box::pin(pool.acquire());
+        assert!((&mut waiter).now_or_never().is_none());
+
+        let mut transfer = read_in_two_pieces(&channel, buffer, &guard);
+        assert_eq!((&mut transfer).now_or_never().unwrap().err(), Some(IoError::TimedOut));
+        assert_eq!(waiter.now_or_never().unwrap().err(), Some(Stranded));
+        assert_eq!(pool.acquire().now_or_never().unwrap().err(), Some(Stranded));
+        assert_held_until_the_last_completion(&channel, &pool, &guard);
+        assert!(!pool.is_stranded());
     }
 }

@@ -16,6 +16,12 @@ pub struct StoreConfig {
     pub salvage: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_objects: Option<u64>,
+    /// Displaces an owner that is alive.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takeover: bool,
+    /// Formats a raid1 although it has no superblock.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_unsafe_mirror: bool,
 }
 
 /// It has no `Debug`, so that the secret cannot end up in a log.
@@ -104,6 +110,7 @@ options! {
     idle_timeout_seconds: u32 = 60,
     upload_expiry_seconds: u32 = 7 * 24 * 3600,
     verify_rdma_reads: bool = true,
+    unmap_freed_space: bool = true,
     /// A file. Empty for none.
     access_log: String = String::new(),
 }

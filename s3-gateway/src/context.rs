@@ -24,6 +24,8 @@ pub struct Settings {
     pub options: Options,
     pub users: Users,
     pub access_log: Option<Arc<crate::access_log::AccessLog>>,
+    /// Why requests find no store, if that is not the operator's doing.
+    pub store_outage: Option<String>,
 }
 
 impl Settings {
@@ -35,6 +37,7 @@ impl Settings {
 pub struct Shared<D: Device> {
     pub settings: RwLock<Arc<Settings>>,
     pub budget: Arc<Budget>,
+    pub strangers: crate::http::Strangers,
     pub workers: Vec<Remote>,
     pub shards: PerThread<Shard<D>>,
     pub rdma: kantele_rdma::Engine,
@@ -44,6 +47,16 @@ pub struct Shared<D: Device> {
 impl<D: Device> Shared<D> {
     pub fn settings(&self) -> Arc<Settings> {
         self.settings.read().unwrap().clone()
+    }
+
+    /// Runs work on the store that is open, which must see to it that the work has stopped before the store closes.
+    pub fn start_chore(self: &Arc<Self>, work: impl AsyncFnOnce(LocalStore<D>) + Send + 'static) {
+        let shared = self.clone();
+        // The last worker is the least likely to be the one that commits.
+        drop(self.workers[self.workers.len() - 1].run(async move || {
+            let local = shared.shards.get().and_then(|shard| shard.store.borrow().clone());
+            work(local.expect("the store stays open until its chores have stopped")).await;
+        }));
     }
 
     /// Runs on every worker that has a shard, all at once.

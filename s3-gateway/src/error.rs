@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use http::StatusCode;
+use kantele_runtime::IoError;
 use kantele_store::Error as StoreError;
 
 macro_rules! codes {
@@ -122,7 +123,8 @@ impl S3Error {
 impl From<StoreError> for S3Error {
     fn from(error: StoreError) -> Self {
         let code = match error {
-            StoreError::Full => Code::StorageFull,
+            StoreError::Full | StoreError::HostFull { .. } => Code::StorageFull,
+            StoreError::Halted(_) if error.is_host_full() => Code::StorageFull,
             StoreError::Limit { .. } => Code::EntityTooLarge,
             StoreError::TooManyEntries(_) | StoreError::Fragmented => Code::StorageFull,
             StoreError::NoSuchBucket => Code::NoSuchBucket,
@@ -132,9 +134,10 @@ impl From<StoreError> for S3Error {
             StoreError::Changed => Code::OperationAborted,
             StoreError::ConditionFailed { object_exists: true } => return Self::precondition_failed(),
             StoreError::ConditionFailed { object_exists: false } => return Self::no_such_key(),
+            StoreError::Io { cause: IoError::TimedOut, .. } | StoreError::Stranded(_) => Code::ServiceUnavailable,
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
             StoreError::ReadOnly => Code::AccessDenied,
-            StoreError::Halted(_) | StoreError::Closed => Code::ServiceUnavailable,
+            StoreError::Halted(_) | StoreError::Displaced { .. } | StoreError::Closed => Code::ServiceUnavailable,
         };
         code.because(error.to_string())
     }
@@ -142,6 +145,9 @@ impl From<StoreError> for S3Error {
 
 impl From<kantele_rdma::Error> for S3Error {
     fn from(error: kantele_rdma::Error) -> Self {
-        Code::RDMATransferFailed.because(error.to_string())
+        match error {
+            kantele_rdma::Error::Stranded(cause) => StoreError::from(cause).into(),
+            error => Code::RDMATransferFailed.because(error.to_string()),
+        }
     }
 }

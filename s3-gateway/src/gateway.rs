@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use kantele_rdma::shared;
-use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote, Task, sleep, spawn, unix_socket};
+use kantele_runtime::{BufferPool, Device, OutOfMemory, Remote, Task, sleep, spawn, unix_socket};
 
 use crate::access_log::AccessLog;
 use crate::auth::UserError;
 use crate::context::{Settings, Shard, Shared};
 use crate::http::{Listener, TlsError};
-use crate::open_store::OpenStore;
+use crate::open_store::{Host, OpenStore};
 use crate::{
     DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, PinnedObject, ScrubStatus, ShmListenerConfig, Stats,
     StoreConfig, StoreStatus, UserConfig,
@@ -32,6 +32,10 @@ pub enum Error {
     StoreOpen,
     #[error("no store is open")]
     NoStore,
+    #[error("no store is open: {0}")]
+    StoreOutage(String),
+    #[error("the store will be opened anew when its bdevs work: {0}")]
+    Remounting(String),
     #[error("there is no object {key:?} in a bucket {bucket:?}")]
     NoSuchObject { bucket: String, key: String },
     #[error("a scrub is already running")]
@@ -79,10 +83,9 @@ pub struct Gateway<D: Device> {
 impl<D: Device> Gateway<D> {
     pub fn new(workers: Vec<Remote>) -> Self {
         assert!(!workers.is_empty());
-        let (settings, budget, rdma) = Default::default();
+        let (settings, budget, strangers, shards, rdma) = Default::default();
         let next_request_id = AtomicU64::new(crate::time::now_ms() << 20);
-        let shared =
-            Arc::new(Shared { settings, budget, workers, shards: PerThread::default(), rdma, next_request_id });
+        let shared = Arc::new(Shared { settings, budget, strangers, workers, shards, rdma, next_request_id });
         let swept = shared.clone();
         let rdma_sweeper = spawn(async move {
             loop {
@@ -263,24 +266,58 @@ impl<D: Device> Gateway<D> {
             .collect::<Result<_, _>>()?)
     }
 
-    /// `lock` claims the store with a given id for this process, or says that another has it.
-    pub async fn open_store(
-        &mut self,
-        config: StoreConfig,
-        devices: Vec<D>,
-        lock: kantele_store::Lock,
-    ) -> Result<(), Error> {
+    fn note_outage(&self, cause: Option<String>) {
+        let note = |settings: &mut Settings| {
+            settings.store_outage = cause;
+            Ok::<_, Error>(())
+        };
+        self.change_settings(note).expect("it cannot fail");
+    }
+
+    fn no_store(&self) -> Error {
+        self.shared.settings().store_outage.clone().map_or(Error::NoStore, Error::StoreOutage)
+    }
+
+    fn store(&self) -> Result<&OpenStore<D>, Error> {
+        self.store.as_ref().ok_or_else(|| self.no_store())
+    }
+
+    fn store_mut(&mut self) -> Result<&mut OpenStore<D>, Error> {
+        let no_store = self.no_store();
+        self.store.as_mut().ok_or(no_store)
+    }
+
+    pub async fn open_store(&mut self, config: StoreConfig, devices: Vec<D>, host: Host) -> Result<(), Error> {
         if self.store.is_some() {
             return Err(Error::StoreOpen);
         }
         self.start_shards().await?;
-        self.store = Some(OpenStore::open(self.shared.clone(), config, devices, lock).await?);
+        self.store = Some(OpenStore::open(self.shared.clone(), config, devices, host).await?);
+        self.note_outage(None);
         Ok(())
     }
 
-    /// Requests that are running fail. Returns when the devices have been let go.
+    /// Requests that are running fail. Returns when the devices have been let go, but for I/O that is overdue.
     pub async fn close_store(&mut self) -> Result<(), Error> {
-        self.store.take().ok_or(Error::NoStore)?.close().await;
+        let store = self.store.take().ok_or(Error::NoStore)?;
+        self.note_outage(store.displacement().map(|cause| cause.to_string()));
+        store.close().await;
+        Ok(())
+    }
+
+    /// Says who has taken the store away, if anyone has. It is then only good for closing.
+    pub fn store_displacement(&self) -> Option<kantele_store::Error> {
+        self.store.as_ref()?.displacement()
+    }
+
+    pub fn store_needs_remount(&self) -> bool {
+        self.store.as_ref().is_some_and(OpenStore::needs_remount)
+    }
+
+    /// Requests that are running fail, and pins lapse.
+    pub async fn remount_store(&mut self) -> Result<(), Error> {
+        self.note_outage(Some("it is being opened anew, after the failure of a bdev".into()));
+        self.store_mut()?.remount().await;
         Ok(())
     }
 
@@ -289,28 +326,34 @@ impl<D: Device> Gateway<D> {
     }
 
     pub fn store_status(&self) -> Result<StoreStatus, Error> {
-        self.store.as_ref().map(OpenStore::status).ok_or(Error::NoStore)
+        self.store()?.status()
     }
 
-    pub async fn grow_store(&mut self, device: D) -> Result<(), Error> {
-        self.store.as_mut().ok_or(Error::NoStore)?.grow(device).await
+    pub async fn grow_store(&mut self, device: D, allow_unsafe_mirror: bool) -> Result<(), Error> {
+        self.store_mut()?.grow(device, allow_unsafe_mirror).await
     }
 
     pub fn pin_object(&self, bucket: &str, key: &str) -> Result<PinnedObject<D>, Error> {
-        PinnedObject::find(self.shared.clone(), &self.store.as_ref().ok_or(Error::NoStore)?.store, bucket, key)
+        PinnedObject::find(self.shared.clone(), self.store()?.store()?, bucket, key)
+    }
+
+    /// Moves a pin that has lapsed to the current mount. Returns false if its version is not in the store any more.
+    pub fn renew_pin(&self, pinned: &PinnedObject<D>) -> Result<bool, Error> {
+        Ok(pinned.renew(self.store()?.store()?))
     }
 
     pub fn start_scrub(&mut self) -> Result<(), Error> {
-        self.store.as_mut().ok_or(Error::NoStore)?.start_scrub()
+        let shared = self.shared.clone();
+        self.store_mut()?.scrubber()?.start(&shared)
     }
 
     pub async fn stop_scrub(&mut self) -> Result<(), Error> {
-        self.store.as_mut().ok_or(Error::NoStore)?.stop_scrub().await;
+        self.store_mut()?.scrubber()?.stop().await;
         Ok(())
     }
 
-    pub fn scrub_status(&self) -> Result<ScrubStatus, Error> {
-        self.store.as_ref().map(OpenStore::scrub_status).ok_or(Error::NoStore)
+    pub fn scrub_status(&mut self) -> Result<ScrubStatus, Error> {
+        Ok(self.store_mut()?.scrubber()?.status())
     }
 
     /// Lets running requests finish for a few seconds, and then closes everything.

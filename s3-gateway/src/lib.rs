@@ -28,6 +28,6 @@ pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, St
 pub use gateway::{Error, Gateway};
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
-pub use open_store::{ScrubStatus, StoreStatus};
+pub use open_store::{Host, ScrubStatus, StoreStatus};
 pub use pinned_object::PinnedObject;
 pub use stats::{Stats, Traffic};

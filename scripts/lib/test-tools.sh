@@ -58,6 +58,7 @@ install_cuobject() {
 
 install_test_tools() {
     install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest make g++
+    install_packages e2fsprogs mount libfaketime
     install_emulator
     install_python_tools
     install_cuobject

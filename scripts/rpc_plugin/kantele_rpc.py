@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,8 @@ def optional_path(text: str) -> str:
     return text and path(text)
 
 
+UNSAFE_MIRROR = switch("allow_unsafe_mirror", "format a raid1 although it has no superblock")
+
 METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "gusli_create_export": (
         "Serve a bdev to local processes over Gusli",
@@ -61,12 +64,14 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             required("bdev_names", "all of the store's bdevs, in any order", nargs="+"),
             switch("create_if_blank", "format the bdevs that are blank"),
             switch("salvage", "open a damaged store read-only"),
+            switch("takeover", "shut out another machine that has the store open"),
+            UNSAFE_MIRROR,
             optional("max_objects", "limit on objects, buckets, uploads and parts", type=int),
         ],
     ),
     "s3_close_store": ("Close the object store", []),
     "s3_get_store": ("Show the store's space, objects and warnings", []),
-    "s3_grow_store": ("Add a blank bdev to the open store", [required("bdev_name", "the bdev")]),
+    "s3_grow_store": ("Add a blank bdev to the open store", [required("bdev_name", "the bdev"), UNSAFE_MIRROR]),
     "s3_start_scrub": ("Start reading every object, to find damage", []),
     "s3_stop_scrub": ("Stop the scrub", []),
     "s3_get_scrub": ("Show the scrub's progress, and the damaged objects", []),
@@ -152,6 +157,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),
             optional("upload_expiry_seconds", "how long an unused multipart upload is kept", type=int),
             optional("verify_rdma_reads", "true or false: check what is sent by RDMA", type=json.loads),
+            optional("unmap_freed_space", "true or false: trim drives and shrink files", type=json.loads),
             optional("access_log", "file for a line on each request, opened anew; empty for none", type=optional_path),
         ],
     ),
@@ -169,7 +175,26 @@ def call(method: str, names: list[str], arguments: argparse.Namespace) -> None:
         print(json.dumps(result, indent=2, ensure_ascii=False))
 
 
+def shorten_connection_failures() -> None:
+    """SPDK's rpc.py prints a traceback or several lines, depending on its version."""
+    module: Any = sys.modules.get("spdk.rpc.client") or sys.modules.get("rpc.client")
+    if module is None or "--server" in sys.argv:
+        return
+    connect = module.JSONRPCClient.__init__
+
+    def connect_or_exit(client: Any, address: str, *arguments: Any, **options: Any) -> None:
+        try:
+            connect(client, address, *arguments, **options)
+        except module.JSONRPCException as failure:
+            cause = failure.__context__
+            reason = cause.strerror if isinstance(cause, PermissionError) else "is one running?"
+            sys.exit(f"rpc.py: no target answers on {address}: {reason}")
+
+    module.JSONRPCClient.__init__ = connect_or_exit
+
+
 def spdk_rpc_plugin_initialize(subparsers: Any) -> None:
+    shorten_connection_failures()
     for method, (summary, parameters) in METHODS.items():
         parser = subparsers.add_parser(method, help=summary, description=summary)
         names = [flag.lstrip("-").replace("-", "_") for flag, _ in parameters]

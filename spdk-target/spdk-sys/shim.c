@@ -2,11 +2,14 @@
 
 #include <spdk/bdev_module.h>
 #include <spdk/cpuset.h>
+#include <spdk/nvme_spec.h>
 #include <spdk/nvmf.h>
+#include <spdk/util.h>
 
 #if FALLBACK
 #include <spdk_internal/event.h>
 #else
+#include <spdk/accel.h>
 #include <spdk/init.h>
 #include <spdk/module/bdev/nvme.h>
 #endif
@@ -30,6 +33,7 @@ void spdk_add_subsystem_depend(struct spdk_subsystem_depend *depend);
 #endif
 
 const struct kantele_app *g_kantele_app;
+static uint32_t g_threads_at_start = UINT32_MAX;
 
 #if FALLBACK
 int __real_rte_eal_init(int argc, char **argv);
@@ -80,7 +84,43 @@ const char *kantele_spdk_version(void)
 static void started(void *unused)
 {
 	(void)unused;
+	g_threads_at_start = spdk_thread_get_count();
 }
+
+#if !FALLBACK
+/*
+ * Each reactor has up to two threads, and each thread fills two caches from the iobuf pools. An NVMe-oF transport takes
+ * half of each pool for its own. So the caches together get a quarter, however many reactors there are.
+ */
+static void share_out_buffers(void)
+{
+	uint64_t shares = 4 * 2 * 2 * spdk_env_get_core_count();
+	struct spdk_iobuf_opts pools = {0};
+	struct spdk_bdev_opts bdev = {0};
+	struct spdk_accel_opts accel = {0};
+
+	spdk_iobuf_get_opts(&pools, sizeof(pools));
+	spdk_bdev_get_opts(&bdev, sizeof(bdev));
+	spdk_accel_get_opts(&accel, sizeof(accel));
+	bdev.iobuf_small_cache_size = spdk_min(bdev.iobuf_small_cache_size, pools.small_pool_count / shares);
+	bdev.iobuf_large_cache_size = spdk_min(bdev.iobuf_large_cache_size, pools.large_pool_count / shares);
+	accel.small_cache_size = spdk_min(accel.small_cache_size, pools.small_pool_count / shares);
+	accel.large_cache_size = spdk_min(accel.large_cache_size, pools.large_pool_count / shares);
+	spdk_subsystem_init_next(spdk_bdev_set_opts(&bdev) || spdk_accel_set_opts(&accel) ? -1 : 0);
+}
+
+static void change_defaults(void)
+{
+	struct spdk_bdev_nvme_opts nvme = {0};
+
+	spdk_bdev_nvme_get_opts(&nvme, sizeof(nvme));
+	nvme.enable_flush = true;
+	/* If this fails, a store on a drive with a cache warns of it. */
+	spdk_bdev_nvme_set_opts(&nvme);
+	kantele_subsystem_add("buffer_shares", share_out_buffers, NULL, NULL);
+	kantele_subsystem_order("iobuf", "buffer_shares");
+}
+#endif
 
 enum kantele_app_result kantele_app_run(const struct kantele_app *app)
 {
@@ -93,8 +133,10 @@ enum kantele_app_result kantele_app_run(const struct kantele_app *app)
 	spdk_app_opts_init(&options, sizeof(options));
 	options.no_huge = app->no_huge;
 	options.disable_cpumask_locks = !app->lock_cores;
+	change_defaults();
 #endif
 	options.name = "kantele";
+	options.log = kantele_log;
 	options.shutdown_cb = app->on_shutdown;
 	if (spdk_app_parse_args(app->argc, app->argv, &options, FALLBACK ? "" : NULL, NULL, NULL, NULL) != SPDK_APP_PARSE_ARGS_SUCCESS) {
 		return KANTELE_APP_BAD_FLAGS;
@@ -188,6 +230,35 @@ void kantele_bdev_release(struct spdk_bdev_desc *descriptor)
 	spdk_bdev_module_release_bdev(spdk_bdev_desc_get_bdev(descriptor));
 }
 
+/* SPDK sends NVMe commands only through a descriptor for writing, and split, raid and lvol pass none on. */
+int kantele_bdev_open_past_claim(const char *name, spdk_bdev_event_cb_t on_event, void *argument,
+				 struct spdk_bdev_desc **descriptor)
+{
+	struct spdk_bdev *bdev = spdk_bdev_get_by_name(name);
+
+	if (bdev == NULL) {
+		return -ENODEV;
+	}
+#if FALLBACK
+	__auto_type claim = &bdev->internal.claim_module;
+#else
+	__auto_type claim = &bdev->internal.claim_type;
+#endif
+	__auto_type saved = *claim;
+	*claim = 0;
+	int result = spdk_bdev_open_ext(name, true, on_event, argument, descriptor);
+	*claim = saved;
+	return result;
+}
+
+int kantele_nvme_command(struct spdk_bdev_desc *descriptor, struct spdk_io_channel *channel, uint8_t opcode,
+			 uint32_t dword_10, void *data, size_t bytes, spdk_bdev_io_completion_cb done, void *argument)
+{
+	struct spdk_nvme_cmd command = {.opc = opcode, .cdw10 = dword_10};
+
+	return spdk_bdev_nvme_io_passthru(descriptor, channel, &command, data, bytes, done, argument);
+}
+
 bool kantele_nvme_sends_flushes(void)
 {
 #if FALLBACK
@@ -200,11 +271,12 @@ bool kantele_nvme_sends_flushes(void)
 #endif
 }
 
-bool kantele_serves_nvmf(void)
+bool kantele_spdk_has_work(void)
 {
 	struct spdk_nvmf_tgt *target = spdk_nvmf_get_first_tgt();
 
-	return target != NULL && spdk_nvmf_transport_get_first(target) != NULL;
+	return (target != NULL && spdk_nvmf_transport_get_first(target) != NULL) ||
+	       spdk_thread_get_count() > g_threads_at_start;
 }
 
 uint32_t kantele_bdev_io_pool_size(void)

@@ -15,14 +15,28 @@
 
 
 #if SPDK_VERSION_MAJOR < 21
+#define KANTELE_IS_FALLBACK 1
 #define KANTELE_FLAG_PCI_ALLOWED "-W"
 #else
+#define KANTELE_IS_FALLBACK 0
 #define KANTELE_FLAG_PCI_ALLOWED "-A"
 #endif
 
 /* Unless SPDK 26.01 or older was installed with its internal headers, nothing else declares these. */
 void spdk_subsystem_init_next(int rc);
 void spdk_subsystem_fini_next(void);
+
+/* SPDK would print the three strings one after the other. */
+struct kantele_log_line {
+	const char *time;
+	const char *origin;
+	const char *text;
+	/* As syslog has it. */
+	int severity;
+	bool is_debug;
+	bool is_for_stderr;
+	bool is_for_syslog;
+};
 
 struct kantele_app {
 	/* Only flags that every version knows. */
@@ -33,6 +47,8 @@ struct kantele_app {
 	void (*on_shutdown)(void);
 	/* Called after SPDK has replaced the handler of SIGBUS. */
 	void (*on_sigbus_handler_changed)(void);
+	/* Called on any thread. */
+	void (*on_log_line)(const struct kantele_log_line *line);
 };
 
 enum kantele_app_result { KANTELE_APP_STOPPED, KANTELE_APP_BAD_FLAGS, KANTELE_APP_FAILED };
@@ -62,6 +78,16 @@ uint64_t kantele_thread_busy_ticks(void);
 int kantele_bdev_claim(struct spdk_bdev_desc *descriptor);
 void kantele_bdev_release(struct spdk_bdev_desc *descriptor);
 
+/* Opens a bdev as for writing, even if a module has claimed it. Only for the application thread. */
+int kantele_bdev_open_past_claim(const char *name, spdk_bdev_event_cb_t on_event, void *argument,
+				 struct spdk_bdev_desc **descriptor);
+int kantele_nvme_command(struct spdk_bdev_desc *descriptor, struct spdk_io_channel *channel, uint8_t opcode,
+			 uint32_t dword_10, void *data, size_t bytes, spdk_bdev_io_completion_cb done, void *argument);
+
+/* If before_raid returns true, the raid module examines that bdev only in kantele_raid_examine. */
+void kantele_examine_hook(bool (*is_shielded)(const char *name), bool (*before_raid)(const char *name));
+void kantele_raid_examine(struct spdk_bdev *bdev);
+
 /* Registers as much of the start of ordinary memory as is safe for DMA, and returns how much. Any thread may call it. */
 size_t kantele_memory_register(void *start, size_t bytes);
 void kantele_memory_unregister(void *start, size_t bytes);
@@ -72,8 +98,8 @@ bool kantele_nvme_sends_flushes(void);
 /* How many I/Os all bdevs together can have. */
 uint32_t kantele_bdev_io_pool_size(void);
 
-/* Whether the NVMe-oF target has a transport. Only for the application thread. */
-bool kantele_serves_nvmf(void);
+/* Whether SPDK has an NVMe-oF transport, or threads that it did not start with. Only for the application thread. */
+bool kantele_spdk_has_work(void);
 
 #define KANTELE_OBJECT_PRODUCT "Object disk"
 

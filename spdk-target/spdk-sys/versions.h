@@ -12,3 +12,6 @@
 
 /* Set before SPDK starts. */
 extern const struct kantele_app *g_kantele_app;
+
+/* SPDK's log callback. */
+void kantele_log(int level, const char *file, int line, const char *function, const char *format, va_list arguments);

@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 use crate::loader::{ConfigEntry, Loader};
 use crate::spdk::framework::{self, Ending};
 use crate::spdk::{AppThread, logger};
-use crate::{process, subsystems};
+use crate::{log_output, process, subsystems, vitals};
 
 pub struct Launch {
     /// Flags that go to SPDK as they are.
@@ -21,6 +21,7 @@ pub struct Launch {
     pub lock_cores: bool,
     pub busy_poll: bool,
     pub stop_timeout: Duration,
+    pub device_timeout: Duration,
     /// All reactors if absent.
     pub gusli_cores: Option<Vec<u32>>,
     pub s3_cores: Option<Vec<u32>>,
@@ -56,7 +57,7 @@ pub(crate) fn note_failure(error: anyhow::Error) {
 fn exit_with_failure() -> ! {
     let failure = FAILURE.lock().unwrap();
     PRIVATE_FOLDER.lock().unwrap().take();
-    eprintln!("kantele: {:#}", failure.as_ref().expect("a failure has been noted"));
+    log_output::to_stderr(&format!("kantele: {:#}\n", failure.as_ref().expect("a failure has been noted")));
     process::exit_now(1)
 }
 
@@ -74,6 +75,7 @@ pub fn run(launch: Launch) -> ExitCode {
 fn start(launch: Launch) -> anyhow::Result<()> {
     process::hold_back_stop_signals();
     STOP_TIMEOUT.get_or_init(|| launch.stop_timeout);
+    vitals::set_deadline(launch.device_timeout);
     process::check_rpc_socket(&launch.rpc_socket)?;
     process::raise_file_limit();
     process::remove_trace_files(|pid| !Path::new(&format!("/proc/{pid}")).exists());

@@ -3,9 +3,12 @@
 mod app;
 mod backing_file;
 mod loader;
+mod log_output;
+mod log_repeats;
 mod process;
 mod spdk;
 mod subsystems;
+mod vitals;
 
 pub use app::{Launch, run};
 pub use loader::ConfigEntry;

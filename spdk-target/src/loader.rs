@@ -2,6 +2,7 @@
 //! entry that failed, and behaves alike on every version of SPDK.
 
 use std::io::Write;
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -10,11 +11,15 @@ use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::spdk::{IS_FALLBACK, examine};
+
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Logical volumes appear a moment after the bdev that holds them, and SPDK 20.07 cannot say when.
 const EXAMINE_TIME_MAX: Duration = Duration::from_secs(3);
 const EXAMINE_INTERVAL: Duration = Duration::from_millis(200);
 const BAD_PARAMETERS: &str = "a parameter is unknown, missing or of the wrong type";
+const FALLBACK_WARNING: &str = "this is a real drive, and SPDK 20.07 is only for trying Kantele out: it sends NVMe drives \
+    no flushes, and gets no fixes. Build with SPDK 25.09 or newer for data that matters";
 const MORE_MEMORY: &str = "give the target more memory with -s";
 
 pub struct ConfigEntry {
@@ -83,6 +88,27 @@ impl ConfigEntry {
             .any(|pointer| self.parameter(pointer).is_some())
     }
 
+    /// The bdevs whose first blocks this entry lets clients write to, directly or through the bdev that it creates.
+    fn exposed_bdevs(&self) -> Vec<&str> {
+        let is_set = |pointer| self.parameter(pointer).is_some_and(|value| *value == true);
+        let pointer = match self.method.as_str() {
+            "gusli_create_export" if !is_set("/read_only") => "/bdev_name",
+            "nvmf_subsystem_add_ns" => "/namespace/bdev_name",
+            "bdev_split_create" => "/base_bdev",
+            "bdev_error_create" => "/base_name",
+            "bdev_delay_create" | "bdev_passthru_create" | "bdev_crypto_create" => "/base_bdev_name",
+            "bdev_raid_create" if !is_set("/superblock") => "/base_bdevs",
+            _ => return Vec::new(),
+        };
+        let Some(named) = self.parameter(pointer) else { return Vec::new() };
+        named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice).iter().filter_map(Value::as_str).collect()
+    }
+
+    fn names_drive(&self) -> bool {
+        let file = self.parameter("/filename").and_then(Value::as_str).and_then(|path| std::fs::metadata(path).ok());
+        self.method == "bdev_nvme_attach_controller" || file.is_some_and(|file| file.file_type().is_block_device())
+    }
+
     fn creates_object_bdev(&self) -> bool {
         self.method == "bdev_object_create"
     }
@@ -119,6 +145,10 @@ impl Loader<'_> {
                 crate::spdk_version().replace("SPDK", "Kantele on SPDK")
             );
         }
+        if let Some(entry) = self.entries.iter().find(|entry| IS_FALLBACK && entry.names_drive()) {
+            log::warn!("{}: {FALLBACK_WARNING}", entry.describe());
+        }
+        self.entries.iter().flat_map(ConfigEntry::exposed_bdevs).for_each(examine::shield);
         let (early, late): (Vec<_>, Vec<_>) =
             self.entries.iter().partition(|entry| allowed_early.contains(&entry.method));
         early.chunks(1).try_for_each(|entry| self.apply(&mut client, entry))?;
@@ -166,7 +196,14 @@ fn lacks_bdev(error: &anyhow::Error) -> bool {
 fn call_until_settled<'a>(client: &mut Client, entries: &[&'a ConfigEntry]) -> Vec<(&'a ConfigEntry, anyhow::Error)> {
     let (mut pending, mut last_success) = (entries.to_vec(), Instant::now());
     loop {
-        let call = |entry: &&'a ConfigEntry| Some((*entry, client.call(&entry.method, entry.params.as_ref()).err()?));
+        let call = |entry: &&'a ConfigEntry| match client.call(&entry.method, entry.params.as_ref()) {
+            Ok(_) => {
+                // A raid that is created before its members gets them by examining them.
+                entry.exposed_bdevs().into_iter().for_each(examine::unshield);
+                None
+            }
+            Err(error) => Some((*entry, error)),
+        };
         let failures: Vec<_> = pending.iter().filter_map(call).collect();
         let may_appear = |(entry, error): &(&ConfigEntry, _)| entry.names_bdev() && lacks_bdev(error);
         if failures.len() < pending.len() {

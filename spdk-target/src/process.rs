@@ -1,11 +1,18 @@
-//! Getting the process ready for SPDK.
+//! Getting the process ready for SPDK, and the few calls to the system that have no safe wrapper.
 #![expect(unsafe_code)]
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Context, bail};
+use rustix::io::Errno;
+use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+/// The most that Linux allows by default.
+const FILES_WANTED: u64 = 1 << 20;
 /// The most that a socket address holds.
 const RPC_SOCKET_BYTES_MAX: usize = 107;
 
@@ -28,10 +35,29 @@ pub fn exit_now(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// Past the hard limit too, where the process has the privilege.
 pub fn raise_file_limit() {
+    let set = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     let maximum = getrlimit(Resource::Nofile).maximum;
-    // With the lower limit, fewer clients can connect, and the log says so when it happens.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // With a lower limit, fewer clients can connect, and the log says so when it happens.
+    let _ = set(maximum.map(|maximum| maximum.max(FILES_WANTED))).or_else(|_| set(maximum));
+}
+
+/// This can block.
+pub fn syslog(severity: i32, line: &CStr) {
+    static OPENED: Once = Once::new();
+    // SAFETY: the name lives for ever, and the format takes exactly one string.
+    unsafe {
+        OPENED.call_once(|| libc::openlog(c"spdk".as_ptr(), libc::LOG_PID, libc::LOG_LOCAL7));
+        libc::syslog(severity, c"%s".as_ptr(), line.as_ptr());
+    }
+}
+
+/// Trims a range of a block device. This blocks.
+pub fn discard(device: &File, offset: u64, bytes: u64) -> Result<(), Errno> {
+    const BLKDISCARD: Opcode = opcode::none(0x12, 119);
+    // SAFETY: this request only reads two 64-bit numbers.
+    unsafe { ioctl(device, Setter::<BLKDISCARD, [u64; 2]>::new([offset, bytes])) }
 }
 
 /// SPDK leaves its trace buffer in /dev/shm when it is killed.
@@ -56,7 +82,7 @@ pub fn check_rpc_socket(socket: &Path) -> anyhow::Result<()> {
     }
     let lock = socket.with_added_extension("lock");
     let existed = lock.exists();
-    let file = std::fs::File::options().create(true).append(true).mode(0o600).open(&lock);
+    let file = File::options().create(true).append(true).mode(0o600).open(&lock);
     if file
         .with_context(|| format!("cannot use the RPC socket {socket:?}; choose another with -r"))?
         .try_lock()

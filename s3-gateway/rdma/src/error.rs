@@ -40,6 +40,8 @@ pub enum Error {
     Revoked,
     #[error("the peer did not answer in time")]
     TimedOut,
+    #[error(transparent)]
+    Stranded(#[from] kantele_runtime::Stranded),
 }
 
 impl From<kantele_runtime::TimedOut> for Error {

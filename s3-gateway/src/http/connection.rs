@@ -16,6 +16,7 @@ use hyper::server::conn::http1;
 use kantele_runtime::{Device, Sleep, StopToken, sleep_until, timeout};
 
 use super::socket::Socket;
+use super::strangers::Stranger;
 use super::stream::{BACKLOG_BYTES_COVERED, Connection, Stream, Transport};
 use crate::context::Shared;
 
@@ -53,25 +54,29 @@ impl Future for Wait {
     }
 }
 
+/// Tells a client in plain HTTP that there is no room for it.
+pub fn turn_away(mut stream: &TcpStream) {
+    let head =
+        format!("HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", BUSY_BODY.len());
+    // A new socket has room for this.
+    let _ = stream.write_all((head + BUSY_BODY).as_bytes());
+}
+
 pub async fn serve<D: Device>(
     shared: Arc<Shared<D>>,
-    mut stream: TcpStream,
+    stream: TcpStream,
     peer: SocketAddr,
     tls: Option<TlsAcceptor>,
+    stranger: Rc<Stranger>,
     stop: StopToken,
 ) {
     let charge = shared.budget.admit(CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 });
     if charge.is_none() && tls.is_none() {
-        let head = format!(
-            "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
-            BUSY_BODY.len()
-        );
-        // A new socket has room for this.
-        let _ = stream.write_all((head + BUSY_BODY).as_bytes());
+        turn_away(&stream);
     }
     let Ok(socket) = Socket::new(stream) else { return };
     if charge.is_some() {
-        converse(&shared, socket.clone(), peer, tls, &stop).await;
+        converse(&shared, socket.clone(), peer, tls, stranger.clone(), &stop).await;
     }
     stop.or_stop(socket.linger()).await;
 }
@@ -82,6 +87,7 @@ async fn converse<D: Device>(
     socket: Socket,
     peer: SocketAddr,
     tls: Option<TlsAcceptor>,
+    stranger: Rc<Stranger>,
     stop: &StopToken,
 ) -> Option<()> {
     let (shard, idle_timeout) = (shared.shards.get()?, shared.settings().idle_timeout());
@@ -91,7 +97,7 @@ async fn converse<D: Device>(
         }
         None => Transport::Plain(socket),
     };
-    let connection = Rc::new(Connection::new(peer.ip().to_canonical(), shared.budget.clone()));
+    let connection = Rc::new(Connection::new(peer.ip().to_canonical(), stranger, shared.budget.clone()));
     let stream = Stream::new(transport, connection.clone(), shard.pool.clone(), idle_timeout);
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         let expects =

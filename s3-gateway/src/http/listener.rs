@@ -45,7 +45,21 @@ impl Listener {
                 let waiting = std::iter::once(first).chain(std::iter::from_fn(|| socket.get().accept().ok()));
                 for ((stream, peer), worker) in waiting.take(ACCEPTS_PER_TURN).zip(&mut workers) {
                     let (shared, tls, token) = (shared.clone(), tls.borrow().clone(), token.clone());
-                    worker.call(move || spawn(connection::serve(shared, stream, peer, tls, token)).detach());
+                    let stream = match shared.strangers.make_room_for(stream).await {
+                        Ok(stream) => stream,
+                        Err(stream) => {
+                            log::warn!("a connection is refused for lack of file descriptors; raise ulimit -n");
+                            if tls.is_none() {
+                                connection::turn_away(&stream);
+                            }
+                            continue;
+                        }
+                    };
+                    let (stranger, eviction) = shared.strangers.enter();
+                    worker.call(move || {
+                        let serving = Box::pin(connection::serve(shared, stream, peer, tls, Rc::new(stranger), token));
+                        spawn(async move { eviction.or_stop(serving).await }).detach();
+                    });
                 }
             }
         })

@@ -19,6 +19,7 @@ use hyper::rt::ReadBufCursor;
 use kantele_runtime::{BufferPool, Sleep, sleep};
 
 use super::socket::Socket;
+use super::strangers::Stranger;
 use crate::budget::{Budget, Charge};
 
 /// How often a blocked write looks whether buffers have become short.
@@ -30,6 +31,7 @@ const TLS_RECORD_BYTES: usize = 16 << 10;
 /// What a connection's stream and its requests know of each other.
 pub struct Connection {
     pub peer: IpAddr,
+    stranger: Rc<Stranger>,
     pub(super) budget: Arc<Budget>,
     pub(super) has_backlog: Cell<bool>,
     /// hyper has offered bytes that are not written yet.
@@ -38,9 +40,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(peer: IpAddr, budget: Arc<Budget>) -> Self {
+    pub(super) fn new(peer: IpAddr, stranger: Rc<Stranger>, budget: Arc<Budget>) -> Self {
         let (has_backlog, is_mid_write, owes_continue) = Default::default();
-        Self { peer, budget, has_backlog, is_mid_write, owes_continue }
+        Self { peer, stranger, budget, has_backlog, is_mid_write, owes_continue }
+    }
+
+    pub fn note_signed_request(&self) {
+        self.stranger.note_signed_request();
     }
 
     /// hyper sends no `100 Continue` for an empty body, and botocore then misreads the next response. A client that

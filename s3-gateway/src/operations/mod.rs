@@ -108,10 +108,15 @@ async fn authenticate_and_run<D: Device>(
         return response;
     }
     let signed = crate::auth::verify(&request, &settings.users, &settings.options.region, crate::time::now_ms())?;
+    connection.note_signed_request();
     exchange.names.iter_mut().for_each(|names| names.user = signed.user.name().into());
     request.adopt_parameters_as_headers()?;
     let body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
-    let local = shard.store.borrow().clone().ok_or(Code::ServiceUnavailable.because("No store is open"))?;
+    let local = shard.store.borrow().clone().ok_or_else(|| match &settings.store_outage {
+        Some(cause) => Code::ServiceUnavailable.because(format!("No store is open: {cause}")),
+        None => Code::ServiceUnavailable.because("No store is open"),
+    })?;
+    local.store().lease().confirm().await?;
     let mut context = Context {
         request: &request,
         body,

@@ -53,7 +53,7 @@ pub async fn from_stream<D: Device>(
             data = next().await?.ok_or_else(wrong_length)?;
         }
 
-        let mut buffer = pool.acquire().await;
+        let mut buffer = pool.acquire().await.map_err(kantele_store::Error::from)?;
         let (wanted, mut filled, started) = (remaining.min(buffer.len()), parked.len(), Instant::now());
         buffer[..filled].copy_from_slice(&parked);
         loop {

@@ -6,7 +6,7 @@ use kantele_runtime::{Device, yield_now};
 use crate::disks::Disks;
 use crate::format::{Address, BLOCK_BYTES, Directory, Extent, Frame, Link, Malformed, Record, checksum, narrow};
 use crate::index::{ENTRIES_PER_SLICE, Index};
-use crate::mount::Recovery;
+use crate::recovery::Recovery;
 use crate::space::Space;
 use crate::{Error, OpenError};
 
@@ -24,10 +24,11 @@ impl Checkpoint {
         self.extents.iter().map(|extent| u64::from(extent.blocks)).sum()
     }
 
-    /// Writes, but does not flush.
-    pub async fn write<D: Device>(disks: &Disks<D>, space: &Space, index: &mut Index) -> Result<Self, Error> {
+    /// Writes into an empty checkpoint, but does not flush. After a failure it lists the extents that it had taken.
+    pub async fn write<D: Device>(&mut self, disks: &Disks<D>, space: &Space, index: &mut Index) -> Result<(), Error> {
+        let extents = &mut self.extents;
         let mut stream =
-            Stream { disks, space, pending: Vec::new(), next_record: 0, frames: Vec::new(), slice: (0, 0) };
+            Stream { disks, space, extents, pending: Vec::new(), next_record: 0, frames: Vec::new(), slice: (0, 0) };
         while let Some((head, content)) = index.pop_first() {
             if content.is_joined() {
                 for piece in content.pieces() {
@@ -42,19 +43,19 @@ impl Checkpoint {
             stream.write_frame().await?;
         }
 
-        let mut this = Self { root: None, extents: stream.frames.iter().map(|frame| frame.extent).collect() };
+        let frames = stream.frames;
         // Back to front, since each block carries the checksum of the next.
-        for frames in stream.frames.chunks(Directory::FRAMES_MAX).rev() {
-            let block = Directory { next: this.root, frames: frames.to_vec() }.encode();
+        for frames in frames.chunks(Directory::FRAMES_MAX).rev() {
+            let block = Directory { next: self.root, frames: frames.to_vec() }.encode();
             let copies = space.allocate_directory()?;
+            self.extents.extend(copies.map(Extent::block));
             for address in copies {
                 disks.write(address, &block, ()).await?;
-                this.extents.push(Extent::block(address));
             }
-            this.root = Some(Link { copies, checksum: checksum(&block) });
+            self.root = Some(Link { copies, checksum: checksum(&block) });
             yield_now().await;
         }
-        Ok(this)
+        Ok(())
     }
 
     pub async fn load<D: Device>(
@@ -122,7 +123,10 @@ impl Checkpoint {
                     frames.extend(directory.frames);
                     next = directory.next;
                 }
-                Err(error) => recovery.tolerate(error)?,
+                Err(error) => {
+                    recovery.note_damage_on(link.copies);
+                    recovery.tolerate(error)?;
+                }
             }
         }
         Ok(frames)
@@ -156,6 +160,7 @@ fn whole_records(bytes: &[u8]) -> usize {
 struct Stream<'a, D: Device> {
     disks: &'a Disks<D>,
     space: &'a Space,
+    extents: &'a mut Vec<Extent>,
     /// Encoded, but not yet in a frame.
     pending: Vec<u8>,
     /// The offset in `pending` of the first record that starts there.
@@ -184,6 +189,7 @@ impl<D: Device> Stream<'_, D> {
         yield_now().await;
         let extent =
             self.space.allocate_checkpoint(narrow(self.pending.len().min(Frame::BYTES_MAX).div_ceil(BLOCK_BYTES)))?;
+        self.extents.push(extent);
         let bytes = &self.pending[..self.pending.len().min(extent.bytes())];
         let first_record = narrow(self.next_record.min(bytes.len()));
         self.frames.push(Frame { extent, bytes: narrow(bytes.len()), checksum: checksum(bytes), first_record });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::format::{Address, BLOCK_BYTES, Extent, blocks_for, narrow};
+use crate::format::{Address, BLOCK_BYTES, Extent, Fingerprint, blocks_for, narrow};
 use crate::limits::CHUNK_BYTES;
 use crate::space::Space;
 
@@ -30,6 +30,10 @@ pub(crate) struct Allocation {
 impl Allocation {
     pub fn empty(space: Arc<Space>) -> Self {
         Self { space, runs: SmallVec::new() }
+    }
+
+    pub fn space(&self) -> &Space {
+        &self.space
     }
 
     pub fn push(&mut self, Extent { start, blocks }: Extent) {
@@ -136,6 +140,11 @@ impl Content {
     /// Whether a multipart upload made it.
     pub fn is_joined(&self) -> bool {
         matches!(*self.0, Shape::Joined(_))
+    }
+
+    /// Whether both are the same bytes in the same places, as one version is in two mounts.
+    pub fn lies_like(&self, other: &Self) -> bool {
+        self.extents().eq(other.extents()) && Fingerprint::of([self]) == Fingerprint::of([other])
     }
 
     /// Where each part lies. Content that was written whole is one part.

@@ -7,10 +7,10 @@ use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
 use futures_util::lock::Mutex;
-use kantele_runtime::{Buffer, BufferPool, Device, Durability, IoError, Piece, Transfer};
+use kantele_runtime::{Buffer, BufferPool, Command, Device, Durability, Guard, IoError, Piece, Transfer};
 
-use crate::Error;
 use crate::format::{Address, BLOCK_BYTES, Extent};
+use crate::{Error, Lease};
 
 /// In the order of their indexes. It only grows, until the store is closed.
 pub type Devices<D> = Arc<RwLock<Vec<D>>>;
@@ -26,6 +26,8 @@ pub enum Barrier {
     Checkpoint,
     FirstSuperblock,
     SecondSuperblock,
+    /// Asks whether a device works. Nothing rests on it.
+    Probe,
 }
 
 #[cfg(test)]
@@ -48,7 +50,7 @@ struct Traffic {
     closer: Cell<Option<Waker>>,
 }
 
-/// Counts an I/O from its submission to its completion.
+/// Counts an I/O from its submission to its completion, or to its deadline.
 struct Ticket(Rc<Traffic>);
 
 impl Drop for Ticket {
@@ -57,6 +59,18 @@ impl Drop for Ticket {
         if let Some(closer) = self.0.closer.take() {
             closer.wake();
         }
+    }
+}
+
+/// What an I/O holds. A device takes no other I/O while it has one that is overdue, so closing need not wait for that.
+struct Held<P> {
+    ticket: Option<Ticket>,
+    _pin: P,
+}
+
+impl<P: 'static> Guard for Held<P> {
+    fn give_up(&mut self) {
+        self.ticket = None;
     }
 }
 
@@ -70,10 +84,12 @@ pub struct Disks<D: Device> {
     /// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
     flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
+    /// Confirmed before each write, and by readers and writers before they start theirs.
+    pub lease: Arc<Lease>,
 }
 
 impl<D: Device> Disks<D> {
-    pub fn new(devices: Devices<D>, pool: BufferPool) -> Result<Self, Error> {
+    pub fn new(devices: Devices<D>, pool: BufferPool, lease: Arc<Lease>) -> Result<Self, Error> {
         let this = Self {
             devices,
             channels: RefCell::default(),
@@ -81,6 +97,7 @@ impl<D: Device> Disks<D> {
             are_memory: Cell::new(true),
             flush_failure: Mutex::default(),
             pool,
+            lease,
         };
         this.open_channels()?;
         Ok(this)
@@ -122,9 +139,9 @@ impl<D: Device> Disks<D> {
         }
     }
 
-    fn ticket(&self) -> Ticket {
+    fn hold<P>(&self, pin: P) -> Held<P> {
         self.traffic.in_flight.update(|count| count + 1);
-        Ticket(self.traffic.clone())
+        Held { ticket: Some(Ticket(self.traffic.clone())), _pin: pin }
     }
 
     /// Submits at once. `pin` is held until the device is done, whatever becomes of the future.
@@ -139,7 +156,7 @@ impl<D: Device> Disks<D> {
                 within_buffer,
             })
         });
-        let guard = (self.ticket(), pin);
+        let guard = self.hold(pin);
         let transfer =
             if write { Transfer::write(buffer, pieces, guard) } else { Transfer::read(buffer, pieces, guard) };
         let action = if write { "write to" } else { "read from" };
@@ -156,14 +173,15 @@ impl<D: Device> Disks<D> {
 
     /// The extent fits in one buffer.
     pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
-        self.start_read(self.pool.acquire().await, &[extent], pin)?.filled(self).await
+        self.start_read(self.pool.acquire().await?, &[extent], pin)?.filled(self).await
     }
 
     /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all of them even if some fail.
     pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
         let mut writes = Vec::new();
         for slice in bytes.chunks(self.pool.buffer_bytes()) {
-            let mut buffer = self.pool.acquire().await;
+            let mut buffer = self.pool.acquire().await?;
+            self.lease.confirm().await?;
             let extent = Extent { start, blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)) };
             buffer[..slice.len()].copy_from_slice(slice);
             buffer[slice.len()..extent.bytes()].fill(0);
@@ -177,6 +195,34 @@ impl<D: Device> Disks<D> {
         outcome
     }
 
+    /// Runs one command without data for each extent.
+    async fn for_extents<P: 'static>(
+        &self,
+        action: &'static str,
+        extents: &[Extent],
+        command: fn(u64, u64) -> Command,
+        pin: P,
+    ) -> Result<(), Error> {
+        self.lease.confirm().await?;
+        let devices = extents.iter().map(|extent| extent.start.device());
+        let transfer = {
+            let channels = self.channels(devices.clone().max().unwrap_or(0))?;
+            let commands = extents.iter().map(|extent| {
+                (&channels[extent.start.device()], command(extent.start.byte_offset(), extent.bytes() as u64))
+            });
+            Transfer::without_data(commands, self.hold(pin))
+        };
+        Io { transfer, action, devices: devices.collect() }.done(self).await.map(drop)
+    }
+
+    pub async fn unmap<P: 'static>(&self, extents: &[Extent], pin: P) -> Result<(), Error> {
+        self.for_extents("unmap space of", extents, |offset, bytes| Command::Unmap { offset, bytes }, pin).await
+    }
+
+    pub async fn provision(&self, extents: &[Extent]) -> Result<(), Error> {
+        self.for_extents("allocate space for", extents, |offset, bytes| Command::Provision { offset, bytes }, ()).await
+    }
+
     pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
         #[cfg(test)]
         if crate::simulator::is_taken_out(barrier) {
@@ -184,9 +230,11 @@ impl<D: Device> Disks<D> {
         }
         let mut failure = self.flush_failure.lock().await;
         failure.clone().map_or(Ok(()), Err)?;
+        self.lease.confirm().await?;
         log::trace!("flushing for {barrier:?}");
         let flushes = devices.into_iter().map(async |device| {
-            let flush = Transfer::flush(&self.channels(device)?[device], self.ticket());
+            let flush =
+                Transfer::without_data([(&self.channels(device)?[device], Command::Flush)].into_iter(), self.hold(()));
             flush.await.map_err(|cause| Error::Io { action: "flush", device: self.name(device), cause })
         });
         *failure = join_all(flushes).await.into_iter().find_map(Result::err);
@@ -202,7 +250,7 @@ impl<D: Device> Disks<D> {
         outcome
     }
 
-    /// Refuses further I/O, and waits for what is in flight.
+    /// Refuses further I/O, and waits for what is in flight and not overdue.
     pub async fn close(&self) {
         let channels = self.channels.take();
         std::future::poll_fn(|context| {
@@ -216,7 +264,7 @@ impl<D: Device> Disks<D> {
 
 /// I/O in flight. Waiting for it can be given up and taken up again.
 pub struct Io<P> {
-    transfer: Transfer<(Ticket, P)>,
+    transfer: Transfer<Held<P>>,
     action: &'static str,
     devices: smallvec::SmallVec<[usize; 2]>,
 }
@@ -227,7 +275,7 @@ impl<P> Io<P> {
             self.devices.sort_unstable();
             self.devices.dedup();
             let names: Vec<String> = self.devices.iter().map(|&device| disks.name(device)).collect();
-            Error::Io { action: self.action, device: names.join(" or "), cause }
+            Error::io(self.action, names.join(" or "), cause)
         })
     }
 

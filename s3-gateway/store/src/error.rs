@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use kantele_runtime::{IoError, OutOfMemory};
+use kantele_runtime::{IoError, OutOfMemory, Stranded};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -12,6 +12,8 @@ pub enum Error {
     TooManyEntries(u64),
     #[error("the store is too full for an upload of this size: its free space is in too many fragments")]
     Fragmented,
+    #[error("the host's file system is full, under bdev {device:?}")]
+    HostFull { device: String },
     #[error("the bucket does not exist")]
     NoSuchBucket,
     #[error("the bucket already exists")]
@@ -28,12 +30,33 @@ pub enum Error {
     Damaged { device: String, offset: u64 },
     #[error("could not {action} bdev {device:?}: {cause}")]
     Io { action: &'static str, device: String, cause: IoError },
-    #[error("the store takes no writes until it is closed and opened again, after this failure: {0}")]
+    #[error(transparent)]
+    Stranded(#[from] Stranded),
+    #[error("the store takes no writes until its bdevs work again, after this failure: {0}")]
     Halted(Arc<Error>),
+    #[error("the store has been taken over by {owner}")]
+    Displaced { owner: String },
     #[error("the store is open read-only")]
     ReadOnly,
     #[error("the store is closed")]
     Closed,
+}
+
+impl Error {
+    pub(crate) fn io(action: &'static str, device: String, cause: IoError) -> Self {
+        match cause {
+            IoError::NoSpace => Self::HostFull { device },
+            cause => Self::Io { action, device, cause },
+        }
+    }
+
+    /// Whether a full host is the cause, also of a halt.
+    pub fn is_host_full(&self) -> bool {
+        match self {
+            Self::Halted(cause) => cause.is_host_full(),
+            other => matches!(other, Self::HostFull { .. }),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +88,18 @@ pub enum OpenError {
     Missing { index: usize, given: Vec<String> },
     #[error("the store on bdev {0:?} is already open elsewhere on this machine")]
     InUse(String),
+    #[error("the store on bdev {device:?} is open on {owner}; close it there, or set takeover to shut that one out")]
+    Owned { device: String, owner: String },
+    #[error(
+        "raid1 {0:?} has no superblock, so it would take back a leg that has missed writes; \
+         create it with one, or set allow_unsafe_mirror"
+    )]
+    ForgetfulMirror(String),
+    #[error(
+        "leg {behind:?} of the mirror under bdev {mirror:?} has missed writes, or is damaged. Nothing was written; \
+         keep leg {keep:?}, and rebuild the other from it"
+    )]
+    LegBehind { mirror: String, behind: String, keep: String },
     #[error(
         "the {part} is damaged at byte {offset} of bdev {device:?}: {cause}. Nothing was written; \
          open the store with salvage to copy out what is intact"

@@ -8,13 +8,15 @@ use crate::format::{
     Address, BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LogPosition, RESERVED_BLOCKS, StoreId, Superblock,
     checksum, narrow,
 };
-use crate::mount::Recovery;
+use crate::recovery::Recovery;
 use crate::{Error, OpenError};
 
 pub const BLOCKS_MIN: u32 = 16;
 pub const BLOCKS_MAX: u32 = 65_536;
 const BATCH_BYTES_MAX: usize = 2 << 20;
 const READS_IN_FLIGHT: usize = 4;
+/// On a file, this much of the log ahead is kept allocated, so that a full host still has room for deletes.
+const RESERVE_BLOCKS: u32 = if cfg!(test) { 8 } else { 1024 };
 
 /// A larger log means fewer checkpoints, but every mount reads all of it.
 pub fn default_blocks(device_blocks: u64) -> u32 {
@@ -29,6 +31,15 @@ struct Ring {
 impl Ring {
     fn address(self, block: u32) -> Address {
         Address::new(0, RESERVED_BLOCKS + u64::from(block % self.blocks))
+    }
+
+    /// Where so many blocks from `block` on lie.
+    fn extents(self, block: u32, count: u32) -> Vec<Extent> {
+        let (block, count) = (block % self.blocks, count.min(self.blocks));
+        let before_wrap = count.min(self.blocks - block);
+        let both = [(block, before_wrap), (0, count - before_wrap)];
+        let filled = both.into_iter().filter(|(_, blocks)| *blocks > 0);
+        filled.map(|(block, blocks)| Extent { start: self.address(block), blocks }).collect()
     }
 
     async fn write<D: Device>(self, disks: &Disks<D>, block: u32, bytes: &[u8]) -> Result<(), Error> {
@@ -47,6 +58,8 @@ pub struct Journal {
     pub sealed: bool,
     /// What a mount would have to replay on top of the newest checkpoint, finished or not.
     pub bytes_since_checkpoint: u64,
+    /// How many blocks from the end on can be written even if the host is full.
+    provisioned_blocks: u32,
 }
 
 impl Journal {
@@ -72,7 +85,39 @@ impl Journal {
         self.used_blocks(start) + 2 * BatchHeader::blocks(payload_bytes) < self.ring.blocks
     }
 
+    async fn provision<D: Device>(&mut self, disks: &Disks<D>, blocks: u32) -> Result<(), Error> {
+        disks.provision(&self.ring.extents(self.end.block, blocks)).await?;
+        self.provisioned_blocks = blocks;
+        Ok(())
+    }
+
+    /// Makes sure that the host has room for a batch, and for what [`Journal::settle`] would write behind it.
+    pub async fn provision_batch<D: Device>(&mut self, disks: &Disks<D>, payload_bytes: usize) -> Result<(), Error> {
+        let blocks = 2 * BatchHeader::blocks(payload_bytes) + 1;
+        if self.provisioned_blocks < blocks { self.provision(disks, blocks).await } else { Ok(()) }
+    }
+
+    pub fn has_reserve(&self) -> bool {
+        self.provisioned_blocks >= RESERVE_BLOCKS
+    }
+
+    pub async fn provision_reserve<D: Device>(&mut self, disks: &Disks<D>) -> Result<(), Error> {
+        self.provision(disks, RESERVE_BLOCKS + RESERVE_BLOCKS / 2).await
+    }
+
+    /// Makes sure that the host has room for what [`Journal::settle`] writes.
+    pub async fn provision_settling<D: Device>(&mut self, disks: &Disks<D>, tail: Option<&Tail>) -> Result<(), Error> {
+        self.provision(disks, Tail::settling_blocks(tail)).await
+    }
+
+    /// The part of the ring that no mount will read anything from.
+    pub fn unused(&self, start: LogPosition, tail: Option<&Tail>) -> Vec<Extent> {
+        let kept = Tail::settling_blocks(tail);
+        self.ring.extents(self.end.block + kept, self.ring.blocks.saturating_sub(self.used_blocks(start) + kept))
+    }
+
     fn advance(&mut self, payload_bytes: usize) {
+        self.provisioned_blocks = self.provisioned_blocks.saturating_sub(BatchHeader::blocks(payload_bytes));
         let block = (self.end.block + BatchHeader::blocks(payload_bytes)) % self.ring.blocks;
         self.end = LogPosition { sequence: self.end.sequence + 1, block };
         self.sealed = payload_bytes == 0;
@@ -109,6 +154,13 @@ pub struct Tail {
     is_from_copy: bool,
 }
 
+impl Tail {
+    /// The blank block and the copy.
+    fn settling_blocks(tail: Option<&Self>) -> u32 {
+        1 + tail.map_or(0, |tail| BatchHeader::blocks(tail.payload.len()))
+    }
+}
+
 impl Journal {
     /// Reads the whole ring once, from the checkpoint's position on. For the block where batch N is due:
     ///
@@ -125,7 +177,8 @@ impl Journal {
     ) -> Result<(Self, Option<Tail>), OpenError> {
         let ring = Ring { blocks: superblock.log_blocks };
         let (store_id, epoch, end) = (superblock.store_id, superblock.epoch + 1, superblock.log_start);
-        let mut journal = Self { ring, store_id, epoch, end, sealed: true, bytes_since_checkpoint: 0 };
+        let mut journal =
+            Self { ring, store_id, epoch, end, sealed: true, bytes_since_checkpoint: 0, provisioned_blocks: 0 };
         let mut window = Window::new(disks, ring, end.block);
         let (mut tail, mut last_epoch) = (None, 0);
 

@@ -9,7 +9,7 @@ use crate::changes::within;
 use crate::content::Blob;
 use crate::disks::Disks;
 use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
-use crate::{Content, Error, Reader, Store, Writer};
+use crate::{Content, Error, Reader, Store, Writer, unmap};
 
 #[derive(Clone)]
 pub struct LocalStore<D: Device> {
@@ -20,7 +20,8 @@ pub struct LocalStore<D: Device> {
 impl<D: Device> LocalStore<D> {
     pub(crate) fn new(store: Store<D>, pool: BufferPool) -> Result<Self, Error> {
         assert!(pool.buffer_bytes().is_multiple_of(CHUNK_BYTES));
-        Ok(Self { disks: Rc::new(Disks::new(store.shared.devices.clone(), pool)?), store })
+        let disks = Disks::new(store.shared.devices.clone(), pool, store.shared.lease.clone())?;
+        Ok(Self { disks: Rc::new(disks), store })
     }
 
     pub fn store(&self) -> &Store<D> {
@@ -35,12 +36,24 @@ impl<D: Device> LocalStore<D> {
     pub async fn writer(&self, bytes: u64) -> Result<Writer<D>, Error> {
         within("bytes in one upload", bytes, PART_BYTES_MAX)?;
         let space = &self.store.shared.space;
+        unmap::all_if_host_is_full(&self.disks, space).await;
         let allocation = self.store.with_room(async || space.allocate_data(Blob::blocks(bytes))).await?;
         Ok(Writer::new(self.disks.clone(), allocation, bytes))
     }
 
     pub fn reader(&self, content: Content, range: Range<u64>) -> Reader<D> {
         Reader::new(self.disks.clone(), content, range)
+    }
+
+    /// Starts a round of unmapping, which covers the space that was already free at the start of the last one.
+    pub fn begin_unmap_round(&self) {
+        self.store.shared.space.begin_unmap_round();
+    }
+
+    /// Unmaps one batch. Returns false when the round is over.
+    pub async fn unmap_batch(&self) -> Result<bool, Error> {
+        // Memory would only be filled with zeros.
+        if self.disks.are_memory.get() { Ok(false) } else { unmap::some(&self.disks, &self.store.shared.space).await }
     }
 
     /// Makes this thread's readers and writers fail from now on, and waits for their I/O. After that none of them can

@@ -7,22 +7,45 @@ use kantele_runtime::{BufferPool, Device, yield_now};
 
 use crate::disks::{Barrier, Devices, Disks};
 use crate::format::{
-    Address, BLOCK_BYTES, Extent, Found, Frame, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock, narrow,
+    Address, BLOCK_BYTES, Extent, Found, Frame, PROBE_BLOCK, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock, narrow,
 };
 use crate::limits::DEVICE_BYTES_MIN;
-use crate::{Error, OpenError};
+use crate::{Error, Lease, OpenError};
 
 const METADATA_BUFFERS: usize = 4;
 /// A device is blank if it reads as zeros in this many places at each end, and in as many again spread between them.
 const BLANK_SAMPLES: u64 = 256;
 
 /// With buffers of their own, so that commits never wait for a client to release one.
-pub fn metadata_disks<D: Device>(devices: Devices<D>) -> Result<Disks<D>, OpenError> {
-    Ok(Disks::new(devices, BufferPool::new(D::allocate(METADATA_BUFFERS * Frame::BYTES_MAX)?, Frame::BYTES_MAX))?)
+pub fn metadata_disks<D: Device>(devices: Devices<D>, lease: Arc<Lease>) -> Result<Disks<D>, OpenError> {
+    let pool = BufferPool::new(D::allocate(METADATA_BUFFERS * Frame::BYTES_MAX)?, Frame::BYTES_MAX);
+    Ok(Disks::new(devices, pool, lease)?)
 }
 
 fn disks_of<D: Device>(device: &D) -> Result<Disks<D>, OpenError> {
-    metadata_disks(Arc::new(RwLock::new(vec![device.clone()])))
+    metadata_disks(Arc::new(RwLock::new(vec![device.clone()])), Arc::new(Lease::unlimited()))
+}
+
+/// For one block of one device at a time.
+pub fn block_disks<D: Device>(device: &D, lease: Arc<Lease>) -> Result<Disks<D>, OpenError> {
+    let pool = BufferPool::new(D::allocate(BLOCK_BYTES)?, BLOCK_BYTES);
+    Ok(Disks::new(Arc::new(RwLock::new(vec![device.clone()])), pool, lease)?)
+}
+
+/// Finds out whether a store's devices take writes and flushes again.
+pub async fn probe<D: Device>(devices: &[D], lease: &Arc<Lease>) -> Result<(), OpenError> {
+    for device in devices {
+        let disks = block_disks(device, lease.clone())?;
+        disks.write(Address::new(0, PROBE_BLOCK), &[0], ()).await?;
+        disks.flush(Barrier::Probe, [0]).await?;
+    }
+    Ok(())
+}
+
+/// Empty unless the device is a mirror with several legs in service.
+pub fn legs<D: Device>(device: &D) -> Result<Vec<D>, Error> {
+    let legs = device.legs().map_err(|cause| Error::io("open a leg of", name(device), cause))?;
+    Ok(if legs.len() > 1 { legs } else { Vec::new() })
 }
 
 pub fn name<D: Device>(device: &D) -> String {
@@ -44,8 +67,12 @@ pub fn require_bytes<D: Device>(device: &D, needed: u64) -> Result<(), OpenError
 pub async fn require_blank<D: Device>(device: &D) -> Result<(), OpenError> {
     // The simulator's devices are tiny, so that it wraps the log and fills the store often.
     require_bytes(device, if cfg!(test) { 2 * RESERVED_BLOCKS * BLOCK_BYTES as u64 } else { DEVICE_BYTES_MIN })?;
-    let disks = disks_of(device)?;
-    disks.close_on_error(require_zeros(&disks, device)).await
+    let legs = legs(device)?;
+    for source in if legs.is_empty() { std::slice::from_ref(device) } else { &legs } {
+        let disks = disks_of(source)?;
+        disks.close_on_error(require_zeros(&disks, source)).await?;
+    }
+    Ok(())
 }
 
 async fn require_zeros<D: Device>(disks: &Disks<D>, device: &D) -> Result<(), OpenError> {
@@ -75,6 +102,9 @@ async fn require_zeros<D: Device>(disks: &Disks<D>, device: &D) -> Result<(), Op
 
 pub struct Member<D> {
     pub device: D,
+    /// What a mount reads: the device, or the leg of a mirror that is furthest ahead.
+    pub source: D,
+    pub legs: Vec<D>,
     pub superblock: Superblock,
     /// The copy to overwrite first: the other one is known to be good.
     pub weaker_copy: usize,
@@ -101,7 +131,8 @@ impl<D: Device> Member<D> {
         let best = usize::from(generation(&copies[1]) > generation(&copies[0]));
         let Some(superblock) = copies[best].take() else { return trouble.map_or(Ok(None), Err) };
         require_bytes(device, superblock.device_blocks * BLOCK_BYTES as u64)?;
-        Ok(Some(Self { device: device.clone(), superblock, weaker_copy: 1 - best, copies_agree }))
+        let (device, source) = (device.clone(), device.clone());
+        Ok(Some(Self { device, source, legs: Vec::new(), superblock, weaker_copy: 1 - best, copies_agree }))
     }
 
     /// The device has passed [`require_blank`].

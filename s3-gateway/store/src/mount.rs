@@ -1,30 +1,25 @@
 //! Opening a store. Everything is read and checked before the first write.
 
-use std::any::Any;
-use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 
 use futures_channel::mpsc;
-use kantele_runtime::{Device, yield_now};
+use kantele_runtime::Device;
 
 use crate::checkpoint::Checkpoint;
 use crate::disks::{Barrier, Disks};
-use crate::format::{Address, Extent, LogPosition, Malformed, Record, Superblock};
-use crate::index::{ENTRIES_PER_SLICE, Index};
-use crate::journal::{self, Journal};
+use crate::format::{LogPosition, StoreId, Superblock};
+use crate::journal::{self, Journal, Tail};
 use crate::limits::{DEVICES_MAX, ENTRIES_MAX_DEFAULT};
 use crate::members::{self, Member, name};
+use crate::owner::Durable;
+use crate::recovery::Recovery;
 use crate::space::Space;
 use crate::store::Shared;
-use crate::{Bucket, Content, Error, OpenError, Owner, Store, catalog};
+use crate::{Error, Lease, OpenError, Owner, Store, Tenure, mirror, unmap};
 
 /// An id is the mount's epoch, followed by a counter of this many bits.
 const ID_COUNTER_BITS: u32 = 36;
-const LOSSES_LISTED_MAX: usize = 100;
-/// Extents are sorted a region at a time, so that no sort takes long.
-const REGION_BLOCKS: u64 = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -36,132 +31,46 @@ pub enum Mode {
     Salvage,
 }
 
-/// Claims the store with this id, or fails if someone else has. The claim is dropped when the store has closed.
-pub type Lock = Box<dyn Fn([u8; 16]) -> Option<Box<dyn Any>>>;
-
 pub struct Options {
     pub mode: Mode,
     /// The id of a new store.
     pub random: [u8; 16],
     pub entries_max: u64,
-    pub lock: Option<Lock>,
+    /// Whether a device may be formatted although it is a mirror that would take a stale leg back.
+    pub allows_forgetful_mirror: bool,
+    /// Whether a store that can be read but not written opens halted, as one on a full host always does.
+    pub may_open_halted: bool,
+    /// The store that a tenure holds.
+    pub(crate) owned: Option<StoreId>,
+    pub(crate) lease: Arc<Lease>,
     pub(crate) log_blocks: Option<u32>,
 }
 
 impl Options {
     pub fn new(mode: Mode, random: [u8; 16]) -> Self {
-        Self { mode, random, entries_max: ENTRIES_MAX_DEFAULT, lock: None, log_blocks: None }
-    }
-}
-
-/// The index as it is rebuilt, and what to do about damage on the way.
-pub(crate) struct Recovery {
-    index: Index,
-    space: Arc<Space>,
-    pub pieces: Vec<Content>,
-    /// Present in a salvage.
-    losses: Option<Vec<String>>,
-}
-
-impl Recovery {
-    pub fn tolerate(&mut self, error: OpenError) -> Result<(), OpenError> {
-        let Some(losses) = &mut self.losses else { return Err(error) };
-        if losses.len() < LOSSES_LISTED_MAX {
-            losses.push(match error {
-                OpenError::Damaged { part, device, offset, cause } => {
-                    format!("{part}, byte {offset} of bdev {device:?}: {cause}")
-                }
-                other => other.to_string(),
-            });
-        }
-        Ok(())
-    }
-
-    pub fn damaged<D: Device>(
-        &mut self,
-        disks: &Disks<D>,
-        part: &'static str,
-        at: Address,
-        cause: &'static str,
-    ) -> Result<(), OpenError> {
-        self.tolerate(OpenError::Damaged { part, device: disks.name(at.device()), offset: at.byte_offset(), cause })
-    }
-
-    pub async fn apply<D: Device>(
-        &mut self,
-        disks: &Disks<D>,
-        part: &'static str,
-        at: Address,
-        mut records: &[u8],
-    ) -> Result<(), OpenError> {
-        for count in 1usize.. {
-            if records.is_empty() {
-                break;
-            }
-            let decoded = Record::decode(&mut records, &self.space).inspect_err(|_| records = &[]);
-            if let Err(Malformed(cause)) = decoded.and_then(|record| self.index.apply(record, &mut self.pieces)) {
-                self.damaged(disks, part, at, cause)?;
-            }
-            if count.is_multiple_of(4 * ENTRIES_PER_SLICE) {
-                yield_now().await;
-            }
-        }
-        Ok(())
-    }
-
-    /// Without this, damage to a bucket's entry would hide all its objects.
-    fn name_lost_buckets(&mut self) {
-        let Some(losses) = &mut self.losses else { return };
-        for id in catalog::lost_buckets(&self.index) {
-            let name = format!("lost-{id:x}");
-            let record = Record::Put(Bucket::head(&name, id, 0, &[]), Content::empty(&self.space));
-            self.index.apply(record, &mut Vec::new()).expect("a put always applies");
-            if losses.len() < 2 * LOSSES_LISTED_MAX {
-                losses.push(format!("a bucket's name is lost; its objects are in bucket {name:?}"));
-            }
+        Self {
+            mode,
+            random,
+            entries_max: ENTRIES_MAX_DEFAULT,
+            allows_forgetful_mirror: false,
+            may_open_halted: false,
+            owned: None,
+            lease: Arc::new(Lease::unlimited()),
+            log_blocks: None,
         }
     }
 
-    /// Whatever the index and the checkpoint do not use is free.
-    async fn derive_free_space<D: Device>(
-        &mut self,
-        disks: &Disks<D>,
-        checkpoint: &Checkpoint,
-    ) -> Result<(), OpenError> {
-        let mut regions = BTreeMap::<_, Vec<Extent>>::new();
-        let mut add = |extent: Extent| {
-            regions.entry((extent.start.device(), extent.start.block() / REGION_BLOCKS)).or_default().push(extent)
-        };
-        checkpoint.extents.iter().copied().for_each(&mut add);
-        let mut data_blocks = 0;
-        for (count, (_, content)) in self.index.after(Bound::Unbounded).enumerate() {
-            for extent in content.extents() {
-                data_blocks += u64::from(extent.blocks);
-                add(extent);
-            }
-            if count.is_multiple_of(16 * ENTRIES_PER_SLICE) {
-                yield_now().await;
-            }
-        }
-        for mut extents in regions.into_values() {
-            extents.sort_unstable();
-            extents.dedup_by(|next, run| {
-                let blocks =
-                    run.blocks.checked_add(next.blocks).filter(|_| run.start.plus(run.blocks.into()) == next.start);
-                blocks.map(|blocks| run.blocks = blocks).is_some()
-            });
-            if let Some(extent) = extents.into_iter().find(|&extent| !self.space.claim(extent)) {
-                self.damaged(disks, "index", extent.start, "an extent is used twice, or lies outside the data area")?;
-            }
-            yield_now().await;
-        }
-        self.pieces.clear();
-        self.space.start_accounting(data_blocks, self.index.bytes, checkpoint.blocks());
-        Ok(())
+    /// Opens only the store that the tenure holds, and uses it only within its lease.
+    pub fn within<D: Device>(self, tenure: &Tenure<D>) -> Self {
+        Self { owned: Some(tenure.store_id), lease: tenure.lease.clone(), ..self }
     }
 }
 
 async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member<D>, OpenError> {
+    // Finding it blank took a while, in which another machine may have formatted it.
+    if Member::read(device).await?.is_some() {
+        return Err(OpenError::Owned { device: name(device), owner: "another machine".into() });
+    }
     let device_blocks = members::blocks(device);
     let superblock = Superblock {
         store_id: options.random,
@@ -173,113 +82,175 @@ async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member
         log_start: LogPosition::default(),
         checkpoint: None,
         log_reached: 0,
+        is_trimmed: true,
         tags: vec![0],
     };
     Member::format(device, &superblock).await
 }
 
-/// Sorts devices into the store's members, in order, and blank ones that are to join it.
+/// Sorts devices into those that have a superblock, and blank ones that may be formatted. It writes nothing.
 async fn survey<D: Device>(devices: &[D], options: &Options) -> Result<(Vec<Member<D>>, Vec<D>), OpenError> {
     if !(1..=DEVICES_MAX).contains(&devices.len()) {
         return Err(OpenError::DeviceCount);
     }
     let (mut found, mut blank) = (Vec::new(), Vec::new());
     for device in devices {
-        match Member::read(device).await? {
-            Some(member) => found.push(member),
-            None => {
-                members::require_blank(device).await?;
-                if options.mode != Mode::CreateIfBlank {
-                    return Err(OpenError::Blank(name(device)));
-                }
-                blank.push(device.clone());
-            }
+        if let Some(member) = mirror::read_member(device).await? {
+            found.push(member);
+            continue;
         }
+        members::require_blank(device).await?;
+        if options.mode != Mode::CreateIfBlank {
+            return Err(OpenError::Blank(name(device)));
+        } else if let Some(mirror) = device.forgetful_mirror().filter(|_| !options.allows_forgetful_mirror) {
+            return Err(OpenError::ForgetfulMirror(mirror.into()));
+        }
+        blank.push(device.clone());
     }
-    if found.is_empty() {
-        found.push(format_first(&blank.remove(0), options).await?);
+    Ok((if found.is_empty() { found } else { members::arrange(found, devices)? }, blank))
+}
+
+/// The id and device 0 of the store on these devices, unless all are blank. It writes nothing.
+pub async fn identify<D: Device>(devices: &[D], options: &Options) -> Result<Option<(StoreId, D)>, OpenError> {
+    // Proving a device blank takes long. It is needed here only before a reservation, which would shut its user out.
+    if let [device] = devices
+        && !device.is_shared()
+        && mirror::read_member(device).await?.is_none()
+    {
+        return Ok(None);
     }
-    Ok((members::arrange(found, devices)?, blank))
+    let (members, _) = survey(devices, options).await?;
+    Ok(members.first().map(|first| (first.superblock.store_id, first.device.clone())))
+}
+
+/// Reads and checks all that a mount would, and writes nothing.
+pub async fn rehearse<D: Device>(devices: &[D], options: &Options) -> Result<(), OpenError> {
+    let (members, _) = survey(devices, options).await?;
+    if !members.is_empty() {
+        Loaded::read(members, options.mode).await?.recovery.index.drop_in_slices().await;
+    }
+    Ok(())
+}
+
+/// A store as it has been read, before the mount's first write.
+struct Loaded<D> {
+    members: Vec<Member<D>>,
+    superblock: Superblock,
+    space: Arc<Space>,
+    recovery: Recovery,
+    checkpoint: Checkpoint,
+    journal: Journal,
+    tail: Option<Tail>,
+}
+
+impl<D: Device> Loaded<D> {
+    async fn read(members: Vec<Member<D>>, mode: Mode) -> Result<Self, OpenError> {
+        let is_salvage = mode == Mode::Salvage;
+        let superblock = members[0].superblock.clone();
+        let space = Arc::new(Space::default());
+        for member in &members {
+            let usable = member.superblock.first_data_block()..member.superblock.device_blocks;
+            space.add_device(usable, superblock.is_trimmed);
+        }
+        if is_salvage {
+            space.refuse(Error::ReadOnly);
+        } else {
+            mirror::compare_metadata(&members).await?;
+        }
+
+        let sources = members.iter().map(|member| member.source.clone()).collect();
+        let disks = members::metadata_disks(Arc::new(RwLock::new(sources)), Arc::new(Lease::unlimited()))?;
+        let mut recovery = Recovery::new(space.clone(), is_salvage);
+        let checkpoint = disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery)).await?;
+        let (journal, tail) = disks.close_on_error(Journal::replay(&disks, &superblock, &mut recovery)).await?;
+        recovery.name_lost_buckets();
+        recovery.derive_free_space(&disks, &checkpoint).await?;
+        if !is_salvage {
+            mirror::compare_data(&members, &recovery.index).await?;
+        }
+        Ok(Self { members, superblock, space, recovery, checkpoint, journal, tail })
+    }
+
+    /// On a full host, the room for the mount's writes comes from the store's own free space and old log.
+    async fn make_room_to_settle(&mut self, disks: &Disks<D>) -> Result<(), Error> {
+        match self.journal.provision_settling(disks, self.tail.as_ref()).await {
+            Err(error) if error.is_host_full() => self.space.note_failure(&error),
+            other => return other,
+        }
+        unmap::all_if_host_is_full(disks, &self.space).await;
+        disks.unmap(&self.journal.unused(self.superblock.log_start, self.tail.as_ref()), ()).await?;
+        self.journal.provision_settling(disks, self.tail.as_ref()).await
+    }
+
+    /// Makes every later mount come to the same verdict, and begins a new epoch.
+    async fn settle(&mut self, disks: &Disks<D>) -> Result<(), Error> {
+        // After a killed process, what was read may be only in a cache.
+        disks.flush(Barrier::BeforeMount, 0..self.members.len()).await?;
+        // The next mount may see another copy, or another leg of a mirror. It must follow the same epoch.
+        members::write_superblock(disks, 0, &self.superblock, self.members[0].weaker_copy).await?;
+        self.make_room_to_settle(disks).await?;
+        self.journal.settle(disks, self.tail.take()).await?;
+
+        let own_tag = |member: &Member<D>| member.superblock.tags[member.superblock.device_index];
+        self.superblock.epoch += 1;
+        self.superblock.generation += 1;
+        self.superblock.log_reached = self.journal.reached();
+        self.superblock.is_trimmed = false;
+        self.superblock.tags = self.members.iter().map(own_tag).collect();
+        // Device 0 comes last, since it may now list a device for the first time.
+        for (index, member) in self.members.iter().enumerate().rev() {
+            if !member.copies_agree {
+                log::warn!("repairing a stale or damaged superblock copy on bdev {:?}", name(&member.device));
+            }
+            let contents = if index == 0 { &self.superblock } else { &member.superblock };
+            members::write_superblock(disks, index, contents, member.weaker_copy).await?;
+        }
+        Ok(())
+    }
 }
 
 impl<D: Device> Store<D> {
     /// Devices may come in any order. Nothing commits until the returned owner runs, on this thread.
     pub async fn open(devices: &[D], options: Options) -> Result<(Self, Owner<D>), OpenError> {
-        let (members, blank) = survey(devices, &options).await?;
-        let in_use = || OpenError::InUse(name(&members[0].device));
-        let lock =
-            options.lock.as_ref().map(|lock| lock(members[0].superblock.store_id).ok_or_else(in_use)).transpose()?;
-        // Whoever held the lock before may have moved on since the survey.
-        let members = if lock.is_some() { reread(members, devices).await? } else { members };
-        let mut superblock = members[0].superblock.clone();
-
-        let ordered = Arc::new(RwLock::new(members.iter().map(|member| member.device.clone()).collect()));
-        let disks = members::metadata_disks(Arc::clone(&ordered))?;
-        let space = Arc::new(Space::default());
-        for Member { superblock, .. } in &members {
-            space.add_device(superblock.first_data_block()..superblock.device_blocks);
+        let (mut members, mut blank) = survey(devices, &options).await?;
+        let id = members.first().map_or(options.random, |first| first.superblock.store_id);
+        if options.owned.is_some_and(|owned| owned != id) {
+            return Err(OpenError::InUse(name(&devices[0])));
         }
-
-        let salvage = options.mode == Mode::Salvage;
-        let mut recovery = Recovery {
-            index: Index::default(),
-            space: space.clone(),
-            pieces: Vec::new(),
-            losses: salvage.then(Vec::new),
-        };
-        if salvage {
-            space.refuse(Error::ReadOnly);
+        if members.is_empty() {
+            members.push(format_first(&blank.remove(0), &options).await?);
         }
-        let checkpoint = disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery)).await?;
-        let (journal, tail) = disks.close_on_error(Journal::replay(&disks, &superblock, &mut recovery)).await?;
-        recovery.name_lost_buckets();
-        recovery.derive_free_space(&disks, &checkpoint).await?;
+        let mut loaded = Loaded::read(members, options.mode).await?;
 
-        if !salvage {
-            // After a killed process, what was read may be only in a cache.
-            disks.flush(Barrier::BeforeMount, 0..members.len()).await?;
-            // The next mount may see another copy, or another leg of a mirror. It must follow the same epoch.
-            members::write_superblock(&disks, 0, &superblock, members[0].weaker_copy).await?;
-            journal.settle(&disks, tail).await?;
-            superblock.epoch += 1;
-            superblock.generation += 1;
-            superblock.log_reached = journal.reached();
-            superblock.tags =
-                members.iter().map(|member| member.superblock.tags[member.superblock.device_index]).collect();
-            // Device 0 comes last, since it may now list a device for the first time.
-            for (index, member) in members.iter().enumerate().rev() {
-                if !member.copies_agree {
-                    log::warn!("repairing a stale or damaged superblock copy on bdev {:?}", name(&member.device));
+        let ordered = Arc::new(RwLock::new(loaded.members.iter().map(|member| member.device.clone()).collect()));
+        let disks = members::metadata_disks(Arc::clone(&ordered), options.lease.clone())?;
+        if options.mode != Mode::Salvage {
+            match loaded.settle(&disks).await {
+                Err(cause) if options.may_open_halted || cause.is_host_full() => {
+                    loaded.space.refuse(Error::Halted(Arc::new(cause)));
                 }
-                let contents = if index == 0 { &superblock } else { &member.superblock };
-                members::write_superblock(&disks, index, contents, member.weaker_copy).await?;
+                outcome => outcome?,
             }
         }
 
+        let Loaded { superblock, space, recovery, checkpoint, journal, .. } = loaded;
         let (requests, inbox) = mpsc::unbounded();
         let shared = Arc::new(Shared {
-            id: superblock.store_id,
+            id,
             devices: ordered,
             space,
+            lease: options.lease,
             published: RwLock::new(recovery.index.clone()),
             next_id: AtomicU64::new(u64::from(superblock.epoch) << ID_COUNTER_BITS),
             places: Arc::new(async_lock::Semaphore::new(crate::store::COMMITS_QUEUED_MAX)),
             requests,
             losses: recovery.losses.unwrap_or_default(),
         });
-        let durable = crate::owner::Durable { superblock, checkpoint, journal, index: recovery.index };
-        let owner = Owner::new(shared.clone(), disks, durable, inbox, options.entries_max, lock);
+        let durable = Durable { superblock, checkpoint, journal, index: recovery.index };
+        let owner = Owner::new(shared.clone(), disks, durable, inbox, options.entries_max);
         for device in blank {
             owner.add_device(device).await?;
         }
         Ok((Self { shared }, owner))
     }
-}
-
-async fn reread<D: Device>(members: Vec<Member<D>>, given: &[D]) -> Result<Vec<Member<D>>, OpenError> {
-    let mut fresh = Vec::new();
-    for Member { device, .. } in members {
-        fresh.push(Member::read(&device).await?.ok_or_else(|| OpenError::Forgetful(name(&device)))?);
-    }
-    members::arrange(fresh, given)
 }

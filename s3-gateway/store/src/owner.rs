@@ -1,7 +1,6 @@
 //! The one task that commits. It takes whatever requests are waiting as a group, which shares both flushes:
 //! data, flush, log batch, flush, publish, reply. Checkpoints are written beside that.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,7 +21,7 @@ use crate::limits::DEVICES_MAX;
 use crate::members::{self, Member};
 use crate::space::Shortage;
 use crate::store::Shared;
-use crate::{Error, OpenError};
+use crate::{Error, OpenError, unmap};
 
 const GROUP_COMMITS_MAX: usize = 64;
 /// Deciding a commit takes longest during a checkpoint, when it copies nodes of the index. The simulator's groups are
@@ -115,32 +114,45 @@ impl<D: Device> Common<D> {
 
         self.update_superblock(|superblock| superblock.tags.push(tag)).await?;
         self.shared.devices.write().unwrap().push(device);
-        self.shared.space.add_device(label.first_data_block()..label.device_blocks);
+        self.shared.space.add_device(label.first_data_block()..label.device_blocks, true);
         Ok(())
+    }
+
+    /// Makes a checkpoint that has been written the one that mounts start from. A failure halts the store.
+    async fn adopt(&self, checkpoint: &Checkpoint, log_start: LogPosition) -> Result<(), Error> {
+        let devices: BTreeSet<usize> = checkpoint.extents.iter().map(|extent| extent.start.device()).collect();
+        self.disks.flush(Barrier::Checkpoint, devices).await.map_err(|cause| self.halt(cause))?;
+        self.update_superblock(|block| (block.checkpoint, block.log_start) = (checkpoint.root, log_start)).await
     }
 
     async fn write_checkpoints(&self, mut stored: Checkpoint, mut jobs: mpsc::UnboundedReceiver<Job>) {
         let space = &self.shared.space;
         while let Some(Job { mut index, log_start, _done }) = jobs.next().await {
-            let written = async {
-                let checkpoint = Checkpoint::write(&self.disks, space, &mut index).await?;
-                let devices: BTreeSet<usize> = checkpoint.extents.iter().map(|extent| extent.start.device()).collect();
-                self.disks.flush(Barrier::Checkpoint, devices).await?;
-                self.update_superblock(|block| (block.checkpoint, block.log_start) = (checkpoint.root, log_start))
-                    .await?;
-                Ok(checkpoint)
-            };
-            match written.await {
-                Ok(checkpoint) => {
-                    for extents in std::mem::replace(&mut stored, checkpoint).extents.chunks(256) {
-                        space.release_checkpoint(extents);
-                        yield_now().await;
-                    }
+            unmap::all_if_host_is_full(&self.disks, space).await;
+            let mut checkpoint = Checkpoint::default();
+            let mut failure = None;
+            let unneeded = match checkpoint.write(&self.disks, space, &mut index).await {
+                // Nothing points to it yet, and the log still has everything.
+                Err(cause) if cause.is_host_full() => {
+                    space.note_failure(&cause);
+                    failure = Some(cause);
+                    checkpoint
                 }
-                Err(cause) => drop(self.halt(cause)),
+                Err(cause) => {
+                    self.halt(cause);
+                    Checkpoint::default()
+                }
+                Ok(()) => match self.adopt(&checkpoint, log_start).await {
+                    Ok(()) => std::mem::replace(&mut stored, checkpoint),
+                    Err(_) => Checkpoint::default(),
+                },
+            };
+            for extents in unneeded.extents.chunks(256) {
+                space.release_checkpoint(extents);
+                yield_now().await;
             }
             index.drop_in_slices().await;
-            space.end_checkpoint(stored.blocks());
+            space.end_checkpoint(stored.blocks(), failure);
         }
     }
 }
@@ -167,15 +179,19 @@ struct Committer<'a, D: Device> {
     entries_max: u64,
     jobs: mpsc::UnboundedSender<Job>,
     checkpoint: Option<Done>,
+    /// Why the log's reserve could not be topped up. What is left of it is for deletes.
+    log_shortage: Option<Error>,
 }
 
 impl<D: Device> Committer<'_, D> {
     async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Request<D>>) -> Index {
+        self.top_up_log().await;
         self.seal().await;
         let mut held_over = None;
         while let Some(request) = if held_over.is_some() { held_over.take() } else { inbox.next().await } {
             match request {
                 Request::Commit(decide, reply) => {
+                    self.top_up_log().await;
                     let mut group = Group::default();
                     self.admit(&mut group, decide, reply);
                     while held_over.is_none()
@@ -205,9 +221,24 @@ impl<D: Device> Committer<'_, D> {
             yield_now().await;
         }
         self.seal().await;
+        let note_end = |superblock: &mut Superblock| {
+            superblock.log_reached = self.journal.reached();
+            superblock.is_trimmed = self.common.shared.space.is_trimmed() && self.running_checkpoint().is_none();
+        };
         // A failure is logged where it halts the store.
-        let _ = self.common.update_superblock(|superblock| superblock.log_reached = self.journal.reached()).await;
+        let _ = self.common.update_superblock(note_end).await;
         self.index
+    }
+
+    async fn top_up_log(&mut self) {
+        self.log_shortage = None;
+        if self.journal.has_reserve() || self.common.require_writable().is_err() {
+            return;
+        }
+        let (disks, space) = (&self.common.disks, &self.common.shared.space);
+        unmap::all_if_host_is_full(disks, space).await;
+        self.log_shortage = self.journal.provision_reserve(disks).await.err();
+        self.log_shortage.iter().for_each(|cause| space.note_failure(cause));
     }
 
     /// A group stops growing at half a batch, so one more commit always fits.
@@ -243,6 +274,7 @@ impl<D: Device> Committer<'_, D> {
         within("bytes in one commit", (group.payload.len() - before) as u64, self.commit_bytes_max() as u64)?;
         let space = &self.common.shared.space;
         if growth > 0 {
+            self.log_shortage.clone().map_or(Ok(()), Err)?;
             space.grow_index(self.index.bytes + growth)?;
         }
         for record in records {
@@ -262,7 +294,7 @@ impl<D: Device> Committer<'_, D> {
                     drop(replaced);
                 }
                 Err(cause) => {
-                    failure = Some(self.common.halt(cause));
+                    failure = Some(cause);
                     self.index = shared.published.read().unwrap().clone();
                 }
             }
@@ -273,7 +305,8 @@ impl<D: Device> Committer<'_, D> {
         }
         let long_replay =
             self.journal.bytes_since_checkpoint > REPLAY_BYTES_FLOOR.max(self.index.bytes / REPLAY_FRACTION);
-        if long_replay || self.journal.is_half_full(self.log_start()) {
+        let is_owed = self.common.shared.space.checkpoint_failure().is_some();
+        if long_replay || is_owed || self.journal.is_half_full(self.log_start()) {
             drop(self.start_checkpoint());
         }
     }
@@ -282,21 +315,27 @@ impl<D: Device> Committer<'_, D> {
         self.common.superblock.borrow().log_start
     }
 
+    /// It halts the store if it fails after its first write or flush.
     async fn append(&mut self, payload: &[u8], devices_with_data: BTreeSet<usize>) -> Result<(), Error> {
+        let (disks, space) = (&self.common.disks, &self.common.shared.space);
         while !self.journal.has_room(self.log_start(), payload.len()) {
             let _ = self.start_checkpoint().await;
-            self.common.require_writable()?;
+            space.refusal().or(space.checkpoint_failure()).map_or(Ok(()), Err)?;
         }
-        self.common.disks.flush(Barrier::Data, devices_with_data).await?;
-        self.journal.append(&self.common.disks, payload).await
+        self.journal.provision_batch(disks, payload.len()).await?;
+        let durable = async {
+            disks.flush(Barrier::Data, devices_with_data).await?;
+            self.journal.append(disks, payload).await?;
+            // After a pause, a successor may have read the log before this batch was in it.
+            disks.lease.confirm().await
+        };
+        durable.await.map_err(|cause| self.common.halt(cause))
     }
 
     async fn seal(&mut self) {
-        if !self.journal.sealed
-            && self.common.require_writable().is_ok()
-            && let Err(cause) = self.append(&[], BTreeSet::new()).await
-        {
-            self.common.halt(cause);
+        if !self.journal.sealed && self.common.require_writable().is_ok() {
+            // A failure has halted the store, or else the host is full and the log stays as a crash would leave it.
+            let _ = self.append(&[], BTreeSet::new()).await;
         }
     }
 
@@ -330,7 +369,6 @@ pub struct Owner<D: Device> {
     index: Index,
     inbox: mpsc::UnboundedReceiver<Request<D>>,
     entries_max: u64,
-    lock: Option<Box<dyn Any>>,
 }
 
 impl<D: Device> Owner<D> {
@@ -340,10 +378,9 @@ impl<D: Device> Owner<D> {
         Durable { superblock, checkpoint, journal, index }: Durable,
         inbox: mpsc::UnboundedReceiver<Request<D>>,
         entries_max: u64,
-        lock: Option<Box<dyn Any>>,
     ) -> Self {
         let common = Common { shared, disks, superblock: RefCell::new(superblock), superblock_turn: Mutex::default() };
-        Self { common, checkpoint, journal, index, inbox, entries_max, lock }
+        Self { common, checkpoint, journal, index, inbox, entries_max }
     }
 
     pub(crate) async fn add_device(&self, device: D) -> Result<(), OpenError> {
@@ -352,9 +389,10 @@ impl<D: Device> Owner<D> {
 
     /// Ends after [`Store::close`](crate::Store::close), when the devices have been let go.
     pub async fn run(self) {
-        let Self { common, checkpoint, journal, index, inbox, entries_max, lock } = self;
+        let Self { common, checkpoint, journal, index, inbox, entries_max } = self;
         let (jobs, queued_jobs) = mpsc::unbounded();
-        let committer = Committer { common: &common, journal, index, entries_max, jobs, checkpoint: None };
+        let committer =
+            Committer { common: &common, journal, index, entries_max, jobs, checkpoint: None, log_shortage: None };
         let commits = async {
             let index = committer.run(inbox).await;
             // This also makes a running checkpoint give up.
@@ -364,7 +402,6 @@ impl<D: Device> Owner<D> {
         let (index, ()) = future::join(commits, common.write_checkpoints(checkpoint, queued_jobs)).await;
         common.disks.close().await;
         common.shared.devices.write().unwrap().clear();
-        drop(lock);
         *common.shared.published.write().unwrap() = Index::default();
         index.drop_in_slices().await;
     }

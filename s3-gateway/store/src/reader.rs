@@ -86,12 +86,13 @@ impl<D: Device> Reader<D> {
     /// Safe to drop and call again. After an error, the reader is only good for dropping.
     pub async fn next(&mut self) -> Result<Option<Chunk>, Error> {
         loop {
+            self.disks.lease.confirm().await?;
             if self.in_flight.is_empty() {
                 if self.range.is_empty() {
                     return Ok(None);
                 }
                 // Waiting for a buffer is safe only here, where this reader holds none.
-                let buffer = self.disks.pool.acquire().await;
+                let buffer = self.disks.pool.acquire().await?;
                 self.submit(buffer)?;
             }
             let buffer = self.oldest_filled().await?;

@@ -3,13 +3,13 @@
 //! Data may not take the room that two checkpoints need, the current one and its successor. So a checkpoint always
 //! fits, the log can always be emptied, and a full store can still delete.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::Error;
 use crate::content::Allocation;
 use crate::format::{Address, Directory, Extent, blocks_for, narrow};
+use crate::free_list::FreeList;
 use crate::limits::EXTENTS_MAX;
 
 /// Kept from data, so that an upload that got its blocks also finds room for its record.
@@ -17,61 +17,16 @@ const RECORD_SLACK_BLOCKS: u64 = 32;
 const STRIPE_BLOCKS_MIN: u32 = 256;
 /// Large blobs get wider stripes, which keeps their records small.
 const STRIPES_MAX: u32 = 256;
+const UNMAP_EXTENTS_MAX: usize = 64;
+/// After a write has found the host full, freed space goes back to it at once for this many rounds of unmapping.
+const HOST_FULL_ROUNDS: u32 = 60;
 
-#[derive(Default)]
-struct FreeList {
-    by_start: BTreeMap<u64, u64>,
-    by_size: BTreeSet<(u64, u64)>,
+fn extent_of(device: usize, blocks: Range<u64>) -> Extent {
+    Extent { start: Address::new(device, blocks.start), blocks: narrow(blocks.end - blocks.start) }
 }
 
-impl FreeList {
-    fn insert(&mut self, blocks: Range<u64>) {
-        if !blocks.is_empty() {
-            self.by_start.insert(blocks.start, blocks.end);
-            self.by_size.insert((blocks.end - blocks.start, blocks.start));
-        }
-    }
-
-    fn remove(&mut self, start: u64) -> Option<u64> {
-        let end = self.by_start.remove(&start)?;
-        self.by_size.remove(&(end - start, start));
-        Some(end)
-    }
-
-    fn give(&mut self, mut blocks: Range<u64>) {
-        if let Some((&start, &end)) = self.by_start.range(..blocks.end).next_back() {
-            assert!(end <= blocks.start, "an extent was freed twice");
-            if end == blocks.start {
-                self.remove(start);
-                blocks.start = start;
-            }
-        }
-        blocks.end = self.remove(blocks.end).unwrap_or(blocks.end);
-        self.insert(blocks);
-    }
-
-    /// The best fit, or else the largest run.
-    fn take(&mut self, wanted: u64) -> Option<Range<u64>> {
-        let &(size, start) = self.by_size.range((wanted, 0)..).next().or(self.by_size.last())?;
-        self.remove(start);
-        let end = start + size.min(wanted);
-        self.insert(end..start + size);
-        Some(start..end)
-    }
-
-    fn take_first(&mut self) -> Option<Range<u64>> {
-        let (&start, &end) = self.by_start.first_key_value()?;
-        self.remove(start);
-        self.insert(start + 1..end);
-        Some(start..start + 1)
-    }
-
-    fn take_last(&mut self) -> Option<Range<u64>> {
-        let (&start, &end) = self.by_start.last_key_value()?;
-        self.remove(start);
-        self.insert(start..end - 1);
-        Some(end - 1..end)
-    }
+fn blocks_of(extent: Extent) -> Range<u64> {
+    extent.start.block()..extent.start.block() + u64::from(extent.blocks)
 }
 
 #[derive(Default)]
@@ -86,20 +41,37 @@ struct State {
     stored_checkpoint_blocks: u64,
     /// What the checkpoint that is being written will take.
     running_checkpoint_blocks: Option<u64>,
+    /// Out of the free lists while a device unmaps them.
+    unmapping_blocks: u64,
+    /// Set when someone needs those, until the next round.
+    is_unmap_paused: bool,
+    host_full_rounds: u32,
+    /// Why the last checkpoint was given up. Nothing may grow until one has fitted on the host.
+    checkpoint_failure: Option<Error>,
     /// Until a mount has derived the free space, extents come and go unaccounted.
     accounting: bool,
     refusal: Option<Error>,
 }
 
 impl State {
+    fn needed_blocks(&self, data_blocks: u64, index_blocks: u64) -> u64 {
+        let peak = index_blocks.max(self.stored_checkpoint_blocks).max(self.running_checkpoint_blocks.unwrap_or(0));
+        data_blocks + 2 * peak
+    }
+
     /// Whether data and an index of these sizes fit beside the checkpoints.
-    fn admit(&self, data_blocks: u64, index_blocks: u64) -> Result<(), Shortage> {
+    fn admit(&mut self, data_blocks: u64, index_blocks: u64) -> Result<(), Shortage> {
         if let Some(refusal) = &self.refusal {
             return Err(Shortage::Lasting(refusal.clone()));
         }
-        let peak = index_blocks.max(self.stored_checkpoint_blocks).max(self.running_checkpoint_blocks.unwrap_or(0));
-        if data_blocks + 2 * peak <= self.total_blocks {
+        let needed = self.needed_blocks(data_blocks, index_blocks);
+        if self.checkpoint_failure.is_some() {
+            Err(Shortage::UntilCheckpoint)
+        } else if needed + self.unmapping_blocks <= self.total_blocks {
             Ok(())
+        } else if needed <= self.total_blocks {
+            self.is_unmap_paused = true;
+            Err(Shortage::UntilUnmapped)
         } else if self.running_checkpoint_blocks.is_some() || data_blocks + 2 * index_blocks <= self.total_blocks {
             // A running checkpoint also pins whatever was deleted since it began.
             Err(Shortage::UntilCheckpoint)
@@ -114,10 +86,9 @@ impl State {
 
     fn take_from_next_device(&mut self, take: impl Fn(&mut FreeList) -> Option<Range<u64>>) -> Extent {
         let count = self.devices.len();
-        let found = (0..count).map(|step| (self.next_device + step) % count).find_map(|device| {
-            let blocks = take(&mut self.devices[device])?;
-            Some(Extent { start: Address::new(device, blocks.start), blocks: narrow(blocks.end - blocks.start) })
-        });
+        let found = (0..count)
+            .map(|step| (self.next_device + step) % count)
+            .find_map(|device| take(&mut self.devices[device]).map(|blocks| extent_of(device, blocks)));
         let extent = found.expect("what was admitted fits");
         self.next_device = extent.start.device() + 1;
         extent
@@ -126,8 +97,7 @@ impl State {
     fn give(&mut self, extent: Extent) {
         // After a failure nothing is reused, for the disk may hold either side of the write that failed.
         if self.refusal.is_none() {
-            let start = extent.start.block();
-            self.devices[extent.start.device()].give(start..start + u64::from(extent.blocks));
+            self.devices[extent.start.device()].give(blocks_of(extent));
         }
     }
 }
@@ -136,6 +106,8 @@ impl State {
 pub enum Shortage {
     /// A finished checkpoint may make room.
     UntilCheckpoint,
+    /// The room is being unmapped.
+    UntilUnmapped,
     Lasting(Error),
 }
 
@@ -151,34 +123,27 @@ pub fn checkpoint_blocks(bytes: u64) -> u64 {
 }
 
 #[derive(Default)]
-pub struct Space(Mutex<State>);
+pub struct Space {
+    state: Mutex<State>,
+    /// Held while a batch is being unmapped.
+    pub unmap_turn: async_lock::Mutex<()>,
+}
 
 impl Space {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("no holder of the lock has panicked")
+        self.state.lock().expect("no holder of the lock has panicked")
     }
 
-    pub fn add_device(&self, usable: Range<u64>) {
+    pub fn add_device(&self, usable: Range<u64>, is_unmapped: bool) {
         let mut state = self.state();
         state.total_blocks += usable.end - usable.start;
-        let mut free = FreeList::default();
-        free.insert(usable);
-        state.devices.push(free);
+        state.devices.push(FreeList::new(usable, is_unmapped));
     }
 
     /// Marks an extent as in use during a mount, in ascending order. Fails if any of it is not free.
     pub fn claim(&self, extent: Extent) -> bool {
         let mut state = self.state();
-        let wanted = extent.start.block()..extent.start.block() + u64::from(extent.blocks);
-        let Some(free) = state.devices.get_mut(extent.start.device()) else { return false };
-        let Some((&start, &end)) = free.by_start.range(..=wanted.start).next_back() else { return false };
-        if end < wanted.end {
-            return false;
-        }
-        free.remove(start);
-        free.insert(start..wanted.start);
-        free.insert(wanted.end..end);
-        true
+        state.devices.get_mut(extent.start.device()).and_then(|free| free.take_exactly(blocks_of(extent))).is_some()
     }
 
     pub fn start_accounting(&self, data_blocks: u64, index_bytes: u64, stored_checkpoint_blocks: u64) {
@@ -210,7 +175,8 @@ impl Space {
         // Declared after the allocation, so that it is unlocked before a partial allocation frees itself.
         let mut state = self.state();
         let slack = if blocks == 0 { 0 } else { RECORD_SLACK_BLOCKS };
-        state.admit(state.data_blocks + u64::from(blocks) + slack, state.index_blocks)?;
+        let (data_blocks, index_blocks) = (state.data_blocks + u64::from(blocks) + slack, state.index_blocks);
+        state.admit(data_blocks, index_blocks)?;
         let stripe = if state.devices.len() == 1 {
             blocks
         } else {
@@ -244,7 +210,8 @@ impl Space {
     pub fn grow_index(&self, bytes: u64) -> Result<(), Shortage> {
         let mut state = self.state();
         let index_blocks = checkpoint_blocks(bytes).max(state.index_blocks);
-        state.admit(state.data_blocks, index_blocks)?;
+        let data_blocks = state.data_blocks;
+        state.admit(data_blocks, index_blocks)?;
         state.index_blocks = index_blocks;
         Ok(())
     }
@@ -275,8 +242,64 @@ impl Space {
         extents.iter().for_each(|&extent| state.give(extent));
     }
 
-    pub fn end_checkpoint(&self, stored_blocks: u64) {
+    pub fn end_checkpoint(&self, stored_blocks: u64, failure: Option<Error>) {
         let mut state = self.state();
-        (state.stored_checkpoint_blocks, state.running_checkpoint_blocks) = (stored_blocks, None);
+        state.stored_checkpoint_blocks = stored_blocks;
+        state.running_checkpoint_blocks = None;
+        state.checkpoint_failure = failure;
+    }
+
+    pub fn checkpoint_failure(&self) -> Option<Error> {
+        self.state().checkpoint_failure.clone()
+    }
+
+    /// Takes note of a write's error.
+    pub fn note_failure(&self, error: &Error) {
+        if error.is_host_full() {
+            self.state().host_full_rounds = HOST_FULL_ROUNDS;
+        }
+    }
+
+    pub fn is_host_full(&self) -> bool {
+        self.state().host_full_rounds > 0
+    }
+
+    pub fn begin_unmap_round(&self) {
+        let mut state = self.state();
+        state.devices.iter_mut().for_each(FreeList::begin_round);
+        state.is_unmap_paused = false;
+        state.host_full_rounds = state.host_full_rounds.saturating_sub(1);
+    }
+
+    /// Takes extents out of the free space until [`Space::end_unmap`], but none that a checkpoint may need.
+    pub fn begin_unmap(&self, blocks_max: u64, is_urgent: bool) -> Vec<Extent> {
+        let mut state = self.state();
+        let mut extents = Vec::new();
+        if state.refusal.is_some() || (state.is_unmap_paused && !is_urgent) {
+            return extents;
+        }
+        let needed = state.needed_blocks(state.data_blocks, state.index_blocks) + state.unmapping_blocks;
+        let mut blocks_left = blocks_max.min(state.total_blocks.saturating_sub(needed));
+        for device in 0..state.devices.len() {
+            while blocks_left > 0 && extents.len() < UNMAP_EXTENTS_MAX {
+                let Some(blocks) = state.devices[device].take_to_unmap(blocks_left, is_urgent) else { break };
+                blocks_left -= blocks.end - blocks.start;
+                state.unmapping_blocks += blocks.end - blocks.start;
+                extents.push(extent_of(device, blocks));
+            }
+        }
+        extents
+    }
+
+    pub fn end_unmap(&self, extents: &[Extent]) {
+        let mut state = self.state();
+        for &extent in extents {
+            state.unmapping_blocks -= u64::from(extent.blocks);
+            state.devices[extent.start.device()].give_unmapped(blocks_of(extent));
+        }
+    }
+
+    pub fn is_trimmed(&self) -> bool {
+        self.state().devices.iter().all(FreeList::is_trimmed)
     }
 }

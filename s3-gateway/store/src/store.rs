@@ -11,10 +11,12 @@ use crate::format::{BLOCK_BYTES, Record, StoreId};
 use crate::index::Index;
 use crate::owner::Request;
 use crate::space::{Shortage, Space};
-use crate::{Error, LocalStore, OpenError, Snapshot};
+use crate::{Error, Lease, LocalStore, OpenError, Snapshot};
 
 /// The first wait may be for a checkpoint that began before the deletes that make room.
 const CHECKPOINT_WAITS_MAX: usize = 2;
+/// Whoever waits pauses the unmapping, so only a host that is full can make it wait again.
+const UNMAP_WAITS_MAX: usize = 16;
 
 /// Further callers wait.
 pub(crate) const COMMITS_QUEUED_MAX: usize = 16_384;
@@ -23,6 +25,7 @@ pub(crate) struct Shared<D> {
     pub id: StoreId,
     pub devices: Devices<D>,
     pub space: Arc<Space>,
+    pub lease: Arc<Lease>,
     /// Only what is durable. The lock is held for one reference count.
     pub published: RwLock<Index>,
     pub next_id: AtomicU64,
@@ -67,6 +70,11 @@ impl<D: Device> Store<D> {
         }
     }
 
+    /// What a snapshot holds is current only within the lease.
+    pub fn lease(&self) -> &Arc<Lease> {
+        &self.shared.lease
+    }
+
     pub fn devices(&self) -> Vec<D> {
         self.shared.devices.read().unwrap().clone()
     }
@@ -109,22 +117,30 @@ impl<D: Device> Store<D> {
         let (done, was_running) = self.ask(Request::Checkpoint).await?;
         // The sender is dropped, not used.
         let _ = done.await;
-        self.shared.space.refusal().map_or(Ok(was_running), Err)
+        let space = &self.shared.space;
+        // One that was running may have failed before the deletes that make room on the host.
+        let failure = space.checkpoint_failure().filter(|_| !was_running);
+        space.refusal().or(failure).map_or(Ok(was_running), Err)
     }
 
     /// Calls the store full only when a checkpoint would not make room.
     pub(crate) async fn with_room<T>(&self, attempt: impl AsyncFn() -> Result<T, Shortage>) -> Result<T, Error> {
-        for waits in 0..=CHECKPOINT_WAITS_MAX {
+        let (mut checkpoint_waits, mut unmap_waits) = (0, 0);
+        loop {
             match attempt().await {
                 Ok(result) => return Ok(result),
                 Err(Shortage::Lasting(error)) => return Err(error),
-                Err(Shortage::UntilCheckpoint) if waits < CHECKPOINT_WAITS_MAX => {
-                    _ = self.wait_for_checkpoint().await?
+                Err(Shortage::UntilCheckpoint) if checkpoint_waits < CHECKPOINT_WAITS_MAX => {
+                    checkpoint_waits += 1;
+                    self.wait_for_checkpoint().await?;
                 }
-                Err(Shortage::UntilCheckpoint) => {}
+                Err(Shortage::UntilUnmapped) if unmap_waits < UNMAP_WAITS_MAX => {
+                    unmap_waits += 1;
+                    drop(self.shared.space.unmap_turn.lock().await);
+                }
+                Err(_) => return Err(Error::Full),
             }
         }
-        Err(Error::Full)
     }
 
     pub(crate) async fn commit(

@@ -55,6 +55,7 @@ impl<D: Device> Writer<D> {
         if self.in_flight.len() == WRITES_IN_FLIGHT_MAX {
             self.finish_oldest().await?;
         }
+        self.disks.lease.confirm().await?;
         self.checksums.extend(buffer[..bytes].chunks(CHUNK_BYTES).map(checksum));
         // What the buffer held before may be someone else's.
         buffer[bytes..bytes.next_multiple_of(BLOCK_BYTES)].fill(0);
@@ -67,7 +68,7 @@ impl<D: Device> Writer<D> {
 
     async fn finish_oldest(&mut self) -> Result<(), Error> {
         // A failed write stays in the queue, so that `finish` cannot overlook it.
-        self.in_flight[0].done(&self.disks).await?;
+        self.in_flight[0].done(&self.disks).await.inspect_err(|error| self.allocation.space().note_failure(error))?;
         self.in_flight.pop_front();
         Ok(())
     }
@@ -89,7 +90,8 @@ impl<D: Device> Writer<D> {
             let mut table: Vec<u8> = entries.iter().flat_map(|entry| entry.to_le_bytes()).collect();
             table.resize(BLOCK_BYTES, 0);
             checksums.push(checksum(&table));
-            self.disks.write(self.allocation.address(block), &table, self.allocation.clone()).await?;
+            let written = self.disks.write(self.allocation.address(block), &table, self.allocation.clone()).await;
+            written.inspect_err(|error| self.allocation.space().note_failure(error))?;
         }
         Ok(checksums)
     }

@@ -6,6 +6,9 @@ use std::process::Command;
 
 const MODULES: &str = "bdev_malloc bdev_null bdev_aio bdev_uring bdev_nvme bdev_error bdev_delay bdev_split bdev_raid bdev_lvol \
     bdev_rbd sock_posix nvmf event_nvmf";
+/// The lists of all such modules that an SPDK was built with, and the subsystems that serve bdevs to the kernel.
+const MODULE_GROUPS: &str =
+    "bdev_modules accel_modules sock_modules keyring_modules event_keyring event_nbd event_ublk";
 /// 20.07 has no pkg-config files.
 const FALLBACK_CORE: &str = "event event_bdev event_accel event_sock event_vmd app_rpc bdev_rpc log_rpc accel bdev blob blob_bdev \
     conf env_dpdk json jsonrpc log lvol notify nvme rdma rpc sock thread trace util vmd";
@@ -41,8 +44,11 @@ fn installed(prefix: Option<&Path>) -> Option<Spdk> {
     };
     let package = |name: &str| format!("spdk_{name}");
     // Which modules there are depends on how SPDK was configured.
-    let modules =
-        MODULES.split(' ').map(package).filter(|module| query("--exists", std::slice::from_ref(module)).is_some());
+    let modules = MODULES
+        .split(' ')
+        .chain(MODULE_GROUPS.split(' '))
+        .map(package)
+        .filter(|module| query("--exists", std::slice::from_ref(module)).is_some());
     let packages: Vec<_> = modules.chain(["event", "event_bdev", "env_dpdk", "syslibs"].map(package)).collect();
     let includes = query("--cflags-only-I", &packages)?.into_iter().map(|flag| PathBuf::from(&flag[2..]));
     Some(Spdk { include_folders: includes.collect(), libraries: query("--libs", &packages)?, is_fallback: false })

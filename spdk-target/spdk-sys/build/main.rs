@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use locate::Spdk;
 
-const SOURCES: [&str; 3] = ["shim.c", "memory.c", "object_bdev.c"];
+const SOURCES: [&str; 5] = ["shim.c", "examine.c", "log.c", "memory.c", "object_bdev.c"];
 
 /// SPDK's modules register themselves in constructors that nothing refers to, so the linker must keep all of each.
 fn link_arguments(spdk: &Spdk) -> Vec<String> {

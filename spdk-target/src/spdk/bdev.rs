@@ -1,26 +1,21 @@
 //! An open bdev.
 
-use std::cell::{Cell, RefCell};
-use std::ffi::c_void;
+use std::collections::BTreeSet;
 use std::ptr::{NonNull, null_mut};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use kantele_runtime::{
-    Device, DeviceInfo, Durability, IoError, Memory, OutOfMemory, PAGE_BYTES, Reach, Region, Remote,
+    Device, DeviceInfo, Durability, Fencing, IoError, Memory, OutOfMemory, PAGE_BYTES, Reach, Region, Reserve,
 };
 use spdk_sys as sys;
 
 use super::channel::BdevChannel;
+use super::descriptor::{Access, Descriptor};
 use super::facts::Facts;
 use super::foreign_memory::ForeignMemory;
-use super::{AppThread, c_text};
+use super::{AppThread, c_text, reservation};
 use crate::backing_file::BackingFile;
-
-thread_local! {
-    /// On the application thread: what is open, and for what.
-    static OPEN: RefCell<Vec<(*mut sys::spdk_bdev_desc, String, Purpose)>> = const { RefCell::new(Vec::new()) };
-}
+use crate::vitals::Vitals;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -38,81 +33,116 @@ pub enum OpenError {
     InUse(String),
     #[error("the file of bdev {0:?} is in use by a store or a writable export, in this process or another")]
     FileInUse(String),
-    #[error("bdev {0:?} has metadata between its blocks, which is not supported")]
-    Interleaved(String),
+    #[error("bdev {0:?} does not answer")]
+    Stalled(String),
+    #[error("bdev {0:?} has metadata with its blocks, which is not supported; format it without")]
+    Metadata(String),
+    #[error("bdev {0:?} is zoned, which is not supported")]
+    Zoned(String),
+    #[error("bdev {0:?} takes writes only in units of {1} blocks, as raid5f does, which is not supported")]
+    WriteUnit(String, u32),
     #[error("bdev {0:?} is an object, and cannot be written to")]
     ReadOnly(String),
     #[error("cannot open bdev {0:?}: {1}")]
     Other(String, std::io::Error),
 }
 
-/// How a flush is carried out.
-pub(super) enum Flush {
-    Nothing,
-    Bdev,
-    /// The aio bdev would block the reactor, and the uring bdev has no flush.
-    File(BackingFile),
-}
-
-struct Events {
-    removed: Arc<AtomicBool>,
-    on_removed: Cell<Option<Box<dyn FnOnce()>>>,
-}
-
-/// Closes itself on the thread that opened it, whichever drops it.
-pub(super) struct Descriptor {
-    pub raw: NonNull<sys::spdk_bdev_desc>,
-    events: *mut Events,
-    claimed: bool,
-    home: Remote,
-}
-
-// SAFETY: any SPDK thread may do I/O through a descriptor. `events` is touched only at home.
-unsafe impl Send for Descriptor {}
-// SAFETY: as above.
-unsafe impl Sync for Descriptor {}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        let (raw, events, claimed) =
-            (self.raw.as_ptr().expose_provenance(), self.events.expose_provenance(), self.claimed);
-        self.home.call(move || {
-            let raw = std::ptr::with_exposed_provenance_mut(raw);
-            OPEN.with_borrow_mut(|open| open.retain(|(other, ..)| *other != raw));
-            // SAFETY: this is the opening thread; channels hold the descriptor, so none is left; and SPDK sends no
-            // event after the close.
-            unsafe {
-                if claimed {
-                    sys::kantele_bdev_release(raw);
-                }
-                sys::spdk_bdev_close(raw);
-                drop(Box::from_raw(std::ptr::with_exposed_provenance_mut::<Events>(events)));
-            }
-        });
-    }
-}
-
 pub(super) struct Inner {
     pub descriptor: Descriptor,
     pub info: DeviceInfo,
-    pub flush: Flush,
+    /// Where a mirror's leg has the device's first byte. Zero for all others.
+    pub start: u64,
+    /// It flushes and unmaps in the bdev's place: the aio bdev would block the reactor, and the uring bdev does neither.
+    pub file: Option<BackingFile>,
+    pub has_flush: bool,
     pub has_unmap: bool,
     /// A thread that has this many I/Os in flight starts none on this bdev.
     pub in_flight_max: usize,
     pub foreign_memory: ForeignMemory,
-    removed: Arc<AtomicBool>,
+    pub vitals: Arc<Vitals>,
+    /// The NVMe namespaces under it that have turned out to have no reservations.
+    pub unfenced: Mutex<BTreeSet<String>>,
+    is_shared: bool,
+    forgetful_mirror: Option<String>,
 }
 
 #[derive(Clone)]
 pub struct Bdev(pub(super) Arc<Inner>);
 
-unsafe extern "C" fn on_event(kind: sys::spdk_bdev_event_type, _: *mut sys::spdk_bdev, events: *mut c_void) {
-    // SAFETY: this is the box that lives until the close, on the opening thread.
-    let events = unsafe { &*events.cast::<Events>() };
-    if kind == sys::SPDK_BDEV_EVENT_REMOVE {
-        events.removed.store(true, Ordering::Release);
-        events.on_removed.take().into_iter().for_each(|notify| notify());
+fn require_support(facts: &Facts, purpose: Purpose) -> Result<(), OpenError> {
+    let name = facts.name.clone();
+    match purpose {
+        _ if facts.has_metadata => Err(OpenError::Metadata(name)),
+        Purpose::Read => Ok(()),
+        _ if facts.is_object() => Err(OpenError::ReadOnly(name)),
+        _ if facts.is_zoned => Err(OpenError::Zoned(name)),
+        _ if facts.write_unit_blocks > 1 => Err(OpenError::WriteUnit(name, facts.write_unit_blocks)),
+        _ => Ok(()),
     }
+}
+
+impl Inner {
+    fn open(
+        app: AppThread,
+        name: &str,
+        purpose: Purpose,
+        on_removed: impl FnOnce() + 'static,
+    ) -> Result<Self, OpenError> {
+        if Vitals::of(name).is_stalled() {
+            return Err(OpenError::Stalled(name.into()));
+        }
+        let access = if purpose == Purpose::Read { Access::Read } else { Access::Write };
+        let mut descriptor = Descriptor::open(app, name, access, on_removed).map_err(|errno| match errno {
+            libc::ENODEV | libc::EINVAL => OpenError::Missing(name.into()),
+            libc::EPERM => OpenError::InUse(name.into()),
+            errno => OpenError::Other(name.into(), std::io::Error::from_raw_os_error(errno)),
+        })?;
+        let facts = Facts::of(app, &descriptor);
+        let is_own = purpose == Purpose::Own;
+        if is_own && !descriptor.claim(app) {
+            return Err(OpenError::InUse(facts.name));
+        }
+        require_support(&facts, purpose)?;
+
+        let store_bytes = is_own.then(|| facts.blocks * u64::from(facts.block_bytes));
+        let file =
+            facts.file().filter(|_| purpose != Purpose::Read).and_then(|path| BackingFile::find(path, store_bytes));
+        if file.as_ref().is_some_and(|file| !file.try_lock(is_own)) {
+            return Err(OpenError::FileInUse(facts.name));
+        }
+        let vitals = Vitals::of(&facts.name);
+        file.iter().filter(|_| is_own).for_each(|file| file.watch(&vitals));
+        let durability = facts.durability(file.as_ref());
+        let foreign_memory = facts.foreign_memory();
+        // A read from an object needs further descriptors, and would wait for ever if such reads had them all.
+        // SAFETY: it only reads an option.
+        let share = unsafe { sys::kantele_bdev_io_pool_size() } as usize / 4 / app.cores().len();
+        Ok(Self {
+            descriptor,
+            start: 0,
+            has_flush: facts.has_flush && durability != Durability::Volatile && purpose != Purpose::Read,
+            has_unmap: facts.has_unmap,
+            in_flight_max: if facts.is_object() { share.max(1) } else { usize::MAX },
+            foreign_memory,
+            vitals,
+            unfenced: Mutex::default(),
+            is_shared: !(facts.is_memory() || file.as_ref().is_some_and(|file| file.is_local)),
+            forgetful_mirror: facts.forgetful_mirror().map(String::from),
+            file,
+            info: DeviceInfo {
+                takes_any_memory: foreign_memory == ForeignMemory::Any,
+                name: facts.name,
+                block_bytes: facts.block_bytes,
+                blocks: facts.blocks,
+                memory_alignment: facts.alignment,
+                durability,
+            },
+        })
+    }
+}
+
+fn opening_thread() -> AppThread {
+    AppThread::of_main_worker().expect("only the thread that opened a device asks for this")
 }
 
 impl Bdev {
@@ -123,81 +153,7 @@ impl Bdev {
         purpose: Purpose,
         on_removed: impl FnOnce() + 'static,
     ) -> Result<Self, OpenError> {
-        let removed = Arc::<AtomicBool>::default();
-        let events = Box::into_raw(Box::new(Events {
-            removed: removed.clone(),
-            on_removed: Cell::new(Some(Box::new(on_removed))),
-        }));
-        let mut raw = null_mut();
-        // SAFETY: this is an SPDK thread, and `events` lives until the close.
-        let result = unsafe {
-            sys::spdk_bdev_open_ext(
-                c_text(name).as_ptr(),
-                purpose != Purpose::Read,
-                Some(on_event),
-                events.cast(),
-                &raw mut raw,
-            )
-        };
-        let Some(raw) = NonNull::new(raw).filter(|_| result == 0) else {
-            // SAFETY: SPDK has not kept it.
-            drop(unsafe { Box::from_raw(events) });
-            return Err(match -result {
-                libc::ENODEV | libc::EINVAL => OpenError::Missing(name.into()),
-                libc::EPERM => OpenError::InUse(name.into()),
-                number => OpenError::Other(name.into(), std::io::Error::from_raw_os_error(number)),
-            });
-        };
-        let mut descriptor = Descriptor { raw, events, claimed: false, home: Remote::current() };
-        let facts = Facts::of(&descriptor);
-        // A claim keeps new writers out, but takes no notice of those that are there.
-        let has_writer = OPEN.with_borrow(|open| {
-            open.iter().any(|(_, other, purpose)| *other == facts.name && *purpose != Purpose::Read)
-        });
-        OPEN.with_borrow_mut(|open| open.push((raw.as_ptr(), facts.name.clone(), purpose)));
-        // SAFETY: the descriptor is open.
-        descriptor.claimed =
-            purpose == Purpose::Own && !has_writer && unsafe { sys::kantele_bdev_claim(raw.as_ptr()) } == 0;
-        if purpose == Purpose::Own && !descriptor.claimed {
-            return Err(OpenError::InUse(facts.name));
-        } else if facts.is_object() && purpose != Purpose::Read {
-            return Err(OpenError::ReadOnly(facts.name));
-        } else if facts.is_interleaved {
-            return Err(OpenError::Interleaved(facts.name));
-        }
-
-        let file = facts.file.as_deref().filter(|_| purpose != Purpose::Read).and_then(BackingFile::find);
-        if file.as_ref().is_some_and(|file| !file.try_lock(purpose == Purpose::Own)) {
-            return Err(OpenError::FileInUse(facts.name));
-        }
-        let durability = facts.durability(file.as_ref());
-        let flush = match file {
-            Some(file) => Flush::File(file),
-            None if facts.has_flush && durability != Durability::Volatile && purpose != Purpose::Read => Flush::Bdev,
-            None => Flush::Nothing,
-        };
-        let foreign_memory = facts.foreign_memory();
-        // A read from an object needs further descriptors, and would wait for ever if such reads had them all.
-        // SAFETY: it only reads an option.
-        let share = unsafe { sys::kantele_bdev_io_pool_size() } as usize / 4 / app.cores().len();
-        let in_flight_max = if facts.is_object() { share.max(1) } else { usize::MAX };
-        let info = DeviceInfo {
-            takes_any_memory: foreign_memory == ForeignMemory::Any,
-            name: facts.name,
-            block_bytes: facts.block_bytes,
-            blocks: facts.blocks,
-            memory_alignment: facts.alignment,
-            durability,
-        };
-        Ok(Self(Arc::new(Inner {
-            descriptor,
-            info,
-            flush,
-            has_unmap: facts.has_unmap,
-            in_flight_max,
-            foreign_memory,
-            removed,
-        })))
+        Inner::open(app, name, purpose, on_removed).map(Arc::new).map(Self)
     }
 
     pub fn exists(_: AppThread, name: &str) -> bool {
@@ -205,16 +161,26 @@ impl Bdev {
         !unsafe { sys::spdk_bdev_get_by_name(c_text(name).as_ptr()) }.is_null()
     }
 
-    pub fn any_open(_: AppThread) -> bool {
-        OPEN.with_borrow(|open| !open.is_empty())
+    pub fn any_open(app: AppThread) -> bool {
+        Descriptor::any_open(app)
     }
 
-    pub fn is_object(&self) -> bool {
-        Facts::of(&self.0.descriptor).is_object()
+    /// As they are now: a mirror's legs come and go.
+    pub(super) fn facts(&self, app: AppThread) -> Facts {
+        Facts::of(app, &self.0.descriptor)
+    }
+
+    pub fn is_object(&self, app: AppThread) -> bool {
+        self.facts(app).is_object()
+    }
+
+    /// Whether a thread's first channel has to connect to another machine.
+    pub fn is_over_fabrics(&self, app: AppThread) -> bool {
+        self.facts(app).layers().any(Facts::is_over_fabrics)
     }
 
     pub fn is_removed(&self) -> bool {
-        self.0.removed.load(Ordering::Acquire)
+        self.0.descriptor.is_removed()
     }
 }
 
@@ -232,6 +198,32 @@ impl Device for Bdev {
     unsafe fn reach(&self, memory: Memory, cannot_shrink: bool) -> Reach {
         // SAFETY: the caller's promise is the same.
         unsafe { self.0.foreign_memory.reach(memory, cannot_shrink) }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.0.is_shared
+    }
+
+    async fn reserve(&self, step: Reserve, key: u64) -> Result<Fencing, IoError> {
+        reservation::take_step(opening_thread(), self, step, key).await
+    }
+
+    fn legs(&self) -> Result<Vec<Self>, IoError> {
+        let app = opening_thread();
+        let open = |(name, start): (&str, u64)| {
+            let mut leg = Inner::open(app, name, Purpose::Read, || {}).map_err(|error| match error {
+                OpenError::Stalled(_) => IoError::TimedOut,
+                _ => IoError::Gone,
+            })?;
+            leg.start = start;
+            leg.info.blocks = self.info().bytes() / u64::from(leg.info.block_bytes);
+            Ok(Self(Arc::new(leg)))
+        };
+        self.facts(app).legs().into_iter().map(open).collect()
+    }
+
+    fn forgetful_mirror(&self) -> Option<&str> {
+        self.0.forgetful_mirror.as_deref()
     }
 
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {

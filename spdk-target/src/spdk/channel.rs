@@ -3,21 +3,19 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 use std::rc::Rc;
+use std::time::Instant;
 
 use kantele_runtime::{Channel, Command, IoError, Operation, spawn, yield_now};
 use spdk_sys as sys;
 
 use super::Bdev;
-use super::bdev::Flush;
+use super::loans::Loans;
+use super::namespace::Status;
 use super::worker::{IN_FLIGHT, is_worker};
-
-/// What the callback is given. They are reused, so that a submission allocates nothing.
-struct Slot {
-    operation: *mut c_void,
-    channel: Option<Rc<Inner>>,
-}
+use crate::backing_file::{BackingFile, Outcome};
+use crate::vitals;
 
 /// Returns itself if SPDK still has no room.
 type Attempt = dyn FnOnce(&Rc<Inner>) -> Option<Retry>;
@@ -26,11 +24,19 @@ struct Retry(Box<Attempt>);
 struct Inner {
     raw: NonNull<sys::spdk_io_channel>,
     bdev: Bdev,
-    #[expect(clippy::vec_box, reason = "SPDK is given the boxes' addresses")]
-    spare_slots: RefCell<Vec<Box<Slot>>>,
+    loans: Loans<Self>,
+    is_watched: Cell<bool>,
     /// As long as its submitters' own limits allow.
     waiting: RefCell<VecDeque<Retry>>,
     is_retrying: Cell<bool>,
+    /// Of the bdev's file, before this channel's first write.
+    known_flush_failures: u64,
+}
+
+impl AsRef<Loans<Self>> for Inner {
+    fn as_ref(&self) -> &Loans<Self> {
+        &self.loans
+    }
 }
 
 impl Drop for Inner {
@@ -48,57 +54,106 @@ impl BdevChannel {
         // SAFETY: this is an SPDK thread, and the descriptor is open.
         let raw = unsafe { sys::spdk_bdev_get_io_channel(bdev.0.descriptor.raw.as_ptr()) };
         let raw = NonNull::new(raw).ok_or(IoError::Refused(libc::ENOMEM))?;
-        Ok(Self(Rc::new(Inner {
-            raw,
-            bdev,
-            spare_slots: RefCell::default(),
-            waiting: RefCell::default(),
-            is_retrying: Cell::new(false),
-        })))
+        let known_flush_failures = bdev.0.file.as_ref().map_or(0, BackingFile::flush_failures);
+        let (loans, is_watched, waiting, is_retrying) = Default::default();
+        Ok(Self(Rc::new(Inner { raw, bdev, loans, is_watched, waiting, is_retrying, known_flush_failures })))
     }
 }
 
-/// # Safety
-/// `slot` was made by `try_submit` for an `O`, and SPDK is done with it.
-#[inline]
-unsafe fn reclaim<O>(slot: *mut c_void) -> Box<O> {
+unsafe extern "C" fn on_complete<O: Operation>(io: *mut sys::spdk_bdev_io, success: bool, ticket: *mut c_void) {
     IN_FLIGHT.set(IN_FLIGHT.get() - 1);
-    // SAFETY: both were boxes, and this is the one time that they are taken back.
-    let (operation, mut slot) =
-        unsafe { (Box::from_raw((*slot.cast::<Slot>()).operation.cast()), Box::from_raw(slot.cast::<Slot>())) };
-    let channel = slot.channel.take().expect("a slot in flight has its channel");
-    channel.spare_slots.borrow_mut().push(slot);
-    operation
-}
-
-unsafe extern "C" fn on_complete<O: Operation>(io: *mut sys::spdk_bdev_io, success: bool, slot: *mut c_void) {
     // SAFETY: SPDK calls this once for each accepted submission, on its thread.
-    let operation = unsafe {
+    unsafe {
+        let failure = (!success).then(|| Status::of(io));
         sys::spdk_bdev_free_io(io);
-        reclaim::<O>(slot)
-    };
-    operation.complete(if success { Ok(()) } else { Err(IoError::Failed) });
+        let (channel, operation) = Loans::<Inner>::take_back::<O>(ticket);
+        match failure {
+            None => operation.complete(Ok(())),
+            Some(status) => channel.explain(operation, status.into()),
+        }
+    }
 }
 
 impl Inner {
+    #[inline]
+    fn lend<O: Operation>(self: &Rc<Self>, operation: Box<O>) -> *mut c_void {
+        if !self.is_watched.replace(true) {
+            self.watch();
+        }
+        Loans::lend(self, operation)
+    }
+
+    /// It ends when the channel is idle, so that the reactor can sleep.
+    #[cold]
+    fn watch(self: &Rc<Self>) {
+        let channel = Rc::downgrade(self);
+        spawn(async move {
+            loop {
+                let elapsed = vitals::tick().await;
+                let Some(channel) = channel.upgrade() else { return };
+                channel.loans.check(elapsed, &channel.bdev.0.vitals);
+                if channel.loans.is_empty() {
+                    return channel.is_watched.set(false);
+                }
+            }
+        })
+        .detach();
+    }
+
+    #[cold]
+    fn fail<O: Operation>(&self, operation: Box<O>, cause: IoError) {
+        let action = match operation.command() {
+            Command::Read { .. } => "read from",
+            Command::Write { .. } => "write to",
+            Command::Flush => "flush",
+            Command::Unmap { .. } => "unmap space of",
+            Command::Provision { .. } => "allocate space for",
+        };
+        if !operation.has_lost_memory() {
+            self.bdev.0.vitals.note_error(action, cause);
+        }
+        operation.complete(Err(cause));
+    }
+
+    /// Fails an operation that SPDK has failed, with a better reason if there is one.
+    #[cold]
+    fn explain<O: Operation>(self: &Rc<Self>, operation: Box<O>, cause: IoError) {
+        match (operation.command(), &self.bdev.0.file) {
+            // One that has been given up must not be lent again.
+            (Command::Write { offset, memory }, Some(file)) if !self.bdev.0.vitals.is_stalled() => {
+                self.await_helper(operation, file.explain_failed_write(offset, memory.bytes() as u64));
+            }
+            _ => self.fail(operation, cause),
+        }
+    }
+
+    fn await_helper<O: Operation>(self: &Rc<Self>, operation: Box<O>, outcome: Outcome) {
+        let ticket = self.lend(operation);
+        spawn(async move {
+            let outcome = outcome.await;
+            // SAFETY: the ticket is from just above, and only this task has it.
+            let (channel, operation) = unsafe { Loans::<Self>::take_back::<O>(ticket) };
+            match outcome {
+                Ok(()) => operation.complete(Ok(())),
+                Err(cause) => channel.fail(operation, cause),
+            }
+        })
+        .detach();
+    }
+
     /// Gives the operation back if SPDK has run out of I/O descriptors.
     #[inline]
     fn try_submit<O: Operation>(self: &Rc<Self>, operation: Box<O>) -> Option<Box<O>> {
-        if IN_FLIGHT.get() >= self.bdev.0.in_flight_max {
+        let bdev = &*self.bdev.0;
+        if IN_FLIGHT.get() >= bdev.in_flight_max {
             return Some(operation);
         }
         let command = operation.command();
-        let mut slot = self
-            .spare_slots
-            .borrow_mut()
-            .pop()
-            .unwrap_or_else(|| Box::new(Slot { operation: null_mut(), channel: None }));
-        *slot = Slot { operation: Box::into_raw(operation).cast(), channel: Some(self.clone()) };
+        let ticket = self.lend(operation);
         IN_FLIGHT.set(IN_FLIGHT.get() + 1);
-        let (descriptor, channel, slot) =
-            (self.bdev.0.descriptor.raw.as_ptr(), self.raw.as_ptr(), Box::into_raw(slot).cast());
+        let (descriptor, channel) = (bdev.descriptor.raw.as_ptr(), self.raw.as_ptr());
         let done = Some(on_complete::<O> as _);
-        // SAFETY: the operation keeps its memory valid until it completes, and the slot keeps the channel open.
+        // SAFETY: the operation keeps its memory valid until it completes, and its loan keeps the channel open.
         let result = unsafe {
             match command {
                 Command::Read { offset, memory } | Command::Write { offset, memory } => {
@@ -107,36 +162,50 @@ impl Inner {
                     } else {
                         sys::spdk_bdev_write
                     };
-                    call(descriptor, channel, memory.start().cast(), offset, memory.bytes() as u64, done, slot)
+                    call(
+                        descriptor,
+                        channel,
+                        memory.start().cast(),
+                        bdev.start + offset,
+                        memory.bytes() as u64,
+                        done,
+                        ticket,
+                    )
                 }
                 Command::Unmap { offset, bytes } => {
-                    sys::spdk_bdev_unmap(descriptor, channel, offset, bytes, done, slot)
+                    sys::spdk_bdev_unmap(descriptor, channel, bdev.start + offset, bytes, done, ticket)
                 }
-                Command::Flush => {
-                    sys::spdk_bdev_flush_blocks(descriptor, channel, 0, self.bdev.0.info.blocks, done, slot)
-                }
+                Command::Flush => sys::spdk_bdev_flush_blocks(descriptor, channel, 0, bdev.info.blocks, done, ticket),
+                Command::Provision { .. } => unreachable!("only a file is provisioned"),
             }
         };
         if result == 0 {
             return None;
         }
+        IN_FLIGHT.set(IN_FLIGHT.get() - 1);
         // SAFETY: SPDK has refused it, and will not call back.
-        let operation = unsafe { reclaim::<O>(slot) };
+        let (_, operation) = unsafe { Loans::<Self>::take_back::<O>(ticket) };
         if result == -libc::ENOMEM {
             return Some(operation);
         }
-        operation.complete(Err(IoError::Refused(-result)));
+        self.fail(operation, IoError::Refused(-result));
         None
     }
 
-    fn retry<O: Operation>(operation: Box<O>) -> Retry {
-        Retry(Box::new(|channel| channel.try_submit(operation).map(Self::retry)))
+    fn retry<O: Operation>(operation: Box<O>, since: Instant) -> Retry {
+        Retry(Box::new(move |channel| {
+            if channel.bdev.0.vitals.is_stalled() || vitals::is_overdue(since.elapsed()) {
+                channel.fail(operation, IoError::TimedOut);
+                return None;
+            }
+            channel.try_submit(operation).map(|operation| Self::retry(operation, since))
+        }))
     }
 
     /// By polling. SPDK's own wait queue wakes a thread only when that same thread frees a descriptor.
     #[cold]
     fn wait_for_room<O: Operation>(self: &Rc<Self>, operation: Box<O>) {
-        self.waiting.borrow_mut().push_back(Self::retry(operation));
+        self.waiting.borrow_mut().push_back(Self::retry(operation, Instant::now()));
         if self.is_retrying.replace(true) {
             return;
         }
@@ -157,11 +226,17 @@ impl Inner {
 impl Channel for BdevChannel {
     #[inline]
     fn submit<O: Operation>(&self, operation: Box<O>) {
-        let this = &self.0;
-        match (operation.command(), &this.bdev.0.flush) {
-            (Command::Flush, Flush::Nothing) => operation.complete(Ok(())),
-            (Command::Unmap { .. }, _) if !this.bdev.0.has_unmap => operation.complete(Ok(())),
-            (Command::Flush, Flush::File(file)) => file.sync(|result| operation.complete(result)),
+        let (this, bdev) = (&self.0, &*self.0.bdev.0);
+        match (operation.command(), &bdev.file) {
+            _ if bdev.vitals.is_stalled() => operation.complete(Err(IoError::TimedOut)),
+            (Command::Flush, Some(file)) => this.await_helper(operation, file.sync(this.known_flush_failures)),
+            (Command::Unmap { offset, bytes }, Some(file)) => this.await_helper(operation, file.unmap(offset, bytes)),
+            (Command::Provision { offset, bytes }, Some(file)) => {
+                this.await_helper(operation, file.provision(offset, bytes));
+            }
+            (Command::Flush, None) if !bdev.has_flush => operation.complete(Ok(())),
+            (Command::Unmap { .. }, None) if !bdev.has_unmap => operation.complete(Ok(())),
+            (Command::Provision { .. }, None) => operation.complete(Ok(())),
             _ if this.is_retrying.get() => this.wait_for_room(operation),
             _ => this.try_submit(operation).into_iter().for_each(|operation| this.wait_for_room(operation)),
         }

@@ -33,11 +33,7 @@ impl ForeignMemory {
 
     /// What suits both bdevs.
     pub fn and(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::Any, stricter) | (stricter, Self::Any) => stricter,
-            _ if self == other => self,
-            _ => Self::None,
-        }
+        if self == other { self } else { Self::None }
     }
 
     /// # Safety
@@ -45,11 +41,16 @@ impl ForeignMemory {
     pub unsafe fn reach(self, memory: Memory, cannot_shrink: bool) -> Reach {
         if self != Self::Registered {
             let is_direct = self == Self::Any || (self == Self::Sealed && cannot_shrink);
-            return Reach { bytes: if is_direct { memory.bytes() } else { 0 }, registration: None };
+            let bytes = if is_direct { memory.bytes() } else { 0 };
+            return Reach { bytes, registration: None, kernel_pins: self == Self::Any };
         }
         // SAFETY: the memory is mapped, and the kernel pins its pages.
         let bytes = unsafe { sys::kantele_memory_register(memory.start().cast(), memory.bytes()) };
         let start = memory.start().expose_provenance();
-        Reach { bytes, registration: (bytes > 0).then(|| Box::new(Registration { start, bytes }) as _) }
+        Reach {
+            bytes,
+            registration: (bytes > 0).then(|| Box::new(Registration { start, bytes }) as _),
+            kernel_pins: false,
+        }
     }
 }

@@ -43,6 +43,7 @@ pub fn run<A: Application>(flags: &[OsString], no_huge: bool, lock_cores: bool) 
         lock_cores,
         on_shutdown: Some(on_shutdown::<A>),
         on_sigbus_handler_changed: Some(on_sigbus_handler_changed),
+        on_log_line: Some(super::logger::on_line),
     }));
     // SAFETY: everything that it points to lives for ever.
     match unsafe { sys::kantele_app_run(app) } {

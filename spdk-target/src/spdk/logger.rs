@@ -1,9 +1,12 @@
-//! Sends the `log` crate's records to SPDK's log.
+//! Sends the `log` crate's records to SPDK's log, and that to outputs which never block.
+
+use std::ffi::CStr;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use spdk_sys as sys;
 
 use super::c_text;
+use crate::log_output;
 
 struct SpdkLog;
 
@@ -30,7 +33,25 @@ impl Log for SpdkLog {
     fn flush(&self) {}
 }
 
+/// Takes the place of SPDK's own output.
+pub(super) unsafe extern "C" fn on_line(line: *const sys::kantele_log_line) {
+    // SAFETY: the shim passes a line whose strings are set, and valid during this call.
+    let (line, [time, origin, text]) = unsafe {
+        let line = &*line;
+        (line, [line.time, line.origin, line.text].map(|text| CStr::from_ptr(text).to_string_lossy()))
+    };
+    if line.is_debug || log_output::admits(&origin, &text) {
+        if line.is_for_stderr {
+            log_output::to_stderr(&format!("{time}{origin}{text}"));
+        }
+        if line.is_for_syslog {
+            log_output::to_syslog(line.severity, &format!("{origin}{text}"));
+        }
+    }
+}
+
 pub fn install() {
+    log_output::start();
     if log::set_logger(&SpdkLog).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }

@@ -3,13 +3,18 @@
 
 mod bdev;
 mod channel;
+mod descriptor;
+pub mod examine;
 mod facts;
 mod foreign_memory;
 pub mod framework;
 mod json;
+mod loans;
 pub mod logger;
+mod namespace;
 pub mod object_bdev;
 mod object_read;
+mod reservation;
 pub mod rpc;
 pub mod worker;
 
@@ -29,6 +34,9 @@ pub fn spdk_version() -> &'static str {
     // SAFETY: it returns a string literal.
     text(unsafe { std::ffi::CStr::from_ptr(spdk_sys::kantele_spdk_version()) }.to_bytes_with_nul())
 }
+
+/// Whether this is the SPDK that `scripts/setup.sh` builds.
+pub const IS_FALLBACK: bool = spdk_sys::KANTELE_IS_FALLBACK != 0;
 
 pub const PCI_ALLOWED_FLAG: &str = text(spdk_sys::KANTELE_FLAG_PCI_ALLOWED);
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use futures_channel::oneshot;
 use s3_gateway::PinnedObject;
@@ -14,7 +15,7 @@ use super::{AppThread, Bdev, c_text, json, object_read};
 const BLOCK_BYTES: u32 = 4096;
 
 pub(super) struct Context {
-    pub object: PinnedObject<Bdev>,
+    pub object: Arc<PinnedObject<Bdev>>,
     pub verifies: bool,
     description: Value,
     /// Last, so that the object has been let go when it is dropped.
@@ -39,7 +40,7 @@ unsafe extern "C" fn open_channel(context: *mut c_void) -> *mut c_void {
     let context = context.cast_const().cast::<Context>();
     // SAFETY: the context lives until `destroyed`, its descriptors are open, and this is an SPDK thread.
     let below = unsafe {
-        (*context)
+        (&*context)
             .object
             .devices
             .iter()
@@ -86,7 +87,7 @@ impl ObjectBdev {
     pub fn create(
         app: AppThread,
         name: &str,
-        object: PinnedObject<Bdev>,
+        object: Arc<PinnedObject<Bdev>>,
         verifies: bool,
         mut description: Value,
     ) -> std::io::Result<Self> {
@@ -94,7 +95,8 @@ impl ObjectBdev {
         let blocks = object.bytes().div_ceil(BLOCK_BYTES.into()) + 1;
         let below = object.devices.iter().filter(|_| !verifies).map(|bdev| bdev.0.foreign_memory);
         description["size"] = object.bytes().into();
-        description[ForeignMemory::FIELD] = serde_json::json!(below.fold(ForeignMemory::Any, ForeignMemory::and));
+        description[ForeignMemory::FIELD] =
+            serde_json::json!(below.reduce(ForeignMemory::and).unwrap_or(ForeignMemory::Any));
         let (_alive, destroyed) = oneshot::channel();
         let context = Box::into_raw(Box::new(Context { object, verifies, description, _alive })).cast();
         // SAFETY: this is the application thread. The shim copies the name, and owns the context whatever the result.

@@ -93,7 +93,7 @@ pub(super) unsafe extern "C" fn start(read: Read) {
         if range.end - range.start < (*read).bytes {
             zero_past_end(cursor, range.end - range.start, (*read).bytes - (range.end - range.start));
         }
-        ((*read).unfinished, (*read).needs_copy) = (1, *verifies);
+        ((*read).unfinished, (*read).needs_copy) = (1, *verifies || !object.is_in_place());
         while !range.is_empty() && !(*read).needs_copy {
             let place = object.locate(range.start);
             let Some((memory, bytes)) = cursor.take(place.bytes.min(range.end - range.start)) else {
@@ -141,6 +141,8 @@ unsafe fn finish_one(read: Read) {
     // SAFETY: the read ends only with its last count.
     unsafe {
         (*read).unfinished -= 1;
+        // The object's space may have been reused while it was being read.
+        (*read).needs_copy |= !parts(read).1.object.is_in_place();
         match ((*read).unfinished, (*read).needs_copy && !(*read).failed) {
             (0, true) => copy(read),
             (0, false) => sys::kantele_read_complete(read.cast()),

@@ -20,8 +20,8 @@ thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The NVMe-oF target polls in SPDK threads of its own, which share the reactors and cannot end a sleep.
-static SERVES_NVMF: AtomicBool = AtomicBool::new(false);
+/// The NVMe-oF target and a raid's rebuild run in SPDK threads of their own, which cannot end a reactor's sleep.
+static SPDK_HAS_WORK: AtomicBool = AtomicBool::new(false);
 
 struct Worker {
     executor: Executor,
@@ -44,12 +44,12 @@ unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
     let spdk_is_idle = std::mem::replace(&mut worker.busy_ticks, busy_ticks) == busy_ticks;
     if IS_MAIN.get() {
         // SAFETY: this is the application thread.
-        let serves_nvmf = unsafe { sys::kantele_serves_nvmf() };
-        if SERVES_NVMF.load(Relaxed) != serves_nvmf {
-            SERVES_NVMF.store(serves_nvmf, Relaxed);
+        let has_work = unsafe { sys::kantele_spdk_has_work() };
+        if SPDK_HAS_WORK.load(Relaxed) != has_work {
+            SPDK_HAS_WORK.store(has_work, Relaxed);
         }
     }
-    let must_poll = worker.busy_poll || IN_FLIGHT.get() > 0 || SERVES_NVMF.load(Relaxed);
+    let must_poll = worker.busy_poll || IN_FLIGHT.get() > 0 || SPDK_HAS_WORK.load(Relaxed);
     let worked = worker.executor.turn(spdk_is_idle && !must_poll);
     if let Some(after_stop) = AFTER_STOP.take() {
         // SAFETY: a poller may unregister itself, and is not called again; so the box can go.

@@ -1,6 +1,7 @@
 //! Our subsystems: their life cycle, and running their RPC methods one at a time.
 
 mod gusli;
+mod host;
 mod metrics;
 mod object_bdevs;
 mod s3;
@@ -14,21 +15,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use kantele_runtime::{Remote, sleep, spawn};
+use kantele_runtime::{Remote, sleep, spawn, timeout};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use workers::main_worker;
 
-use crate::Launch;
 use crate::spdk::AppThread;
 use crate::spdk::framework::{self, Application, FiniDone, InitDone, Subsystem};
 use crate::spdk::rpc::Reply;
+use crate::{Launch, vitals};
 
 /// Parameters whose values stay out of error messages.
 const SECRETS: [&str; 2] = ["secret_key", "cookie"];
 /// RPCs that wait behind a slow one.
 const CALLS_PENDING_MAX: usize = 1024;
+/// For those whose I/O has failed at the deadline to wind up.
+const RELEASE_MARGIN: Duration = Duration::from_secs(2);
 
 static STOPPING: AtomicBool = AtomicBool::new(false);
 
@@ -71,6 +74,12 @@ async fn with<F: FrontEnd, T>(change: impl AsyncFnOnce(&mut F) -> anyhow::Result
 
 async fn inspect<F: FrontEnd, T>(look: impl AsyncFnOnce(&F) -> T) -> anyhow::Result<T> {
     Ok(look(F::state().front_end.lock().await.as_ref().context("the target is stopping")?).await)
+}
+
+/// Waits for users of a bdev to let go, but not for much longer than its deadline. They still go when they can.
+async fn within_deadline<T>(release: impl Future<Output = T>) -> anyhow::Result<T> {
+    let outcome = timeout(vitals::deadline() + RELEASE_MARGIN, release).await;
+    outcome.map_err(|_| anyhow!("it is on its way out, and waits for a bdev that does not answer"))
 }
 
 fn call_entry(method: &str, params: impl Serialize) -> Value {
@@ -187,6 +196,7 @@ pub fn register(launch: &Launch) -> anyhow::Result<()> {
         framework::order(earlier, later);
     }
     crate::spdk::object_bdev::register_module();
+    crate::spdk::examine::install();
     gusli::register_methods();
     s3::register_methods();
     metrics::register_methods();

@@ -1,10 +1,7 @@
 //! The `s3` subsystem.
 
-use std::any::Any;
 use std::ffi::CStr;
 use std::net::SocketAddr;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr as UnixAddress, UnixDatagram};
 use std::rc::Rc;
 
 use kantele_runtime::{Device, Remote, spawn};
@@ -15,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::object_bdevs::{self, ObjectBdevs};
-use super::{FrontEnd, NoParameters, State, call_entry, methods, workers};
+use super::{FrontEnd, NoParameters, State, call_entry, host, methods, workers};
 use crate::spdk::{AppThread, Bdev, Purpose};
 
 pub struct S3 {
@@ -34,7 +31,7 @@ macro_rules! parameters {
 
 parameters! {
     Name { name: String }
-    BdevName { bdev_name: String }
+    Growth { bdev_name: String, allow_unsafe_mirror: Option<bool> }
     Address { address: SocketAddr }
     DeviceName { device: String }
     Socket { socket: std::path::PathBuf }
@@ -45,7 +42,7 @@ methods!(S3 {
     "s3_open_store" => |this, config: StoreConfig| this.open_store(config).await,
     "s3_close_store" => |this, _: NoParameters| this.close_store().await,
     "s3_get_store" => |this, _: NoParameters| Ok(this.gateway.store_status()?),
-    "s3_grow_store" => |this, bdev: BdevName| this.grow_store(&bdev.bdev_name).await,
+    "s3_grow_store" => |this, growth: Growth| this.grow_store(growth).await,
     "s3_start_scrub" => |this, _: NoParameters| Ok(this.gateway.start_scrub()?),
     "s3_stop_scrub" => |this, _: NoParameters| Ok(this.gateway.stop_scrub().await?),
     "s3_get_scrub" => |this, _: NoParameters| Ok(this.gateway.scrub_status()?),
@@ -76,12 +73,6 @@ methods!(S3 {
     "s3_get_options" => |this, _: NoParameters| Ok(this.gateway.options()),
 });
 
-/// A name in the abstract socket namespace, which needs no shared folder and goes with its process.
-fn lock_store(id: [u8; 16]) -> Option<Box<dyn Any>> {
-    let address = UnixAddress::from_abstract_name(format!("kantele-store-{}", hex::encode(id))).ok()?;
-    Some(Box::new(UnixDatagram::bind_addr(&address).ok()?))
-}
-
 impl S3 {
     fn open_bdev(&self, name: &str, purpose: Purpose) -> anyhow::Result<Bdev> {
         Ok(Bdev::open(self.app, name, purpose, || spawn(super::with(Self::follow_removals)).detach())?)
@@ -96,7 +87,8 @@ impl S3 {
             anyhow::bail!("bdev {name:?} is listed twice");
         }
         let bdevs = names.iter().map(|name| self.open_bdev(name, Purpose::Own)).collect::<Result<Vec<_>, _>>()?;
-        self.gateway.open_store(config, bdevs.clone(), Box::new(lock_store)).await?;
+        let host = host::this_process(|| spawn(super::with(Self::follow_trouble)).detach());
+        self.gateway.open_store(config, bdevs.clone(), host).await?;
         self.bdevs = bdevs;
         Ok(())
     }
@@ -107,9 +99,9 @@ impl S3 {
         Ok(self.gateway.close_store().await?)
     }
 
-    async fn grow_store(&mut self, name: &str) -> anyhow::Result<()> {
-        let bdev = self.open_bdev(name, Purpose::Own)?;
-        self.gateway.grow_store(bdev.clone()).await?;
+    async fn grow_store(&mut self, growth: Growth) -> anyhow::Result<()> {
+        let bdev = self.open_bdev(&growth.bdev_name, Purpose::Own)?;
+        self.gateway.grow_store(bdev.clone(), growth.allow_unsafe_mirror.unwrap_or(false)).await?;
         self.bdevs.push(bdev);
         Ok(())
     }
@@ -120,9 +112,22 @@ impl S3 {
         self.close_store().await
     }
 
+    async fn follow_trouble(&mut self) -> anyhow::Result<()> {
+        if let Some(cause) = self.gateway.store_displacement() {
+            log::error!("{cause}, and is being closed here");
+            return self.close_store().await;
+        } else if self.gateway.store_needs_remount() {
+            self.objects.lapse();
+            self.gateway.remount_store().await?;
+            self.objects.renew(&self.gateway).await;
+        }
+        Ok(())
+    }
+
     pub fn health(&self) -> anyhow::Result<()> {
         match self.gateway.store_status() {
             Ok(store) if !store.writable => anyhow::bail!("the store takes no writes: {}", store.warnings.join("; ")),
+            Err(cause @ s3_gateway::Error::Remounting(_)) => Err(cause.into()),
             Err(cause) if !self.gateway.listeners().is_empty() => Err(cause.into()),
             _ => Ok(()),
         }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use async_lock::Semaphore;
 use gusli_wire::SharedMemory;
+use kantele_runtime::descriptors::{Peer, is_reserved};
 use kantele_runtime::{Async, Direction, Helper, Stop, StopToken, spawn, timeout, to_usize, unix_socket};
 use rustix::fs::SealFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
@@ -136,7 +137,7 @@ impl Listener {
             (this.grants.clone(), this.connections.token(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
         spawn(async move {
             while let Some((connection, _)) = stop.or_stop(socket.accept(UnixListener::accept)).await {
-                let Some(place) = places.try_acquire_arc() else {
+                let Some(place) = places.try_acquire_arc().filter(|_| !is_reserved(&connection, Peer::Local)) else {
                     answer(&connection, "!there are too many connections");
                     continue;
                 };

@@ -56,7 +56,7 @@ impl Transfer {
             return Ok(None);
         }
         yield_now().await;
-        let mut buffer = self.pool.acquire().await;
+        let mut buffer = self.pool.acquire().await?;
         let bytes = buffer.len().min(self.window.len());
         let offset = self.advance(bytes)?;
         self.hold.0.memory.read(offset, &mut buffer[..bytes]);

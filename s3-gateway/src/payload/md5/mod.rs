@@ -112,7 +112,7 @@ mod tests {
     async fn digest(pool: BufferPool, data: Vec<u8>) {
         let mut md5 = Md5::new();
         for piece in data.chunks(BUFFER_BYTES) {
-            let mut buffer = pool.acquire().await;
+            let mut buffer = pool.acquire().await.unwrap();
             buffer[..piece.len()].copy_from_slice(piece);
             md5.update_with_others(buffer, piece.len()).await;
         }

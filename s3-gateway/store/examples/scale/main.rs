@@ -89,7 +89,7 @@ impl Bench {
             let client = async |_| -> Result {
                 while let Some(number) = next() {
                     let mut writer = local.writer(OBJECT_BYTES as u64).await?;
-                    let mut buffer = local.pool().acquire().await;
+                    let mut buffer = local.pool().acquire().await.unwrap();
                     buffer[..OBJECT_BYTES].fill(0);
                     writer.write(buffer, OBJECT_BYTES).await?;
                     let description = Description { time_ms: number, attributes: &ATTRIBUTES };

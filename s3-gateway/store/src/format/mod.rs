@@ -2,11 +2,13 @@
 
 mod batch;
 mod directory;
+mod mark;
 mod record;
 mod superblock;
 
 pub use batch::BatchHeader;
 pub use directory::{Directory, Frame, Link};
+pub use mark::Mark;
 pub use record::{Fingerprint, Head, Record};
 pub use superblock::{Found, LogPosition, Superblock};
 
@@ -17,6 +19,11 @@ pub const VERSION: u32 = 1;
 pub const BLOCK_BYTES: usize = 4096;
 /// Apart, so that one bad spot of the medium does not take both.
 pub const SUPERBLOCK_COPIES: [u64; 2] = [0, 16];
+/// On device 0.
+pub const HEARTBEAT_BLOCK: u64 = 8;
+pub const CLAIM_BLOCK: u64 = 9;
+/// Holds nothing. It is written to find out whether a device takes writes.
+pub const PROBE_BLOCK: u64 = 10;
 pub const RESERVED_BLOCKS: u64 = 32;
 
 /// No sequence or generation gets this far, so one that was read can be counted up without overflow.

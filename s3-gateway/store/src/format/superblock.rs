@@ -33,6 +33,8 @@ pub struct Superblock {
     pub checkpoint: Option<Link>,
     /// Every batch below this sequence was durable. It catches damage that runs to the end of the log.
     pub log_reached: u64,
+    /// Whether the store was closed with all its free space unmapped.
+    pub is_trimmed: bool,
     /// One for each device, as far as this one knows. They catch a device whose addition never finished.
     pub tags: Vec<u32>,
 }
@@ -65,6 +67,7 @@ impl Superblock {
         fields.put_u32_le(self.log_start.block);
         Link::encode(self.checkpoint, &mut fields);
         fields.put_u64_le(self.log_reached);
+        fields.put_u8(self.is_trimmed.into());
         self.tags.iter().for_each(|&tag| tags.put_u32_le(tag));
         let sum = checksum(&sector[..CHECKSUM_OFFSET]);
         sector[CHECKSUM_OFFSET..].copy_from_slice(&sum.to_le_bytes());
@@ -92,6 +95,7 @@ impl Superblock {
             log_start: LogPosition { sequence: fields.get_u64_le(), block: fields.get_u32_le() },
             checkpoint: Link::decode(&mut fields),
             log_reached: fields.get_u64_le(),
+            is_trimmed: fields.get_u8() == 1,
             tags: (0..devices.min(DEVICES_MAX)).map(|_| tags.get_u32_le()).collect(),
         };
         let log_fits = (journal::BLOCKS_MIN..=journal::BLOCKS_MAX).contains(&this.log_blocks)

@@ -60,6 +60,8 @@ impl Client {
             };
             match outcome {
                 Ok(()) | Err(Error::Full) => {}
+                Err(Error::HostFull { .. }) => assert!(self.has_small_host()),
+                Err(halt @ Error::Halted(_)) if halt.is_host_full() => return assert!(self.has_small_host()),
                 Err(Error::Io { .. }) => assert!(self.has_met_fault()),
                 Err(Error::Halted(_)) => return assert!(self.has_met_fault()),
                 Err(error) => panic!("unexpected: {error}"),
@@ -74,6 +76,17 @@ impl Client {
 
     fn has_met_fault(&self) -> bool {
         total(&self.disks, |state| state.faults_struck) > 0
+    }
+
+    fn has_small_host(&self) -> bool {
+        self.disks.iter().any(|disk| disk.state().host_blocks < usize::MAX)
+    }
+
+    /// The oracle notices if it hits anything that a reader or a later mount needs.
+    async fn unmap(&self) -> Result<(), Error> {
+        self.local.begin_unmap_round();
+        while self.local.unmap_batch().await? {}
+        Ok(())
     }
 
     fn any_content(&self) -> Option<(Content, Entry)> {
@@ -119,7 +132,7 @@ impl Client {
         let mut oracle = self.oracle.borrow_mut();
         match outcome {
             Err(Error::Halted(_)) => return outcome,
-            Err(Error::Full) if refusal.is_none() => {
+            Err(Error::Full | Error::HostFull { .. }) if refusal.is_none() || self.has_small_host() => {
                 oracle.possible.clear();
                 return outcome;
             }
@@ -162,7 +175,7 @@ impl Client {
         };
         let object = store.snapshot().object(&bucket, &text);
         let (condition, refusal) = self.any_condition(key);
-        match (fastrand::u8(..32), object) {
+        match (fastrand::u8(..37), object) {
             (0..10, _) => {
                 let entry = Entry { pieces: self.new_entry(true).pieces, ..entry };
                 let content = data::write(&self.local, &entry.bytes()).await?;
@@ -184,6 +197,7 @@ impl Client {
                     .await
             }
             (19, _) => store.checkpoint().await,
+            (32.., _) => self.unmap().await,
             (20..22, _) => self.race(&bucket, key).await,
             _ => {
                 let key = fastrand::char('a'..='b');

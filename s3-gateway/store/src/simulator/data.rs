@@ -26,7 +26,7 @@ pub fn local(store: &Store<Disk>, buffers: usize, chunks_per_buffer: usize) -> L
 pub async fn write(local: &LocalStore<Disk>, bytes: &[u8]) -> Result<Content, Error> {
     let mut writer = local.writer(bytes.len() as u64).await?;
     for slice in bytes.chunks(local.pool().buffer_bytes()) {
-        let mut buffer = local.pool().acquire().await;
+        let mut buffer = local.pool().acquire().await.unwrap();
         buffer[..slice.len()].copy_from_slice(slice);
         writer.write(buffer, slice.len()).await?;
     }

@@ -1,11 +1,11 @@
 //! A device on a simulated medium, with faults to order.
 #![expect(unsafe_code)]
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use kantele_runtime::{
-    Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation, OutOfMemory, Region,
-};
+use kantele_runtime::{Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region};
 
 use super::medium::{Kind, Medium};
 use super::scheduler::{self, Fate, one_in};
@@ -17,6 +17,8 @@ pub enum Fault {
     CorruptRead,
     FailedWrite,
     FailedFlush,
+    /// A leg of a mirror gets no more writes, and nobody is told.
+    LostLeg,
 }
 
 pub struct State {
@@ -28,6 +30,13 @@ pub struct State {
     pub superblock_writes: u64,
     pub blocks_written: u64,
     pub blocks_read: u64,
+    pub blocks_unmapped: u64,
+    /// The blocks that take room on the host, as those of a sparse file do.
+    pub allocated: BTreeSet<u64>,
+    /// How many of them the host has room for.
+    pub host_blocks: usize,
+    /// Whether a mount can read each leg of a mirror.
+    pub shows_legs: bool,
 }
 
 impl State {
@@ -42,8 +51,25 @@ impl State {
         true
     }
 
-    fn read(&mut self, first: u64, target: &mut [u8]) -> bool {
-        let leg = fastrand::usize(..2);
+    /// Returns how many of the blocks the host had room for, from the first on.
+    fn allocate(&mut self, blocks: Range<u64>) -> usize {
+        let fits = |number: &u64| {
+            if self.allocated.len() < self.host_blocks {
+                self.allocated.insert(*number);
+            }
+            self.allocated.contains(number)
+        };
+        blocks.take_while(fits).count()
+    }
+
+    fn unmap(&mut self, blocks: Range<u64>) {
+        for number in blocks {
+            self.medium.unmap(number);
+            self.blocks_unmapped += u64::from(self.allocated.remove(&number));
+        }
+    }
+
+    fn read(&mut self, first: u64, leg: usize, target: &mut [u8]) -> bool {
         for (number, block) in (first..).zip(target.chunks_mut(BLOCK_BYTES)) {
             block.copy_from_slice(self.medium.read(number, leg));
             self.blocks_read += 1;
@@ -54,8 +80,13 @@ impl State {
         !self.strikes(Fault::FailedRead)
     }
 
-    fn write(&mut self, first: u64, source: &[u8], whole: bool) -> bool {
-        for (number, block) in (first..).zip(source.chunks(BLOCK_BYTES)) {
+    fn write(&mut self, first: u64, source: &[u8], whole: bool) -> Result<(), IoError> {
+        if self.strikes(Fault::LostLeg) {
+            self.medium.drop_leg(fastrand::usize(..2));
+        }
+        let blocks = source.len() / BLOCK_BYTES;
+        let fitting = self.allocate(first..first + blocks as u64);
+        for (number, block) in (first..).zip(source.chunks(BLOCK_BYTES)).take(fitting) {
             if whole {
                 self.medium.write(number, block)
             } else {
@@ -65,7 +96,7 @@ impl State {
         }
         self.writes += 1;
         self.superblock_writes += u64::from(SUPERBLOCK_COPIES.contains(&first));
-        whole
+        if fitting < blocks { Err(IoError::NoSpace) } else { outcome(whole) }
     }
 
     fn flush(&mut self, submitted: u64) -> bool {
@@ -79,8 +110,17 @@ impl State {
     }
 }
 
+fn outcome(has_succeeded: bool) -> Result<(), IoError> {
+    if has_succeeded { Ok(()) } else { Err(IoError::Failed) }
+}
+
 #[derive(Clone)]
-pub struct Disk(Arc<(DeviceInfo, Mutex<State>)>);
+pub struct Disk {
+    info: Arc<DeviceInfo>,
+    state: Arc<Mutex<State>>,
+    /// Set in a view of one leg.
+    leg: Option<usize>,
+}
 
 impl Disk {
     pub fn new(name: &str, kind: Kind, block_bytes: u32, bytes: u64) -> Self {
@@ -100,39 +140,67 @@ impl Disk {
             superblock_writes: 0,
             blocks_written: 0,
             blocks_read: 0,
+            blocks_unmapped: 0,
+            allocated: BTreeSet::new(),
+            host_blocks: usize::MAX,
+            shows_legs: false,
         };
-        Self(Arc::new((info, Mutex::new(state))))
+        Self { info: Arc::new(info), state: Arc::new(Mutex::new(state)), leg: None }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.0.1.lock().unwrap()
+        self.state.lock().unwrap()
     }
 
-    fn first_block(&self, offset: u64, memory: Memory) -> Option<u64> {
-        assert!(offset.is_multiple_of(BLOCK_BYTES as u64) && memory.bytes().is_multiple_of(BLOCK_BYTES));
-        (offset + memory.bytes() as u64 <= self.info().bytes()).then_some(offset / BLOCK_BYTES as u64)
+    pub fn leg(&self, leg: usize) -> Self {
+        let info = DeviceInfo { name: format!("{} leg {leg}", self.info.name), ..DeviceInfo::clone(&self.info) };
+        Self { info: Arc::new(info), state: self.state.clone(), leg: Some(leg) }
+    }
+
+    fn blocks(&self, offset: u64, bytes: u64) -> Option<Range<u64>> {
+        let block_bytes = BLOCK_BYTES as u64;
+        assert!(offset.is_multiple_of(block_bytes) && bytes.is_multiple_of(block_bytes));
+        (offset + bytes <= self.info().bytes()).then_some(offset / block_bytes..(offset + bytes) / block_bytes)
+    }
+
+    fn blocks_to_change(&self, offset: u64, bytes: u64) -> Range<u64> {
+        assert!(self.leg.is_none(), "a single leg was written to");
+        self.blocks(offset, bytes).expect("a write lies outside the device")
     }
 
     /// Memory is touched as late as it may be, which exposes a buffer that is reused under its I/O.
     fn finish<O: Operation>(&self, operation: Box<O>, submitted: u64, fate: Fate) {
         let (mut state, completed) = (self.state(), matches!(fate, Fate::Completed));
-        let succeeded = match operation.command() {
-            Command::Read { offset, memory } if completed => self.first_block(offset, memory).is_some_and(|first| {
+        let result = match operation.command() {
+            Command::Read { offset, memory } if completed => {
+                let leg = self.leg.unwrap_or_else(|| fastrand::usize(..2));
                 // SAFETY: the operation has not completed, so the memory is valid and no other reference is in use.
-                state.read(first, unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) })
-            }),
+                let target = unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) };
+                outcome(
+                    self.blocks(offset, target.len() as u64)
+                        .is_some_and(|blocks| state.read(blocks.start, leg, target)),
+                )
+            }
             Command::Write { offset, memory } if completed || one_in(2) => {
-                let first = self.first_block(offset, memory).expect("a write lies outside the device");
+                let first = self.blocks_to_change(offset, memory.bytes() as u64).start;
                 let whole = if completed { !state.strikes(Fault::FailedWrite) } else { one_in(2) };
                 // SAFETY: as for a read.
                 state.write(first, unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) }, whole)
             }
-            Command::Flush if completed => state.flush(submitted),
-            _ => false,
+            Command::Unmap { offset, bytes } if completed || one_in(2) => {
+                state.unmap(self.blocks_to_change(offset, bytes));
+                Ok(())
+            }
+            Command::Provision { offset, bytes } if completed => {
+                let blocks = self.blocks_to_change(offset, bytes);
+                if state.allocate(blocks.clone()) == blocks.count() { Ok(()) } else { Err(IoError::NoSpace) }
+            }
+            Command::Flush if completed => outcome(state.flush(submitted)),
+            _ => Err(IoError::Failed),
         };
         drop(state);
         if completed {
-            operation.complete(if succeeded { Ok(()) } else { Err(IoError::Failed) });
+            operation.complete(result);
         }
     }
 }
@@ -141,11 +209,15 @@ impl Device for Disk {
     type Channel = Self;
 
     fn info(&self) -> &DeviceInfo {
-        &self.0.0
+        &self.info
     }
 
     fn channel(&self) -> Result<Self, IoError> {
         Ok(self.clone())
+    }
+
+    fn legs(&self) -> Result<Vec<Self>, IoError> {
+        Ok([0, 1].into_iter().filter(|_| self.state().shows_legs).map(|leg| self.leg(leg)).collect())
     }
 
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {

@@ -32,11 +32,13 @@ pub struct Medium {
     sector_bytes: usize,
     blocks: BTreeMap<u64, Block>,
     dirty: BTreeSet<u64>,
+    /// A leg that gets no writes for now, and what it holds.
+    dropped: Option<(usize, BTreeMap<u64, Page>)>,
 }
 
 impl Medium {
     pub fn new(kind: Kind, sector_bytes: usize) -> Self {
-        Self { kind, sector_bytes, blocks: BTreeMap::new(), dirty: BTreeSet::new() }
+        Self { kind, sector_bytes, blocks: BTreeMap::new(), dirty: BTreeSet::new(), dropped: None }
     }
 
     pub fn wipe(&mut self) {
@@ -44,6 +46,7 @@ impl Medium {
     }
 
     pub fn read(&self, block: u64, leg: usize) -> &[u8] {
+        let leg = self.dropped.as_ref().map_or(leg, |(dropped, _)| 1 - dropped);
         self.blocks.get(&block).map_or(&ZEROS, |block| block.unflushed.last().map_or(&block.legs[leg], |last| &last.1))
     }
 
@@ -82,6 +85,32 @@ impl Medium {
 
     pub fn cut_power(&mut self) {
         std::mem::take(&mut self.dirty).into_iter().for_each(|number| self.leave_to_chance(number));
+    }
+
+    /// What an unmapped block reads as is up to the device.
+    pub fn unmap(&mut self, number: u64) {
+        if self.blocks.contains_key(&number) {
+            self.write(number, &[if one_in(2) { 0 } else { 0xde }; BLOCK_BYTES]);
+        }
+    }
+
+    pub fn drop_leg(&mut self, leg: usize) {
+        let contents = self.blocks.keys().map(|&number| (number, self.read(number, leg).into())).collect();
+        self.dropped.get_or_insert((leg, contents));
+    }
+
+    /// As a mirror without a superblock does at a restart. Returns the leg, if one had dropped out.
+    pub fn take_back_leg(&mut self) -> Option<usize> {
+        let (leg, contents) = self.dropped.take()?;
+        self.cut_power();
+        for (number, block) in &mut self.blocks {
+            block.legs[leg] = contents.get(number).unwrap_or(&ZEROS).clone();
+        }
+        Some(leg)
+    }
+
+    pub fn rebuild_leg(&mut self, leg: usize) {
+        self.blocks.values_mut().for_each(|block| block.legs[leg] = block.legs[1 - leg].clone());
     }
 
     /// Changes a block behind the store's back, for good.

@@ -51,6 +51,8 @@ fn every_kind_of_event_happens_and_a_seed_replays_exactly() {
     assert_eq!(first, second);
     let Tally { cuts_in_recovery, kills, clean_closes, halts, devices_added, superblocks_rotted, .. } = first;
     assert!(![cuts_in_recovery, kills, clean_closes, halts, devices_added, superblocks_rotted].contains(&0));
+    let Tally { blocks_unmapped, full_hosts, stale_legs_refused, .. } = first;
+    assert!(![blocks_unmapped, full_hosts, stale_legs_refused].contains(&0));
 }
 
 #[test]

@@ -61,7 +61,7 @@ pub fn list(snapshot: &Snapshot, bucket: &str) -> BTreeMap<Name, Found> {
     listing
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Oracle {
     /// What has been acknowledged, or seen.
     pub certain: Map,

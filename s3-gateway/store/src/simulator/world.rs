@@ -26,6 +26,10 @@ pub struct Tally {
     pub halts: u64,
     pub devices_added: u64,
     pub superblocks_rotted: u64,
+    pub blocks_unmapped: u64,
+    pub full_hosts: u64,
+    pub stale_legs_refused: u64,
+    pub stale_legs_levelled: u64,
     pub steps: u64,
 }
 
@@ -45,6 +49,8 @@ pub struct World<'a> {
     closed: bool,
     /// As the last process counted it, if that one came to rest.
     free_bytes: Option<u64>,
+    /// A disk and its leg that has come back after missing writes, until a mount has dealt with it.
+    stale_leg: Option<(Disk, usize)>,
 }
 
 impl<'a> World<'a> {
@@ -56,7 +62,10 @@ impl<'a> World<'a> {
         let disks = (0..fastrand::usize(1..=4)).map(|index| {
             let blocks = RESERVED_BLOCKS + u64::from(log_blocks) + fastrand::u64(data_blocks.clone());
             let kind = if one_in(2) { Kind::Mirror } else { Kind::Garbling };
-            Disk::new(&format!("disk{index}"), kind, if one_in(2) { 512 } else { 4096 }, blocks * BLOCK_BYTES as u64)
+            let sector_bytes = if one_in(2) { 512 } else { 4096 };
+            let disk = Disk::new(&format!("disk{index}"), kind, sector_bytes, blocks * BLOCK_BYTES as u64);
+            disk.state().shows_legs = kind == Kind::Mirror && one_in(3);
+            disk
         });
         let mut world = Self {
             tally,
@@ -69,13 +78,15 @@ impl<'a> World<'a> {
             oracles: (0..fastrand::usize(1..=4)).map(|_| Rc::default()).collect(),
             closed: false,
             free_bytes: None,
+            stale_leg: None,
         };
         for _ in 0..PROCESSES {
             if let Some(store) = world.recover() {
-                world.check_everything(&store);
+                world.check_everything(&store, &world.oracles.clone());
                 world.work(store);
             }
         }
+        world.tally.blocks_unmapped += total(&world.disks, |state| state.blocks_unmapped);
     }
 
     /// Returns the result, unless the process comes to its end first.
@@ -153,8 +164,29 @@ impl<'a> World<'a> {
         self.disks[fastrand::usize(..self.members.max(1))].state().fault = Some(fault);
     }
 
+    /// A host stays full across restarts, until someone makes room.
+    fn fill_or_empty_a_host(&mut self) {
+        if self.joining || one_in(3) {
+            self.disks.iter().for_each(|disk| disk.state().host_blocks = usize::MAX);
+        } else if one_in(12) {
+            let mut state = self.disks[fastrand::usize(..self.members)].state();
+            state.host_blocks = state.allocated.len() + fastrand::usize(..8);
+            self.tally.full_hosts += 1;
+        }
+    }
+
+    fn take_back_a_leg(&mut self) {
+        for disk in &self.disks {
+            if let Some(leg) = disk.state().medium.take_back_leg() {
+                self.stale_leg = Some((disk.clone(), leg));
+            }
+        }
+    }
+
     fn recover(&mut self) -> Option<Store<Disk>> {
         self.disarm();
+        self.fill_or_empty_a_host();
+        self.take_back_a_leg();
         if one_in(6) {
             // A corrupt read of a last batch that is not sealed cannot be told from a torn write.
             let faults = [Fault::FailedRead, Fault::FailedWrite, Fault::FailedFlush, Fault::CorruptRead];
@@ -173,13 +205,23 @@ impl<'a> World<'a> {
         options.log_blocks = Some(self.log_blocks);
         let open = async move { Store::open(&given, options).await };
 
+        let writes_before = total(&self.disks, |state| state.writes);
         let opened = match self.stormy && self.members > 0 {
             true if !one_in(8) => self.run_until_end(6, open),
             false if one_in(3) => self.run_until_end(12, open),
             _ => Some(block_on(open)),
         };
         match opened {
+            // On a full host it could not settle the log, so the next mount may differ in what was not acknowledged.
+            Some(Ok((store, _))) if store.status().refusal.is_some() => {
+                assert!(store.status().refusal.unwrap().is_host_full());
+                self.check_everything(
+                    &store,
+                    &self.oracles.iter().map(|oracle| Rc::new((**oracle).clone())).collect::<Vec<_>>(),
+                );
+            }
             Some(Ok((store, owner))) => {
+                self.tally.stale_legs_levelled += u64::from(self.stale_leg.take().is_some());
                 self.members += usize::from(std::mem::take(&mut self.joining));
                 assert_eq!(store.devices().len(), self.members);
                 self.disarm();
@@ -187,9 +229,16 @@ impl<'a> World<'a> {
                 return Some(store);
             }
             Some(Err(_)) if total(&self.disks, |state| state.faults_struck) > 0 => {}
+            Some(Err(OpenError::LegBehind { keep, .. })) if self.stale_leg.is_some() => {
+                let (disk, leg) = self.stale_leg.take().unwrap();
+                assert_eq!(keep, disk.leg(1 - leg).info().name);
+                assert_eq!(total(&self.disks, |state| state.writes), writes_before);
+                disk.state().medium.rebuild_leg(leg);
+                self.tally.stale_legs_refused += 1;
+            }
             // Formatting was cut short, and what it left is neither blank nor a store. The operator clears it.
             Some(Err(OpenError::NotBlank { device, .. } | OpenError::SuperblocksDamaged(device)))
-                if self.joining && device == self.disks[self.members].info().name =>
+                if self.joining && device.starts_with(&self.disks[self.members].info().name) =>
             {
                 self.disks[self.members].state().medium.wipe();
             }
@@ -200,12 +249,12 @@ impl<'a> World<'a> {
         None
     }
 
-    fn check_everything(&mut self, store: &Store<Disk>) {
+    fn check_everything(&mut self, store: &Store<Disk>, oracles: &[Rc<RefCell<Oracle>>]) {
         if let Some(free_bytes) = self.free_bytes.take() {
             assert_eq!(store.status().free_bytes, free_bytes, "space had leaked");
         }
         let local = data::local(store, 2, 1);
-        for (bucket, oracle) in self.oracles.iter().enumerate() {
+        for (bucket, oracle) in oracles.iter().enumerate() {
             let listing = oracle::list(&store.snapshot(), &bucket.to_string());
             oracle.borrow_mut().settle(&listing);
             for (name, found) in listing {
@@ -222,6 +271,9 @@ impl<'a> World<'a> {
                 &[Fault::FailedRead, Fault::CorruptRead, Fault::FailedWrite, Fault::FailedFlush, Fault::FailedFlush],
                 24,
             );
+        } else if let Some(mirror) = self.disks[..self.members].iter().find(|disk| disk.state().shows_legs && one_in(3))
+        {
+            mirror.state().fault = Some((Fault::LostLeg, fastrand::u32(..60)));
         }
         let locals = [(); 2].map(|()| data::local(&store, fastrand::usize(1..5), fastrand::usize(1..3)));
         let clients = self.oracles.iter().enumerate().map(|(bucket, oracle)| Client {

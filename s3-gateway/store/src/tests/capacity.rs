@@ -68,7 +68,7 @@ fn an_upload_that_is_given_up_leaks_nothing() {
     let rig = Rig::new(&[disk("a", 4 * MIB)]);
     let empty = rig.free_bytes();
     let mut writer = block_on(rig.local.writer(MIB)).unwrap();
-    block_on(async { writer.write(rig.local.pool().acquire().await, 65_536).await }).unwrap();
+    block_on(async { writer.write(rig.local.pool().acquire().await.unwrap(), 65_536).await }).unwrap();
     drop(writer);
     let upload = rig.start_upload("key");
     rig.put_part(&upload, 1, &pattern(1, 100_000)).unwrap();
@@ -79,7 +79,7 @@ fn an_upload_that_is_given_up_leaks_nothing() {
 #[test]
 fn free_space_in_too_many_fragments_is_refused_as_that() {
     let (space, blocks) = (Arc::new(Space::default()), 4 * EXTENTS_MAX as u64);
-    space.add_device(0..blocks);
+    space.add_device(0..blocks, true);
     assert!((0..blocks).step_by(2).all(|block| space.claim(Extent::block(Address::new(0, block)))));
     space.start_accounting(blocks / 2, 0, 0);
     let most = u32::try_from(EXTENTS_MAX).unwrap();
@@ -90,7 +90,7 @@ fn free_space_in_too_many_fragments_is_refused_as_that() {
 #[test]
 fn deletes_that_are_not_durable_yet_give_data_no_room_that_a_checkpoint_needs() {
     let space = Arc::new(Space::default());
-    space.add_device(0..1000);
+    space.add_device(0..1000, true);
     space.start_accounting(0, 400 * BLOCK_BYTES as u64, 0);
     // A group that has deleted most of the index goes on with a small put.
     space.grow_index(100).unwrap();

@@ -1,7 +1,6 @@
 //! Which devices a store accepts, and what it does when they fail.
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::*;
 use crate::format::{SUPERBLOCK_COPIES, VERSION, checksum};
@@ -65,27 +64,6 @@ fn a_newer_format_is_refused_even_in_one_copy() {
     for mode in [Mode::CreateIfBlank, Mode::Salvage] {
         assert_eq!(message(&[&a], mode), r#"bdev "a" has store format 2, and this version of Kantele reads format 1"#);
     }
-}
-
-#[test]
-fn a_store_is_open_in_one_place_at_a_time() {
-    struct Claim(Rc<Cell<bool>>);
-    impl Drop for Claim {
-        fn drop(&mut self) {
-            self.0.set(false);
-        }
-    }
-    let (disks, held) = (closed_store(["a"]), Rc::new(Cell::new(false)));
-    let locking = || {
-        let held = held.clone();
-        let lock: crate::Lock = Box::new(move |_| (!held.replace(true)).then(|| Box::new(Claim(held.clone())) as _));
-        Options { lock: Some(lock), ..options(Mode::Existing) }
-    };
-    let rig = Rig::open_with(&disks, locking());
-    scheduler::run_until_idle();
-    assert!(matches!(refusal(&disks, locking()), OpenError::InUse(name) if name == "a"));
-    rig.close();
-    assert_eq!(Rig::open_with(&disks, locking()).get("key").unwrap(), b"value");
 }
 
 #[test]
@@ -169,7 +147,8 @@ fn no_flush_succeeds_beside_or_after_one_that_fails() {
         scheduler::reset(seed);
         let devices = vec![disk("a", MIB), disk("b", MIB)];
         devices[0].state().fault = Some((Fault::FailedFlush, 0));
-        let disks = crate::members::metadata_disks(std::sync::Arc::new(devices.into())).unwrap();
+        let disks =
+            crate::members::metadata_disks(Arc::new(devices.into()), Arc::new(crate::Lease::unlimited())).unwrap();
         let flushes =
             futures_util::future::join(disks.flush(Barrier::Checkpoint, [0, 1]), disks.flush(Barrier::Log, [0]));
         assert!(matches!(block_on(flushes), (Err(_), Err(_))));

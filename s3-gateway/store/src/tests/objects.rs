@@ -33,7 +33,7 @@ fn an_empty_write_in_the_middle_of_an_upload_is_harmless() {
     let content = block_on(async {
         let mut writer = rig.local.writer(2 * CHUNK_BYTES as u64).await?;
         for bytes in [CHUNK_BYTES, 0, CHUNK_BYTES] {
-            writer.write(rig.local.pool().acquire().await, bytes).await?;
+            writer.write(rig.local.pool().acquire().await.unwrap(), bytes).await?;
         }
         writer.finish().await
     });
@@ -156,7 +156,7 @@ fn threads_read_and_write_at_once() {
         let local = store.local(BufferPool::new(Region::heap(2 * CHUNK_BYTES).unwrap(), CHUNK_BYTES))?;
         let bucket = store.snapshot().bucket("bucket").unwrap();
         for _ in 0..200 {
-            let (mut writer, mut buffer) = (local.writer(5000).await?, local.pool().acquire().await);
+            let (mut writer, mut buffer) = (local.writer(5000).await?, local.pool().acquire().await.unwrap());
             buffer.fill(thread);
             writer.write(buffer, 5000).await?;
             let description = Description { time_ms: thread.into(), ..PLAIN };

@@ -7,10 +7,12 @@ use gusli_server::ExportStatus;
 use kantele_runtime::{Latencies, yield_now};
 use s3_gateway::{Stats, StoreStatus, Traffic};
 
+use crate::log_output;
 use crate::spdk::AppThread;
 use crate::subsystems::gusli::Gusli;
 use crate::subsystems::s3::S3;
 use crate::subsystems::{inspect, workers};
+use crate::vitals::Vitals;
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -132,6 +134,11 @@ pub async fn gather(app: AppThread) -> anyhow::Result<String> {
     let (stats, store) = inspect(async |s3: &S3| (s3.gateway.stats().await, s3.gateway.store_status().ok())).await?;
     page.requests(stats).await;
     page.store(store);
+    for vitals in Vitals::all() {
+        let bdev = [("bdev", vitals.name.as_str())];
+        page.add("bdev_errors_total", "Operations that failed, and deadlines that passed.", &bdev, vitals.errors());
+    }
+    page.add("log_lines_dropped_total", "Repeats, and lines that nobody read.", &[], log_output::dropped_lines());
     for (core, worker) in workers::all(app) {
         let busy = worker.run(async || kantele_runtime::busy_time()).await.as_secs_f64();
         page.add("reactor_busy_seconds_total", "Time in turns that found work.", &[("core", &core.to_string())], busy);

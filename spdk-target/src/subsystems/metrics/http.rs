@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
+use futures_util::FutureExt;
 use kantele_runtime::{Async, Direction, StopToken, spawn, timeout};
 
 use super::exposition;
 use crate::spdk::AppThread;
 use crate::subsystems::{inspect, s3::S3};
+use crate::vitals::Vitals;
 
 /// Further ones wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 64;
@@ -38,12 +40,22 @@ async fn read_head(stream: &Async<TcpStream>) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&head[..filled]).into_owned())
 }
 
+/// Sick bdevs are named even while a management call is waiting for one of them.
+async fn health() -> anyhow::Result<()> {
+    let mut complaints: Vec<_> = Vitals::all().iter().filter_map(|vitals| vitals.complaint()).collect();
+    let of_store = inspect(async |s3: &S3| s3.health());
+    if complaints.is_empty() {
+        return of_store.await?;
+    } else if let Some(Ok(Err(cause))) = of_store.now_or_never() {
+        complaints.push(format!("{cause:#}"));
+    }
+    anyhow::bail!(complaints.join("\n"))
+}
+
 async fn route(app: AppThread, method: &str, path: &str) -> anyhow::Result<(&'static str, String)> {
     Ok(match (method, path) {
         ("GET" | "HEAD", "/metrics") => ("200 OK", exposition::gather(app).await?),
-        ("GET" | "HEAD", "/health") => {
-            inspect(async |s3: &S3| s3.health()).await?.map(|()| ("200 OK", "ok\n".into()))?
-        }
+        ("GET" | "HEAD", "/health") => health().await.map(|()| ("200 OK", "ok\n".into()))?,
         ("GET" | "HEAD", _) => ("404 Not Found", "there are /metrics and /health\n".into()),
         _ => ("405 Method Not Allowed", "only GET and HEAD are allowed\n".into()),
     })
