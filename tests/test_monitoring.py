@@ -1,7 +1,6 @@
 """Metrics, health, the access log and `top`."""
 
 import fcntl
-import http.client
 import json
 import os
 import pty
@@ -14,6 +13,7 @@ import termios
 import pytest
 from harness import PROGRAMS, ROOT, SECRET, RpcError, call, export, malloc, s3_service, wait_until
 from harness.gusli import Client, config_line, sessions
+from harness.monitoring import fetch
 from harness.target import MIB
 from harness.tokens import HEADER, SharedWindow
 from harness.window_cases import Service
@@ -27,13 +27,6 @@ def target(launch):
     bdevs = [malloc("Ram0"), malloc("Ram1"), export("Ram1"), export("Ram1", id=ODD_ID)]
     more = [call("s3_add_shm_listener", socket="s3.sock"), call("metrics_add_listener", address="127.0.0.1:0")]
     return launch(*bdevs, *s3_service("Ram0"), *more, flags=["-m", "0x3"])
-
-
-def fetch(target, path, method="GET"):
-    connection = http.client.HTTPConnection(target.rpc("metrics_get_listeners")[0]["address"], timeout=60)
-    connection.request(method, path)
-    response = connection.getresponse()
-    return response.status, response.read().decode()
 
 
 def test_metrics_count_what_was_done(target, folder):

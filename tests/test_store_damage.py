@@ -165,26 +165,23 @@ def test_a_scrub_replaces_damaged_metadata_before_a_restart_needs_it(target, ima
     assert contents(target.start().s3()) == OBJECTS
 
 
-def test_a_failed_flush_stops_writes_until_the_store_is_opened_again(folder, launch):
+def test_a_failed_flush_stops_writes_until_the_device_works_again(folder, launch):
     target = launch(aio(folder, "disk", 32), call("bdev_error_create", base_name="disk"), *s3_service("EE_disk"))
     s3 = target.s3()
     fill(s3, OBJECTS)
-    target.rpc("bdev_error_inject_error", name="EE_disk", io_type="flush", error_type="failure", num=1)
+    target.rpc("bdev_error_inject_error", name="EE_disk", io_type="flush", error_type="failure", num=1_000_000)
 
-    # Only the first flush fails, so it is the store that refuses the others.
     for request in (s3.put_object, s3.put_object, s3.delete_object):
         status, _, message = refused(
             request, Bucket="bucket", Key="first", **{"Body": b"x"} if request == s3.put_object else {}
         )
         assert status == 503 and 'could not flush bdev "EE_disk"' in message
     status = target.rpc("s3_get_store")
-    assert not status["writable"] and "closed and opened again" in status["warnings"][0]
+    assert not status["writable"] and "until its bdevs work again" in status["warnings"][0]
     assert contents(s3) == OBJECTS
 
-    target.rpc("s3_close_store")
-    assert refused(s3.get_object, Bucket="bucket", Key="first")[0] == 503
-    target.rpc("s3_open_store", bdev_names=["EE_disk"])
-    s3.put_object(Bucket="bucket", Key="new", Body=b"value")
+    target.rpc("bdev_error_inject_error", name="EE_disk", io_type="clear", error_type="failure")
+    put_when_possible(s3, "new", b"value")
     assert contents(s3) == OBJECTS | {"new": b"value"}
 
 

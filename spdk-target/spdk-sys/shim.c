@@ -2,7 +2,7 @@
 
 #include <spdk/bdev_module.h>
 #include <spdk/cpuset.h>
-#include <spdk/nvme_spec.h>
+#include <spdk/nvme.h>
 #include <spdk/nvmf.h>
 #include <spdk/util.h>
 
@@ -38,6 +38,7 @@ static uint32_t g_threads_at_start = UINT32_MAX;
 #if FALLBACK
 int __real_rte_eal_init(int argc, char **argv);
 int __real_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+union spdk_nvme_csts_register __real_spdk_nvme_ctrlr_get_regs_csts(struct spdk_nvme_ctrlr *controller);
 
 /* 20.07 has no --no-huge, and always passes DPDK a flag that cannot go with it. */
 int __wrap_rte_eal_init(int argc, char **argv)
@@ -63,6 +64,15 @@ int __wrap_spdk_thread_set_cpumask(struct spdk_cpuset *cores)
 {
 	(void)cores;
 	return -ENOTSUP;
+}
+
+/* 20.07 asks a shelf for its status whenever it describes a bdev, and blocks the reactor until it has the answer. */
+union spdk_nvme_csts_register __wrap_spdk_nvme_ctrlr_get_regs_csts(struct spdk_nvme_ctrlr *controller)
+{
+	if (spdk_nvme_ctrlr_get_transport_id(controller)->trtype == SPDK_NVME_TRANSPORT_PCIE) {
+		return __real_spdk_nvme_ctrlr_get_regs_csts(controller);
+	}
+	return (union spdk_nvme_csts_register){.bits.rdy = !spdk_nvme_ctrlr_is_failed(controller)};
 }
 
 /* 20.07 installs its SIGBUS handler at the first PCIe attach, which an RPC can cause at any time. */

@@ -1,14 +1,16 @@
 """Looking at a store's files from outside, by the byte layouts of docs/store-format.md."""
 
 import hashlib
+import itertools
 import os
 import struct
+import threading
 from typing import NamedTuple
 
 import pytest
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 
-from .target import RpcError, wait_until
+from .target import RpcError, random_bytes, wait_until
 
 BLOCK = 4096
 SUPERBLOCK_COPIES = (0, 16 * BLOCK)
@@ -71,6 +73,54 @@ def fill(s3, objects):
 
 def get(s3, key, **params):
     return s3.get_object(Bucket="bucket", Key=key, **params)["Body"].read()
+
+
+def try_put(s3, key, body):
+    """Returns whether it was acknowledged. A refusal must be the server's fault."""
+    try:
+        return bool(s3.put_object(Bucket="bucket", Key=key, Body=body))
+    except ClientError as refusal:
+        assert refusal.response["ResponseMetadata"]["HTTPStatusCode"] >= 500, refusal
+    except (ConnectionError, HTTPClientError):
+        pass
+    return False
+
+
+def put_when_possible(s3, key, body):
+    wait_until(lambda: try_put(s3, key, body), "writes to resume")
+
+
+class Load:
+    """Uploads in the background, and goes on after failures."""
+
+    def __init__(self, s3, prefix):
+        self.sizes, self.failures, self.stopping = {}, 0, threading.Event()
+        self.threads = [threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-")) for index in range(3)]
+        for thread in self.threads:
+            thread.start()
+
+    def upload(self, s3, prefix):
+        for number in itertools.takewhile(lambda _: not self.stopping.wait(0.02), itertools.count()):
+            key, size = f"{prefix}{number}", (100, 9000, 300_001)[number % 3]
+            if try_put(s3, key, random_bytes(size, key)):
+                self.sizes[key] = size
+            else:
+                self.failures += 1
+
+    def wait_for_more(self):
+        goal = len(self.sizes) + 12
+        wait_until(lambda: len(self.sizes) >= goal, "some uploads")
+
+    def close(self):
+        self.stopping.set()
+        for thread in self.threads:
+            thread.join()
+
+    def check(self, s3):
+        """Every acknowledged object is whole."""
+        self.close()
+        for key, size in self.sizes.items():
+            assert get(s3, key) == random_bytes(size, key), key
 
 
 def contents(s3):

@@ -1,5 +1,6 @@
 """A real target in a folder of its own. Only the standard library is imported here, since the VM imports slowly."""
 
+import contextlib
 import json
 import os
 import random
@@ -90,7 +91,7 @@ class Target:
         self.rpc_socket.unlink(missing_ok=True)
         command = [PROGRAMS / "kantele", "--json", self.config, "-r", self.rpc_socket, *self.memory_flags, *self.flags]
         with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, **self.popen)
+            self.process = subprocess.Popen(command, cwd=self.folder, **{"stdout": log, "stderr": log} | self.popen)
 
     def wait_for_start(self):
         wait_until(lambda: self.process.poll() is not None or self.rpc_socket.exists(), "the target's start", 120)
@@ -124,6 +125,14 @@ class Target:
         assert process.poll() is None, self.log
         process.kill()
         process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def restart(self):
         self.stop()

@@ -26,7 +26,8 @@ fn link_arguments(spdk: &Spdk) -> Vec<String> {
     }
     if spdk.is_fallback {
         // shim.c says why.
-        system.push("-Wl,--wrap=rte_eal_init,--wrap=sigaction,--wrap=spdk_thread_set_cpumask".into());
+        let wrapped = ["rte_eal_init", "sigaction", "spdk_thread_set_cpumask", "spdk_nvme_ctrlr_get_regs_csts"];
+        system.extend(wrapped.map(|function| format!("-Wl,--wrap={function}")));
     }
     let around = |argument: &str| vec![argument.to_owned()];
     [around("-Wl,--push-state,--whole-archive,--no-as-needed"), own, around("-Wl,--pop-state"), system, around("-lc")]

@@ -1,0 +1,31 @@
+"""A target's /metrics and /health."""
+
+import http.client
+
+from .target import call, wait_until
+
+METRICS = call("metrics_add_listener", address="127.0.0.1:0")
+
+
+def fetch(target, path, method="GET"):
+    connection = http.client.HTTPConnection(target.rpc("metrics_get_listeners")[0]["address"], timeout=60)
+    connection.request(method, path)
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
+def metric(target, name):
+    (line,) = (line for line in fetch(target, "/metrics")[1].splitlines() if line.startswith(f"kantele_{name} "))
+    return float(line.split()[-1])
+
+
+def wait_for_complaint(target, text):
+    def complains():
+        status, body = fetch(target, "/health")
+        return status == 503 and text in body
+
+    wait_until(complains, f"/health to say {text!r}")
+
+
+def wait_for_health(target):
+    wait_until(lambda: fetch(target, "/health") == (200, "ok\n"), "/health to pass")
