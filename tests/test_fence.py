@@ -1,12 +1,11 @@
 """Two machines and one store: real targets in network namespaces, on a shelf of ours."""
 
 import errno
-import socket
 
 import pytest
 from harness import RpcError, Target, aio, call, export, needs, wait_until
 from harness.gusli import WRITE, Client, config_line
-from harness.monitoring import METRICS, wait_for_complaint
+from harness.monitoring import wait_for_complaint
 from harness.shelves import HUB, Shelf, two_machines
 from harness.store import Load, contents, fill, put_when_possible, refused, try_put
 
@@ -19,6 +18,11 @@ def machines():
         yield pair
 
 
+def described(target):
+    """Each target has its machine's name."""
+    return f'"{target.config.stem}, process {target.process.pid}"'
+
+
 class Site:
     """A store that is open on the first machine, and a second machine that has its bdevs."""
 
@@ -29,20 +33,20 @@ class Site:
         self.names = {"plain": ["Shelfn1"], "split": ["Shelfn1p0", "Shelfn1p1"], "raid1": ["Mirror"]}[layout]
         if layout == "split":
             bdevs.append(call("bdev_split_create", base_bdev="Shelfn1", split_count=2))
-        self.first = launch(*bdevs, *machines[0].s3, METRICS, name="first", **machines[0].popen)
+        self.first = launch(*bdevs, *machines[0].services, name="first", **machines[0].popen)
         if layout == "raid1":
             legs = ["Shelfn1", "Othern1"]
             self.first.rpc("bdev_raid_create", name="Mirror", raid_level="raid1", base_bdevs=legs, superblock=True)
         self.open(self.first, create_if_blank=True)
         self.first.entries.append(call("s3_open_store", bdev_names=self.names))
         fill(self.first.s3(), {"early": b"data"})
-        self.second = launch(*bdevs, *machines[1].s3, name="second", **machines[1].popen)
+        self.second = launch(*bdevs, *machines[1].services, name="second", **machines[1].popen)
 
     def open(self, target, **params):
         return target.rpc("s3_open_store", bdev_names=self.names, **params)
 
     def require_refusal(self, target, owner):
-        with pytest.raises(RpcError, match=f'is open on "{socket.gethostname()}, process {owner.process.pid}"'):
+        with pytest.raises(RpcError, match=f"is open on {described(owner)}"):
             self.open(target)
 
 
@@ -56,7 +60,7 @@ def require_shut_out(old, new):
     status, _, message = refused(s3.get_object, Bucket="bucket", Key="early")
     assert status == 503
     assert refused(s3.list_objects_v2, Bucket="bucket")[0] == 503
-    wait_for_complaint(old, f'taken over by "{socket.gethostname()}, process {new.process.pid}"')
+    wait_for_complaint(old, f"taken over by {described(new)}")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -98,7 +102,7 @@ def test_an_owner_that_was_only_paused_does_no_harm(machines, launch, folder, cl
         load.check(site.second.s3())
 
 
-@pytest.mark.parametrize("keeps_reservations", [True, False])
+@pytest.mark.parametrize("keeps_reservations", [pytest.param(True, marks=needs.current_spdk), False])
 def test_the_fence_holds_when_the_shelf_restarts(machines, launch, folder, closing, keeps_reservations):
     site = Site(machines, launch, folder, "plain", keeps_reservations=keeps_reservations)
     old_load = closing(Load(site.first.s3(), "old"))
@@ -109,6 +113,9 @@ def test_the_fence_holds_when_the_shelf_restarts(machines, launch, folder, closi
         new_load.wait_for_more()
         site.shelves[0].target.kill()
         site.shelves[0].target.start()
+        if needs.IS_FALLBACK:
+            # Its shelf gives one host's queue to another when they reconnect at the same moment.
+            new_load.wait_for_more()
     wait_for_complaint(site.first, "taken over by")
     require_shut_out(site.first, site.second)
     new_load.wait_for_more()
@@ -131,6 +138,16 @@ def test_a_restart_and_a_failover_need_no_takeover(machines, launch, folder, clo
     put_when_possible(site.second.s3(), "new", b"data")
 
 
+@needs.current_spdk
+def test_silence_on_one_leg_is_no_proof_that_the_owner_has_gone(machines, launch, folder):
+    site = Site(machines, launch, folder, "raid1")
+    site.first.rpc("bdev_nvme_detach_controller", name="Other")
+    site.second.rpc("bdev_nvme_detach_controller", name="Shelf")
+    put_when_possible(site.first.s3(), "new", b"data")
+    with pytest.raises(RpcError, match=f"short of a leg, on which {described(site.first)} may still have the store"):
+        site.open(site.second)
+
+
 def test_the_shelf_itself_refuses_the_writes_of_any_other_machine_until_the_store_is_closed(machines, launch, folder):
     site = Site(machines, launch, folder, "plain")
     site.second.rpc("gusli_create_export", **export("Shelfn1")["params"])
@@ -145,10 +162,10 @@ def test_storage_that_cannot_fence_still_refuses_an_accident(machines, launch, f
     # Under another bdev a file is not locked, so it is like a disk that two machines see.
     bdevs = [aio(folder, "disk", 64), call("bdev_error_create", base_name="disk")]
     store = call("s3_open_store", bdev_names=["EE_disk"], create_if_blank=True)
-    first = launch(*bdevs, store, *machines[0].s3, name="first", **machines[0].popen)
+    first = launch(*bdevs, store, *machines[0].services, name="first", **machines[0].popen)
     fill(first.s3(), {"early": b"data"})
 
-    second = Target(folder, [*bdevs, store, *machines[1].s3], name="second", **machines[1].popen)
+    second = Target(folder, [*bdevs, store, *machines[1].services], name="second", **machines[1].popen)
     assert f"process {first.process.pid}" in second.refusal()
     assert contents(first.s3()) == {"early": b"data"}
     first.kill()

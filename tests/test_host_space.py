@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-import tarfile
 
 import pytest
 from botocore.exceptions import ClientError
-from harness import ROOT, aio, call, needs, random_bytes, s3_service, wait_until
+from harness import aio, call, needs, random_bytes, s3_service, wait_until
 from harness.monitoring import METRICS, wait_for_complaint
-from harness.store import contents, describe_store, fill, get, put_when_possible, refused
+from harness.store import NEVER_EXPIRE, contents, describe_store, fill, get, put_when_possible, refused, unpack_format_1
 from harness.target import MIB
 
 BODY = random_bytes(8 * MIB)
@@ -77,15 +76,13 @@ def test_a_full_host_gives_507_and_deletes_and_restarts_work(host, launch):
 
 @needs.root
 def test_a_store_of_format_1_starts_and_deletes_on_a_full_host(host, launch):
-    with tarfile.open(ROOT / "tests/data/store-v1.tar.xz") as archive:
-        for name in ("disk0.img", "disk1.img"):
-            (host / name).write_bytes(archive.extractfile(name).read())
-            run("fallocate", "--dig-holes", host / name)
+    expected = unpack_format_1(host)
+    for image in host.glob("*.img"):
+        run("fallocate", "--dig-holes", image)
     take_all_room(host)
-    never_expire = call("s3_set_options", upload_expiry_seconds=2**32 - 1)
     disks = [aio(host, "disk0"), aio(host, "disk1", block_size=512)]
-    target = launch(*disks, never_expire, call("s3_open_store", bdev_names=["disk0", "disk1"]), *s3_service()[1:])
-    expected = describe_store(target.s3())
+    target = launch(*disks, NEVER_EXPIRE, call("s3_open_store", bdev_names=["disk0", "disk1"]), *s3_service()[1:])
+    assert describe_store(target.s3()) == expected
     bucket = next(iter(expected))
     key, _ = expected[bucket]["objects"].popitem()
     target.s3().delete_object(Bucket=bucket, Key=key)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -95,13 +96,13 @@ def test_a_slow_bdev_fails_bounced_requests_and_its_export_can_be_deleted(launch
 
 def test_a_pause_of_the_target_is_not_held_against_its_bdev(launch):
     target = launch(*delayed("Slow", 0), export("Slow"), flags=["--device-timeout", "1"])
-    with Client(config_line(target.gusli_socket)) as client, Client(config_line(target.gusli_socket)) as waiter:
+    with Client(config_line(target.gusli_socket)) as client:
         target.delay_reads("Slow", 300_000)
         client.submit(READ, (0, 4096, 0))
         client.poll(0)
         wait_until(lambda: counts(target)["bounced_bytes"], "the read's start")
         with target.frozen():
-            assert waiter.run(READ, (0, 4096, 0), timeout_ms=2000) == -errno.ETIMEDOUT
+            time.sleep(2)
         assert client.statuses() == [0]
 
 

@@ -212,4 +212,9 @@ pub trait Device: Clone + Send + Sync + 'static {
     fn forgetful_mirror(&self) -> Option<&str> {
         None
     }
+
+    /// The name of a mirror in this device that is short of a leg just now. Only for the thread that opened the device.
+    fn degraded_mirror(&self) -> Option<String> {
+        None
+    }
 }

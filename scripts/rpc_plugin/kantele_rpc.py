@@ -193,8 +193,16 @@ def shorten_connection_failures() -> None:
     module.JSONRPCClient.__init__ = connect_or_exit
 
 
+def keep_flushes_on(subparsers: Any) -> None:
+    """SPDK's rpc.py sends enable_flush as false whenever any other NVMe option is set."""
+    parser = subparsers.choices.get("bdev_nvme_set_options")
+    if parser and parser.get_default("enable_flush") is False:
+        parser.set_defaults(enable_flush=None)
+
+
 def spdk_rpc_plugin_initialize(subparsers: Any) -> None:
     shorten_connection_failures()
+    keep_flushes_on(subparsers)
     for method, (summary, parameters) in METHODS.items():
         parser = subparsers.add_parser(method, help=summary, description=summary)
         names = [flag.lstrip("-").replace("-", "_") for flag, _ in parameters]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import socket
 import subprocess
 import uuid
 from pathlib import Path
@@ -12,19 +13,19 @@ from .needs import IS_FALLBACK
 from .target import SECRET, aio, call
 
 CLONE_NEWNET = 0x40000000
+CLONE_NEWUTS = 0x04000000
 HUB = "10.77.0.1"
 
 
 class Shelf:
     """Its namespace is the bdev NAMEn1 wherever `attach` is in the config."""
 
-    def __init__(self, launch, folder, name="Shelf", address="127.0.0.1", keeps_reservations=True, mib=512):
+    def __init__(self, launch, folder, name="Shelf", address="127.0.0.1", keeps_reservations=not IS_FALLBACK, mib=512):
         nqn = f"nqn.2016-06.io.spdk:{name.lower()}"
         where = {"trtype": "TCP", "adrfam": "IPv4", "traddr": address, "trsvcid": str(free_port())}
         disk, namespace = aio(folder, name, mib), {"bdev_name": name}
-        if not IS_FALLBACK:
-            disk["params"]["uuid"] = str(uuid.uuid4())
         if keeps_reservations:
+            disk["params"]["uuid"] = str(uuid.uuid4())
             namespace["ptpl_file"] = f"{name}.reservations"
         self.attach = call("bdev_nvme_attach_controller", name=name, subnqn=nqn, **where)
         self.target = launch(
@@ -44,12 +45,19 @@ def enter(namespace):
 
 
 class Machine:
-    def __init__(self, address, namespace):
-        self.s3 = [
+    def __init__(self, name, address, namespace):
+        self.services = [
             call("s3_add_user", name="main", access_key="main", secret_key=SECRET),
             call("s3_add_listener", address=f"{address}:9000"),
+            call("metrics_add_listener", address=f"{address}:9001"),
         ]
-        self.popen = {"preexec_fn": lambda: enter(namespace)}
+
+        def move_in():
+            enter(namespace)
+            assert ctypes.CDLL(None).unshare(CLONE_NEWUTS) == 0
+            socket.sethostname(name)
+
+        self.popen = {"preexec_fn": move_in}
 
 
 @contextlib.contextmanager
@@ -71,9 +79,9 @@ def two_machines():
         enter(add_namespace(f"kantele-{os.getpid()}-hub"))
         ip(f"address add {HUB}/32 dev lo")
         machines = []
-        for number in (1, 2):
+        for number, host in enumerate(["first", "second"], 1):
             name = f"kantele-{os.getpid()}-{number}"
-            machines.append(Machine(f"10.77.{number}.2", add_namespace(name)))
+            machines.append(Machine(host, f"10.77.{number}.2", add_namespace(name)))
             ip(f"link add link{number} up type veth peer name uplink netns {name}")
             ip(f"address add 10.77.{number}.1/24 dev link{number}")
             ip(f"-n {name} address add 10.77.{number}.2/24 dev uplink")

@@ -2,19 +2,23 @@
 
 import hashlib
 import itertools
+import json
 import os
 import struct
+import tarfile
 import threading
 from typing import NamedTuple
 
 import pytest
 from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 
-from .target import RpcError, random_bytes, wait_until
+from .target import ROOT, RpcError, call, random_bytes, wait_until
 
 BLOCK = 4096
 SUPERBLOCK_COPIES = (0, 16 * BLOCK)
 LOG_START = 32 * BLOCK
+# Or else the open uploads of a saved image would expire once it is a week old.
+NEVER_EXPIRE = call("s3_set_options", upload_expiry_seconds=2**32 - 1)
 
 
 class Superblock(NamedTuple):
@@ -46,6 +50,14 @@ def digest(path):
 
 def superblock(path):
     return Superblock(*struct.unpack("<8xI40xIQ8xQ", read_at(path, 0, 80)))
+
+
+def unpack_format_1(folder):
+    """Makes disk0.img and disk1.img, and returns what `describe_store` must find on them."""
+    with tarfile.open(ROOT / "tests/data/store-v1.tar.xz") as archive:
+        for name in ("disk0.img", "disk1.img"):
+            (folder / name).write_bytes(archive.extractfile(name).read())
+    return json.loads((ROOT / "tests/data/store-v1.json").read_text())
 
 
 def refused(request, /, **params):

@@ -32,7 +32,7 @@ pub struct StoreStatus {
     pub free_bytes: u64,
     pub objects: u64,
     pub writable: bool,
-    /// Why it is not writable, what a salvage passed over, and which bdevs cannot promise durability.
+    /// Why it is not writable, what a salvage passed over, and what is amiss with its bdevs.
     pub warnings: Vec<String>,
 }
 
@@ -227,9 +227,12 @@ impl<D: Device> OpenStore<D> {
         if let Some(mirror) = device.forgetful_mirror() {
             warnings.push(format!("raid1 {mirror:?} has no superblock, so it takes back a leg that has missed writes"));
         }
+        if let Some(mirror) = device.degraded_mirror() {
+            warnings.push(format!("raid1 {mirror:?} is short of a leg, until one has been added and rebuilt"));
+        }
         if self.tenure.fencing(device) == Some(Fencing::UntilItRestarts) {
-            warnings
-                .push(format!("bdev {name:?} loses its reservation when its storage restarts; set ptpl_file there"));
+            let remedy = "set ptpl_file there, on a bdev with a fixed uuid";
+            warnings.push(format!("bdev {name:?} loses its reservation when its storage restarts; {remedy}"));
         }
         warnings
     }

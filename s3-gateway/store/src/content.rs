@@ -164,7 +164,7 @@ impl Content {
     }
 
     /// The single-blob contents that this one is made of.
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
+    pub(crate) fn pieces(&self) -> impl DoubleEndedIterator<Item = &Self> {
         let (own, joined) = match &*self.0 {
             Shape::Blob(_) => (Some(self), &[][..]),
             Shape::Joined(pieces) => (None, &**pieces),

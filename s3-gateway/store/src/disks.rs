@@ -235,7 +235,7 @@ impl<D: Device> Disks<D> {
         let flushes = devices.into_iter().map(async |device| {
             let flush =
                 Transfer::without_data([(&self.channels(device)?[device], Command::Flush)].into_iter(), self.hold(()));
-            flush.await.map_err(|cause| Error::Io { action: "flush", device: self.name(device), cause })
+            flush.await.map_err(|cause| Error::io("flush", self.name(device), cause))
         });
         *failure = join_all(flushes).await.into_iter().find_map(Result::err);
         failure.clone().map_or(Ok(()), Err)

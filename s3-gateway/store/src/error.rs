@@ -91,6 +91,11 @@ pub enum OpenError {
     #[error("the store on bdev {device:?} is open on {owner}; close it there, or set takeover to shut that one out")]
     Owned { device: String, owner: String },
     #[error(
+        "raid1 {mirror:?} is short of a leg, on which {owner} may still have the store open; \
+         see that it has stopped and that no newer leg is missing, then set takeover"
+    )]
+    MaybeOwned { mirror: String, owner: String },
+    #[error(
         "raid1 {0:?} has no superblock, so it would take back a leg that has missed writes; \
          create it with one, or set allow_unsafe_mirror"
     )]

@@ -26,6 +26,8 @@ const NEWEST_CHECKED: usize = 64;
 /// Of each object or part, what a writer can have in flight at its end.
 const TAIL_BYTES: u64 = 2 << 20;
 const PIECES_CHECKED_MAX: usize = 256;
+/// Parts are uploaded roughly in their order, so the last ones of an object are its newest.
+const LAST_PARTS_CHECKED: usize = 32;
 
 fn disks_of<D: Device>(devices: Vec<D>) -> Result<Disks<D>, OpenError> {
     members::metadata_disks(Arc::new(devices.into()), Arc::new(Lease::unlimited()))
@@ -124,6 +126,11 @@ fn tail_on(piece: &Content, device: usize) -> Option<Range<u64>> {
     Some(end.saturating_sub(TAIL_BYTES)..end)
 }
 
+fn last_tails_on(content: &Content, device: usize) -> impl Iterator<Item = (&Content, Range<u64>)> {
+    let tails = content.pieces().rev().filter_map(move |piece| Some((piece, tail_on(piece, device)?)));
+    tails.take(LAST_PARTS_CHECKED)
+}
+
 /// The newest first.
 async fn newest_on(index: &Index, device: usize) -> Vec<&Content> {
     let mut newest = BinaryHeap::new();
@@ -156,8 +163,8 @@ async fn is_intact<D: Device>(disks: &Rc<Disks<D>>, piece: &Content, range: Rang
 /// Checks that each leg has the newest data. Only this can tell on a device that holds no metadata.
 pub async fn compare_data<D: Device>(members: &[Member<D>], index: &Index) -> Result<(), OpenError> {
     for (device, member) in members.iter().enumerate().filter(|(_, member)| !member.legs.is_empty()) {
-        let pieces = newest_on(index, device).await.into_iter().flat_map(Content::pieces);
-        let tails = pieces.filter_map(|piece| Some((piece, tail_on(piece, device)?))).take(PIECES_CHECKED_MAX);
+        let newest = newest_on(index, device).await.into_iter();
+        let tails = newest.flat_map(|content| last_tails_on(content, device)).take(PIECES_CHECKED_MAX);
         let views = member.legs.iter().map(|leg| disks_with_leg(members, device, leg).map(Rc::new));
         let views = views.collect::<Result<Vec<_>, _>>()?;
         let compare = async {

@@ -88,6 +88,14 @@ async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member
     Member::format(device, &superblock).await
 }
 
+async fn read_member<D: Device>(device: &D, mode: Mode) -> Result<Option<Member<D>>, OpenError> {
+    match mirror::read_member(device).await {
+        // A leg that cannot be read cannot be compared. The mirror itself turns to another, which will do for a salvage.
+        Err(OpenError::Store(Error::Io { .. })) if mode == Mode::Salvage => Member::read(device).await,
+        outcome => outcome,
+    }
+}
+
 /// Sorts devices into those that have a superblock, and blank ones that may be formatted. It writes nothing.
 async fn survey<D: Device>(devices: &[D], options: &Options) -> Result<(Vec<Member<D>>, Vec<D>), OpenError> {
     if !(1..=DEVICES_MAX).contains(&devices.len()) {
@@ -95,7 +103,7 @@ async fn survey<D: Device>(devices: &[D], options: &Options) -> Result<(Vec<Memb
     }
     let (mut found, mut blank) = (Vec::new(), Vec::new());
     for device in devices {
-        if let Some(member) = mirror::read_member(device).await? {
+        if let Some(member) = read_member(device, options.mode).await? {
             found.push(member);
             continue;
         }
@@ -115,7 +123,7 @@ pub async fn identify<D: Device>(devices: &[D], options: &Options) -> Result<Opt
     // Proving a device blank takes long. It is needed here only before a reservation, which would shut its user out.
     if let [device] = devices
         && !device.is_shared()
-        && mirror::read_member(device).await?.is_none()
+        && read_member(device, options.mode).await?.is_none()
     {
         return Ok(None);
     }

@@ -226,6 +226,10 @@ impl Device for Bdev {
         self.0.forgetful_mirror.as_deref()
     }
 
+    fn degraded_mirror(&self) -> Option<String> {
+        self.facts(opening_thread()).degraded_mirror().map(String::from)
+    }
+
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {
         unsafe fn free(start: NonNull<u8>, _: usize) {
             // SAFETY: it came from `spdk_zmalloc`.

@@ -11,7 +11,7 @@ use kantele_runtime::{Channel, Command, IoError, Operation, spawn, yield_now};
 use spdk_sys as sys;
 
 use super::Bdev;
-use super::loans::Loans;
+use super::loans::{Loans, Returned};
 use super::namespace::Status;
 use super::worker::{IN_FLIGHT, is_worker};
 use crate::backing_file::{BackingFile, Outcome};
@@ -66,9 +66,10 @@ unsafe extern "C" fn on_complete<O: Operation>(io: *mut sys::spdk_bdev_io, succe
     unsafe {
         let failure = (!success).then(|| Status::of(io));
         sys::spdk_bdev_free_io(io);
-        let (channel, operation) = Loans::<Inner>::take_back::<O>(ticket);
+        let Returned { channel, operation, was_given_up } = Loans::<Inner>::take_back::<O>(ticket);
         match failure {
             None => operation.complete(Ok(())),
+            Some(status) if was_given_up => channel.fail(operation, status.into()),
             Some(status) => channel.explain(operation, status.into()),
         }
     }
@@ -119,7 +120,6 @@ impl Inner {
     #[cold]
     fn explain<O: Operation>(self: &Rc<Self>, operation: Box<O>, cause: IoError) {
         match (operation.command(), &self.bdev.0.file) {
-            // One that has been given up must not be lent again.
             (Command::Write { offset, memory }, Some(file)) if !self.bdev.0.vitals.is_stalled() => {
                 self.await_helper(operation, file.explain_failed_write(offset, memory.bytes() as u64));
             }
@@ -132,7 +132,7 @@ impl Inner {
         spawn(async move {
             let outcome = outcome.await;
             // SAFETY: the ticket is from just above, and only this task has it.
-            let (channel, operation) = unsafe { Loans::<Self>::take_back::<O>(ticket) };
+            let Returned { channel, operation, .. } = unsafe { Loans::<Self>::take_back::<O>(ticket) };
             match outcome {
                 Ok(()) => operation.complete(Ok(())),
                 Err(cause) => channel.fail(operation, cause),
@@ -184,7 +184,7 @@ impl Inner {
         }
         IN_FLIGHT.set(IN_FLIGHT.get() - 1);
         // SAFETY: SPDK has refused it, and will not call back.
-        let (_, operation) = unsafe { Loans::<Self>::take_back::<O>(ticket) };
+        let Returned { operation, .. } = unsafe { Loans::<Self>::take_back::<O>(ticket) };
         if result == -libc::ENOMEM {
             return Some(operation);
         }

@@ -13,7 +13,7 @@ use super::facts::Facts;
 use super::{AppThread, Bdev, Purpose, reservation};
 
 const RAID_SIGNATURE: &[u8] = b"SPDKRAID";
-/// Long enough for a raid to assemble.
+/// Long enough for a raid to assemble. A visit lasts for one or more of these.
 const VISIT: Duration = Duration::from_secs(5);
 
 /// The bdevs that no module may examine. A name is listed once for each reason.
@@ -55,27 +55,39 @@ async fn has_raid_superblock(bdev: &Bdev) -> Option<bool> {
     Some(Transfer::read(buffer, [first_block], NothingHeld).await.ok()??.starts_with(RAID_SIGNATURE))
 }
 
-fn open_legs(app: AppThread) -> impl Iterator<Item = Bdev> {
-    LEGS.with_borrow(Clone::clone).into_iter().filter_map(move |name| Bdev::open(app, &name, Purpose::Read, || {}).ok())
+fn open_legs(app: AppThread, names: BTreeSet<String>) -> impl Iterator<Item = Bdev> {
+    names.into_iter().filter_map(move |name| Bdev::open(app, &name, Purpose::Read, || {}).ok())
 }
 
 /// A raid writes to all its legs when the last one appears, which a former owner's reservation would refuse.
 async fn visit_legs(app: AppThread) {
     let visit = LATEST_VISIT.get() + 1;
     LATEST_VISIT.set(visit);
-    for leg in open_legs(app) {
+    for leg in open_legs(app, LEGS.with_borrow(Clone::clone)) {
         if let Err(cause) = reservation::begin_visit(app, &leg).await {
             log::warn!("bdev {:?} may refuse the superblock of its raid: {cause}", leg.info().name);
         }
     }
-    spawn(async move {
+    spawn(end_visits(app, visit)).detach();
+}
+
+/// A leg that is in no settled raid waits for an operator, whose calls make the raid write to it too. Any other visit
+/// must end, or a raid on a standby could overwrite what the owner's raid has recorded.
+async fn end_visits(app: AppThread, visit: u64) {
+    let mut visited = LEGS.with_borrow(Clone::clone);
+    while !visited.is_empty() {
         sleep(VISIT).await;
-        for leg in open_legs(app).take_while(|_| LATEST_VISIT.get() == visit) {
+        let bdevs = Facts::all(app);
+        visited.retain(|leg| bdevs.iter().any(|bdev| bdev.name == *leg));
+        let settled = visited.extract_if(.., |leg| bdevs.iter().any(|bdev| bdev.is_settled_raid_over(leg))).collect();
+        for leg in open_legs(app, settled).take_while(|_| LATEST_VISIT.get() == visit) {
             // The store's next owner removes a visitor that is left.
             let _ = reservation::end_visit(app, &leg).await;
         }
-    })
-    .detach();
+        if LATEST_VISIT.get() != visit {
+            return;
+        }
+    }
 }
 
 /// Returns whether the raid module must wait for `kantele_raid_examine`.

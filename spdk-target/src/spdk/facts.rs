@@ -62,6 +62,15 @@ impl Facts {
         unsafe { Self::find(name) }
     }
 
+    pub fn all(_: AppThread) -> Vec<Self> {
+        // SAFETY: this is the application thread, so the list does not change, and what is on it is registered.
+        unsafe {
+            let next = |bdev: &NonNull<_>| NonNull::new(sys::spdk_bdev_next(bdev.as_ptr()));
+            let bdevs = std::iter::successors(NonNull::new(sys::spdk_bdev_first()), next);
+            bdevs.map(|bdev| Self::of_raw(bdev.as_ptr())).collect()
+        }
+    }
+
     /// # Safety
     /// This is the thread on which bdevs are unregistered.
     unsafe fn find(name: &str) -> Option<Self> {
@@ -148,6 +157,14 @@ impl Facts {
         self.is_nvme() && !self.has_only_paths(&["pcie"])
     }
 
+    /// Whether this is a raid that has that bdev in service, and no null bdev that stands in for a dead one.
+    pub fn is_settled_raid_over(&self, name: &str) -> bool {
+        let mut members = self.below.iter().map(|base| &base.facts);
+        self.driver.get("raid").is_some()
+            && members.clone().any(|member| member.name == name)
+            && members.all(|member| member.product != "Null disk")
+    }
+
     fn is_mirror(&self) -> bool {
         self.driver["raid"]["raid_level"] == "raid1"
     }
@@ -156,6 +173,13 @@ impl Facts {
     pub fn forgetful_mirror(&self) -> Option<&str> {
         let mut mirrors = self.layers().filter(|layer| layer.is_mirror());
         mirrors.find(|mirror| mirror.driver["raid"]["superblock"] != true).map(|mirror| mirror.name.as_str())
+    }
+
+    /// The name of a raid1 that has lost a leg or is rebuilding one, at any depth.
+    pub fn degraded_mirror(&self) -> Option<&str> {
+        let mut mirrors = self.layers().filter(|layer| layer.is_mirror());
+        let is_short = |mirror: &&Self| mirror.driver["raid"]["num_base_bdevs"] != mirror.legs().len();
+        mirrors.find(is_short).map(|mirror| mirror.name.as_str())
     }
 
     /// For a mirror or a plain range of one: each leg's name, and the byte at which it has this bdev's first.

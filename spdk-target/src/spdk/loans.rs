@@ -31,6 +31,14 @@ pub struct Loans<C> {
     stall: Cell<Option<Stall>>,
 }
 
+/// A loan that has ended.
+pub struct Returned<C, O> {
+    pub channel: Rc<C>,
+    pub operation: Box<O>,
+    /// Such an operation must not be lent again, or it could be given up twice.
+    pub was_given_up: bool,
+}
+
 impl<C> Default for Loans<C> {
     fn default() -> Self {
         let (slots, spare, clock, stall) = Default::default();
@@ -71,18 +79,19 @@ impl<C: AsRef<Self>> Loans<C> {
     /// # Safety
     /// The ticket is from `lend` for an `O`, on this thread, and this is the one time that it is used.
     #[inline]
-    pub unsafe fn take_back<O>(ticket: *mut c_void) -> (Rc<C>, Box<O>) {
+    pub unsafe fn take_back<O>(ticket: *mut c_void) -> Returned<C, O> {
         // SAFETY: the slot holds the channel that keeps it.
         let slot = unsafe { &*ticket.cast::<Slot<C>>() };
         let channel = slot.channel.take().expect("a slot that is lent has its channel");
         let this: &Self = C::as_ref(&channel);
         this.spare.borrow_mut().push(slot.into());
-        if slot.give_up.take().is_none() && this.is_empty() {
+        let was_given_up = slot.give_up.take().is_none();
+        if was_given_up && this.is_empty() {
             this.stall.take();
         }
         // SAFETY: it was a box of this type.
         let operation = unsafe { Box::from_raw(slot.operation.get().cast()) };
-        (channel, operation)
+        Returned { channel, operation, was_given_up }
     }
 
     pub fn is_empty(&self) -> bool {

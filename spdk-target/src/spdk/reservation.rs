@@ -52,15 +52,19 @@ impl Namespace {
         }
     }
 
-    async fn replace_key(&self, key: u64) -> Result<(), IoError> {
-        require_success(self.send(REGISTER_OPCODE, REPLACE | IGNORE_EXISTING_KEY, [0, key]).await?)
+    /// Fails if this host has been evicted meanwhile.
+    async fn replace_key(&self, old_key: u64, key: u64) -> Result<(), IoError> {
+        require_success(self.send(REGISTER_OPCODE, REPLACE, [old_key, key]).await?)
     }
 
     /// Registers this host with the key, whichever it has had.
     async fn join(&self, key: u64) -> Result<Fencing, IoError> {
         match self.register(key).await? {
             (Status::Unsupported, _) => Ok(Fencing::None),
-            (Status::Conflict, fencing) => self.replace_key(key).await.map(|()| fencing),
+            (Status::Conflict, fencing) => {
+                let status = self.send(REGISTER_OPCODE, REPLACE | IGNORE_EXISTING_KEY, [0, key]).await?;
+                require_success(status).map(|()| fencing)
+            }
             (status, fencing) => require_success(status).map(|()| fencing),
         }
     }
@@ -81,7 +85,9 @@ impl Namespace {
         if fencing != Fencing::None {
             self.evict(interim_key, key).await?;
             self.evict(interim_key, VISITOR_KEY).await?;
-            self.replace_key(key).await?;
+            self.replace_key(interim_key, key).await?;
+            // A former owner may have been paused in the middle of these steps.
+            self.evict(key, interim_key).await?;
             require_success(self.acquire(ACQUIRE, key, 0).await?)?;
         }
         Ok(fencing)
@@ -115,7 +121,7 @@ impl Namespace {
         // A namespace has room for few registrants, so visitors that have ended are removed.
         if self.register(!VISITOR_KEY).await?.0 == Status::Success {
             self.evict(!VISITOR_KEY, VISITOR_KEY).await?;
-            self.replace_key(VISITOR_KEY).await?;
+            self.replace_key(!VISITOR_KEY, VISITOR_KEY).await?;
         }
         Ok(())
     }

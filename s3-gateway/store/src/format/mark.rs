@@ -19,11 +19,15 @@ pub struct Mark {
     pub lease_ms: u32,
     /// Where the owner holds the store's lock, or zeros. Whoever gets that lock there knows that the owner has ended.
     pub lock_scope: [u8; 24],
-    /// For people: the host and the process.
+    /// The host's name, a comma, and the process.
     pub name: String,
 }
 
 impl Mark {
+    pub fn host(&self) -> Option<&str> {
+        self.name.split(',').next()
+    }
+
     pub fn encode(&self) -> [u8; CHECKSUM_OFFSET + 4] {
         let mut sector = [0; CHECKSUM_OFFSET + 4];
         let mut fields = &mut sector[..];

@@ -85,16 +85,26 @@ impl<D: Device> Heart<D> {
         Ok(matches!(self.read(CLAIM_BLOCK).await?, Sign::Mark(claim) if claim.token == theirs.token))
     }
 
+    pub fn is_of_this_host(&self, heartbeat: &Sign) -> bool {
+        matches!(heartbeat, Sign::Mark(theirs) if theirs.host() == self.mark.borrow().host())
+    }
+
+    /// Fails if an owner has come or woken up since the heartbeat was seen.
+    pub async fn require_no_change(&self, heartbeat: &Sign) -> Result<Sign, OpenError> {
+        let latest = self.look().await?;
+        if latest.lease().is_some() && latest != *heartbeat {
+            return Err(OpenError::Owned { device: self.disks.name(0), owner: latest.owner() });
+        }
+        Ok(latest)
+    }
+
     /// Fails as soon as the heartbeat shows its owner to be alive.
     pub async fn require_silence(&self, heartbeat: &Sign) -> Result<(), OpenError> {
         let end = lease::now() + heartbeat.lease().unwrap_or_default() + SILENCE_MARGIN;
         while lease::now() < end {
             sleep(BEAT / 5).await;
-            let latest = self.look().await?;
-            if latest.lease().is_none() {
+            if self.require_no_change(heartbeat).await?.lease().is_none() {
                 break;
-            } else if latest != *heartbeat {
-                return Err(OpenError::Owned { device: self.disks.name(0), owner: latest.owner() });
             }
         }
         Ok(())

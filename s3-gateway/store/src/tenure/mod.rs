@@ -28,7 +28,7 @@ pub type Lock = Box<dyn Fn(StoreId) -> Option<Box<dyn Any>>>;
 
 /// Who wants to own a store.
 pub struct Applicant {
-    /// What others are told when they are refused.
+    /// What others are told when they are refused: the host's name, a comma, and the process.
     pub name: String,
     /// Random.
     pub token: [u8; 16],
@@ -120,9 +120,20 @@ impl<D: Device> Tenure<D> {
         if options.mode == Mode::Salvage || !(has_rival || devices.iter().any(D::is_shared)) {
             return Ok(());
         }
+        // Silence on the legs that this machine has says nothing of the one that it lacks.
+        if let Some(mirror) = devices.iter().find_map(D::degraded_mirror)
+            && has_rival
+            && !takeover
+            && !heart.is_of_this_host(&sign)
+        {
+            return Err(OpenError::MaybeOwned { mirror, owner: sign.owner() });
+        }
         // The claim is a write, and a mirror with a stale leg gets none. A living owner's legs differ all the time.
         if !(has_rival && takeover) {
             mirror::require_equal_legs(devices, options).await?;
+        }
+        if !takeover {
+            heart.require_no_change(&sign).await?;
         }
 
         self.join(devices).await?;
