@@ -153,7 +153,7 @@ class Example:
 @pytest.mark.parametrize("mishap", ["killed", "frozen"])
 def test_a_leg_is_lost_under_load_and_comes_back(launch, folder, closing, mishap):
     site = Example(launch, folder)
-    load = closing(Load(site.target.s3(), "key"))
+    load = closing(Load(site.target.s3(), "key", sizes=[9000]))
     load.wait_for_more()
     if mishap == "killed":
         site.shelves[1].kill()
@@ -169,6 +169,18 @@ def test_a_leg_is_lost_under_load_and_comes_back(launch, folder, closing, mishap
     assert load.failures == 0
 
 
+def test_a_healthy_leg_is_taken_out_and_rebuilt_under_load_again_and_again(launch, folder, closing):
+    site = Example(launch, folder)
+    load = closing(Load(site.target.s3(), "key", sizes=[100], pause=0))
+    for leg in ["Shelf1n1", "Shelf2n1"] * 3:
+        load.wait_for_more()
+        site.target.rpc("bdev_raid_remove_base_bdev", name=leg)
+        site.target.rpc("bdev_raid_add_base_bdev", raid_bdev="Mirror", base_bdev=leg)
+        wait_until(lambda: "short of a leg" not in warnings(site.target), "the rebuild")
+    load.check(site.target.s3())
+    assert load.failures == 0
+
+
 def test_a_stale_leg_that_is_back_at_a_restart_is_not_believed(launch, folder, closing):
     site = Example(launch, folder)
     site.shelves[1].kill()
@@ -179,7 +191,7 @@ def test_a_stale_leg_that_is_back_at_a_restart_is_not_believed(launch, folder, c
     assert contents(site.target.start().s3()) == EARLY | LATE
     time.sleep(OPERATOR_SECONDS)
     site.run("bdev_raid_add_base_bdev Mirror Shelf1n1")
-    site.require_all_on(1, closing(Load(site.target.s3(), "key")))
+    site.require_all_on(1, closing(Load(site.target.s3(), "key", sizes=[9000])))
 
 
 def test_a_leg_that_died_while_the_target_was_down_is_replaced(launch, folder, closing):
@@ -195,7 +207,7 @@ def test_a_leg_that_died_while_the_target_was_down_is_replaced(launch, folder, c
     site.run("bdev_raid_remove_base_bdev StandIn")
     site.run("bdev_null_delete StandIn")
     site.run("s3_open_store Mirror")
-    load = closing(Load(site.target.s3(), "key"))
+    load = closing(Load(site.target.s3(), "key", sizes=[9000]))
     load.wait_for_more()
 
     site.shelves[2] = site.new_shelf(2, uuid=3)

@@ -105,15 +105,15 @@ def put_when_possible(s3, key, body):
 class Load:
     """Uploads in the background, and goes on after failures."""
 
-    def __init__(self, s3, prefix):
+    def __init__(self, s3, prefix, sizes=(100, 9000, 300_001), pause=0.02):
         self.sizes, self.failures, self.stopping = {}, 0, threading.Event()
-        self.threads = [threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-")) for index in range(3)]
+        self.threads = [threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-", sizes, pause)) for index in range(3)]
         for thread in self.threads:
             thread.start()
 
-    def upload(self, s3, prefix):
-        for number in itertools.takewhile(lambda _: not self.stopping.wait(0.02), itertools.count()):
-            key, size = f"{prefix}{number}", (100, 9000, 300_001)[number % 3]
+    def upload(self, s3, prefix, sizes, pause):
+        for number in itertools.takewhile(lambda _: not self.stopping.wait(pause), itertools.count()):
+            key, size = f"{prefix}{number}", sizes[number % len(sizes)]
             if try_put(s3, key, random_bytes(size, key)):
                 self.sizes[key] = size
             else:

@@ -1,6 +1,7 @@
 //! An open bdev.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex};
 
@@ -55,6 +56,7 @@ pub(super) struct Inner {
     /// It flushes and unmaps in the bdev's place: the aio bdev would block the reactor, and the uring bdev does neither.
     pub file: Option<BackingFile>,
     pub has_flush: bool,
+    pub flush_range: Range<u64>,
     pub has_unmap: bool,
     /// A thread that has this many I/Os in flight starts none on this bdev.
     pub in_flight_max: usize,
@@ -121,6 +123,7 @@ impl Inner {
             descriptor,
             start: 0,
             has_flush: facts.has_flush && durability != Durability::Volatile && purpose != Purpose::Read,
+            flush_range: facts.flush_range(),
             has_unmap: facts.has_unmap,
             in_flight_max: if facts.is_object() { share.max(1) } else { usize::MAX },
             foreign_memory,

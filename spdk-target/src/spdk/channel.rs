@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::Instant;
@@ -175,7 +176,10 @@ impl Inner {
                 Command::Unmap { offset, bytes } => {
                     sys::spdk_bdev_unmap(descriptor, channel, bdev.start + offset, bytes, done, ticket)
                 }
-                Command::Flush => sys::spdk_bdev_flush_blocks(descriptor, channel, 0, bdev.info.blocks, done, ticket),
+                Command::Flush => {
+                    let Range { start, end } = bdev.flush_range;
+                    sys::spdk_bdev_flush_blocks(descriptor, channel, start, end - start, done, ticket)
+                }
                 Command::Provision { .. } => unreachable!("only a file is provisioned"),
             }
         };

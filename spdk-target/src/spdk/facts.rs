@@ -1,6 +1,7 @@
 //! What SPDK says about a bdev and those under it, and what can be relied on because of it.
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use kantele_runtime::Durability;
@@ -139,6 +140,10 @@ impl Facts {
         self.product == "NVMe disk"
     }
 
+    fn is_rbd(&self) -> bool {
+        self.product == "Ceph Rbd Disk"
+    }
+
     /// Whether all its data is in this process.
     pub fn is_memory(&self) -> bool {
         let mut lowest = self.layers().filter(|layer| layer.is_lowest());
@@ -182,6 +187,23 @@ impl Facts {
         mirrors.find(is_short).map(|mirror| mirror.name.as_str())
     }
 
+    fn is_plain(&self) -> bool {
+        PLAIN_LAYERS.iter().any(|module| self.driver.get(module).is_some())
+    }
+
+    /// The blocks that a flush names.
+    ///
+    /// SPDK's raid cuts a flush in two at the front of a rebuild, and crashes if the rebuild ends in between. One block
+    /// cannot be cut, and does as well wherever the bdevs at the bottom flush everything anyway.
+    pub fn flush_range(&self) -> Range<u64> {
+        let ignores_range = |layer: &Self| match layer.is_lowest() {
+            true => layer.is_nvme() || layer.file().is_some() || layer.is_memory() || layer.is_rbd(),
+            false => layer.is_mirror() || layer.is_plain(),
+        };
+        let is_one_enough = self.layers().any(Self::is_mirror) && self.layers().all(ignores_range);
+        if is_one_enough { self.blocks.saturating_sub(1)..self.blocks } else { 0..self.blocks }
+    }
+
     /// For a mirror or a plain range of one: each leg's name, and the byte at which it has this bdev's first.
     /// A leg that is being rebuilt does not count.
     pub fn legs(&self) -> Vec<(&str, u64)> {
@@ -191,8 +213,7 @@ impl Facts {
             let whole_legs = self.below.iter().filter(|leg| *rebuilt != leg.facts.name);
             return whole_legs.map(|leg| (leg.facts.name.as_str(), start(leg))).collect();
         }
-        let is_plain = PLAIN_LAYERS.iter().any(|module| self.driver.get(module).is_some());
-        let Some(base) = self.below.first().filter(|_| is_plain) else { return Vec::new() };
+        let Some(base) = self.below.first().filter(|_| self.is_plain()) else { return Vec::new() };
         base.facts.legs().into_iter().map(|(name, offset)| (name, offset + start(base))).collect()
     }
 
