@@ -97,10 +97,12 @@ def test_a_slow_bdev_fails_bounced_requests_and_its_export_can_be_deleted(launch
 def test_a_pause_of_the_target_is_not_held_against_its_bdev(launch):
     target = launch(*delayed("Slow", 0), export("Slow"), flags=["--device-timeout", "1"])
     with Client(config_line(target.gusli_socket)) as client:
+        client.round_trip()
+        before = counts(target)["bounced_bytes"]
         target.delay_reads("Slow", 300_000)
         client.submit(READ, (0, 4096, 0))
         client.poll(0)
-        wait_until(lambda: counts(target)["bounced_bytes"], "the read's start")
+        wait_until(lambda: counts(target)["bounced_bytes"] > before, "the read's start")
         with target.frozen():
             time.sleep(2)
         assert client.statuses() == [0]
