@@ -105,7 +105,8 @@ mod tests {
 
     /// The first hour of uptime at which an upload that was stamped at `created_hour` has expired.
     fn hour_of_expiry(created_hour: u64, step_hours_at: impl Fn(u64) -> i64) -> u64 {
-        let wall_ms = |hour| (START_MS + hour * HOUR_MS).strict_add_signed(step_hours_at(hour) * HOUR_MS.cast_signed());
+        let wall_ms =
+            |hour: u64| (START_MS + hour * HOUR_MS).strict_add_signed(step_hours_at(hour) * HOUR_MS.cast_signed());
         let mut steps = Steps::default();
         let mut cutoff_ms =
             |hour| steps.cutoff_ms(Duration::from_hours(hour), wall_ms(hour), Duration::from_hours(EXPIRY_HOURS));
