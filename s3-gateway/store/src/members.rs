@@ -114,7 +114,7 @@ pub struct Member<D> {
 impl<D: Device> Member<D> {
     pub async fn read(device: &D) -> Result<Option<Self>, OpenError> {
         require_bytes(device, RESERVED_BLOCKS * BLOCK_BYTES as u64)?;
-        let disks = disks_of(device)?;
+        let disks = block_disks(device, Arc::new(Lease::unlimited()))?;
         let (mut copies, mut trouble) = ([None, None], None);
         for (copy, block) in copies.iter_mut().zip(SUPERBLOCK_COPIES) {
             let read = disks.read(Extent::block(Address::new(0, block)), ()).await;
