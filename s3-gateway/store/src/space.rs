@@ -126,7 +126,7 @@ pub fn checkpoint_blocks(bytes: u64) -> u64 {
 pub struct Space {
     state: Mutex<State>,
     /// Held while a batch is being unmapped.
-    pub unmap_turn: async_lock::Mutex<()>,
+    pub unmap_turn: futures_util::lock::Mutex<()>,
 }
 
 impl Space {
