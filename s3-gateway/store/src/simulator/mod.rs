@@ -16,6 +16,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::disks::Barrier;
 use world::{Tally, World};
 
+/// As in the target. With glibc's, a quarter of a simulation went on allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 thread_local! {
     static TAKEN_OUT: Cell<Option<Barrier>> = const { Cell::new(None) };
 }
