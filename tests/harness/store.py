@@ -107,7 +107,9 @@ class Load:
 
     def __init__(self, s3, prefix, sizes=(100, 9000, 300_001), pause=0.02):
         self.sizes, self.failures, self.stopping = {}, 0, threading.Event()
-        self.threads = [threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-", sizes, pause)) for index in range(3)]
+        self.threads = [
+            threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-", sizes, pause)) for index in range(3)
+        ]
         for thread in self.threads:
             thread.start()
 
