@@ -57,8 +57,7 @@ def require_shut_out(old, new):
     """It acknowledges nothing, and serves nothing."""
     s3 = old.s3()
     assert not try_put(s3, "late", b"data")
-    status, _, message = refused(s3.get_object, Bucket="bucket", Key="early")
-    assert status == 503
+    assert refused(s3.get_object, Bucket="bucket", Key="early")[0] == 503
     assert refused(s3.list_objects_v2, Bucket="bucket")[0] == 503
     wait_for_complaint(old, f"taken over by {described(new)}")
 

@@ -1,6 +1,7 @@
 """Metrics, health, the access log and `top`."""
 
 import fcntl
+import http.client
 import json
 import os
 import pty

@@ -14,6 +14,7 @@ from harness.store import (
     fill,
     flip,
     get,
+    put_when_possible,
     read_at,
     refused,
     refused_open,
