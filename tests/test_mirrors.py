@@ -205,8 +205,9 @@ def test_a_leg_that_died_while_the_target_was_down_is_replaced(launch, folder, c
     site.run("bdev_raid_add_base_bdev Mirror StandIn")
     time.sleep(OPERATOR_SECONDS)
     site.run("bdev_raid_remove_base_bdev StandIn")
-    site.run("bdev_null_delete StandIn")
-    site.run("s3_open_store Mirror")
+    with pytest.raises(RpcError, match="takes no flushes, and passes none on; restart the target"):
+        site.target.rpc("s3_open_store", bdev_names=["Mirror"])
+    assert "it has no flush" not in warnings(site.target.restart())
     load = closing(Load(site.target.s3(), "key", sizes=[9000]))
     load.wait_for_more()
 

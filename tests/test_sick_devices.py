@@ -30,6 +30,11 @@ def test_a_frozen_shelf_gives_errors_and_the_store_resumes_by_itself(launch, fol
         assert refused(s3.put_object, Bucket="bucket", Key="new", Body=b"data")[0] in (500, 503)
         wait_for_complaint(target, 'bdev "Shelfn1" does not answer within 2s')
         assert 'bdev "Shelfn1" does not answer' in target.log
+        store = target.rpc("s3_get_store")
+        assert not store["writable"] and 'bdev "Shelfn1" does not answer' in store["warnings"]
+        # By now the lease has run out as well.
+        time.sleep(2)
+        assert 'bdev "Shelfn1"' in refused(s3.get_object, Bucket="bucket", Key="first")[2]
         assert len(target.rpc("bdev_get_bdevs")) == 2
         with Client(config_line(target.gusli_socket)) as client:
             client.round_trip()

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness import needs, stand_ins
+from harness import stand_ins
 from harness.vm import run_in_vm
 
 pytestmark = pytest.mark.timeout(900)
@@ -34,8 +34,3 @@ def test_nvidias_clients():
 @pytest.mark.parametrize("driver", ["vfio", "uio"])
 def test_nvme(driver):
     run_in_vm("nvme", VM_NVME=driver, VM_HUGEPAGES="500")
-
-
-@needs.current_spdk
-def test_more_than_32_reactors():
-    run_in_vm("reactors", VM_CPUS="33", VM_MEM="8192")

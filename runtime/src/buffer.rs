@@ -19,7 +19,7 @@ pub struct OutOfMemory {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("every I/O buffer is held by a device that does not answer")]
+#[error("every I/O buffer is held by a bdev that does not answer; /health and the log name it")]
 pub struct Stranded;
 
 /// Owned, initialised, page-aligned memory.

@@ -213,6 +213,11 @@ pub trait Device: Clone + Send + Sync + 'static {
         None
     }
 
+    /// Whether it is past its deadline, and fails all I/O until it has let go of what it was given.
+    fn is_stalled(&self) -> bool {
+        false
+    }
+
     /// The name of a mirror in this device that is short of a leg just now. Only for the thread that opened the device.
     fn degraded_mirror(&self) -> Option<String> {
         None

@@ -17,7 +17,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Logical volumes appear a moment after the bdev that holds them, and SPDK 20.07 cannot say when.
 const EXAMINE_TIME_MAX: Duration = Duration::from_secs(3);
 const EXAMINE_INTERVAL: Duration = Duration::from_millis(200);
-const BAD_PARAMETERS: &str = "a parameter is unknown, missing or of the wrong type";
+const BAD_PARAMETERS: &str =
+    "a parameter is unknown, missing or of the wrong type, or SPDK has logged why it is refused";
 const FALLBACK_WARNING: &str = "this is a real drive, and SPDK 20.07 is only for trying Kantele out: it sends NVMe drives \
     no flushes, and gets no fixes. Build with SPDK 25.09 or newer for data that matters";
 const MORE_MEMORY: &str = "give the target more memory with -s";

@@ -240,6 +240,8 @@ impl<D: Device> OpenStore<D> {
     pub fn status(&self) -> Result<StoreStatus, Error> {
         let status = self.store()?.status();
         let mut warnings = Vec::from_iter(status.refusal.as_ref().map(ToString::to_string));
+        let stalled: Vec<_> = self.devices.iter().filter(|device| device.is_stalled()).collect();
+        warnings.extend(stalled.iter().map(|device| format!("bdev {:?} does not answer", device.info().name)));
         warnings.extend(status.losses.iter().map(|loss| format!("the salvage passed over damage: {loss}")));
         warnings.extend(self.devices.iter().flat_map(|device| self.warnings_about(device)));
         Ok(StoreStatus {
@@ -248,7 +250,7 @@ impl<D: Device> OpenStore<D> {
             capacity_bytes: status.capacity_bytes,
             free_bytes: status.free_bytes,
             objects: status.objects,
-            writable: status.refusal.is_none(),
+            writable: status.refusal.is_none() && stalled.is_empty(),
             warnings,
         })
     }

@@ -171,16 +171,24 @@ impl<D: Device> Disks<D> {
         self.start(true, buffer, extents, pin)
     }
 
+    /// With one device, it is clear which one has kept all the buffers.
+    async fn buffer(&self, action: &'static str) -> Result<Buffer, Error> {
+        self.pool.acquire().await.map_err(|stranded| match &self.devices.read().unwrap()[..] {
+            [only] => Error::io(action, only.info().name.clone(), IoError::TimedOut),
+            _ => stranded.into(),
+        })
+    }
+
     /// The extent fits in one buffer.
     pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
-        self.start_read(self.pool.acquire().await?, &[extent], pin)?.filled(self).await
+        self.start_read(self.buffer("read from").await?, &[extent], pin)?.filled(self).await
     }
 
     /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all of them even if some fail.
     pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
         let mut writes = Vec::new();
         for slice in bytes.chunks(self.pool.buffer_bytes()) {
-            let mut buffer = self.pool.acquire().await?;
+            let mut buffer = self.buffer("write to").await?;
             self.lease.confirm().await?;
             let extent = Extent { start, blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)) };
             buffer[..slice.len()].copy_from_slice(slice);

@@ -66,8 +66,12 @@ impl<D: Device> Common<D> {
     /// After a failed write or flush, nobody knows what the disk holds; only a mount can find out.
     fn halt(&self, cause: Error) -> Error {
         if self.shared.space.refusal().is_none() {
+            // A store that has been taken over is closed, and does not wait for its bdevs.
+            let is_displaced = matches!(cause, Error::Displaced { .. });
             let halted = Error::Halted(Arc::new(cause));
-            log::error!("{halted}");
+            if !is_displaced {
+                log::error!("{halted}");
+            }
             self.shared.space.refuse(halted);
         }
         self.shared.space.refusal().expect("a refusal is never lifted")

@@ -42,6 +42,8 @@ pub enum OpenError {
     Zoned(String),
     #[error("bdev {0:?} takes writes only in units of {1} blocks, as raid5f does, which is not supported")]
     WriteUnit(String, u32),
+    #[error("raid1 {0:?} was assembled over a bdev that takes no flushes, and passes none on; restart the target")]
+    LostFlush(String),
     #[error("bdev {0:?} is an object, and cannot be written to")]
     ReadOnly(String),
     #[error("cannot open bdev {0:?}: {1}")]
@@ -77,6 +79,7 @@ fn require_support(facts: &Facts, purpose: Purpose) -> Result<(), OpenError> {
         _ if facts.has_metadata => Err(OpenError::Metadata(name)),
         Purpose::Read => Ok(()),
         _ if facts.is_object() => Err(OpenError::ReadOnly(name)),
+        _ if let Some(mirror) = facts.mirror_without_flush() => Err(OpenError::LostFlush(mirror.into())),
         _ if facts.is_zoned => Err(OpenError::Zoned(name)),
         _ if facts.write_unit_blocks > 1 => Err(OpenError::WriteUnit(name, facts.write_unit_blocks)),
         _ => Ok(()),
@@ -227,6 +230,10 @@ impl Device for Bdev {
 
     fn forgetful_mirror(&self) -> Option<&str> {
         self.0.forgetful_mirror.as_deref()
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.0.vitals.is_stalled()
     }
 
     fn degraded_mirror(&self) -> Option<String> {

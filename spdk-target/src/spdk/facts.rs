@@ -187,6 +187,14 @@ impl Facts {
         mirrors.find(is_short).map(|mirror| mirror.name.as_str())
     }
 
+    /// The name of a raid1 that takes no flushes although all its legs do. SPDK decides that once, as it assembles.
+    pub fn mirror_without_flush(&self) -> Option<&str> {
+        let mut mirrors = self.layers().filter(|layer| layer.is_mirror() && !layer.has_flush);
+        let has_record = |mirror: &&Self| mirror.driver["raid"]["superblock"] == true;
+        let lost = mirrors.find(|mirror| has_record(mirror) && mirror.below.iter().all(|leg| leg.facts.has_flush));
+        lost.map(|mirror| mirror.name.as_str())
+    }
+
     fn is_plain(&self) -> bool {
         PLAIN_LAYERS.iter().any(|module| self.driver.get(module).is_some())
     }
