@@ -68,7 +68,7 @@ impl Options {
 
 async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member<D>, OpenError> {
     // Finding it blank took a while, in which another machine may have formatted it.
-    if Member::read(device).await?.is_some() {
+    if device.is_shared() && Member::read(device).await?.is_some() {
         return Err(OpenError::Owned { device: name(device), owner: "another machine".into() });
     }
     let device_blocks = members::blocks(device);

@@ -10,10 +10,8 @@ use crate::{Content, Error, LocalStore, Reader, Store};
 
 /// No eight bytes are the same in two places, or for two seeds.
 pub fn pattern(seed: u64, bytes: usize) -> Vec<u8> {
-    let mut pattern = vec![0; bytes.next_multiple_of(8)];
-    for (word, number) in pattern.as_chunks_mut().0.iter_mut().zip(seed << 32..) {
-        *word = (number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes();
-    }
+    let word = |index| ((seed << 32) + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes();
+    let mut pattern = (0..bytes.div_ceil(8)).map(word).collect::<Vec<_>>().into_flattened();
     pattern.truncate(bytes);
     pattern
 }
@@ -35,6 +33,16 @@ pub async fn write(local: &LocalStore<Disk>, bytes: &[u8]) -> Result<Content, Er
 
 pub async fn read(local: &LocalStore<Disk>, content: &Content, range: Range<u64>) -> Result<Vec<u8>, Error> {
     drain(local.reader(content.clone(), range)).await
+}
+
+/// Like [`read`] and a comparison, without a copy.
+pub async fn holds(local: &LocalStore<Disk>, content: &Content, mut expected: &[u8]) -> Result<bool, Error> {
+    let mut reader = local.reader(content.clone(), 0..content.bytes());
+    while let Some(chunk) = reader.next().await? {
+        let Some(rest) = expected.strip_prefix(&chunk[..]) else { return Ok(false) };
+        expected = rest;
+    }
+    Ok(expected.is_empty())
 }
 
 pub async fn drain(mut reader: Reader<Disk>) -> Result<Vec<u8>, Error> {

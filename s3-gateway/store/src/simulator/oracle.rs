@@ -28,7 +28,12 @@ impl Entry {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        self.pieces.iter().map(|&(seed, bytes)| pattern(seed, bytes)).collect::<Vec<_>>().concat()
+        let patterns = self.pieces.iter().map(|&(seed, bytes)| pattern(seed, bytes));
+        let joined = patterns.reduce(|mut whole, piece| {
+            whole.extend(piece);
+            whole
+        });
+        joined.unwrap_or_default()
     }
 }
 
