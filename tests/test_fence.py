@@ -1,6 +1,7 @@
 """Two machines and one store: real targets in network namespaces, on a shelf of ours."""
 
 import errno
+import time
 
 import pytest
 from harness import RpcError, Target, aio, call, export, needs, wait_until
@@ -145,6 +146,16 @@ def test_silence_on_one_leg_is_no_proof_that_the_owner_has_gone(machines, launch
     put_when_possible(site.first.s3(), "new", b"data")
     with pytest.raises(RpcError, match=f"short of a leg, on which {described(site.first)} may still have the store"):
         site.open(site.second)
+
+
+@needs.current_spdk
+def test_a_standby_stops_cleanly_just_as_it_lets_go_of_a_mirrors_legs(machines, launch, folder):
+    site = Site(machines, launch, folder, "raid1")
+    for seconds in (4.6, 4.8):
+        site.second.restart()
+        time.sleep(seconds)
+    site.second.stop()
+    assert contents(site.first.s3()) == {"early": b"data"}
 
 
 def test_the_shelf_itself_refuses_the_writes_of_any_other_machine_until_the_store_is_closed(machines, launch, folder):

@@ -35,6 +35,16 @@ pub(super) fn is_worker() -> bool {
     IS_WORKER.get()
 }
 
+/// A task can open a bdev in the very turn that asks for the stop, and only this worker can close it again.
+fn take_stop() -> Option<Box<dyn FnOnce()>> {
+    let after_stop = AFTER_STOP.take()?;
+    if AppThread::of_main_worker().is_some_and(super::Bdev::any_open) {
+        AFTER_STOP.set(Some(after_stop));
+        return None;
+    }
+    Some(after_stop)
+}
+
 unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
     // SAFETY: this is the box from `start_here`, which only this poller uses. Pollers do not nest.
     let worker = unsafe { &mut *argument.cast::<Worker>() };
@@ -51,7 +61,7 @@ unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
     }
     let must_poll = worker.busy_poll || IN_FLIGHT.get() > 0 || SPDK_HAS_WORK.load(Relaxed);
     let worked = worker.executor.turn(spdk_is_idle && !must_poll);
-    if let Some(after_stop) = AFTER_STOP.take() {
+    if let Some(after_stop) = take_stop() {
         // SAFETY: a poller may unregister itself, and is not called again; so the box can go.
         unsafe {
             sys::spdk_poller_unregister(&raw mut worker.poller);
