@@ -48,3 +48,5 @@ def test_40_reactors_start_and_serve(launch, folder, shelf):
     assert contents(target.s3()) == {"key": b"data"}
     with Client(config_line(target.gusli_socket)) as client:
         client.round_trip()
+    # A stop has all reactors use one of DPDK's rings at once, which takes minutes when they are preempted in it.
+    target.kill()
