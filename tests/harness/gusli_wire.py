@@ -138,7 +138,12 @@ class Wire:
                 assert used == 1
                 return result
             self.unlock(COMPLETION_LOCK, head, tail, count)
-            if not self.socket.recv(64):
+            try:
+                has_ended = not self.socket.recv(64)
+            except ConnectionResetError:
+                # The target has closed the socket with a doorbell of ours unread.
+                has_ended = True
+            if has_ended:
                 return None
 
     def run(self, *request, **options):
