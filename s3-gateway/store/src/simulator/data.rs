@@ -35,16 +35,6 @@ pub async fn read(local: &LocalStore<Disk>, content: &Content, range: Range<u64>
     drain(local.reader(content.clone(), range)).await
 }
 
-/// Like [`read`] and a comparison, without a copy.
-pub async fn holds(local: &LocalStore<Disk>, content: &Content, mut expected: &[u8]) -> Result<bool, Error> {
-    let mut reader = local.reader(content.clone(), 0..content.bytes());
-    while let Some(chunk) = reader.next().await? {
-        let Some(rest) = expected.strip_prefix(&chunk[..]) else { return Ok(false) };
-        expected = rest;
-    }
-    Ok(expected.is_empty())
-}
-
 pub async fn drain(mut reader: Reader<Disk>) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     while let Some(chunk) = reader.next().await? {

@@ -259,8 +259,8 @@ impl<'a> World<'a> {
             oracle.borrow_mut().settle(&listing);
             for (name, found) in listing {
                 let Some(content) = found.content else { continue };
-                let expected = oracle.borrow().certain[&name].bytes();
-                assert!(block_on(data::holds(&local, &content, &expected)).unwrap(), "wrong bytes in {name:?}");
+                let bytes = block_on(data::read(&local, &content, 0..content.bytes())).unwrap();
+                assert!(bytes == oracle.borrow().certain[&name].bytes(), "wrong bytes in {name:?}");
             }
         }
     }
