@@ -28,6 +28,7 @@ pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, St
 pub use gateway::{Error, Gateway};
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
+pub use kantele_store::Process;
 pub use open_store::{Host, ScrubStatus, StoreStatus};
 pub use pinned_object::PinnedObject;
 pub use stats::{Stats, Traffic};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kantele_runtime::{Device, Durability, Fencing, Stop, sleep, spawn};
-use kantele_store::{Applicant, Error as StoreError, Lease, Lock, Mode, Options, Store, Tenure};
+use kantele_store::{Applicant, Error as StoreError, Lease, Lock, Mode, Options, Process, Store, Tenure};
 use serde::Serialize;
 
 use crate::context::Shared;
@@ -38,8 +38,7 @@ pub struct StoreStatus {
 
 /// What an open store needs from the program that it runs in.
 pub struct Host {
-    /// Tells this process from others, also on other machines.
-    pub name: String,
+    pub process: Process,
     pub lock: Lock,
     /// The same for all processes that `lock` keeps apart.
     pub lock_scope: Option<[u8; 24]>,
@@ -113,8 +112,8 @@ async fn until_trouble<D: Device>(store: Option<Store<D>>, devices: Vec<D>, leas
 impl<D: Device> OpenStore<D> {
     pub async fn open(shared: Arc<Shared<D>>, config: StoreConfig, devices: Vec<D>, host: Host) -> Result<Self, Error> {
         let options = options_of(&config, mode_of(&config)?)?;
-        let Host { name, lock, lock_scope, on_trouble } = host;
-        let applicant = Applicant { name, token: random_id()?, lock, lock_scope, takeover: config.takeover };
+        let Host { process, lock, lock_scope, on_trouble } = host;
+        let applicant = Applicant { process, token: random_id()?, lock, lock_scope, takeover: config.takeover };
         let tenure = Tenure::begin(&devices, &options, applicant).await?;
         let mut this = Self {
             shared,

@@ -39,6 +39,7 @@ pub use catalog::{Bucket, Object, Part, Snapshot, Upload};
 pub use changes::{Condition, Description};
 pub use content::{Content, Location};
 pub use error::{Error, OpenError};
+pub use format::Process;
 pub use lease::Lease;
 pub use local::LocalStore;
 pub use members::probe;

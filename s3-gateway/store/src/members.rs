@@ -22,8 +22,9 @@ pub fn metadata_disks<D: Device>(devices: Devices<D>, lease: Arc<Lease>) -> Resu
     Ok(Disks::new(devices, pool, lease)?)
 }
 
-fn disks_of<D: Device>(device: &D) -> Result<Disks<D>, OpenError> {
-    metadata_disks(Arc::new(RwLock::new(vec![device.clone()])), Arc::new(Lease::unlimited()))
+/// For the time before a mount, in which no lease limits I/O.
+pub fn unleased_disks<D: Device>(devices: Vec<D>) -> Result<Disks<D>, OpenError> {
+    metadata_disks(Arc::new(RwLock::new(devices)), Arc::new(Lease::unlimited()))
 }
 
 /// For one block of one device at a time.
@@ -69,7 +70,7 @@ pub async fn require_blank<D: Device>(device: &D) -> Result<(), OpenError> {
     require_bytes(device, if cfg!(test) { 2 * RESERVED_BLOCKS * BLOCK_BYTES as u64 } else { DEVICE_BYTES_MIN })?;
     let legs = legs(device)?;
     for source in if legs.is_empty() { std::slice::from_ref(device) } else { &legs } {
-        let disks = disks_of(source)?;
+        let disks = unleased_disks(vec![source.clone()])?;
         disks.close_on_error(require_zeros(&disks, source)).await?;
     }
     Ok(())
@@ -137,7 +138,7 @@ impl<D: Device> Member<D> {
 
     /// The device has passed [`require_blank`].
     pub async fn format(device: &D, superblock: &Superblock) -> Result<Self, OpenError> {
-        write_superblock(&disks_of(device)?, 0, superblock, 0).await?;
+        write_superblock(&unleased_disks(vec![device.clone()])?, 0, superblock, 0).await?;
         let member = Self::read(device).await?.filter(|member| member.superblock == *superblock);
         member.ok_or_else(|| OpenError::Forgetful(name(device)))
     }

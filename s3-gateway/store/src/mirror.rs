@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::{Bound, Range};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use futures_util::future::join_all;
 use kantele_runtime::{Device, yield_now};
@@ -17,9 +16,9 @@ use crate::disks::Disks;
 use crate::format::{BLOCK_BYTES, Superblock};
 use crate::index::{ENTRIES_PER_SLICE, Index};
 use crate::journal::Journal;
-use crate::members::{self, Member, name};
+use crate::members::{self, Member, name, unleased_disks};
 use crate::recovery::Recovery;
-use crate::{Content, Error, Lease, OpenError, Options, Reader};
+use crate::{Content, Error, OpenError, Options, Reader};
 
 /// A leg that has missed any data has missed the newest. A batch has no more commits than this.
 const NEWEST_CHECKED: usize = 64;
@@ -29,15 +28,11 @@ const PIECES_CHECKED_MAX: usize = 256;
 /// Parts are uploaded roughly in their order, so the last ones of an object are its newest.
 const LAST_PARTS_CHECKED: usize = 32;
 
-fn disks_of<D: Device>(devices: Vec<D>) -> Result<Disks<D>, OpenError> {
-    members::metadata_disks(Arc::new(devices.into()), Arc::new(Lease::unlimited()))
-}
-
 /// The store's devices as a mount reads them, with this leg in the place of its mirror.
 fn disks_with_leg<D: Device>(members: &[Member<D>], index: usize, leg: &D) -> Result<Disks<D>, OpenError> {
     let mut devices: Vec<D> = members.iter().map(|member| member.source.clone()).collect();
     devices[index] = leg.clone();
-    disks_of(devices)
+    unleased_disks(devices)
 }
 
 /// The sequence at which a leg's log ends.
@@ -67,7 +62,7 @@ pub async fn read_member<D: Device>(device: &D) -> Result<Option<Member<D>>, Ope
         let superblock = &member.superblock;
         let mut skim = Recovery::skimming();
         let sequence = match superblock.device_index {
-            0 => log_end(&disks_of(vec![leg.clone()])?, superblock, &mut skim).await?,
+            0 => log_end(&unleased_disks(vec![leg.clone()])?, superblock, &mut skim).await?,
             _ => 0,
         };
         let progress = (sequence, superblock.generation, !skim.has_passed_damage_on(0));

@@ -167,7 +167,7 @@ impl<D: Device> Loaded<D> {
         }
 
         let sources = members.iter().map(|member| member.source.clone()).collect();
-        let disks = members::metadata_disks(Arc::new(RwLock::new(sources)), Arc::new(Lease::unlimited()))?;
+        let disks = members::unleased_disks(sources)?;
         let mut recovery = Recovery::new(space.clone(), is_salvage);
         let checkpoint = disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery)).await?;
         let (journal, tail) = disks.close_on_error(Journal::replay(&disks, &superblock, &mut recovery)).await?;

@@ -174,10 +174,14 @@ impl Facts {
         self.driver["raid"]["raid_level"] == "raid1"
     }
 
+    fn has_raid_superblock(&self) -> bool {
+        self.driver["raid"]["superblock"] == true
+    }
+
     /// The name of a raid1 that has no superblock, at any depth.
     pub fn forgetful_mirror(&self) -> Option<&str> {
         let mut mirrors = self.layers().filter(|layer| layer.is_mirror());
-        mirrors.find(|mirror| mirror.driver["raid"]["superblock"] != true).map(|mirror| mirror.name.as_str())
+        mirrors.find(|mirror| !mirror.has_raid_superblock()).map(|mirror| mirror.name.as_str())
     }
 
     /// The name of a raid1 that has lost a leg or is rebuilding one, at any depth.
@@ -190,8 +194,8 @@ impl Facts {
     /// The name of a raid1 that takes no flushes although all its legs do. SPDK decides that once, as it assembles.
     pub fn mirror_without_flush(&self) -> Option<&str> {
         let mut mirrors = self.layers().filter(|layer| layer.is_mirror() && !layer.has_flush);
-        let has_record = |mirror: &&Self| mirror.driver["raid"]["superblock"] == true;
-        let lost = mirrors.find(|mirror| has_record(mirror) && mirror.below.iter().all(|leg| leg.facts.has_flush));
+        let legs_have_flush = |mirror: &Self| mirror.below.iter().all(|leg| leg.facts.has_flush);
+        let lost = mirrors.find(|mirror| mirror.has_raid_superblock() && legs_have_flush(mirror));
         lost.map(|mirror| mirror.name.as_str())
     }
 

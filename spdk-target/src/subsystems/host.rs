@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::rc::Rc;
 
-use s3_gateway::Host;
+use s3_gateway::{Host, Process};
 
 /// A name in the abstract socket namespace, which needs no shared folder and goes with its process.
 fn lock_store(id: [u8; 16]) -> Option<Box<dyn Any>> {
@@ -24,7 +24,7 @@ fn lock_scope() -> Option<[u8; 24]> {
 pub fn this_process(on_trouble: impl Fn() + 'static) -> Host {
     let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
     Host {
-        name: format!("{machine}, process {}", std::process::id()),
+        process: Process { host: machine, id: std::process::id() },
         lock: Box::new(lock_store),
         lock_scope: lock_scope(),
         on_trouble: Rc::new(on_trouble),

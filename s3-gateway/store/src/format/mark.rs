@@ -1,12 +1,27 @@
 //! The two marks by which an owner holds a store on shared storage: its claim, and its heartbeat.
 
+use std::fmt;
+
 use bytes::{Buf, BufMut};
 
 use super::{StoreId, checksum, narrow};
 
 const MAGIC: &[u8; 8] = b"KOWNER\0\0";
 const CHECKSUM_OFFSET: usize = 508;
-const NAME_BYTES_MAX: usize = 255;
+const HOST_BYTES_MAX: usize = 255;
+
+/// A process, as it is named to those that it keeps out of a store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub host: String,
+    pub id: u32,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}, process {}", self.host, self.id)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
@@ -19,27 +34,23 @@ pub struct Mark {
     pub lease_ms: u32,
     /// Where the owner holds the store's lock, or zeros. Whoever gets that lock there knows that the owner has ended.
     pub lock_scope: [u8; 24],
-    /// The host's name, a comma, and the process.
-    pub name: String,
+    pub owner: Process,
 }
 
 impl Mark {
-    pub fn host(&self) -> Option<&str> {
-        self.name.split(',').next()
-    }
-
     pub fn encode(&self) -> [u8; CHECKSUM_OFFSET + 4] {
         let mut sector = [0; CHECKSUM_OFFSET + 4];
         let mut fields = &mut sector[..];
-        let name = &self.name[..self.name.floor_char_boundary(NAME_BYTES_MAX)];
+        let host = &self.owner.host[..self.owner.host.floor_char_boundary(HOST_BYTES_MAX)];
         fields.put_slice(MAGIC);
         fields.put_slice(&self.store_id);
         fields.put_slice(&self.token);
         fields.put_u64_le(self.beats);
         fields.put_u32_le(self.lease_ms);
         fields.put_slice(&self.lock_scope);
-        fields.put_u8(narrow(name.len()));
-        fields.put_slice(name.as_bytes());
+        fields.put_u32_le(self.owner.id);
+        fields.put_u8(narrow(host.len()));
+        fields.put_slice(host.as_bytes());
         let sum = checksum(&sector[..CHECKSUM_OFFSET]);
         sector[CHECKSUM_OFFSET..].copy_from_slice(&sum.to_le_bytes());
         sector
@@ -56,8 +67,9 @@ impl Mark {
         let lease_ms = fields.get_u32_le();
         let mut lock_scope = [0; 24];
         fields.copy_to_slice(&mut lock_scope);
-        let name_bytes = usize::from(fields.get_u8());
-        let name = String::from_utf8_lossy(&fields[..name_bytes]).into_owned();
-        Some(Self { store_id, token, beats, lease_ms, lock_scope, name })
+        let id = fields.get_u32_le();
+        let host_bytes = usize::from(fields.get_u8());
+        let host = String::from_utf8_lossy(&fields[..host_bytes]).into_owned();
+        Some(Self { store_id, token, beats, lease_ms, lock_scope, owner: Process { host, id } })
     }
 }

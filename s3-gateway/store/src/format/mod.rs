@@ -8,7 +8,7 @@ mod superblock;
 
 pub use batch::BatchHeader;
 pub use directory::{Directory, Frame, Link};
-pub use mark::Mark;
+pub use mark::{Mark, Process};
 pub use record::{Fingerprint, Head, Record};
 pub use superblock::{Found, LogPosition, Superblock};
 

@@ -43,7 +43,7 @@ impl Sign {
 
     pub fn owner(&self) -> String {
         match self {
-            Self::Mark(mark) => format!("{:?}", mark.name),
+            Self::Mark(mark) => format!("{:?}", mark.owner.to_string()),
             _ => "an unknown owner".into(),
         }
     }
@@ -86,7 +86,7 @@ impl<D: Device> Heart<D> {
     }
 
     pub fn is_of_this_host(&self, heartbeat: &Sign) -> bool {
-        matches!(heartbeat, Sign::Mark(theirs) if theirs.host() == self.mark.borrow().host())
+        matches!(heartbeat, Sign::Mark(theirs) if theirs.owner.host == self.mark.borrow().owner.host)
     }
 
     /// Fails if an owner has come or woken up since the heartbeat was seen.

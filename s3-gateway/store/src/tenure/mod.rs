@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use kantele_runtime::{Device, Fencing, Reserve, Stop, sleep, spawn};
 
-use crate::format::{Mark, StoreId};
+use crate::format::{Mark, Process, StoreId};
 use crate::members::name;
 use crate::{Error, Lease, Mode, OpenError, Options, mirror};
 use heartbeat::{BEAT, Heart, Keeper};
@@ -28,8 +28,7 @@ pub type Lock = Box<dyn Fn(StoreId) -> Option<Box<dyn Any>>>;
 
 /// Who wants to own a store.
 pub struct Applicant {
-    /// What others are told when they are refused: the host's name, a comma, and the process.
-    pub name: String,
+    pub process: Process,
     /// Random.
     pub token: [u8; 16],
     pub lock: Lock,
@@ -70,7 +69,7 @@ impl<D: Device> Tenure<D> {
             beats: 0,
             lease_ms: 0,
             lock_scope: applicant.lock_scope.filter(|_| lock.is_some()).unwrap_or_default(),
-            name: applicant.name,
+            owner: applicant.process,
         };
         let mut this = Self {
             store_id,

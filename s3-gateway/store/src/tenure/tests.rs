@@ -36,7 +36,7 @@ impl Device for Shelf {
 struct Machine(Rc<RefCell<std::rc::Weak<()>>>);
 
 impl Machine {
-    async fn begin(&self, shelf: &Shelf, name: &str, takeover: bool) -> Result<Tenure<Shelf>, OpenError> {
+    async fn begin(&self, shelf: &Shelf, host: &str, takeover: bool) -> Result<Tenure<Shelf>, OpenError> {
         let holder = self.0.clone();
         let lock: Lock = Box::new(move |_| {
             let held = (holder.borrow().strong_count() == 0).then(|| Rc::new(()))?;
@@ -44,8 +44,8 @@ impl Machine {
             Some(Box::new(held))
         });
         let lock_scope = [Rc::as_ptr(&self.0).addr().to_le_bytes(); 3].concat().try_into().ok();
-        let applicant =
-            Applicant { name: name.into(), token: fastrand::u128(..).to_le_bytes(), lock, lock_scope, takeover };
+        let process = Process { host: host.into(), id: 7 };
+        let applicant = Applicant { process, token: fastrand::u128(..).to_le_bytes(), lock, lock_scope, takeover };
         Tenure::begin(std::slice::from_ref(shelf), &Options::new(Mode::Existing, [0; 16]), applicant).await
     }
 }
@@ -67,7 +67,7 @@ fn a_living_owner_is_named_and_one_that_has_closed_is_not_waited_for() {
         let first = here.begin(shelf, "first", false).await.unwrap();
         assert!(matches!(here.begin(shelf, "neighbour", false).await, Err(OpenError::InUse(_))));
         let refusal = there.begin(shelf, "second", false).await.err();
-        assert!(matches!(refusal, Some(OpenError::Owned { owner, .. }) if owner == "\"first\""));
+        assert!(matches!(refusal, Some(OpenError::Owned { owner, .. }) if owner == "\"first, process 7\""));
         assert_eq!(first.lease().confirm().await, Ok(()));
 
         first.end().await;
@@ -95,7 +95,7 @@ fn a_takeover_returns_only_when_the_old_lease_is_over() {
         let first = here.begin(shelf, "first", false).await.unwrap();
         let second = there.begin(shelf, "second", true).await.unwrap();
         assert!(!first.lease().is_valid());
-        assert_eq!(first.lease().confirm().await, Err(Error::Displaced { owner: "\"second\"".into() }));
+        assert_eq!(first.lease().confirm().await, Err(Error::Displaced { owner: "\"second, process 7\"".into() }));
 
         // Its end must not tell a third that the store is free.
         first.end().await;
