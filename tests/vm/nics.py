@@ -241,11 +241,16 @@ def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing
     target.delay_reads("Store", 500_000)
     target.rpc("bdev_set_qd_sampling_period", name="Store", period=100_000)
 
+    def queue_depth():
+        # The parameter that picks one bdev differs between SPDK's releases.
+        statistics = target.rpc("bdev_get_iostat")["bdevs"]
+        return next(bdev["queue_depth"] for bdev in statistics if bdev["name"] == "Store")
+
     def download():
         """Returns the response, and the most reads that the drive had at once."""
         connection, depths = send(service.address, "GET", f"/bucket/{key}", window.token()), []
         while not select.select([connection.sock], [], [], 0.02)[0]:
-            depths.append(target.rpc("bdev_get_iostat", name="Store")["bdevs"][0]["queue_depth"])
+            depths.append(queue_depth())
         # Until its first sample, SPDK gives the largest number that there is.
         return receive(connection), max(depth for depth in depths if depth < 1 << 32)
 
@@ -253,7 +258,7 @@ def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing
     assert confirmed(response) == (200, len(data)) and window.memory[: len(data)] == data and depth >= 64
 
     window.close()
-    wait_until(lambda: not target.rpc("bdev_get_iostat", name="Store")["bdevs"][0]["queue_depth"], "a new sample")
+    wait_until(lambda: not queue_depth(), "a new sample")
     response, depth = download()
     # Samples that overlap count a read twice.
     assert response.code == "RDMATransferFailed" and depth <= 2 * 4
