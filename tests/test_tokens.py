@@ -108,6 +108,8 @@ def test_a_token_in_another_vendors_header_is_an_error(service, headers):
     for method, target in [("PUT", key), ("PUT", f"{key}?partNumber=1&uploadId={upload}"), ("GET", key)]:
         response = service(method, target, headers)
         assert response.status == 501 and b"is not supported" in response.body
+        chunked = Request(method, f"/bucket/{target}", headers).with_http_chunks(b"")
+        assert exchange(service.target, chunked).status == 501
     assert service("GET", key).body == b"old"
 
 
@@ -116,6 +118,13 @@ def test_metadata_that_only_resembles_a_token_is_stored(service, value, body):
     assert service("PUT", "resembles", {"x-amz-meta-rdma-token": value}, body).status == 200
     response = service("GET", "resembles")
     assert (response.headers["x-amz-meta-rdma-token"], response.body) == (value, body)
+
+
+def test_metadata_that_resembles_a_token_is_stored_beside_a_body_of_unannounced_length(service):
+    chunked = Request("PUT", "/bucket/chunked", {"x-amz-meta-rdma-token": CU_OBJECT}).with_http_chunks(b"data")
+    assert exchange(service.target, chunked).status == 200
+    response = service("GET", "chunked")
+    assert (response.headers["x-amz-meta-rdma-token"], response.body) == (CU_OBJECT, b"data")
 
 
 def as_nixl(token):

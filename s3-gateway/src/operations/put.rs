@@ -12,7 +12,7 @@ use crate::error::{Code, Result};
 use crate::http::Response;
 use crate::metadata::Metadata;
 use crate::payload::{self, Digests, Expected, Stored};
-use crate::rdma::{Declined, Offer};
+use crate::rdma::{self, Declined, Offer};
 use crate::time;
 
 /// A body that does not announce its length is gathered in memory, since space is taken before data is written.
@@ -36,6 +36,8 @@ async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expecte
         };
         let collected = body.collect(UNANNOUNCED_BYTES_MAX, context.budget).await?.ok_or_else(too_long)?;
         let mut bytes = Bytes::from_owner(collected);
+        // Only now is it known whether the upload has a body.
+        rdma::refuse_foreign_token(context.request, !bytes.is_empty())?;
         writer = local.writer(bytes.len() as u64).await?;
         let next = async || {
             kantele_runtime::yield_now().await;

@@ -27,20 +27,23 @@ impl Carrier {
     const HEADERS: [(&str, Self); 3] =
         [(token::HEADER, Self::Standard), (token::DIAL_HEADER, Self::Dial), (STATUS_ONLY_HEADER, Self::StatusOnly)];
 
-    /// The request's token as text, if it has one.
-    ///
-    /// A token in a header that is not served is an error. Its client would take a plain answer for a transfer: an
-    /// upload would empty the object, and a download would leave the window as it was.
+    /// The request's token as text, if it has one. A token in a header that is not served is an error.
     pub fn find(request: &Request, has_body: bool) -> Result<Option<(Self, &str)>> {
         let mut found = Self::HEADERS.into_iter().filter_map(|(name, carrier)| Some((carrier, request.header(name)?)));
         match (found.next(), found.next()) {
             (Some(_), Some(_)) => Code::InvalidRDMAToken.fail("A request may have one RDMA token"),
             (Some(token), None) => Ok(Some(token)),
-            (None, _) => match foreign_header(request, has_body) {
-                Some(name) => Err(unsupported(format_args!("RDMA by {name} is not supported"))),
-                None => Ok(None),
-            },
+            (None, _) => refuse_foreign_token(request, has_body).map(|()| None),
         }
+    }
+}
+
+/// The client of a header that is not served would take a plain answer for a transfer: an upload would empty the
+/// object, and a download would leave the window as it was.
+pub fn refuse_foreign_token(request: &Request, has_body: bool) -> Result<()> {
+    match foreign_header(request, has_body) {
+        Some(name) => Err(unsupported(format_args!("RDMA by {name} is not supported"))),
+        None => Ok(()),
     }
 }
 

@@ -5,7 +5,7 @@ mod download;
 mod offer;
 mod routes;
 
-pub use carrier::STATUS_ONLY_HEADER;
+pub use carrier::{STATUS_ONLY_HEADER, refuse_foreign_token};
 pub use download::send;
 pub use offer::{Declined, Offer, TokenPayload, decline_code};
 pub use routes::{describe_transports, is_discovery, pairing_route};

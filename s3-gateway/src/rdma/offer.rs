@@ -42,8 +42,12 @@ pub fn decline_code(headers: &http::HeaderMap) -> Option<String> {
 
 impl Offer {
     /// For a GetObject, a PutObject or an UploadPart, with the length that its body announces.
+    ///
+    /// An upload that announces no length counts as having a body. If none comes, see [`refuse_foreign_token`].
+    ///
+    /// [`refuse_foreign_token`]: super::refuse_foreign_token
     pub fn of(request: &Request, body_bytes: Option<u64>) -> Result<Option<Self>> {
-        let has_body = body_bytes.is_some_and(|length| length > 0);
+        let has_body = body_bytes.map_or(request.method == Method::PUT, |length| length > 0);
         let Some((carrier, text)) = Carrier::find(request, has_body)? else { return Ok(None) };
         // A decline is a 200, which a client that did not mean to offer RDMA would take for "stored".
         if request.method == Method::PUT {
