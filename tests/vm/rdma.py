@@ -43,10 +43,22 @@ def large(service):
     return service.stored(b"\xff" * LARGE)
 
 
-def queue_pairs(target):
+def queue_pair_owners():
     listed = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "qp"]))
+    return {(pair["ifname"], pair["lqpn"]): str(pair.get("pid")) for pair in listed}
+
+
+def queue_pairs(target):
+    listings = [queue_pair_owners()]
+
+    # The kernel's listing skips live pairs while others are destroyed, so it counts only when it repeats.
+    def repeats():
+        listings.append(queue_pair_owners())
+        return listings[-1] == listings[-2]
+
+    wait_until(repeats, "the list of queue pairs to settle")
     threads = os.listdir(f"/proc/{target.process.pid}/task")
-    return {(pair["ifname"], pair["lqpn"]) for pair in listed if str(pair.get("pid")) in threads}
+    return {pair for pair, owner in listings[-1].items() if owner in threads}
 
 
 def wait_for_first_bytes(window):
