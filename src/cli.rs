@@ -94,7 +94,13 @@ pub struct Cli {
     #[arg(short = 'A', short_alias = 'W', long, alias = "pci-whitelist", value_name = "BDF")]
     pci_allowed: Vec<String>,
     /// Leave this PCI device alone; may be repeated
-    #[arg(short = 'B', long, alias = "pci-blacklist", value_name = "BDF", conflicts_with = "pci_allowed")]
+    #[arg(
+        short = 'B',
+        long,
+        alias = "pci-blacklist",
+        value_name = "BDF",
+        conflicts_with = "pci_allowed"
+    )]
     pci_blocked: Vec<String>,
 
     /// Log only warnings and errors
@@ -129,13 +135,28 @@ impl Cores {
                 let (first, last) = item.split_once('-').unwrap_or((item, item));
                 Some(first.trim().parse::<u32>().ok()?..=last.trim().parse().ok().filter(|&last| last < CORES_MAX)?)
             };
-            Some(list.split(',').map(span).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
+            Some(
+                list.split(',')
+                    .map(span)
+                    .collect::<Option<Vec<_>>>()?
+                    .into_iter()
+                    .flatten()
+                    .collect(),
+            )
         };
         let masked = |mask: &str| {
-            let digits = mask.chars().rev().map(|digit| digit.to_digit(16)).collect::<Option<Vec<_>>>()?;
+            let digits = mask
+                .chars()
+                .rev()
+                .map(|digit| digit.to_digit(16))
+                .collect::<Option<Vec<_>>>()?;
             Some(
                 (0..CORES_MAX)
-                    .filter(|core| digits.get(*core as usize / 4).is_some_and(|digit| digit >> (core % 4) & 1 == 1))
+                    .filter(|core| {
+                        digits
+                            .get(*core as usize / 4)
+                            .is_some_and(|digit| digit >> (core % 4) & 1 == 1)
+                    })
                     .collect(),
             )
         };
@@ -152,12 +173,23 @@ impl Cores {
 
     fn listed_in(path: &str, prefix: &str) -> Option<Self> {
         let text = std::fs::read_to_string(path).ok()?;
-        Self::parse(&format!("[{}]", text.lines().find_map(|line| line.strip_prefix(prefix))?.trim())).ok()
+        Self::parse(&format!(
+            "[{}]",
+            text.lines().find_map(|line| line.strip_prefix(prefix))?.trim()
+        ))
+        .ok()
     }
 
     fn available(text: &str) -> Result<Self, String> {
-        let (this, online) = (Self::parse(text)?, Self::listed_in("/sys/devices/system/cpu/online", ""));
-        match this.0.iter().find(|core| online.as_ref().is_some_and(|online| !online.0.contains(core))) {
+        let (this, online) = (
+            Self::parse(text)?,
+            Self::listed_in("/sys/devices/system/cpu/online", ""),
+        );
+        match this
+            .0
+            .iter()
+            .find(|core| online.as_ref().is_some_and(|online| !online.0.contains(core)))
+        {
             Some(core) => Err(format!("this machine has no core {core}")),
             None => Ok(this),
         }
@@ -165,14 +197,21 @@ impl Cores {
 
     /// In a container, core 0 is often not among them.
     fn first_allowed() -> Self {
-        Self(vec![Self::listed_in("/proc/self/status", "Cpus_allowed_list:").map_or(0, |allowed| allowed.0[0])])
+        Self(vec![
+            Self::listed_in("/proc/self/status", "Cpus_allowed_list:").map_or(0, |allowed| allowed.0[0]),
+        ])
     }
 }
 
 impl Cli {
     pub fn into_launch(self, config: Vec<ConfigEntry>) -> Launch {
-        let cores: Vec<String> =
-            self.cpumask.unwrap_or_else(Cores::first_allowed).0.iter().map(u32::to_string).collect();
+        let cores: Vec<String> = self
+            .cpumask
+            .unwrap_or_else(Cores::first_allowed)
+            .0
+            .iter()
+            .map(u32::to_string)
+            .collect();
         let trace_entries = self.num_trace_entries.unwrap_or(if self.tpoint_group.is_some() {
             TRACE_ENTRIES
         } else {
@@ -182,7 +221,10 @@ impl Cli {
         let with_values = [
             ("-m", Some(format!("[{}]", cores.join(",")))),
             ("-p", self.main_core.map(|core| core.to_string())),
-            ("-s", self.mem_size.or(self.no_huge.then(|| no_huge_megabytes.to_string()))),
+            (
+                "-s",
+                self.mem_size.or(self.no_huge.then(|| no_huge_megabytes.to_string())),
+            ),
             ("--huge-dir", self.huge_dir),
             ("-n", self.mem_channels),
             ("--iova-mode", self.iova_mode),
@@ -191,7 +233,11 @@ impl Cli {
             ("-e", self.tpoint_group),
             ("--num-trace-entries", Some(trace_entries.to_string())),
         ];
-        let repeated = [(PCI_ALLOWED_FLAG, self.pci_allowed), ("-B", self.pci_blocked), ("-L", self.logflag)];
+        let repeated = [
+            (PCI_ALLOWED_FLAG, self.pci_allowed),
+            ("-B", self.pci_blocked),
+            ("-L", self.logflag),
+        ];
         let switches = [
             ("-R", self.huge_unlink),
             ("-g", self.single_file_segments),
@@ -199,11 +245,19 @@ impl Cli {
             ("--silence-noticelog", self.silence_noticelog),
             ("-d", self.limit_coredump),
         ];
-        let valued = with_values.into_iter().map(|(flag, value)| (flag, Vec::from_iter(value))).chain(repeated);
-        let valued = valued
-            .flat_map(|(flag, values)| values.into_iter().flat_map(move |value| [flag.into(), OsString::from(value)]));
+        let valued = with_values
+            .into_iter()
+            .map(|(flag, value)| (flag, Vec::from_iter(value)))
+            .chain(repeated);
+        let valued = valued.flat_map(|(flag, values)| {
+            values
+                .into_iter()
+                .flat_map(move |value| [flag.into(), OsString::from(value)])
+        });
         Launch {
-            spdk_flags: valued.chain(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.into())).collect(),
+            spdk_flags: valued
+                .chain(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.into()))
+                .collect(),
             rpc_socket: self.rpc_socket,
             no_huge: self.no_huge,
             lock_cores: !self.no_huge && !self.disable_cpumask_locks,

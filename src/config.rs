@@ -28,11 +28,16 @@ fn decode(name: &str, bytes: &[u8]) -> Result<String, String> {
         [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes)?,
         [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes)?,
         _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = bytes[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+            let line = bytes[..error.utf8_error().valid_up_to()]
+                .split(|&byte| byte == b'\n')
+                .count();
             format!("{name}:{line}: the text is not UTF-8; save it as that")
         })?,
     };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n"))
 }
 
 struct Source<'a> {
@@ -42,7 +47,11 @@ struct Source<'a> {
 
 impl Source<'_> {
     fn place(&self, node: &impl Ranged) -> String {
-        format!("{}:{}", self.name, self.line_ends.partition_point(|&end| end < node.start()) + 1)
+        format!(
+            "{}:{}",
+            self.name,
+            self.line_ends.partition_point(|&end| end < node.start()) + 1
+        )
     }
 
     fn fail<T>(&self, node: &impl Ranged, message: &str) -> Result<T, String> {
@@ -51,14 +60,19 @@ impl Source<'_> {
 
     /// An object with no key twice, and with no keys but `allowed` if those are given.
     fn object<'v, 't>(&self, value: &'v Value<'t>, what: &str, allowed: &[&str]) -> Result<&'v Object<'t>, String> {
-        let Value::Object(object) = value else { return self.fail(value, &format!("{what} must be an object")) };
+        let Value::Object(object) = value else {
+            return self.fail(value, &format!("{what} must be an object"));
+        };
         let mut seen = std::collections::HashSet::new();
         for property in &object.properties {
             let key = property.name.as_str();
             if !seen.insert(key) {
                 return self.fail(property, &format!("the key {key:?} is given twice"));
             } else if !allowed.is_empty() && !allowed.contains(&key) {
-                return self.fail(property, &format!("{what} has no key {key:?}; it has {}", allowed.join(" and ")));
+                return self.fail(
+                    property,
+                    &format!("{what} has no key {key:?}; it has {}", allowed.join(" and ")),
+                );
             }
         }
         Ok(object)
@@ -82,7 +96,9 @@ impl Source<'_> {
             .get("params")
             .map(|property| &property.value)
             .filter(|params| !matches!(params, Value::NullKeyword(_)));
-        params.map(|params| self.object(params, "\"params\"", &[])).transpose()?;
+        params
+            .map(|params| self.object(params, "\"params\"", &[]))
+            .transpose()?;
         Ok(ConfigEntry {
             place: self.place(value),
             method: method.value.to_string(),
@@ -100,16 +116,32 @@ fn parse(name: &str, bytes: &[u8]) -> Result<Vec<ConfigEntry>, String> {
     };
     let parsed = parse_to_ast(&text, &CollectOptions::default(), &options);
     let root = parsed
-        .map_err(|error| format!("{name}:{}:{}: {}", error.line_display(), error.column_display(), error.kind()))?
+        .map_err(|error| {
+            format!(
+                "{name}:{}:{}: {}",
+                error.line_display(),
+                error.column_display(),
+                error.kind()
+            )
+        })?
         .value;
     let root = root.ok_or_else(|| format!("the config {name} is empty"))?;
 
-    let source = Source { name, line_ends: text.match_indices('\n').map(|(end, _)| end).collect() };
+    let source = Source {
+        name,
+        line_ends: text.match_indices('\n').map(|(end, _)| end).collect(),
+    };
     let mut entries = Vec::new();
     for subsystem in source.list(source.object(&root, "the config", &[])?, "subsystems")? {
-        for entry in source.list(source.object(subsystem, "a subsystem", &["subsystem", "config"])?, "config")? {
+        for entry in source.list(
+            source.object(subsystem, "a subsystem", &["subsystem", "config"])?,
+            "config",
+        )? {
             // SPDK can save entries in batches.
-            for entry in entry.as_array().map_or(std::slice::from_ref(entry), |batch| &batch.elements) {
+            for entry in entry
+                .as_array()
+                .map_or(std::slice::from_ref(entry), |batch| &batch.elements)
+            {
                 entries.push(source.entry(entry)?);
             }
         }
@@ -126,24 +158,46 @@ mod tests {
 
     #[test]
     fn configs_load_as_people_save_them() {
-        let utf16 = format!("\u{feff}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [SAMPLE.into(), format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n")).into_bytes(), utf16] {
+        let utf16 = format!("\u{feff}{SAMPLE}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        for bytes in [
+            SAMPLE.into(),
+            format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n")).into_bytes(),
+            utf16,
+        ] {
             let entries = parse("c", &bytes)
                 .unwrap()
                 .into_iter()
                 .map(|entry| (entry.place, entry.method, entry.params))
                 .collect::<Vec<_>>();
             let params = serde_json::json!({"name": "é", "size": 9_007_199_254_740_993u64});
-            assert_eq!(entries, [("c:4".into(), "first".into(), Some(params)), ("c:5".into(), "second".into(), None)]);
+            assert_eq!(
+                entries,
+                [
+                    ("c:4".into(), "first".into(), Some(params)),
+                    ("c:5".into(), "second".into(), None)
+                ]
+            );
         }
     }
 
     #[test]
     fn mistakes_are_named_with_their_line() {
         let cases = [
-            (SAMPLE.replace("\"params\"", "\"parms\""), "c:4: an entry has no key \"parms\""),
-            (SAMPLE.replace("\"size\"", "\"name\""), "c:4: the key \"name\" is given twice"),
-            (SAMPLE.replace("\"subsystems\"", "\"subsystem\""), "c:1: \"subsystems\" is missing"),
+            (
+                SAMPLE.replace("\"params\"", "\"parms\""),
+                "c:4: an entry has no key \"parms\"",
+            ),
+            (
+                SAMPLE.replace("\"size\"", "\"name\""),
+                "c:4: the key \"name\" is given twice",
+            ),
+            (
+                SAMPLE.replace("\"subsystems\"", "\"subsystem\""),
+                "c:1: \"subsystems\" is missing",
+            ),
             (SAMPLE.replace("null", "3"), "c:2: \"config\" must be a list"),
             (SAMPLE.replace("\"second\"", "second"), "c:5:"),
             ("[".repeat(100_000), "c:1:"),

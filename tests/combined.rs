@@ -29,8 +29,18 @@ fn run_target(folder: &Path) -> ExitCode {
             {"method": "s3_add_shm_listener", "params": {"socket": folder.join("s3.sock")}},
             {"method": "s3_add_listener", "params": {"address": "127.0.0.1:0"}}]}]});
     std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
-    let paths = ["--json".into(), folder.join("config.json").into(), "-r".into(), folder.join("rpc.sock").into()];
-    kantele::run(["kantele", "--no-huge", "-u"].map(OsString::from).into_iter().chain(paths))
+    let paths = [
+        "--json".into(),
+        folder.join("config.json").into(),
+        "-r".into(),
+        folder.join("rpc.sock").into(),
+    ];
+    kantele::run(
+        ["kantele", "--no-huge", "-u"]
+            .map(OsString::from)
+            .into_iter()
+            .chain(paths),
+    )
 }
 
 /// Waits for the target to start.
@@ -43,8 +53,13 @@ fn s3_endpoint(folder: &Path) -> String {
         }
         std::thread::sleep(Duration::from_millis(10));
     };
-    rpc.write_all(br#"{"jsonrpc": "2.0", "id": 1, "method": "s3_get_listeners"}"#).unwrap();
-    let response: Value = serde_json::Deserializer::from_reader(rpc).into_iter().next().unwrap().unwrap();
+    rpc.write_all(br#"{"jsonrpc": "2.0", "id": 1, "method": "s3_get_listeners"}"#)
+        .unwrap();
+    let response: Value = serde_json::Deserializer::from_reader(rpc)
+        .into_iter()
+        .next()
+        .unwrap()
+        .unwrap();
     format!("http://{}", response["result"][0]["address"].as_str().unwrap())
 }
 
@@ -53,7 +68,11 @@ fn check_gusli(folder: &Path, random: &mut fastrand::Rng) {
     let open = |fast_paths| {
         let mut options = Options::default();
         options.fast_paths = fast_paths;
-        Device::open(&DeviceConfig::new("11", Location::Socket(folder.join("gusli.sock"))), &options).unwrap()
+        Device::open(
+            &DeviceConfig::new("11", Location::Socket(folder.join("gusli.sock"))),
+            &options,
+        )
+        .unwrap()
     };
     for writer_is_extended in [true, false] {
         let (mut writer, mut reader) = (open(writer_is_extended), open(!writer_is_extended));
@@ -63,9 +82,15 @@ fn check_gusli(folder: &Path, random: &mut fastrand::Rng) {
         let segments = source
             .into_chunks(BLOCK)
             .zip((0..1000).rev())
-            .map(|(buffer, block)| Segment { offset: block * BLOCK as u64, buffer });
+            .map(|(buffer, block)| Segment {
+                offset: block * BLOCK as u64,
+                buffer,
+            });
         writer.run(Request::write_gathered(segments)).into_result().unwrap();
-        let read = reader.run(Request::read(0, reader.allocate(expected.len()).unwrap())).into_result().unwrap();
+        let read = reader
+            .run(Request::read(0, reader.allocate(expected.len()).unwrap()))
+            .into_result()
+            .unwrap();
         assert!(read.segments()[0].buffer[..] == expected);
     }
 }
@@ -86,7 +111,9 @@ fn check_s3(endpoint: &str, random: &mut fastrand::Rng) {
             let stored = writer.put("combined", "a key/é", &source, 7..).unwrap();
 
             let (mut target, offset) = (reader.allocate(bytes + 200).unwrap(), bytes / 3);
-            let report = reader.get("combined", "a key/é", offset as u64, &mut target, 100..).unwrap();
+            let report = reader
+                .get("combined", "a key/é", offset as u64, &mut target, 100..)
+                .unwrap();
             assert_eq!(
                 (report.bytes, report.object_bytes, report.etag),
                 ((bytes - offset) as u64, bytes as u64, stored.etag)
@@ -95,13 +122,25 @@ fn check_s3(endpoint: &str, random: &mut fastrand::Rng) {
 
             // SAFETY: the vector outlives the memory, and is not touched meanwhile.
             reader
-                .get("combined", "a key/é", 0, &mut unsafe { reader.adopt(adopted.as_mut_ptr(), bytes) }, ..)
+                .get(
+                    "combined",
+                    "a key/é",
+                    0,
+                    &mut unsafe { reader.adopt(adopted.as_mut_ptr(), bytes) },
+                    ..,
+                )
                 .unwrap();
             assert!(adopted == expected);
         }
     }
     clients[1].delete("combined", "a key/é").unwrap();
-    assert!(clients[0].head("combined", "a key/é").unwrap_err().to_string().contains("404"));
+    assert!(
+        clients[0]
+            .head("combined", "a key/é")
+            .unwrap_err()
+            .to_string()
+            .contains("404")
+    );
 }
 
 fn run_client(folder: &Path) -> ExitCode {

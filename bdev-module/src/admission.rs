@@ -32,7 +32,10 @@ pub struct Admission {
 
 impl Admission {
     pub fn new(opens_without_name: bool) -> Self {
-        Self { latest: Mutex::default(), opens_without_name }
+        Self {
+            latest: Mutex::default(),
+            opens_without_name,
+        }
     }
 
     pub async fn wait_for_others(&self) {
@@ -78,7 +81,10 @@ mod tests {
 
         let second = admission.try_enter(2, start + TURN).unwrap();
         admission.leave(first);
-        assert!(admission.try_enter(3, start + TURN).is_none(), "a late leaver ended someone else's turn");
+        assert!(
+            admission.try_enter(3, start + TURN).is_none(),
+            "a late leaver ended someone else's turn"
+        );
         admission.leave(second);
         assert!(admission.try_enter(3, Instant::now().max(start + TURN)).is_some());
     }

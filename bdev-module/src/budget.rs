@@ -25,7 +25,11 @@ pub struct Claim {
 impl Budget {
     /// One process may have a quarter.
     pub fn new(total_max: u64) -> Self {
-        Self { per_process_max: total_max / 4, total_max, held: Arc::default() }
+        Self {
+            per_process_max: total_max / 4,
+            total_max,
+            held: Arc::default(),
+        }
     }
 
     pub fn claim(&self, pid: i32, amount: u64) -> Option<Claim> {
@@ -36,7 +40,11 @@ impl Budget {
         }
         held.total += amount;
         held.by_pid.insert(pid, own);
-        Some(Claim { held: self.held.clone(), pid, amount })
+        Some(Claim {
+            held: self.held.clone(),
+            pid,
+            amount,
+        })
     }
 }
 
@@ -44,7 +52,12 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let mut held = self.held.lock().unwrap();
         held.total -= self.amount;
-        if let Some(left) = held.by_pid.remove(&self.pid).map(|own| own - self.amount).filter(|&left| left > 0) {
+        if let Some(left) = held
+            .by_pid
+            .remove(&self.pid)
+            .map(|own| own - self.amount)
+            .filter(|&left| left > 0)
+        {
             held.by_pid.insert(self.pid, left);
         }
     }

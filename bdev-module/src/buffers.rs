@@ -36,7 +36,8 @@ impl Buffers {
             other.index != buffer.index && (end(other) <= buffer.address || end(&buffer) <= other.address)
         });
         if self.0.len() < BUFFERS_PER_SESSION_MAX {
-            self.0.insert(self.0.partition_point(|other| other.address < buffer.address), buffer);
+            self.0
+                .insert(self.0.partition_point(|other| other.address < buffer.address), buffer);
         }
     }
 
@@ -54,7 +55,11 @@ impl Buffers {
         if offset.checked_add(bytes).is_none_or(|end| end > buffer.bytes) {
             return Err(Failure::BadParameters);
         }
-        let memory = buffer.memory.as_ref().filter(|memory| !memory.is_poisoned()).ok_or(Failure::Permanent)?;
+        let memory = buffer
+            .memory
+            .as_ref()
+            .filter(|memory| !memory.is_poisoned())
+            .ok_or(Failure::Permanent)?;
         Ok((memory, to_usize(offset)))
     }
 }

@@ -73,11 +73,28 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(Accepted { socket, endpoint, received }: Accepted, peer: Peer) -> io::Result<Self> {
+    pub fn new(
+        Accepted {
+            socket,
+            endpoint,
+            received,
+        }: Accepted,
+        peer: Peer,
+    ) -> io::Result<Self> {
         let watched = Pid::from_raw(peer.pid).filter(|_| matches!(endpoint, Endpoint::Udp(_)));
-        let process = watched.map(|pid| Async::new(pidfd_open(pid, PidfdFlags::empty())?)).transpose()?;
+        let process = watched
+            .map(|pid| Async::new(pidfd_open(pid, PidfdFlags::empty())?))
+            .transpose()?;
         let (received, files, log_lines) = (received.into(), RefCell::default(), Cell::new(0));
-        Ok(Self { socket: Async::new(socket)?, endpoint, peer, process, received, files, log_lines })
+        Ok(Self {
+            socket: Async::new(socket)?,
+            endpoint,
+            peer,
+            process,
+            received,
+            files,
+            log_lines,
+        })
     }
 
     /// Safe to drop and call again. Doorbells only wake the thread, which has happened by now.
@@ -86,7 +103,11 @@ impl Connection {
         loop {
             if let Some(message) = self.next_received(has_session) {
                 // A doorbell with no session is from a UDP client that has missed the end of its own.
-                return if message == Message::Submitted { Err(Ended::Quietly) } else { Ok(message) };
+                return if message == Message::Submitted {
+                    Err(Ended::Quietly)
+                } else {
+                    Ok(message)
+                };
             } else if self.files.borrow().len() > FILES_WAITING_MAX {
                 return Err(Ended::OutOfTurn);
             }
@@ -105,7 +126,9 @@ impl Connection {
 
     async fn process_exit(&self) {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        let Some(process) = &self.process else { return std::future::pending().await };
+        let Some(process) = &self.process else {
+            return std::future::pending().await;
+        };
         let has_exited =
             |process: &OwnedFd| match poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default()))? {
                 0 => Err(io::ErrorKind::WouldBlock.into()),
@@ -115,11 +138,18 @@ impl Connection {
     }
 
     fn read(&self, socket: &OwnedFd) -> io::Result<usize> {
-        let (mut bytes, mut space) = ([0; READ_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let (mut bytes, mut space) = (
+            [0; READ_BYTES],
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        );
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let count =
-            rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?
-                .bytes;
+        let count = rustix::net::recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?
+        .bytes;
         self.received.borrow_mut().extend_from_slice(&bytes[..count]);
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(files) = message {
@@ -152,7 +182,11 @@ impl Connection {
     }
 
     pub async fn send(&self, message: Message) -> Result<(), Ended> {
-        let sent = timeout(REPLY_TIMEOUT, self.socket.io(Direction::Write, |_| self.try_send(message))).await?;
+        let sent = timeout(
+            REPLY_TIMEOUT,
+            self.socket.io(Direction::Write, |_| self.try_send(message)),
+        )
+        .await?;
         sent.map_err(|_| Ended::Quietly)
     }
 

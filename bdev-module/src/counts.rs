@@ -50,11 +50,16 @@ impl ExportCounts {
 
     pub fn leave(&self, session: u64) {
         let (ended, running) = &mut *self.0.lock().unwrap();
-        *ended = running.remove(&session).iter().fold(*ended, |total, counts| total.plus(&counts.lock().unwrap()));
+        *ended = running
+            .remove(&session)
+            .iter()
+            .fold(*ended, |total, counts| total.plus(&counts.lock().unwrap()));
     }
 
     pub fn total(&self) -> Counts {
         let (ended, running) = &*self.0.lock().unwrap();
-        running.values().fold(*ended, |total, counts| total.plus(&counts.lock().unwrap()))
+        running
+            .values()
+            .fold(*ended, |total, counts| total.plus(&counts.lock().unwrap()))
     }
 }

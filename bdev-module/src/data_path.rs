@@ -146,7 +146,12 @@ impl<D: Device> DataPath<D> {
         }
         let before = self.completed.len();
         if self.broken.is_none_or(|broken| matches!(broken, Broken::Poisoned)) && before > 0 {
-            match self.rings.as_mut().expect("requests came from a ring").post(&mut self.completed, now) {
+            match self
+                .rings
+                .as_mut()
+                .expect("requests came from a ring")
+                .post(&mut self.completed, now)
+            {
                 Ok(true) => ring_doorbell(),
                 Ok(false) => {}
                 Err(broken) => self.broken = self.broken.or(Some(broken)),
@@ -167,7 +172,9 @@ impl<D: Device> DataPath<D> {
     /// Returns false when no submission is left.
     #[inline]
     fn plan_next(&mut self) -> bool {
-        let Some(submission) = self.taken.pop_front() else { return false };
+        let Some(submission) = self.taken.pop_front() else {
+            return false;
+        };
         let result = if self.draining || self.broken.is_some() {
             Err(Failure::Cancelled)
         } else if !self.recalls.is_empty() {
@@ -175,14 +182,25 @@ impl<D: Device> DataPath<D> {
         } else {
             self.plan.load(&submission, &self.buffers, self.limits)
         };
-        let completion = Completion { token: submission.token, result };
-        let request = Request { completion, opcode: submission.opcode, started_ns: self.now_ns, unfinished: 1 };
+        let completion = Completion {
+            token: submission.token,
+            result,
+        };
+        let request = Request {
+            completion,
+            opcode: submission.opcode,
+            started_ns: self.now_ns,
+            unfinished: 1,
+        };
         match submission.opcode {
             _ if !self.plan.spans.is_empty() => self.planned_request = self.add_request(request),
             Opcode::Flush if result.is_ok() => self.unflushed.push(request),
             Opcode::Unmap if result.is_ok() => {
                 let request = self.add_request(request);
-                self.submit(Work::Unmap { range: submission.range, request });
+                self.submit(Work::Unmap {
+                    range: submission.range,
+                    request,
+                });
             }
             _ => self.complete(completion),
         }
@@ -255,11 +273,21 @@ impl<D: Device> DataPath<D> {
                 self.bounce = Some(pool.map_err(|_| Failure::Internal)?);
             }
             // The thread's last buffers are for sessions that have none.
-            let acquire =
-                if self.bounce_buffers == 0 { BufferPool::try_acquire } else { BufferPool::try_acquire_spare };
-            let pool = self.bounce.as_ref().filter(|_| self.bounce_buffers < BOUNCE_BUFFERS_PER_SESSION_MAX);
+            let acquire = if self.bounce_buffers == 0 {
+                BufferPool::try_acquire
+            } else {
+                BufferPool::try_acquire_spare
+            };
+            let pool = self
+                .bounce
+                .as_ref()
+                .filter(|_| self.bounce_buffers < BOUNCE_BUFFERS_PER_SESSION_MAX);
             let Some(buffer) = pool.and_then(acquire) else {
-                return if pool.is_some_and(BufferPool::is_stranded) { Err(Failure::DeviceFault) } else { Ok(None) };
+                return if pool.is_some_and(BufferPool::is_stranded) {
+                    Err(Failure::DeviceFault)
+                } else {
+                    Ok(None)
+                };
             };
             (bounce, bytes_max) = (Some(buffer), BOUNCE_BUFFER_BYTES);
         }
@@ -275,9 +303,18 @@ impl<D: Device> DataPath<D> {
             self.broken.get_or_insert(Broken::Poisoned);
             return Err(Failure::Permanent);
         }
-        *if is_direct { &mut self.counts.direct_bytes } else { &mut self.counts.bounced_bytes } += span.bytes as u64;
+        *if is_direct {
+            &mut self.counts.direct_bytes
+        } else {
+            &mut self.counts.bounced_bytes
+        } += span.bytes as u64;
         self.bounce_buffers += usize::from(!is_direct);
-        Ok(Some(Data { span, bounce, is_write, request }))
+        Ok(Some(Data {
+            span,
+            bounce,
+            is_write,
+            request,
+        }))
     }
 
     #[inline(always)]
@@ -296,7 +333,12 @@ impl<D: Device> DataPath<D> {
             let transfer = &mut self.spare_transfers[index];
             let mut result = transfer.result.map_err(|_| Failure::DeviceFault);
             let request = match std::mem::take(&mut transfer.work) {
-                Work::Data(Data { span, bounce, is_write, request }) => {
+                Work::Data(Data {
+                    span,
+                    bounce,
+                    is_write,
+                    request,
+                }) => {
                     self.bounce_buffers -= usize::from(bounce.is_some());
                     if let Some(buffer) = bounce.filter(|_| !is_write && result.is_ok()) {
                         span.memory.memory().write(span.offset, &buffer[..span.bytes]);
@@ -333,7 +375,9 @@ impl<D: Device> DataPath<D> {
         if self.mailbox.late.get() == 0 {
             self.recalls.put_back();
         } else {
-            let taken_back = self.recalls.take_back(self.mailbox.overdue.borrow().iter().filter_map(Overdue::direct));
+            let taken_back = self
+                .recalls
+                .take_back(self.mailbox.overdue.borrow().iter().filter_map(Overdue::direct));
             let failed = |error: &_| log::error!("a Gusli client's memory cannot be taken from its bdev: {error}");
             if !taken_back.inspect_err(failed).unwrap_or(false) {
                 return false;
@@ -343,7 +387,9 @@ impl<D: Device> DataPath<D> {
         self.transfers_in_flight -= overdue.len();
         for transfer in &overdue {
             match *transfer {
-                Overdue::Step { request, is_bounced, .. } => {
+                Overdue::Step {
+                    request, is_bounced, ..
+                } => {
                     self.bounce_buffers -= usize::from(is_bounced);
                     self.requests[request].completion.result = Err(Failure::DeviceFault);
                     self.finish_step(request);
@@ -371,11 +417,23 @@ impl<D: Device> DataPath<D> {
     }
 
     #[inline(always)]
-    fn count_and_complete(&mut self, Request { completion, opcode, started_ns, .. }: Request) {
+    fn count_and_complete(
+        &mut self,
+        Request {
+            completion,
+            opcode,
+            started_ns,
+            ..
+        }: Request,
+    ) {
         let counts = &mut self.counts;
         let (count, bytes, latencies) = match opcode {
             Opcode::Read => (&mut counts.reads, &mut counts.read_bytes, &mut counts.read_latencies),
-            Opcode::Write => (&mut counts.writes, &mut counts.written_bytes, &mut counts.write_latencies),
+            Opcode::Write => (
+                &mut counts.writes,
+                &mut counts.written_bytes,
+                &mut counts.write_latencies,
+            ),
             _ => return self.complete(completion),
         };
         (*count, *bytes) = (*count + 1, *bytes + completion.result.unwrap_or(0));

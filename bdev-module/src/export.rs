@@ -37,7 +37,9 @@ pub struct ExportConfig {
 
 impl ExportConfig {
     pub(crate) fn accepts(&self, cookie: Text<8>) -> bool {
-        self.cookie.as_ref().is_none_or(|own| Text::<8>::clipped(own).as_bytes().ct_eq(cookie.as_bytes()).into())
+        self.cookie
+            .as_ref()
+            .is_none_or(|own| Text::<8>::clipped(own).as_bytes().ct_eq(cookie.as_bytes()).into())
     }
 }
 

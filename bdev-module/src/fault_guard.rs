@@ -35,9 +35,13 @@ impl Slot {
 }
 
 /// A fixed table, because a signal handler can take no lock.
-static SLOTS: [Slot; MAPPINGS_MAX] =
-    [const { Slot { start: AtomicUsize::new(0), len: AtomicUsize::new(0), poisoned: AtomicBool::new(false) } };
-        MAPPINGS_MAX];
+static SLOTS: [Slot; MAPPINGS_MAX] = [const {
+    Slot {
+        start: AtomicUsize::new(0),
+        len: AtomicUsize::new(0),
+        poisoned: AtomicBool::new(false),
+    }
+}; MAPPINGS_MAX];
 static CLAIMING: Mutex<()> = Mutex::new(());
 /// A handler that takes a `siginfo_t`, or zero.
 static PREVIOUS: AtomicUsize = AtomicUsize::new(0);
@@ -96,7 +100,14 @@ fn replace_mapping_at(address: usize) -> bool {
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the span is a client's mapping, which the faulting code keeps alive and whose contents nobody trusts.
         unsafe {
-            libc::mmap(start as *mut c_void, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) != libc::MAP_FAILED
+            libc::mmap(
+                start as *mut c_void,
+                len,
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                -1,
+                0,
+            ) != libc::MAP_FAILED
         }
     })
 }

@@ -40,7 +40,11 @@ impl fmt::Display for Endpoint {
 
 /// Only sockets of the same user can share the port.
 fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let family = if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
     let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     sockopt::set_socket_reuseport(&socket, true)?;
     net::bind(&socket, &address)?;
@@ -58,7 +62,9 @@ fn accept_udp(listener: &UdpSocket) -> io::Result<Arrival> {
     socket.connect(sender)?;
     // What came before it was connected may be from anyone.
     socket.set_nonblocking(true)?;
-    std::iter::from_fn(|| socket.recv(&mut [0]).ok()).take(BACKLOG as usize).for_each(drop);
+    std::iter::from_fn(|| socket.recv(&mut [0]).ok())
+        .take(BACKLOG as usize)
+        .for_each(drop);
     Ok((socket.into(), message.to_vec()))
 }
 
@@ -82,10 +88,15 @@ impl Listener {
         mode: Option<u32>,
         shared: Arc<Shared<D>>,
     ) -> io::Result<Self> {
-        let this = Self { endpoint, mode, connections: Stop::default() };
+        let this = Self {
+            endpoint,
+            mode,
+            connections: Stop::default(),
+        };
         match this.endpoint {
-            Endpoint::Unix(_) => this
-                .serve(unix_socket::listen(given, mode)?, shared, |socket| Ok((socket.accept()?.0.into(), Vec::new()))),
+            Endpoint::Unix(_) => this.serve(unix_socket::listen(given, mode)?, shared, |socket| {
+                Ok((socket.accept()?.0.into(), Vec::new()))
+            }),
             Endpoint::Tcp(address) => this.serve(TcpListener::bind((address, IP_PORT))?, shared, accept_tcp),
             Endpoint::Udp(address) => {
                 // A socket that does not share finds out whether another server has the port.
@@ -109,8 +120,14 @@ impl Listener {
                     continue;
                 }
                 let (server, token) = (shared.clone(), token.clone());
-                let accepted = Accepted { socket, endpoint: endpoint.clone(), received };
-                shared.next_worker().call(move || spawn(crate::session::serve(server, accepted, token)).detach());
+                let accepted = Accepted {
+                    socket,
+                    endpoint: endpoint.clone(),
+                    received,
+                };
+                shared
+                    .next_worker()
+                    .call(move || spawn(crate::session::serve(server, accepted, token)).detach());
             }
         })
         .detach();

@@ -84,7 +84,10 @@ fn guard(file: &File, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
     if !kantele_runtime::is_in_memory(file) {
         return Err(Unproven::NotMemory);
     } else if actual < bytes {
-        return Err(Unproven::Short { actual, announced: bytes });
+        return Err(Unproven::Short {
+            actual,
+            announced: bytes,
+        });
     }
     let memory = SharedMemory::map(file.as_fd(), to_usize(bytes)).map_err(Unproven::Map)?;
     Ok(Arc::new(Guarded::new(memory).ok_or(Unproven::Limit("mappings"))?))
@@ -93,7 +96,12 @@ fn guard(file: &File, bytes: u64) -> Result<Arc<Guarded>, Unproven> {
 impl Mappings {
     pub fn new() -> std::io::Result<Self> {
         let (count, bytes) = (Budget::new(MAPPINGS_MAX as u64), Budget::new(MAPPED_BYTES_MAX));
-        Ok(Self { users: Mutex::default(), count, bytes, helper: Helper::new("gusli-mapper")? })
+        Ok(Self {
+            users: Mutex::default(),
+            count,
+            bytes,
+            helper: Helper::new("gusli-mapper")?,
+        })
     }
 
     /// `device` is absent for a ring.
@@ -106,7 +114,9 @@ impl Mappings {
     ) -> Result<Mapping, Unproven> {
         let claims = Some((
             self.count.claim(peer.pid, 1).ok_or(Unproven::Limit("mappings"))?,
-            self.bytes.claim(peer.pid, bytes).ok_or(Unproven::Limit("mapped bytes"))?,
+            self.bytes
+                .claim(peer.pid, bytes)
+                .ok_or(Unproven::Limit("mapped bytes"))?,
         ));
         let (guarded, cannot_shrink) = match source {
             Source::Named(registration) => (self.map_named(peer, &registration, bytes)?, false),
@@ -119,9 +129,20 @@ impl Mappings {
         let whole = guarded.memory().span(0, guarded.memory().bytes());
         // SAFETY: the mapping is dropped after the registration, and no reference ever points into it.
         let reach = device.map(|device| unsafe { device.reach(Memory::new(whole, to_usize(bytes)), cannot_shrink) });
-        let Reach { bytes, registration, kernel_pins } = reach.unwrap_or_default();
+        let Reach {
+            bytes,
+            registration,
+            kernel_pins,
+        } = reach.unwrap_or_default();
         let (direct_bytes, registration) = (bytes.into(), registration.into());
-        Ok(Mapping { direct_bytes, kernel_pins, registration, guarded, claims, helper: self.helper.clone() })
+        Ok(Mapping {
+            direct_bytes,
+            kernel_pins,
+            registration,
+            guarded,
+            claims,
+            helper: self.helper.clone(),
+        })
     }
 
     /// If two processes turn out to share the file, neither's data is safe, and both lose it.
@@ -135,7 +156,10 @@ impl Mappings {
         });
         let users = files.entry(id).or_default();
         if let Some(&(other, _)) = users.iter().find(|(pid, _)| *pid != peer.pid) {
-            users.iter().filter_map(|(_, mapping)| mapping.upgrade()).for_each(|mapping| mapping.poison());
+            users
+                .iter()
+                .filter_map(|(_, mapping)| mapping.upgrade())
+                .for_each(|mapping| mapping.poison());
             return Err(Unproven::Shared(other));
         }
         users.push((peer.pid, Arc::downgrade(&mapping)));

@@ -29,7 +29,14 @@ pub fn of_unix_socket(socket: &OwnedFd) -> io::Result<Peer> {
             &raw mut len,
         )
     };
-    if result == 0 { Ok(Peer { pid: credentials.pid, uid: credentials.uid }) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(Peer {
+            pid: credentials.pid,
+            uid: credentials.uid,
+        })
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// As the kernel's tables of sockets write it.
@@ -38,7 +45,12 @@ fn table_form(address: SocketAddr) -> String {
         IpAddr::V4(ip) => ip.octets().to_vec(),
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
-    let words: String = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word))).collect();
+    let words: String = octets
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| format!("{:08X}", u32::from_ne_bytes(*word)))
+        .collect();
     format!("{words}:{:04X}", address.port())
 }
 
@@ -52,7 +64,10 @@ fn find_socket(table: &str, is_udp: bool, peer: SocketAddr, own: SocketAddr) -> 
         // A UDP client need be neither connected nor bound to an address.
         let is_unconnected = is_udp && remote.ends_with(":0000") && (local == exact || local == any);
         let is_peer = (local == exact && remote == own) || is_unconnected;
-        Some((uid.parse().ok()?, inode.parse().ok().filter(|&inode| is_peer && inode != 0)?))
+        Some((
+            uid.parse().ok()?,
+            inode.parse().ok().filter(|&inode| is_peer && inode != 0)?,
+        ))
     };
     let mut found = table.lines().filter_map(entry);
     found.next().filter(|first| found.all(|other| other == *first))
@@ -66,16 +81,27 @@ pub fn of_ip_socket(protocol: &str, peer: SocketAddr, own: SocketAddr) -> io::Re
     let (uid, inode) = (0..TABLE_READS_MAX).find_map(look).ok_or_else(unknown)?;
     let link = format!("socket:[{inode}]");
     let has_socket = |pid: &i32| {
-        let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        let mut files = std::fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
         files.any(|file| std::fs::read_link(file.path()).is_ok_and(|target| target == Path::new(&link)))
     };
-    let mut processes =
-        std::fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(Peer { pid: processes.find(has_socket).ok_or_else(unknown)?, uid })
+    let mut processes = std::fs::read_dir("/proc")?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(Peer {
+        pid: processes.find(has_socket).ok_or_else(unknown)?,
+        uid,
+    })
 }
 
 fn unspecified(like: SocketAddr) -> IpAddr {
-    if like.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() }
+    if like.is_ipv4() {
+        [0; 4].into()
+    } else {
+        [0u8; 16].into()
+    }
 }
 
 #[cfg(test)]
@@ -85,8 +111,17 @@ mod tests {
     #[test]
     fn repeated_and_closed_sockets_are_no_rivals() {
         let [peer, own] = ["127.0.0.1:4000", "127.0.0.1:2051"].map(|text| text.parse().unwrap());
-        let line = |inode| format!("0: {} {} 01 0:0 0:0 0 1000 0 {inode} 1\n", table_form(peer), table_form(own));
-        assert_eq!(find_socket(&[0, 7, 7].map(line).concat(), false, peer, own), Some((1000, 7)));
+        let line = |inode| {
+            format!(
+                "0: {} {} 01 0:0 0:0 0 1000 0 {inode} 1\n",
+                table_form(peer),
+                table_form(own)
+            )
+        };
+        assert_eq!(
+            find_socket(&[0, 7, 7].map(line).concat(), false, peer, own),
+            Some((1000, 7))
+        );
         assert_eq!(find_socket(&[7, 8].map(line).concat(), false, peer, own), None);
     }
 }

@@ -58,8 +58,19 @@ fn areas_of(maps: &str, path: &str) -> Vec<Area> {
         };
         let ((start, end), (major, minor)) = (span.split_once('-')?, device.split_once(':')?);
         let [start, end, offset] = [start, end, offset].map(|number| u64::from_str_radix(number, 16).ok());
-        let device = libc::makedev(u32::from_str_radix(major, 16).ok()?, u32::from_str_radix(minor, 16).ok()?);
-        Some((Area { start: start?, first_end: end?, end: end?, file: (device, inode.parse().ok()?) }, offset?))
+        let device = libc::makedev(
+            u32::from_str_radix(major, 16).ok()?,
+            u32::from_str_radix(minor, 16).ok()?,
+        );
+        Some((
+            Area {
+                start: start?,
+                first_end: end?,
+                end: end?,
+                file: (device, inode.parse().ok()?),
+            },
+            offset?,
+        ))
     };
     for (area, offset) in maps.lines().filter_map(parse) {
         match areas.last_mut() {
@@ -75,8 +86,15 @@ fn areas_of(maps: &str, path: &str) -> Vec<Area> {
 
 fn open(path: &str, flags: i32, is_wanted: impl Fn(FileId) -> bool) -> Option<File> {
     // The name is looked at before it is opened for writing, which has effects on some kinds of file.
-    let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH | flags).open(path).ok()?;
-    handle.metadata().ok().filter(|found| found.is_file() && is_wanted((found.dev(), found.ino())))?;
+    let handle = OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_PATH | flags)
+        .open(path)
+        .ok()?;
+    handle
+        .metadata()
+        .ok()
+        .filter(|found| found.is_file() && is_wanted((found.dev(), found.ino())))?;
     OpenOptions::new()
         .read(true)
         .write(true)
@@ -86,7 +104,10 @@ fn open(path: &str, flags: i32, is_wanted: impl Fn(FileId) -> bool) -> Option<Fi
 
 /// It takes privilege to follow the links in `map_files`, even a process's own.
 pub fn can_open_without_name() -> bool {
-    let mut links = std::fs::read_dir("/proc/self/map_files").into_iter().flatten().flatten();
+    let mut links = std::fs::read_dir("/proc/self/map_files")
+        .into_iter()
+        .flatten()
+        .flatten();
     links.next().is_some_and(|link| std::fs::metadata(link.path()).is_ok())
 }
 
@@ -103,7 +124,9 @@ pub fn open_proven(peer: Peer, registration: &Registration, bytes: u64) -> Resul
     areas
         .retain(|area| area.end - area.start >= bytes && (!registration.is_data || area.start == registration.address));
 
-    let by_name = open(&path, libc::O_NOFOLLOW, |file| areas.iter().any(|area| area.file == file));
+    let by_name = open(&path, libc::O_NOFOLLOW, |file| {
+        areas.iter().any(|area| area.file == file)
+    });
     let file = match (by_name, &areas[..]) {
         (Some(file), _) => file,
         (None, []) => return Err(Unproven::NotMapped),
@@ -136,7 +159,12 @@ mod tests {
 7000-8000 rw-s 00000000 00:1a 9    /dev/shm/ab
 8000-9000 rw-s 00000000 08:01 5    /tmp/dev/shm/a
 9000-a000 rw-s 00000000 08:01 6    /tmp/x /dev/shm/a";
-        let expected = Area { start: 0x1000, first_end: 0x3000, end: 0x4000, file: (libc::makedev(0, 0x1a), 7) };
+        let expected = Area {
+            start: 0x1000,
+            first_end: 0x3000,
+            end: 0x4000,
+            file: (libc::makedev(0, 0x1a), 7),
+        };
         assert_eq!(areas_of(maps, "/dev/shm/a"), [expected]);
     }
 }

@@ -22,15 +22,24 @@ struct Parked {
 
 impl Parked {
     fn private(bytes: usize) -> io::Result<Self> {
-        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let (protection, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
         // SAFETY: the kernel chooses the address.
-        Ok(Self { start: unsafe { mmap_anonymous(std::ptr::null_mut(), bytes, protection, flags) }?, bytes })
+        Ok(Self {
+            start: unsafe { mmap_anonymous(std::ptr::null_mut(), bytes, protection, flags) }?,
+            bytes,
+        })
     }
 
     fn second_view_of(memory: &ClientMemory) -> io::Result<Self> {
         let (start, bytes) = (memory.memory().span(0, 0).cast(), memory.memory().bytes());
         // SAFETY: with an old size of zero, the old mapping stays as it is.
-        Ok(Self { start: unsafe { mremap(start, 0, bytes, MremapFlags::MAYMOVE) }?, bytes })
+        Ok(Self {
+            start: unsafe { mremap(start, 0, bytes, MremapFlags::MAYMOVE) }?,
+            bytes,
+        })
     }
 
     /// In one step, so that the addresses are never unmapped.
@@ -66,10 +75,20 @@ impl Recall {
         for span in in_flight.filter(|span| Rc::ptr_eq(&span.memory, memory)) {
             let source = memory.memory().span(span.offset, span.bytes);
             // SAFETY: both mappings have the same size, and `span` has checked the range against it.
-            unsafe { stand_in.start.cast::<u8>().add(span.offset).copy_from_nonoverlapping(source, span.bytes) };
+            unsafe {
+                stand_in
+                    .start
+                    .cast::<u8>()
+                    .add(span.offset)
+                    .copy_from_nonoverlapping(source, span.bytes)
+            };
         }
         stand_in.replace(memory)?;
-        Ok(Self { memory: memory.clone(), clients_pages, unregistered: memory.unregister() })
+        Ok(Self {
+            memory: memory.clone(),
+            clients_pages,
+            unregistered: memory.unregister(),
+        })
     }
 }
 
@@ -96,7 +115,10 @@ impl Recalls {
 
     /// For when the device has let go. A buffer that cannot be put back fails its I/O from then on.
     pub fn put_back(&mut self) {
-        for Recall { memory, clients_pages, .. } in self.0.drain(..) {
+        for Recall {
+            memory, clients_pages, ..
+        } in self.0.drain(..)
+        {
             if let Err(error) = clients_pages.replace(&memory) {
                 log::error!("a Gusli client's buffer could not be mapped again: {error}");
                 memory.poison();

@@ -34,7 +34,11 @@ impl Span {
 
     /// Splits off at most `bytes` from the front.
     pub fn split_front(&mut self, bytes: usize) -> Self {
-        let front = Self { memory: self.memory.clone(), bytes: bytes.min(self.bytes), ..*self };
+        let front = Self {
+            memory: self.memory.clone(),
+            bytes: bytes.min(self.bytes),
+            ..*self
+        };
         self.offset += front.bytes;
         self.device_offset += front.bytes as u64;
         self.bytes -= front.bytes;
@@ -71,7 +75,9 @@ impl Plan {
             Opcode::Read | Opcode::Write => {}
         }
         if submission.is_scatter {
-            return self.load_list(submission.range, buffers, limits).inspect_err(|_| self.spans.clear());
+            return self
+                .load_list(submission.range, buffers, limits)
+                .inspect_err(|_| self.spans.clear());
         }
         self.spans.push(check(submission.range, buffers, limits)?);
         Ok(submission.range.bytes)
@@ -104,8 +110,15 @@ impl Plan {
 #[inline]
 fn check_on_device(range: Range, limits: Limits) -> Result<(), Failure> {
     let aligned = (range.bytes | range.device_offset) & (limits.block_bytes - 1) == 0;
-    let inside = range.device_offset.checked_add(range.bytes).is_some_and(|end| end <= limits.device_bytes);
-    if range.bytes > 0 && aligned && inside { Ok(()) } else { Err(Failure::BadParameters) }
+    let inside = range
+        .device_offset
+        .checked_add(range.bytes)
+        .is_some_and(|end| end <= limits.device_bytes);
+    if range.bytes > 0 && aligned && inside {
+        Ok(())
+    } else {
+        Err(Failure::BadParameters)
+    }
 }
 
 #[inline]

@@ -46,14 +46,20 @@ pub struct SessionRings {
 /// Notes whether a lock was had, and fails once it has been out of reach for too long.
 fn watch_lock(since: &mut Option<Instant>, had: bool, now: Instant) -> Result<(), Broken> {
     *since = if had { None } else { since.or(Some(now)) };
-    if since.is_some_and(|since| now - since > LOCK_HELD_MAX) { Err(Broken::LockHeld) } else { Ok(()) }
+    if since.is_some_and(|since| now - since > LOCK_HELD_MAX) {
+        Err(Broken::LockHeld)
+    } else {
+        Ok(())
+    }
 }
 
 impl SessionRings {
     pub fn new(memory: ClientMemory, is_extended: bool) -> Result<Self, Corrupt> {
         let kind = match is_extended {
             true => Kind::LockFree(ServerEnd::new(memory.memory())?, Some(Instant::now())),
-            false => Rings::new(memory.memory()).check().map(|()| Kind::Stock(StockTimes::default()))?,
+            false => Rings::new(memory.memory())
+                .check()
+                .map(|()| Kind::Stock(StockTimes::default()))?,
         };
         Ok(Self { memory, kind })
     }
@@ -79,10 +85,15 @@ impl SessionRings {
                 let is_wanted = room > 0 && rings.has_submissions();
                 let ring = if is_wanted { rings.try_submissions()? } else { None };
                 watch_lock(&mut times.submissions_locked_since, ring.is_some() || !is_wanted, now)?;
-                ring.into_iter().for_each(|mut ring| taken.extend(std::iter::from_fn(|| ring.pop()).take(room)));
+                ring.into_iter()
+                    .for_each(|mut ring| taken.extend(std::iter::from_fn(|| ring.pop()).take(room)));
             }
         }
-        if self.memory.is_poisoned() { Err(Broken::Poisoned) } else { Ok(()) }
+        if self.memory.is_poisoned() {
+            Err(Broken::Poisoned)
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes from the front of `completed`, and returns whether the client needs a doorbell.
@@ -102,7 +113,9 @@ impl SessionRings {
                 if !was_empty {
                     times.gathers_until.get_or_insert(now + GATHER_TIME);
                 }
-                completed.drain(..ring.room().min(completed.len())).for_each(|completion| ring.push(&completion));
+                completed
+                    .drain(..ring.room().min(completed.len()))
+                    .for_each(|completion| ring.push(&completion));
                 Ok(was_empty)
             }
         }

@@ -99,7 +99,10 @@ impl<D: Device> Server<D> {
             workers,
             next_worker: AtomicUsize::new(0),
         };
-        Ok(Self { shared: Arc::new(shared), listeners: BTreeMap::new() })
+        Ok(Self {
+            shared: Arc::new(shared),
+            listeners: BTreeMap::new(),
+        })
     }
 
     pub async fn create_export(&mut self, config: ExportConfig, device: D) -> Result<(), Error> {
@@ -111,7 +114,10 @@ impl<D: Device> Server<D> {
         } else if self.shared.offers.lock().unwrap().contains_key(&config.id) {
             return Err(Error::Exists(config.id));
         } else if !BOUNCE_BUFFER_BYTES.is_multiple_of(info.block_bytes as usize) {
-            return Err(Error::BlockSize { name: info.name.clone(), block_bytes: info.block_bytes });
+            return Err(Error::BlockSize {
+                name: info.name.clone(),
+                block_bytes: info.block_bytes,
+            });
         }
 
         let endpoints = match self.listen(&config) {
@@ -122,45 +128,82 @@ impl<D: Device> Server<D> {
             }
         };
         let places: Vec<String> = endpoints.iter().map(Endpoint::to_string).collect();
-        log::info!("Gusli export {:?} serves bdev {:?} on {}", config.id, info.name, places.join(" and "));
+        log::info!(
+            "Gusli export {:?} serves bdev {:?} on {}",
+            config.id,
+            info.name,
+            places.join(" and ")
+        );
         if let Durability::Unproven(reason) = info.durability
             && !config.read_only
         {
-            log::warn!("a power cut may lose completed writes to Gusli export {:?}: {reason}", config.id);
+            log::warn!(
+                "a power cut may lose completed writes to Gusli export {:?}: {reason}",
+                config.id
+            );
         }
-        let export = Arc::new(Export { config, device, counts: ExportCounts::default() });
+        let export = Arc::new(Export {
+            config,
+            device,
+            counts: ExportCounts::default(),
+        });
         let (id, sessions) = (export.config.id.clone(), Stop::default());
-        self.shared.offers.lock().unwrap().insert(id, Offer { export, endpoints, sessions });
+        self.shared.offers.lock().unwrap().insert(
+            id,
+            Offer {
+                export,
+                endpoints,
+                sessions,
+            },
+        );
         Ok(())
     }
 
     fn listen(&mut self, config: &ExportConfig) -> Result<Vec<Endpoint>, Error> {
         let mode = config.socket_mode.as_deref().map(unix_socket::parse_mode).transpose()?;
-        if let Some(address) =
-            config.tcp_address.into_iter().chain(config.udp_address).find(|address| !address.is_loopback())
+        if let Some(address) = config
+            .tcp_address
+            .into_iter()
+            .chain(config.udp_address)
+            .find(|address| !address.is_loopback())
         {
             return Err(Error::NotLoopback(address));
         }
-        let failed = |cause| Error::Listen { place: format!("{:?}", config.socket), cause };
+        let failed = |cause| Error::Listen {
+            place: format!("{:?}", config.socket),
+            cause,
+        };
         let unix = Endpoint::Unix(unix_socket::canonical(&config.socket).map_err(failed)?);
-        if self.listeners.get(&unix).is_some_and(|listener| mode.is_some() && listener.mode != mode) {
-            return Err(failed(io::Error::other("another export has it with another socket_mode")));
+        if self
+            .listeners
+            .get(&unix)
+            .is_some_and(|listener| mode.is_some() && listener.mode != mode)
+        {
+            return Err(failed(io::Error::other(
+                "another export has it with another socket_mode",
+            )));
         } else if matches!(&unix, Endpoint::Unix(path) if path.as_os_str().len() > STOCK_PATH_BYTES_MAX) {
             log::warn!(
                 "NVIDIA's Gusli client takes socket paths of up to {STOCK_PATH_BYTES_MAX} characters, and {unix} is longer"
             );
         }
-        let endpoints: Vec<_> =
-            [Some(unix), config.tcp_address.map(Endpoint::Tcp), config.udp_address.map(Endpoint::Udp)]
-                .into_iter()
-                .flatten()
-                .collect();
+        let endpoints: Vec<_> = [
+            Some(unix),
+            config.tcp_address.map(Endpoint::Tcp),
+            config.udp_address.map(Endpoint::Udp),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
         for endpoint in &endpoints {
             if !self.listeners.contains_key(endpoint) {
                 let listener = Listener::start(endpoint.clone(), &config.socket, mode, self.shared.clone());
                 self.listeners.insert(
                     endpoint.clone(),
-                    listener.map_err(|cause| Error::Listen { place: endpoint.to_string(), cause })?,
+                    listener.map_err(|cause| Error::Listen {
+                        place: endpoint.to_string(),
+                        cause,
+                    })?,
                 );
             }
         }
@@ -169,16 +212,31 @@ impl<D: Device> Server<D> {
 
     async fn stop_unused_listeners(&mut self) {
         let is_used = |endpoint: &Endpoint| {
-            self.shared.offers.lock().unwrap().values().any(|offer| offer.endpoints.contains(endpoint))
+            self.shared
+                .offers
+                .lock()
+                .unwrap()
+                .values()
+                .any(|offer| offer.endpoints.contains(endpoint))
         };
-        for (_, listener) in self.listeners.extract_if(.., |endpoint, _| !is_used(endpoint)).collect::<Vec<_>>() {
+        for (_, listener) in self
+            .listeners
+            .extract_if(.., |endpoint, _| !is_used(endpoint))
+            .collect::<Vec<_>>()
+        {
             listener.stop().await;
         }
     }
 
     /// Returns when its sessions have drained and let go of the device.
     pub async fn delete_export(&mut self, id: &str) -> Result<(), Error> {
-        let offer = self.shared.offers.lock().unwrap().remove(id).ok_or_else(|| Error::NoSuchExport(id.into()))?;
+        let offer = self
+            .shared
+            .offers
+            .lock()
+            .unwrap()
+            .remove(id)
+            .ok_or_else(|| Error::NoSuchExport(id.into()))?;
         offer.sessions.stop().await;
         self.stop_unused_listeners().await;
         Ok(())
@@ -200,7 +258,13 @@ impl<D: Device> Server<D> {
 
     /// Returns when it has drained. Its client may connect again.
     pub async fn end_session(&self, id: u64) -> Result<(), Error> {
-        let ending = self.shared.endings.lock().unwrap().remove(&id).ok_or(Error::NoSuchSession(id))?;
+        let ending = self
+            .shared
+            .endings
+            .lock()
+            .unwrap()
+            .remove(&id)
+            .ok_or(Error::NoSuchSession(id))?;
         ending.stop().await;
         Ok(())
     }

@@ -58,7 +58,10 @@ impl<D: Device> Poller for Polled<D> {
         let mut path = self.path.borrow_mut();
         // If the socket is full, the client has doorbells enough to wake it.
         let worked = path.poll(now, || drop(self.connection.try_send(Message::Completed)));
-        if let Some(watcher) = (path.broken.is_some() || path.draining).then(|| self.watcher.take()).flatten() {
+        if let Some(watcher) = (path.broken.is_some() || path.draining)
+            .then(|| self.watcher.take())
+            .flatten()
+        {
             watcher.wake();
         }
         worked
@@ -121,7 +124,12 @@ impl<D: Device> Session<'_, D> {
     }
 
     async fn receive(&self) -> Result<Message, Ended> {
-        match select(pin!(self.polled.until(|path| path.broken)), pin!(self.connection.receive(true))).await {
+        match select(
+            pin!(self.polled.until(|path| path.broken)),
+            pin!(self.connection.receive(true)),
+        )
+        .await
+        {
             Either::Left((broken, _)) => Err(broken.into()),
             Either::Right((message, _)) => message,
         }
@@ -132,24 +140,41 @@ impl<D: Device> Session<'_, D> {
             return Err(Unproven::Limit("a session's buffers"));
         }
         let (mappings, peer) = (self.shared.mappings.clone(), self.connection.peer);
-        self.shared.mappings.helper.run(move || mappings.map(peer, source, bytes, device)).await.map(Rc::new)
+        self.shared
+            .mappings
+            .helper
+            .run(move || mappings.map(peer, source, bytes, device))
+            .await
+            .map(Rc::new)
     }
 
     async fn register(&mut self, registration: Registration) -> Result<Message, Ended> {
         let (device, is_extended) = (&self.export.device, self.status.extended);
-        let source =
-            if is_extended { Source::Passed(self.connection.take_file()?) } else { Source::Named(registration) };
+        let source = if is_extended {
+            Source::Passed(self.connection.take_file()?)
+        } else {
+            Source::Named(registration)
+        };
         if registration.is_data {
             let bytes = u64::from(registration.blocks) * u64::from(device.info().block_bytes);
-            let memory = self.map(source, bytes, Some(device.clone())).await.inspect_err(|cause| {
-                self.connection
-                    .log(log::Level::Warn, format_args!("I/O on buffer {:?} will fail: {cause}", registration.name));
-            });
+            let memory = self
+                .map(source, bytes, Some(device.clone()))
+                .await
+                .inspect_err(|cause| {
+                    self.connection.log(
+                        log::Level::Warn,
+                        format_args!("I/O on buffer {:?} will fail: {cause}", registration.name),
+                    );
+                });
             if is_extended && memory.is_err() {
                 return Ok(Message::RegisterReply(registration.refused()));
             }
-            let buffer =
-                ClientBuffer { index: registration.index, address: registration.address, bytes, memory: memory.ok() };
+            let buffer = ClientBuffer {
+                index: registration.index,
+                address: registration.address,
+                bytes,
+                memory: memory.ok(),
+            };
             self.polled.path.borrow_mut().buffers.insert(buffer);
             if self.end_turn() {
                 self.shared.admission.wait_for_others().await;
@@ -157,8 +182,13 @@ impl<D: Device> Session<'_, D> {
         } else if self.polled.path.borrow().rings.is_some() {
             return Err(Ended::OutOfTurn);
         } else {
-            let memory =
-                self.map(source, if is_extended { LOCK_FREE_RING_BYTES } else { RING_BYTES } as u64, None).await?;
+            let memory = self
+                .map(
+                    source,
+                    if is_extended { LOCK_FREE_RING_BYTES } else { RING_BYTES } as u64,
+                    None,
+                )
+                .await?;
             self.polled.path.borrow_mut().rings = Some(SessionRings::new(memory, is_extended)?);
             if !registration.name.as_bytes().starts_with(STOCK_NAME_PREFIX) {
                 self.end_turn();
@@ -175,9 +205,17 @@ impl<D: Device> Session<'_, D> {
     fn publish_status(&mut self) {
         let path = self.polled.path.borrow();
         self.status.buffers = path.buffers.iter().len();
-        self.status.buffer_bytes =
-            path.buffers.iter().filter(|buffer| buffer.memory.is_some()).map(|buffer| buffer.bytes).sum();
-        self.shared.sessions.lock().unwrap().insert(self.status.id, self.status.clone());
+        self.status.buffer_bytes = path
+            .buffers
+            .iter()
+            .filter(|buffer| buffer.memory.is_some())
+            .map(|buffer| buffer.bytes)
+            .sum();
+        self.shared
+            .sessions
+            .lock()
+            .unwrap()
+            .insert(self.status.id, self.status.clone());
     }
 }
 
@@ -191,8 +229,16 @@ async fn run_session<D: Device>(
 ) -> Result<Message, Ended> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     let (id, Peer { pid, uid }) = (NEXT_ID.fetch_add(1, Relaxed), connection.peer);
-    let path = RefCell::new(DataPath::new(export.clone(), export.device.channel()?, export.counts.join(id)));
-    let polled = Rc::new(Polled { path, connection: connection.clone(), watcher: Cell::new(None) });
+    let path = RefCell::new(DataPath::new(
+        export.clone(),
+        export.device.channel()?,
+        export.counts.join(id),
+    ));
+    let polled = Rc::new(Polled {
+        path,
+        connection: connection.clone(),
+        watcher: Cell::new(None),
+    });
     let _polling = register_poller(polled.clone());
     let ended = shared.endings.lock().unwrap().entry(id).or_default().token();
     let status = SessionStatus {
@@ -205,9 +251,20 @@ async fn run_session<D: Device>(
         buffers: 0,
         buffer_bytes: 0,
     };
-    let mut session = Session { shared, connection, export, polled, status, turn: None };
+    let mut session = Session {
+        shared,
+        connection,
+        export,
+        polled,
+        status,
+        turn: None,
+    };
 
-    let outcome = stop.or_stop(ended.or_stop(session.converse())).await.flatten().unwrap_or(Err(Ended::Quietly));
+    let outcome = stop
+        .or_stop(ended.or_stop(session.converse()))
+        .await
+        .flatten()
+        .unwrap_or(Err(Ended::Quietly));
     session.end_turn();
     // The client learns of the end only when nothing will touch its memory again.
     session.polled.path.borrow_mut().draining = true;
@@ -227,8 +284,15 @@ async fn identify<D>(shared: &Shared<D>, Accepted { socket, endpoint, .. }: &Acc
     let remote = SocketAddr::try_from(rustix::net::getpeername(socket)?.ok_or(io::ErrorKind::NotConnected)?)?;
     let own = SocketAddr::try_from(rustix::net::getsockname(socket)?)?;
     // Until their processes are known, such connections count as those of one.
-    let _claim = shared.connections.claim(UNKNOWN_PID, 1).ok_or_else(|| io::Error::other("too many are waiting"))?;
-    shared.mappings.helper.run(move || peer::of_ip_socket(protocol, remote, own)).await
+    let _claim = shared
+        .connections
+        .claim(UNKNOWN_PID, 1)
+        .ok_or_else(|| io::Error::other("too many are waiting"))?;
+    shared
+        .mappings
+        .helper
+        .run(move || peer::of_ip_socket(protocol, remote, own))
+        .await
 }
 
 async fn converse<D: Device>(shared: &Shared<D>, accepted: Accepted, stop: &StopToken) -> io::Result<()> {
@@ -237,10 +301,21 @@ async fn converse<D: Device>(shared: &Shared<D>, accepted: Accepted, stop: &Stop
     let too_many = || io::Error::other("its process, or all together, have too many connections");
     let _claim = shared.connections.claim(peer.pid, 1).ok_or_else(too_many)?;
     let step = async || match stop.or_stop(connection.receive(false)).await.ok_or(Ended::Quietly)?? {
-        Message::Hello { cookie, client, device, offers_extension } => {
-            let (export, deleted) =
-                shared.find(&connection.endpoint, &device.lossy()).ok_or(Ended::NoSuchExport(device))?;
-            if export.config.allowed_uids.as_ref().is_some_and(|uids| !uids.contains(&peer.uid)) {
+        Message::Hello {
+            cookie,
+            client,
+            device,
+            offers_extension,
+        } => {
+            let (export, deleted) = shared
+                .find(&connection.endpoint, &device.lossy())
+                .ok_or(Ended::NoSuchExport(device))?;
+            if export
+                .config
+                .allowed_uids
+                .as_ref()
+                .is_some_and(|uids| !uids.contains(&peer.uid))
+            {
                 return Err(Ended::WrongUser(device, peer.uid));
             } else if !export.config.accepts(cookie) {
                 return Err(Ended::WrongCookie(device));

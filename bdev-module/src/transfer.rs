@@ -22,7 +22,9 @@ pub fn bounce_pool<D: Device>() -> Result<BufferPool, OutOfMemory> {
         return Ok(pool.clone());
     }
     let pool = BufferPool::new(D::allocate(BOUNCE_BUFFERS * BOUNCE_BUFFER_BYTES)?, BOUNCE_BUFFER_BYTES);
-    Ok(POOL.with(|cell| *cell.get_or_init(|| Box::leak(Box::new(pool)))).clone())
+    Ok(POOL
+        .with(|cell| *cell.get_or_init(|| Box::leak(Box::new(pool))))
+        .clone())
 }
 
 pub struct Data {
@@ -93,7 +95,12 @@ enum Lateness {
 
 impl Default for Transfer {
     fn default() -> Self {
-        Self { work: Work::Flush, result: Ok(()), mailbox: None, lateness: Cell::new(Lateness::OnTime) }
+        Self {
+            work: Work::Flush,
+            result: Ok(()),
+            mailbox: None,
+            lateness: Cell::new(Lateness::OnTime),
+        }
     }
 }
 
@@ -102,9 +109,16 @@ impl Default for Transfer {
 unsafe impl Operation for Transfer {
     #[inline]
     fn command(&self) -> Command {
-        let Data { span, bounce, is_write, .. } = match &self.work {
+        let Data {
+            span, bounce, is_write, ..
+        } = match &self.work {
             Work::Data(data) => data,
-            Work::Unmap { range, .. } => return Command::Unmap { offset: range.device_offset, bytes: range.bytes },
+            Work::Unmap { range, .. } => {
+                return Command::Unmap {
+                    offset: range.device_offset,
+                    bytes: range.bytes,
+                };
+            }
             Work::Flush => return Command::Flush,
         };
         let start = match bounce {
@@ -116,7 +130,11 @@ unsafe impl Operation for Transfer {
         };
         // SAFETY: as above.
         let (offset, memory) = (span.device_offset, unsafe { Memory::new(start, span.bytes) });
-        if *is_write { Command::Write { offset, memory } } else { Command::Read { offset, memory } }
+        if *is_write {
+            Command::Write { offset, memory }
+        } else {
+            Command::Read { offset, memory }
+        }
     }
 
     #[inline]
@@ -136,18 +154,36 @@ unsafe impl Operation for Transfer {
         let mailbox = self.mailbox.as_ref().expect("it is in flight");
         mailbox.late.update(|count| count + 1);
         let overdue = match &self.work {
-            Work::Data(Data { bounce: Some(buffer), request, .. }) => {
+            Work::Data(Data {
+                bounce: Some(buffer),
+                request,
+                ..
+            }) => {
                 buffer.strand();
-                Overdue::Step { request: *request, is_bounced: true, direct: None }
+                Overdue::Step {
+                    request: *request,
+                    is_bounced: true,
+                    direct: None,
+                }
             }
-            Work::Data(Data { span, is_write: false, .. }) if span.memory.kernel_pins => {
+            Work::Data(Data {
+                span, is_write: false, ..
+            }) if span.memory.kernel_pins => {
                 return self.lateness.set(Lateness::Pinned);
             }
             Work::Data(Data { span, request, .. }) => {
                 let direct = (!span.memory.kernel_pins).then(|| span.clone());
-                Overdue::Step { request: *request, is_bounced: false, direct }
+                Overdue::Step {
+                    request: *request,
+                    is_bounced: false,
+                    direct,
+                }
             }
-            Work::Unmap { request, .. } => Overdue::Step { request: *request, is_bounced: false, direct: None },
+            Work::Unmap { request, .. } => Overdue::Step {
+                request: *request,
+                is_bounced: false,
+                direct: None,
+            },
             Work::Flush => Overdue::Flush,
         };
         self.lateness.set(Lateness::Reported);
@@ -155,7 +191,9 @@ unsafe impl Operation for Transfer {
     }
 
     fn has_lost_memory(&self) -> bool {
-        let Work::Data(Data { span, .. }) = &self.work else { return false };
+        let Work::Data(Data { span, .. }) = &self.work else {
+            return false;
+        };
         span.has_been_lost()
     }
 }

@@ -40,12 +40,21 @@ impl Region {
     pub fn heap(bytes: usize) -> Result<Self, OutOfMemory> {
         unsafe fn free(start: NonNull<u8>, len: usize) {
             // SAFETY: `heap` allocated it with this layout.
-            unsafe { alloc::dealloc(start.as_ptr(), Layout::from_size_align_unchecked(len.max(1), PAGE_BYTES)) }
+            unsafe {
+                alloc::dealloc(
+                    start.as_ptr(),
+                    Layout::from_size_align_unchecked(len.max(1), PAGE_BYTES),
+                )
+            }
         }
         let layout = Layout::from_size_align(bytes.max(1), PAGE_BYTES).map_err(|_| OutOfMemory { bytes })?;
         // SAFETY: the layout's size is not zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or(OutOfMemory { bytes })?;
-        Ok(Self { start, len: bytes, free })
+        Ok(Self {
+            start,
+            len: bytes,
+            free,
+        })
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -107,9 +116,18 @@ pub struct BufferPool(Rc<Pool>);
 impl BufferPool {
     pub fn new(region: Region, buffer_bytes: usize) -> Self {
         assert!(buffer_bytes.is_multiple_of(PAGE_BYTES) && region.len >= buffer_bytes);
-        let free = (0..region.len / buffer_bytes).rev().map(|index| index * buffer_bytes).collect();
+        let free = (0..region.len / buffer_bytes)
+            .rev()
+            .map(|index| index * buffer_bytes)
+            .collect();
         let (waiters, stranded) = Default::default();
-        Self(Rc::new(Pool { region, buffer_bytes, free: RefCell::new(free), waiters, stranded }))
+        Self(Rc::new(Pool {
+            region,
+            buffer_bytes,
+            free: RefCell::new(free),
+            waiters,
+            stranded,
+        }))
     }
 
     pub fn region(&self) -> &Region {
@@ -165,7 +183,11 @@ pub struct Buffer {
 
 impl Buffer {
     fn new(pool: &Rc<Pool>, offset: usize) -> Self {
-        Self { pool: pool.clone(), offset, is_stranded: Cell::new(false) }
+        Self {
+            pool: pool.clone(),
+            offset,
+            is_stranded: Cell::new(false),
+        }
     }
 
     /// Notes that a device has kept this buffer past its deadline. Once that goes for all, nobody waits for one.
@@ -206,7 +228,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.stranded.update(|count| count - usize::from(self.is_stranded.get()));
+        self.pool
+            .stranded
+            .update(|count| count - usize::from(self.is_stranded.get()));
         let waiter = {
             let mut waiters = self.pool.waiters.borrow_mut();
             std::iter::from_fn(|| waiters.pop_front()).find(|waiter| !waiter.is_canceled())

@@ -189,8 +189,16 @@ pub trait Device: Clone + Send + Sync + 'static {
     /// # Safety
     /// The memory stays mapped until the result has been dropped.
     unsafe fn reach(&self, memory: Memory, _cannot_shrink: bool) -> Reach {
-        let bytes = if self.info().takes_any_memory { memory.bytes() } else { 0 };
-        Reach { bytes, registration: None, kernel_pins: false }
+        let bytes = if self.info().takes_any_memory {
+            memory.bytes()
+        } else {
+            0
+        };
+        Reach {
+            bytes,
+            registration: None,
+            kernel_pins: false,
+        }
     }
 
     /// Whether another machine might be able to write to this device.

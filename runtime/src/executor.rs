@@ -100,7 +100,11 @@ pub struct Executor {
 impl Executor {
     pub fn new() -> io::Result<Self> {
         let (sockets, alarm) = Sockets::new()?;
-        let inbox = Arc::new(Inbox { messages: SegQueue::new(), asleep: AtomicBool::new(false), alarm });
+        let inbox = Arc::new(Inbox {
+            messages: SegQueue::new(),
+            asleep: AtomicBool::new(false),
+            alarm,
+        });
         let local = Rc::new(Local {
             ready: RefCell::default(),
             inbox,
@@ -110,7 +114,10 @@ impl Executor {
             timers: Timers::default(),
             sockets,
         });
-        assert!(CURRENT.replace(Some(local.clone())).is_none(), "a thread has one executor");
+        assert!(
+            CURRENT.replace(Some(local.clone())).is_none(),
+            "a thread has one executor"
+        );
         let now = Cell::new(Instant::now());
         Ok(Self {
             local,
@@ -161,7 +168,9 @@ impl Executor {
     fn run_pollers(&self, now: Instant) -> bool {
         // By index, since a poller may remove itself or another.
         let poller = |index| self.local.pollers.borrow().get(index).cloned();
-        (0..).map_while(poller).fold(false, |worked, poller: Rc<dyn Poller>| poller.poll(now) | worked)
+        (0..)
+            .map_while(poller)
+            .fold(false, |worked, poller: Rc<dyn Poller>| poller.poll(now) | worked)
     }
 
     fn wait(&self, sleep: bool) {
@@ -171,7 +180,11 @@ impl Executor {
         let inbox = &self.local.inbox;
         inbox.asleep.store(true, Ordering::SeqCst);
         fence(Ordering::SeqCst);
-        self.local.sockets.wait(if inbox.messages.is_empty() { SLEEP_MAX } else { Duration::ZERO });
+        self.local.sockets.wait(if inbox.messages.is_empty() {
+            SLEEP_MAX
+        } else {
+            Duration::ZERO
+        });
         inbox.asleep.store(false, Ordering::SeqCst);
     }
 
@@ -254,7 +267,10 @@ pub fn register_poller(poller: Rc<dyn Poller>) -> PollerGuard {
 
 impl Drop for PollerGuard {
     fn drop(&mut self) {
-        self.1.pollers.borrow_mut().retain(|poller| !Rc::ptr_eq(poller, &self.0));
+        self.1
+            .pollers
+            .borrow_mut()
+            .retain(|poller| !Rc::ptr_eq(poller, &self.0));
     }
 }
 
@@ -337,7 +353,10 @@ mod tests {
                 }
             };
             assert_eq!(timeout(Duration::from_millis(1), spinner).await, Err::<(), _>(TimedOut));
-            assert_eq!(timeout(Duration::from_secs(3600), sleep(Duration::from_millis(1))).await, Ok(()));
+            assert_eq!(
+                timeout(Duration::from_secs(3600), sleep(Duration::from_millis(1))).await,
+                Ok(())
+            );
         });
     }
 }

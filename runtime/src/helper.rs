@@ -33,7 +33,9 @@ impl Helper {
 
     /// For work that nobody waits for, such as dropping something large.
     pub fn detach(&self, call: impl FnOnce() + Send + 'static) {
-        self.0.send(Box::new(call)).expect("the thread runs for as long as its handle lives");
+        self.0
+            .send(Box::new(call))
+            .expect("the thread runs for as long as its handle lives");
     }
 
     /// Each caller keeps one call outstanding at most. One whose future has been dropped before its turn is skipped.

@@ -23,13 +23,18 @@ impl Latencies {
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.counts.iter_mut().zip(other.counts).for_each(|(own, other)| *own += other);
+        self.counts
+            .iter_mut()
+            .zip(other.counts)
+            .for_each(|(own, other)| *own += other);
         self.total_ns += other.total_ns;
     }
 
     /// Each upper bound in seconds, with the number of operations below it. The last bound is infinite.
     pub fn cumulative(&self) -> impl Iterator<Item = (f64, u64)> {
-        let bounds = (0..BUCKETS - 1).map(|bits| f64::from(1u32 << bits) / 1e6).chain([f64::INFINITY]);
+        let bounds = (0..BUCKETS - 1)
+            .map(|bits| f64::from(1u32 << bits) / 1e6)
+            .chain([f64::INFINITY]);
         bounds.zip(self.counts.into_iter().scan(0, |below, count| {
             *below += count;
             Some(*below)
@@ -44,7 +49,10 @@ mod tests {
     #[test]
     fn each_latency_is_counted_below_its_bound() {
         let mut latencies = Latencies::default();
-        [0, 3, 4, 100_000_000].repeat(2).into_iter().for_each(|micros| latencies.record(micros * 1000));
+        [0, 3, 4, 100_000_000]
+            .repeat(2)
+            .into_iter()
+            .for_each(|micros| latencies.record(micros * 1000));
         let buckets: Vec<_> = latencies.cumulative().collect();
         assert_eq!(buckets[..4], [(1e-6, 2), (2e-6, 2), (4e-6, 4), (8e-6, 6)]);
         assert_eq!(buckets[24..], [(16.777_216, 6), (f64::INFINITY, 8)]);

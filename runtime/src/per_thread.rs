@@ -20,7 +20,10 @@ pub struct PerThread<T> {
 impl<T> Default for PerThread<T> {
     fn default() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), value: PhantomData }
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            value: PhantomData,
+        }
     }
 }
 
@@ -30,10 +33,16 @@ impl<T: 'static> PerThread<T> {
     }
 
     pub fn get(&self) -> Option<Rc<T>> {
-        VALUES.with_borrow(|values| values.get(&self.id).cloned())?.downcast().ok()
+        VALUES
+            .with_borrow(|values| values.get(&self.id).cloned())?
+            .downcast()
+            .ok()
     }
 
     pub fn take(&self) -> Option<Rc<T>> {
-        VALUES.with_borrow_mut(|values| values.remove(&self.id))?.downcast().ok()
+        VALUES
+            .with_borrow_mut(|values| values.remove(&self.id))?
+            .downcast()
+            .ok()
     }
 }

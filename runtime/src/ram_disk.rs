@@ -21,7 +21,10 @@ impl RamDisk {
             takes_any_memory: true,
             durability: Durability::Volatile,
         };
-        Self { info: Arc::new(info), bytes: Arc::new(Mutex::new(contents)) }
+        Self {
+            info: Arc::new(info),
+            bytes: Arc::new(Mutex::new(contents)),
+        }
     }
 
     pub fn with_contents<T>(&self, inspect: impl FnOnce(&mut [u8]) -> T) -> T {
@@ -55,7 +58,11 @@ impl Channel for RamDisk {
             let span = bytes.get_mut(to_usize(offset)..)?.get_mut(..memory.bytes())?;
             // SAFETY: the operation is completed only below.
             unsafe {
-                if matches!(command, Command::Read { .. }) { memory.fill_from(span) } else { memory.copy_to(span) }
+                if matches!(command, Command::Read { .. }) {
+                    memory.fill_from(span)
+                } else {
+                    memory.copy_to(span)
+                }
             };
             Some(())
         });

@@ -40,7 +40,14 @@ impl Sockets {
         let epoll = mio::Poll::new()?;
         let alarm = mio::Waker::new(epoll.registry(), ALARM)?;
         let events = RefCell::new(Events::with_capacity(EVENTS_PER_TURN));
-        Ok((Self { epoll: RefCell::new(epoll), events, sides: RefCell::default() }, alarm))
+        Ok((
+            Self {
+                epoll: RefCell::new(epoll),
+                events,
+                sides: RefCell::default(),
+            },
+            alarm,
+        ))
     }
 
     pub fn wait(&self, limit: Duration) {
@@ -51,9 +58,15 @@ impl Sockets {
         }
         let mut sides = self.sides.borrow_mut();
         for event in events.iter() {
-            let ready = [event.is_readable() || event.is_read_closed(), event.is_writable() || event.is_write_closed()];
+            let ready = [
+                event.is_readable() || event.is_read_closed(),
+                event.is_writable() || event.is_write_closed(),
+            ];
             for (side, ready) in sides.get_mut(event.token().0).into_iter().flatten().zip(ready) {
-                if let Some(waker) = (ready || event.is_error()).then(|| std::mem::take(side).waker).flatten() {
+                if let Some(waker) = (ready || event.is_error())
+                    .then(|| std::mem::take(side).waker)
+                    .flatten()
+                {
                     waker.wake();
                 }
             }
@@ -74,7 +87,12 @@ impl<T: AsFd> Async<T> {
         rustix::io::ioctl_fionbio(&io, true)?;
         let local = current();
         let key = local.sockets.sides.borrow_mut().insert(Default::default());
-        let this = Self { io, key, local, has_yielded: Cell::new(false) };
+        let this = Self {
+            io,
+            key,
+            local,
+            has_yielded: Cell::new(false),
+        };
         let source = &mut SourceFd(&this.io.as_fd().as_raw_fd());
         this.local.sockets.epoll.borrow().registry().register(
             source,
@@ -114,7 +132,10 @@ impl<T: AsFd> Async<T> {
                 result => return Poll::Ready(result),
             }
         }
-        let waiting = Side { blocked: true, waker: Some(context.waker().clone()) };
+        let waiting = Side {
+            blocked: true,
+            waker: Some(context.waker().clone()),
+        };
         sides.borrow_mut()[self.key][direction as usize] = waiting;
         Poll::Pending
     }
@@ -143,7 +164,11 @@ impl<T: AsFd> Drop for Async<T> {
     fn drop(&mut self) {
         let sockets = &self.local.sockets;
         // This fails only if registering did.
-        let _ = sockets.epoll.borrow().registry().deregister(&mut SourceFd(&self.io.as_fd().as_raw_fd()));
+        let _ = sockets
+            .epoll
+            .borrow()
+            .registry()
+            .deregister(&mut SourceFd(&self.io.as_fd().as_raw_fd()));
         let sides = sockets.sides.borrow_mut().remove(self.key);
         drop(sides);
     }

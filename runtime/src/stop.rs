@@ -24,7 +24,14 @@ impl Default for Stop {
     fn default() -> Self {
         let (request, requested) = oneshot::channel();
         let (holder, holders) = mpsc::unbounded();
-        Self { request, holders, token: StopToken { request: requested.shared(), holder } }
+        Self {
+            request,
+            holders,
+            token: StopToken {
+                request: requested.shared(),
+                holder,
+            },
+        }
     }
 }
 
@@ -35,7 +42,11 @@ impl Stop {
 
     /// Returns when every token has been dropped.
     pub async fn stop(self) {
-        let Self { request, mut holders, token: StopToken { holder, .. } } = self;
+        let Self {
+            request,
+            mut holders,
+            token: StopToken { holder, .. },
+        } = self;
         drop((request, holder));
         holders.next().await;
     }

@@ -18,8 +18,13 @@ pub(crate) struct Timers {
 
 impl Timers {
     pub fn fire(&self, now: Instant) {
-        let due =
-            || self.waiting.borrow_mut().first_entry().filter(|next| next.key().0 <= now).map(|next| next.remove());
+        let due = || {
+            self.waiting
+                .borrow_mut()
+                .first_entry()
+                .filter(|next| next.key().0 <= now)
+                .map(|next| next.remove())
+        };
         std::iter::from_fn(due).for_each(Waker::wake);
     }
 }
@@ -46,8 +51,13 @@ impl Future for Sleep {
             return Poll::Ready(());
         }
         let timers = &current().timers;
-        let id = *self.id.get_or_insert_with(|| timers.last_id.replace(timers.last_id.get() + 1));
-        timers.waiting.borrow_mut().insert((self.deadline, id), context.waker().clone());
+        let id = *self
+            .id
+            .get_or_insert_with(|| timers.last_id.replace(timers.last_id.get() + 1));
+        timers
+            .waiting
+            .borrow_mut()
+            .insert((self.deadline, id), context.waker().clone());
         Poll::Pending
     }
 }

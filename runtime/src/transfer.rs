@@ -117,11 +117,20 @@ impl<G: Guard> Transfer<G> {
         command: fn(u64, Memory) -> Command,
     ) -> impl Iterator<Item = (&'a C, Command)> + use<'a, C, P, G> {
         let (start, bytes) = (buffer.start(), buffer.bytes());
-        pieces.into_iter().map(move |Piece { channel, device_offset, within_buffer: span }| {
-            assert!(span.start < span.end && span.end <= bytes);
-            // SAFETY: the span is inside the buffer, which `start` moves into the state before it takes a command.
-            (channel, command(device_offset, unsafe { Memory::new(start.add(span.start), span.len()) }))
-        })
+        pieces.into_iter().map(
+            move |Piece {
+                      channel,
+                      device_offset,
+                      within_buffer: span,
+                  }| {
+                assert!(span.start < span.end && span.end <= bytes);
+                // SAFETY: the span is inside the buffer, which `start` moves into the state before it takes a command.
+                (
+                    channel,
+                    command(device_offset, unsafe { Memory::new(start.add(span.start), span.len()) }),
+                )
+            },
+        )
     }
 
     fn start<'a, C: Channel>(
@@ -131,12 +140,23 @@ impl<G: Guard> Transfer<G> {
         guard: G,
     ) -> Self {
         // The extra count keeps a step that completes inside `submit` from ending the transfer early.
-        let state =
-            State { unfinished: 1, overdue: 0, failure: None, buffer, returns_buffer, guard: Some(guard), waker: None };
+        let state = State {
+            unfinished: 1,
+            overdue: 0,
+            failure: None,
+            buffer,
+            returns_buffer,
+            guard: Some(guard),
+            waker: None,
+        };
         let state = Rc::new(RefCell::new(state));
         for (channel, command) in commands {
             state.borrow_mut().unfinished += 1;
-            channel.submit(Box::new(Step { command, is_overdue: Cell::new(false), state: state.clone() }));
+            channel.submit(Box::new(Step {
+                command,
+                is_overdue: Cell::new(false),
+                state: state.clone(),
+            }));
         }
         State::update(&state, |state| state.unfinished -= 1);
         Self(state)
@@ -177,12 +197,18 @@ mod tests {
             if self.gives_up {
                 operation.give_up();
             }
-            self.completions.borrow_mut().push(Box::new(|| operation.complete(Ok(()))));
+            self.completions
+                .borrow_mut()
+                .push(Box::new(|| operation.complete(Ok(()))));
         }
     }
 
     fn read_in_two_pieces(channel: &Stalled, buffer: Buffer, guard: &Rc<()>) -> Transfer<Rc<()>> {
-        let pieces = [0..512, 512..1024].map(|span| Piece { channel, device_offset: 0, within_buffer: span });
+        let pieces = [0..512, 512..1024].map(|span| Piece {
+            channel,
+            device_offset: 0,
+            within_buffer: span,
+        });
         Transfer::read(buffer, pieces, guard.clone())
     }
 
@@ -205,7 +231,13 @@ mod tests {
     #[test]
     fn an_overdue_transfer_fails_with_those_who_wait_for_its_buffer() {
         let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
-        let (channel, guard) = (Stalled { gives_up: true, ..Stalled::default() }, Rc::new(()));
+        let (channel, guard) = (
+            Stalled {
+                gives_up: true,
+                ..Stalled::default()
+            },
+            Rc::new(()),
+        );
         let buffer = pool.try_acquire().unwrap();
         let mut waiter = Box::pin(pool.acquire());
         assert!((&mut waiter).now_or_never().is_none());

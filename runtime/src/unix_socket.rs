@@ -15,18 +15,31 @@ const BACKLOG: i32 = 1024;
 pub struct BadMode(String);
 
 pub fn parse_mode(text: &str) -> Result<u32, BadMode> {
-    u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777).ok_or_else(|| BadMode(text.into()))
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or_else(|| BadMode(text.into()))
 }
 
 /// Without links or dots, so that two spellings of a path are one socket.
 pub fn canonical(path: &Path) -> io::Result<PathBuf> {
-    let name = path.file_name().ok_or_else(|| io::Error::other("it is not a file name"))?;
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let name = path
+        .file_name()
+        .ok_or_else(|| io::Error::other("it is not a file name"))?;
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     Ok(folder.canonicalize()?.join(name))
 }
 
 fn new_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?)
+    Ok(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+        None,
+    )?)
 }
 
 /// Takes over a socket that a killed server left behind, and nothing else.
@@ -45,7 +58,8 @@ pub fn listen(path: &Path, mode: Option<u32>) -> io::Result<UnixListener> {
         result => result?,
     }
     // Nobody can connect before it listens.
-    mode.map(|mode| std::fs::set_permissions(path, PermissionsExt::from_mode(mode))).transpose()?;
+    mode.map(|mode| std::fs::set_permissions(path, PermissionsExt::from_mode(mode)))
+        .transpose()?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket.into())
 }

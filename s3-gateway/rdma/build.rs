@@ -37,7 +37,10 @@ fn main() {
         .allowlist_var("IBV_.*|RDMA_OPTION_.*");
     let mut bindings = types.generate().expect(missing).to_string();
     for (name, functions) in LIBRARIES {
-        let library = builder().allowlist_function(functions).allowlist_recursively(false).dynamic_library_name(name);
+        let library = builder()
+            .allowlist_function(functions)
+            .allowlist_recursively(false)
+            .dynamic_library_name(name);
         bindings += &library.generate().expect(missing).to_string();
     }
     let output = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it")).join("rdma.rs");

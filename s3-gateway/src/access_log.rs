@@ -20,9 +20,18 @@ impl AccessLog {
     pub fn open(path: &str) -> io::Result<Arc<Self>> {
         // Opening a pipe that nobody reads would wait.
         let no_wait = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
-        let file = File::options().create(true).append(true).mode(0o640).custom_flags(no_wait).open(path)?;
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o640)
+            .custom_flags(no_wait)
+            .open(path)?;
         rustix::io::ioctl_fionbio(&file, false)?;
-        Ok(Arc::new(Self { file, pending: Mutex::default(), helper: Helper::new("access-log")? }))
+        Ok(Arc::new(Self {
+            file,
+            pending: Mutex::default(),
+            helper: Helper::new("access-log")?,
+        }))
     }
 
     /// Returns false if the line was dropped.

@@ -30,7 +30,9 @@ impl Budget {
 
     fn take(self: &Arc<Self>, bytes: usize, limit: usize) -> Option<Charge> {
         self.used
-            .fetch_update(Relaxed, Relaxed, |used| used.checked_add(bytes).filter(|&total| total <= limit))
+            .fetch_update(Relaxed, Relaxed, |used| {
+                used.checked_add(bytes).filter(|&total| total <= limit)
+            })
             .ok()?;
         Some(Charge(self.clone(), bytes))
     }

@@ -50,7 +50,9 @@ impl Algorithm {
     }
 
     pub fn named(name: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
+        let found = Self::ALL
+            .into_iter()
+            .find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
         found.ok_or_else(|| {
             Code::InvalidRequest.because(format!(
                 "The checksum algorithm {name} is not one of CRC32, CRC32C, CRC64NVME, SHA1 and SHA256"
@@ -83,21 +85,35 @@ pub struct Checksum {
 
 impl Checksum {
     pub fn parse(algorithm: Algorithm, text: &str) -> Result<Self> {
-        let value = BASE64_STANDARD.decode(text).ok().filter(|value| value.len() == algorithm.bytes());
+        let value = BASE64_STANDARD
+            .decode(text)
+            .ok()
+            .filter(|value| value.len() == algorithm.bytes());
         let value = value
             .ok_or_else(|| Code::BadDigest.because(format!("The value of {} is not valid", algorithm.header())))?;
-        Ok(Self { algorithm, value, parts: 0 })
+        Ok(Self {
+            algorithm,
+            value,
+            parts: 0,
+        })
     }
 
     fn of_crc(algorithm: Algorithm, crc: u64) -> Self {
-        Self { algorithm, value: crc.to_be_bytes()[8 - algorithm.bytes()..].to_vec(), parts: 0 }
+        Self {
+            algorithm,
+            value: crc.to_be_bytes()[8 - algorithm.bytes()..].to_vec(),
+            parts: 0,
+        }
     }
 
     /// The checksum after `bytes` more, whose own checksum is `value`.
     pub fn followed_by(&self, value: &[u8], bytes: u64) -> Self {
         let crc = self.algorithm.crc().expect("only CRCs are combined");
         let number = |value: &[u8]| value.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
-        Self::of_crc(self.algorithm, crc_fast::checksum_combine(crc, number(&self.value), number(value), bytes))
+        Self::of_crc(
+            self.algorithm,
+            crc_fast::checksum_combine(crc, number(&self.value), number(value), bytes),
+        )
     }
 
     pub fn kind(&self) -> &'static str {
@@ -112,7 +128,11 @@ pub fn kind_name(composite: bool) -> &'static str {
 impl fmt::Display for Checksum {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&BASE64_STANDARD.encode(&self.value))?;
-        if self.parts > 0 { write!(formatter, "-{}", self.parts) } else { Ok(()) }
+        if self.parts > 0 {
+            write!(formatter, "-{}", self.parts)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -142,10 +162,16 @@ impl Hasher {
     pub fn finish(self) -> Checksum {
         match self {
             Self::Crc(algorithm, digest) => Checksum::of_crc(algorithm, crc_fast::Digest::finalize(&digest)),
-            Self::Sha1(digest) => Checksum { algorithm: Algorithm::Sha1, value: digest.finalize().to_vec(), parts: 0 },
-            Self::Sha256(digest) => {
-                Checksum { algorithm: Algorithm::Sha256, value: digest.finalize().to_vec(), parts: 0 }
-            }
+            Self::Sha1(digest) => Checksum {
+                algorithm: Algorithm::Sha1,
+                value: digest.finalize().to_vec(),
+                parts: 0,
+            },
+            Self::Sha256(digest) => Checksum {
+                algorithm: Algorithm::Sha256,
+                value: digest.finalize().to_vec(),
+                parts: 0,
+            },
         }
     }
 }
@@ -168,8 +194,9 @@ mod tests {
             (Algorithm::Crc64Nvme, "ae8b14860a799888"),
         ] {
             let parts = [&b"1234"[..], b"", b"56789"].map(|part| (checksum(algorithm, part).value, part.len() as u64));
-            let whole =
-                parts.iter().fold(checksum(algorithm, b""), |whole, (value, bytes)| whole.followed_by(value, *bytes));
+            let whole = parts.iter().fold(checksum(algorithm, b""), |whole, (value, bytes)| {
+                whole.followed_by(value, *bytes)
+            });
             assert_eq!(hex::encode(&whole.value), expected);
             assert_eq!(whole, checksum(algorithm, b"123456789"));
         }

@@ -72,7 +72,11 @@ impl<D: Device> Shared<D> {
             let (shared, work) = (self.clone(), work.clone());
             worker.run(move || futures_util::future::OptionFuture::from(shared.shards.get().map(work)))
         };
-        futures_util::future::join_all(self.workers.iter().map(run)).await.into_iter().flatten().collect()
+        futures_util::future::join_all(self.workers.iter().map(run))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 
@@ -103,14 +107,20 @@ impl<D: Device> Context<'_, D> {
 
     pub fn access_to(&self, bucket: &Bucket) -> Result<(Option<Access>, String)> {
         let owner = Metadata::decode(bucket.attributes())?.owner;
-        Ok((self.settings.users.access(self.user.name(), bucket.name(), &owner), owner))
+        Ok((
+            self.settings.users.access(self.user.name(), bucket.name(), &owner),
+            owner,
+        ))
     }
 
     fn authorise(&self, snapshot: &Snapshot, name: &str, needed: Access, owner_header: &str) -> Result<Bucket> {
         let bucket = snapshot.bucket(name).ok_or(StoreError::NoSuchBucket)?;
         let (access, owner) = self.access_to(&bucket)?;
-        let allowed =
-            access >= Some(needed) && self.request.header(owner_header).is_none_or(|expected| expected == owner);
+        let allowed = access >= Some(needed)
+            && self
+                .request
+                .header(owner_header)
+                .is_none_or(|expected| expected == owner);
         if allowed {
             Ok(bucket)
         } else {

@@ -90,7 +90,12 @@ pub type Result<T, E = S3Error> = std::result::Result<T, E>;
 
 impl Code {
     pub fn because(self, message: impl Into<Cow<'static, str>>) -> S3Error {
-        S3Error { code: self, message: message.into(), header: None, detail: None }
+        S3Error {
+            code: self,
+            message: message.into(),
+            header: None,
+            detail: None,
+        }
     }
 
     pub fn fail<T>(self, message: impl Into<Cow<'static, str>>) -> Result<T> {
@@ -100,11 +105,17 @@ impl Code {
 
 impl S3Error {
     pub fn with_header(self, name: &'static str, value: impl ToString) -> Self {
-        Self { header: Some((name, value.to_string())), ..self }
+        Self {
+            header: Some((name, value.to_string())),
+            ..self
+        }
     }
 
     pub fn with_detail(self, element: &'static str, value: impl ToString) -> Self {
-        Self { detail: Some((element, value.to_string())), ..self }
+        Self {
+            detail: Some((element, value.to_string())),
+            ..self
+        }
     }
 
     pub fn no_such_key() -> Self {
@@ -134,7 +145,11 @@ impl From<StoreError> for S3Error {
             StoreError::Changed => Code::OperationAborted,
             StoreError::ConditionFailed { object_exists: true } => return Self::precondition_failed(),
             StoreError::ConditionFailed { object_exists: false } => return Self::no_such_key(),
-            StoreError::Io { cause: IoError::TimedOut, .. } | StoreError::Stranded(_) => Code::ServiceUnavailable,
+            StoreError::Io {
+                cause: IoError::TimedOut,
+                ..
+            }
+            | StoreError::Stranded(_) => Code::ServiceUnavailable,
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
             StoreError::ReadOnly => Code::AccessDenied,
             StoreError::Halted(_) | StoreError::Displaced { .. } | StoreError::Closed => Code::ServiceUnavailable,

@@ -85,7 +85,15 @@ impl<D: Device> Gateway<D> {
         assert!(!workers.is_empty());
         let (settings, budget, strangers, shards, rdma) = Default::default();
         let next_request_id = AtomicU64::new(crate::time::now_ms() << 20);
-        let shared = Arc::new(Shared { settings, budget, strangers, workers, shards, rdma, next_request_id });
+        let shared = Arc::new(Shared {
+            settings,
+            budget,
+            strangers,
+            workers,
+            shards,
+            rdma,
+            next_request_id,
+        });
         let swept = shared.clone();
         let rdma_sweeper = spawn(async move {
             loop {
@@ -93,8 +101,15 @@ impl<D: Device> Gateway<D> {
                 swept.rdma.sweep();
             }
         });
-        let this = Self { shared, listeners: Vec::new(), shm_listeners: Vec::new(), store: None, rdma_sweeper };
-        this.set_options(OptionsChange::default()).expect("the defaults are valid");
+        let this = Self {
+            shared,
+            listeners: Vec::new(),
+            shm_listeners: Vec::new(),
+            store: None,
+            rdma_sweeper,
+        };
+        this.set_options(OptionsChange::default())
+            .expect("the defaults are valid");
         this
     }
 
@@ -124,7 +139,9 @@ impl<D: Device> Gateway<D> {
     {
         let mut settings = Settings::clone(&self.shared.settings());
         change(&mut settings)?;
-        self.shared.budget.set_limit((settings.options.connection_memory_mib as usize) << 20);
+        self.shared
+            .budget
+            .set_limit((settings.options.connection_memory_mib as usize) << 20);
         *self.shared.settings.write().unwrap() = Arc::new(settings);
         Ok(())
     }
@@ -138,19 +155,37 @@ impl<D: Device> Gateway<D> {
         let mut options = self.options().changed(change);
         options.domain.make_ascii_lowercase();
         let is_name = |text: &str| {
-            text.len() <= 253 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+            text.len() <= 253
+                && text
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
         };
         let rules = [
             (
                 is_name(&options.domain) && !options.domain.starts_with('.'),
                 "domain must be a host name, without a scheme or a port",
             ),
-            (is_name(&options.region), "region may have letters, digits, hyphens, underscores and dots"),
-            (options.connection_memory_mib >= 16, "connection_memory_mib must be at least 16"),
-            (options.idle_timeout_seconds >= 1, "idle_timeout_seconds must be at least 1"),
-            (options.upload_expiry_seconds >= 1, "upload_expiry_seconds must be at least 1"),
+            (
+                is_name(&options.region),
+                "region may have letters, digits, hyphens, underscores and dots",
+            ),
+            (
+                options.connection_memory_mib >= 16,
+                "connection_memory_mib must be at least 16",
+            ),
+            (
+                options.idle_timeout_seconds >= 1,
+                "idle_timeout_seconds must be at least 1",
+            ),
+            (
+                options.upload_expiry_seconds >= 1,
+                "upload_expiry_seconds must be at least 1",
+            ),
         ];
-        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadOption(rule)))?;
+        rules
+            .into_iter()
+            .find(|(holds, _)| !holds)
+            .map_or(Ok(()), |(_, rule)| Err(Error::BadOption(rule)))?;
         self.change_settings(|settings| {
             if let Some(path) = new_log {
                 settings.access_log = (!path.is_empty())
@@ -164,8 +199,14 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn stats(&self) -> Stats {
-        let of_shards = self.shared.on_each_shard(async |shard| shard.stats.borrow().clone()).await;
-        let of_devices = Stats { rdma_devices: self.shared.rdma.statuses(), ..Stats::default() };
+        let of_shards = self
+            .shared
+            .on_each_shard(async |shard| shard.stats.borrow().clone())
+            .await;
+        let of_devices = Stats {
+            rdma_devices: self.shared.rdma.statuses(),
+            ..Stats::default()
+        };
         of_shards.into_iter().fold(of_devices, Stats::plus)
     }
 
@@ -204,8 +245,14 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn remove_listener(&mut self, address: SocketAddr) -> Result<(), Error> {
-        let index = self.listeners.iter().position(|listener| listener.config.address == address);
-        self.listeners.remove(index.ok_or(Error::NoSuchListener(address))?).stop().await;
+        let index = self
+            .listeners
+            .iter()
+            .position(|listener| listener.config.address == address);
+        self.listeners
+            .remove(index.ok_or(Error::NoSuchListener(address))?)
+            .stop()
+            .await;
         Ok(())
     }
 
@@ -214,19 +261,29 @@ impl<D: Device> Gateway<D> {
     }
 
     pub fn shm_listeners(&self) -> Vec<ShmListenerConfig> {
-        self.shm_listeners.iter().map(|listener| listener.config.clone()).collect()
+        self.shm_listeners
+            .iter()
+            .map(|listener| listener.config.clone())
+            .collect()
     }
 
     pub fn add_shm_listener(&mut self, config: ShmListenerConfig) -> Result<(), Error> {
-        let (path, started) = (config.socket.clone(), shared::Listener::start(config, &self.shared.rdma));
-        self.shm_listeners.push(started.map_err(|cause| Error::ListenForMemory(path, cause))?);
+        let (path, started) = (
+            config.socket.clone(),
+            shared::Listener::start(config, &self.shared.rdma),
+        );
+        self.shm_listeners
+            .push(started.map_err(|cause| Error::ListenForMemory(path, cause))?);
         Ok(())
     }
 
     pub async fn remove_shm_listener(&mut self, socket: &Path) -> Result<(), Error> {
         let path = unix_socket::canonical(socket).unwrap_or(socket.into());
         let index = self.shm_listeners.iter().position(|listener| listener.path == path);
-        self.shm_listeners.remove(index.ok_or(Error::NoSuchShmListener(path))?).stop().await;
+        self.shm_listeners
+            .remove(index.ok_or(Error::NoSuchShmListener(path))?)
+            .stop()
+            .await;
         Ok(())
     }
 
@@ -275,7 +332,11 @@ impl<D: Device> Gateway<D> {
     }
 
     fn no_store(&self) -> Error {
-        self.shared.settings().store_outage.clone().map_or(Error::NoStore, Error::StoreOutage)
+        self.shared
+            .settings()
+            .store_outage
+            .clone()
+            .map_or(Error::NoStore, Error::StoreOutage)
     }
 
     fn store(&self) -> Result<&OpenStore<D>, Error> {

@@ -26,7 +26,11 @@ pub struct Etag {
 impl Etag {
     pub fn unquoted(&self) -> String {
         let digest = hex::encode(self.digest);
-        if self.parts == 0 { digest } else { format!("{digest}-{}", self.parts) }
+        if self.parts == 0 {
+            digest
+        } else {
+            format!("{digest}-{}", self.parts)
+        }
     }
 
     /// Against a header's list of tags. Clients do not all quote them.
@@ -46,7 +50,10 @@ impl Etag {
     }
 
     fn decode(mut value: &[u8]) -> Option<Self> {
-        Some(Self { parts: value.try_get_u16_le().ok()?, digest: value.try_into().ok()? })
+        Some(Self {
+            parts: value.try_get_u16_le().ok()?,
+            digest: value.try_into().ok()?,
+        })
     }
 }
 
@@ -77,7 +84,10 @@ pub struct Metadata {
 fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Option<(u8, &[u8])>> {
     std::iter::from_fn(move || {
         let kind = bytes.try_get_u8().ok()?;
-        let value = bytes.try_get_u16_le().ok().and_then(|length| bytes.split_off(..usize::from(length)));
+        let value = bytes
+            .try_get_u16_le()
+            .ok()
+            .and_then(|length| bytes.split_off(..usize::from(length)));
         Some(value.map(|value| (kind, value)))
     })
 }
@@ -104,20 +114,33 @@ impl Metadata {
             output.put_slice(&length(pieces.iter().map(|piece| piece.len()).sum()));
             pieces.iter().for_each(|piece| output.put_slice(piece));
         };
-        self.etag.iter().for_each(|etag| field(ETAG, &[&etag.parts.to_le_bytes(), &etag.digest]));
-        self.checksum
+        self.etag
             .iter()
-            .for_each(|sum| field(CHECKSUM, &[&[sum.algorithm as u8], &sum.parts.to_le_bytes(), &sum.value]));
-        self.headers.iter().for_each(|(name, value)| field(HEADER, &[&length(name.len()), name.as_bytes(), value]));
-        self.tags.iter().for_each(|(key, value)| field(TAG, &[&length(key.len()), key.as_bytes(), value.as_bytes()]));
-        self.part_checksums.iter().for_each(|value| field(PART_CHECKSUM, &[value]));
+            .for_each(|etag| field(ETAG, &[&etag.parts.to_le_bytes(), &etag.digest]));
+        self.checksum.iter().for_each(|sum| {
+            field(
+                CHECKSUM,
+                &[&[sum.algorithm as u8], &sum.parts.to_le_bytes(), &sum.value],
+            )
+        });
+        self.headers
+            .iter()
+            .for_each(|(name, value)| field(HEADER, &[&length(name.len()), name.as_bytes(), value]));
+        self.tags
+            .iter()
+            .for_each(|(key, value)| field(TAG, &[&length(key.len()), key.as_bytes(), value.as_bytes()]));
+        self.part_checksums
+            .iter()
+            .for_each(|value| field(PART_CHECKSUM, &[value]));
         if !self.owner.is_empty() {
             field(OWNER, &[self.owner.as_bytes()]);
         }
         self.checksum_plan
             .iter()
             .for_each(|&(algorithm, composite)| field(CHECKSUM_PLAN, &[&[algorithm as u8, composite.into()]]));
-        self.upload_id.iter().for_each(|id| field(UPLOAD_ID, &[&id.to_le_bytes()]));
+        self.upload_id
+            .iter()
+            .for_each(|id| field(UPLOAD_ID, &[&id.to_le_bytes()]));
         output
     }
 
@@ -125,7 +148,9 @@ impl Metadata {
         let mut this = Self::default();
         let decoded =
             fields(attributes).try_for_each(|field| field.and_then(|(kind, value)| this.decode_field(kind, value)));
-        decoded.map(|()| this).ok_or(Code::InternalError.because("The stored metadata is malformed"))
+        decoded
+            .map(|()| this)
+            .ok_or(Code::InternalError.because("The stored metadata is malformed"))
     }
 
     fn decode_field(&mut self, kind: u8, mut value: &[u8]) -> Option<()> {
@@ -133,10 +158,18 @@ impl Metadata {
             ETAG => self.etag = Some(Etag::decode(value)?),
             CHECKSUM => {
                 let (algorithm, parts) = (algorithm(value.try_get_u8().ok()?)?, value.try_get_u16_le().ok()?);
-                self.checksum = Some(Checksum { algorithm, parts, value: value.to_vec() });
+                self.checksum = Some(Checksum {
+                    algorithm,
+                    parts,
+                    value: value.to_vec(),
+                });
             }
-            HEADER => self.headers.push(pair(value).map(|(name, value)| (name, value.to_vec()))?),
-            TAG => self.tags.push(pair(value).and_then(|(key, value)| Some((key, text(value)?)))?),
+            HEADER => self
+                .headers
+                .push(pair(value).map(|(name, value)| (name, value.to_vec()))?),
+            TAG => self
+                .tags
+                .push(pair(value).and_then(|(key, value)| Some((key, text(value)?)))?),
             PART_CHECKSUM => self.part_checksums.push(value.to_vec()),
             OWNER => self.owner = text(value)?,
             CHECKSUM_PLAN => self.checksum_plan = Some((algorithm(*value.first()?)?, *value.get(1)? != 0)),

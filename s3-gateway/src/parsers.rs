@@ -18,7 +18,9 @@ pub fn request_head(input: &[u8]) {
         let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':').unwrap_or(line.len()));
         builder = builder.header(name, value.get(1..).unwrap_or_default());
     }
-    let Ok(Ok(mut request)) = builder.body(()).map(|request| Request::parse(request.into_parts().0, "example.test"))
+    let Ok(Ok(mut request)) = builder
+        .body(())
+        .map(|request| Request::parse(request.into_parts().0, "example.test"))
     else {
         return;
     };
@@ -34,7 +36,11 @@ pub fn request_head(input: &[u8]) {
     users.add(user).expect("it is valid");
     let now_ms = time::parse_amz_date("20260101T000000Z").expect("it is valid");
     assert!(auth::verify(&request, &users, "", now_ms).is_err());
-    let _ = (request.adopt_parameters_as_headers(), Expected::of(&request), crate::rdma::Offer::of(&request, Some(0)));
+    let _ = (
+        request.adopt_parameters_as_headers(),
+        Expected::of(&request),
+        crate::rdma::Offer::of(&request, Some(0)),
+    );
 }
 
 /// However the input is cut into frames, the outcome is the same. Without the key, no signed body passes.
@@ -49,7 +55,13 @@ pub fn chunked(input: &[u8]) {
         decoder.finish().ok().map(|()| (output, decoder.trailer))
     };
     assert_eq!(decode(usize::MAX, None), decode(3, None));
-    assert_eq!(decode(usize::MAX, Some(ChunkVerifier::new("unguessed", "20260101T000000Z", "scope", "00"))), None);
+    assert_eq!(
+        decode(
+            usize::MAX,
+            Some(ChunkVerifier::new("unguessed", "20260101T000000Z", "scope", "00"))
+        ),
+        None
+    );
 }
 
 /// The input as a request's document, and as text that we write and must read back the same.
@@ -61,7 +73,10 @@ pub fn xml(input: &[u8]) {
     crate::operations::parse_as_every_document(input);
     if let Some(text) = str::from_utf8(input).ok().filter(|text| xml::is_legal(text)) {
         let written = Xml::new("Document").field("text", text).finish();
-        assert_eq!(xml::parse::<Document>(written.as_bytes()).expect("we wrote it").text, text);
+        assert_eq!(
+            xml::parse::<Document>(written.as_bytes()).expect("we wrote it").text,
+            text
+        );
     }
 }
 
@@ -76,13 +91,20 @@ pub fn metadata(input: &[u8]) {
 pub fn header_value(input: &[u8]) {
     let Ok(text) = str::from_utf8(input) else { return };
     for size in [0, 1, 1000, u64::MAX] {
-        for range in
-            [range::for_read(text, size).ok().flatten(), range::for_copy(text, size).ok()].into_iter().flatten()
+        for range in [
+            range::for_read(text, size).ok().flatten(),
+            range::for_copy(text, size).ok(),
+        ]
+        .into_iter()
+        .flatten()
         {
             assert!(range.start < range.end && range.end <= size);
         }
     }
-    for ms in [time::parse_amz_date(text), time::parse_http_date(text)].into_iter().flatten() {
+    for ms in [time::parse_amz_date(text), time::parse_http_date(text)]
+        .into_iter()
+        .flatten()
+    {
         assert!(time::parse_amz_date(&time::amz_date(ms)).is_some_and(|again| again <= ms));
     }
     use kantele_rdma::token::{Endpoint, Token};
@@ -102,7 +124,12 @@ mod tests {
                 let inserted = if random.bool() {
                     vec![random.u8(..)]
                 } else {
-                    donor.iter().copied().skip(random.usize(..donor.len())).take(random.usize(..6)).collect()
+                    donor
+                        .iter()
+                        .copied()
+                        .skip(random.usize(..donor.len()))
+                        .take(random.usize(..6))
+                        .collect()
                 };
                 input.splice(at..input.len().min(at + random.usize(..4)), inserted);
             }
@@ -145,7 +172,10 @@ mod tests {
     #[test]
     fn stored_metadata() {
         let sample = Metadata {
-            etag: Some(Etag { digest: [7; 16], parts: 2 }),
+            etag: Some(Etag {
+                digest: [7; 16],
+                parts: 2,
+            }),
             headers: vec![("content-type".into(), b"text/plain".to_vec())],
             tags: vec![("a".into(), "é".into())],
             owner: "one".into(),
@@ -160,7 +190,12 @@ mod tests {
     fn header_values() {
         mutate(
             header_value,
-            &[b"bytes=10-18446744073709551615", b"bytes=-5", b"20261231T235959Z", b"Sun, 06 Nov 1994 08:49:37 GMT"],
+            &[
+                b"bytes=10-18446744073709551615",
+                b"bytes=-5",
+                b"20261231T235959Z",
+                b"Sun, 06 Nov 1994 08:49:37 GMT",
+            ],
         );
     }
 }

@@ -38,7 +38,10 @@ fn current_version<D: Device>(store: &Store<D>, bucket: &str, key: &str) -> Opti
 impl<D: Device> PinnedObject<D> {
     pub(crate) fn find(shared: Arc<Shared<D>>, store: &Store<D>, bucket: &str, key: &str) -> Result<Self, Error> {
         let object = current_version(store, bucket, key);
-        let object = object.ok_or_else(|| Error::NoSuchObject { bucket: bucket.into(), key: key.into() })?;
+        let object = object.ok_or_else(|| Error::NoSuchObject {
+            bucket: bucket.into(),
+            key: key.into(),
+        })?;
         Ok(Self {
             bucket: bucket.into(),
             key: key.into(),
@@ -60,7 +63,9 @@ impl<D: Device> PinnedObject<D> {
 
     pub(crate) fn renew(&self, store: &Store<D>) -> bool {
         let current = current_version(store, &self.bucket, &self.key);
-        let Some(same) = current.filter(|object| object.content.lies_like(&self.content)) else { return false };
+        let Some(same) = current.filter(|object| object.content.lies_like(&self.content)) else {
+            return false;
+        };
         *self.pin.lock().unwrap() = same.content;
         self.is_pinned.store(true, Ordering::Release);
         true

@@ -24,8 +24,9 @@ pub fn for_read(header: &str, size: u64) -> Result<Option<Range<u64>>> {
     });
     if range.as_ref().is_some_and(Range::is_empty) {
         // AWS's CRT clients ask for a range first, and learn from the detail that an object is empty.
-        let error =
-            Code::InvalidRange.because("The requested range is not satisfiable").with_detail("ActualObjectSize", size);
+        let error = Code::InvalidRange
+            .because("The requested range is not satisfiable")
+            .with_detail("ActualObjectSize", size);
         return Err(error.with_header("content-range", format_args!("bytes */{size}")));
     }
     Ok(range)

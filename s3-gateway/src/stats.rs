@@ -66,7 +66,10 @@ impl Stats {
             own.traffic.add(more.traffic);
             own.latencies.add(&more.latencies);
         }
-        other.transports.into_iter().for_each(|(name, more)| self.transports.entry(name).or_default().add(more));
+        other
+            .transports
+            .into_iter()
+            .for_each(|(name, more)| self.transports.entry(name).or_default().add(more));
         other
             .rdma_declines
             .into_iter()
@@ -127,7 +130,10 @@ impl<'a> Exchange<'a> {
     }
 
     pub fn answer(&mut self, Response(response): &Response) {
-        (self.status, self.declined) = (response.status().as_u16(), crate::rdma::decline_code(response.headers()));
+        (self.status, self.declined) = (
+            response.status().as_u16(),
+            crate::rdma::decline_code(response.headers()),
+        );
         self.traffic.sent_bytes = response.body().size_hint().lower();
         if let Some(&TokenPayload { transport, bytes }) = response.extensions().get() {
             self.transport = transport;
@@ -152,7 +158,9 @@ impl Drop for Exchange<'_> {
         operation.client_errors += u64::from((400..500).contains(&self.status));
         operation.server_errors += u64::from(self.status >= 500);
         operation.traffic.add(self.traffic);
-        operation.latencies.record(elapsed.as_nanos().try_into().unwrap_or(u64::MAX));
+        operation
+            .latencies
+            .record(elapsed.as_nanos().try_into().unwrap_or(u64::MAX));
         stats.transports.entry(self.transport).or_default().add(self.traffic);
         stats.rdma_failures += u64::from(self.error == Some(Code::RDMATransferFailed));
         if let Some(reason) = self.declined.take() {

@@ -9,7 +9,8 @@ use jiff::tz::Offset;
 const MS_MAX: u64 = 253_370_764_799_000;
 
 fn to_ms(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(MS_MAX))
+    time.duration_since(UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis().try_into().unwrap_or(MS_MAX))
 }
 
 pub fn now_ms() -> u64 {
@@ -22,7 +23,9 @@ pub fn http_date(ms: u64) -> String {
 
 pub fn parse_http_date(text: &str) -> Option<u64> {
     // botocore writes the zone of a `Date` header as an offset.
-    httpdate::parse_http_date(&text.replace("-0000", "GMT").replace("+0000", "GMT")).ok().map(to_ms)
+    httpdate::parse_http_date(&text.replace("-0000", "GMT").replace("+0000", "GMT"))
+        .ok()
+        .map(to_ms)
 }
 
 fn timestamp(ms: u64) -> Timestamp {

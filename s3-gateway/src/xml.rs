@@ -36,14 +36,22 @@ impl Write for Escaped<'_> {
 
 /// Whether XML 1.0 can carry this text at all.
 pub fn is_legal(text: &str) -> bool {
-    text.chars().all(|character| matches!(character, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..))
+    text.chars()
+        .all(|character| matches!(character, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..))
 }
 
 impl Xml {
     pub fn new(root: &'static str) -> Self {
         // Clients look for an error document without a namespace.
-        let namespace = if root == "Error" { "" } else { r#" xmlns="http://s3.amazonaws.com/doc/2006-03-01/""# };
-        Self { text: format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<{root}{namespace}>"), root }
+        let namespace = if root == "Error" {
+            ""
+        } else {
+            r#" xmlns="http://s3.amazonaws.com/doc/2006-03-01/""#
+        };
+        Self {
+            text: format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<{root}{namespace}>"),
+            root,
+        }
     }
 
     pub fn text(&mut self, value: impl Display) -> &mut Self {
@@ -54,7 +62,9 @@ impl Xml {
     /// `tag` may carry attributes.
     pub fn element(&mut self, tag: &str, contents: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         self.text.extend(["<", tag, ">"]);
-        contents(self).text.extend(["</", tag.split(' ').next().unwrap_or(tag), ">"]);
+        contents(self)
+            .text
+            .extend(["</", tag.split(' ').next().unwrap_or(tag), ">"]);
         self
     }
 

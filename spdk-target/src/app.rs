@@ -42,7 +42,9 @@ pub(crate) fn limit_stop() {
     let timeout = *STOP_TIMEOUT.get().expect("it is set before SPDK starts");
     let give_up = move || {
         std::thread::sleep(timeout);
-        note_failure(anyhow!("gave up stopping after {timeout:?}; most often a bdev does not complete its I/O"));
+        note_failure(anyhow!(
+            "gave up stopping after {timeout:?}; most often a bdev does not complete its I/O"
+        ));
         exit_with_failure()
     };
     // Without the thread, the stop only has no limit.
@@ -57,7 +59,10 @@ pub(crate) fn note_failure(error: anyhow::Error) {
 fn exit_with_failure() -> ! {
     let failure = FAILURE.lock().unwrap();
     PRIVATE_FOLDER.lock().unwrap().take();
-    log_output::to_stderr(&format!("kantele: {:#}\n", failure.as_ref().expect("a failure has been noted")));
+    log_output::to_stderr(&format!(
+        "kantele: {:#}\n",
+        failure.as_ref().expect("a failure has been noted")
+    ));
     process::exit_now(1)
 }
 
@@ -90,13 +95,23 @@ fn start(launch: Launch) -> anyhow::Result<()> {
             .prefix("kantele-")
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
             .tempdir();
-        PRIVATE_FOLDER.lock().unwrap().insert(folder.context("cannot make a temporary folder")?).path().join("rpc")
+        PRIVATE_FOLDER
+            .lock()
+            .unwrap()
+            .insert(folder.context("cannot make a temporary folder")?)
+            .path()
+            .join("rpc")
     };
     process::check_rpc_socket(&first_socket)?;
-    let flags =
-        [launch.spdk_flags.clone(), vec!["--wait-for-rpc".into(), "-r".into(), first_socket.clone().into()]].concat();
+    let flags = [
+        launch.spdk_flags.clone(),
+        vec!["--wait-for-rpc".into(), "-r".into(), first_socket.clone().into()],
+    ]
+    .concat();
     let (no_huge, lock_cores) = (launch.no_huge, launch.lock_cores);
-    std::thread::Builder::new().name("config".into()).spawn(move || load(&launch, &first_socket))?;
+    std::thread::Builder::new()
+        .name("config".into())
+        .spawn(move || load(&launch, &first_socket))?;
 
     match framework::run::<subsystems::Target>(&flags, no_huge, lock_cores) {
         Ending::Stopped => Ok(()),
@@ -104,9 +119,9 @@ fn start(launch: Launch) -> anyhow::Result<()> {
         Ending::Failed if no_huge => Err(anyhow!(
             "SPDK could not start, as logged above; most often -s gives it too little memory, or more than there is"
         )),
-        Ending::Failed if !has_free_huge_pages() => {
-            Err(anyhow!("SPDK could not start: this machine has no free huge pages; reserve some, or pass --no-huge"))
-        }
+        Ending::Failed if !has_free_huge_pages() => Err(anyhow!(
+            "SPDK could not start: this machine has no free huge pages; reserve some, or pass --no-huge"
+        )),
         Ending::Failed => Err(anyhow!(
             "SPDK could not start, as logged above; most often there is too little memory in huge pages, or another process has the core"
         )),
@@ -114,7 +129,10 @@ fn start(launch: Launch) -> anyhow::Result<()> {
 }
 
 fn has_free_huge_pages() -> bool {
-    let sizes = std::fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
+    let sizes = std::fs::read_dir("/sys/kernel/mm/hugepages")
+        .into_iter()
+        .flatten()
+        .flatten();
     sizes
         .filter_map(|size| std::fs::read_to_string(size.path().join("free_hugepages")).ok())
         .any(|count| count.trim() != "0")

@@ -19,8 +19,16 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// SPDK does not tell why a write failed. With less than this left on the host, that is taken to be the reason.
 const NEARLY_FULL_BYTES: u64 = 64 << 20;
 /// ext4, XFS, Btrfs, F2FS, ZFS, bcachefs, overlayfs and tmpfs: one machine at a time has them mounted.
-const LOCAL_FILE_SYSTEMS: [i128; 8] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630, 0x0102_1994];
+const LOCAL_FILE_SYSTEMS: [i128; 8] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0xf2f5_2010,
+    0x2fc1_2fc1,
+    0xca45_1a4e,
+    0x794c_7630,
+    0x0102_1994,
+];
 
 pub type Outcome = LocalBoxFuture<'static, Result<(), IoError>>;
 
@@ -62,15 +70,26 @@ impl Open {
     /// A loss is remembered, since a later write can give a file that was cut short its size again.
     fn require_presence(&self) -> Result<(), IoError> {
         if let Some((bytes, has_name)) = self.expected
-            && self.file.metadata().is_ok_and(|found| found.len() < bytes || (has_name && found.nlink() == 0))
+            && self
+                .file
+                .metadata()
+                .is_ok_and(|found| found.len() < bytes || (has_name && found.nlink() == 0))
         {
             self.is_lost.store(true, Ordering::Relaxed);
         }
-        if self.is_lost.load(Ordering::Relaxed) { Err(IoError::FileLost) } else { Ok(()) }
+        if self.is_lost.load(Ordering::Relaxed) {
+            Err(IoError::FileLost)
+        } else {
+            Ok(())
+        }
     }
 
     fn sync(&self, ticket: u64, known_failures: u64) -> Result<(), IoError> {
-        let Flushes { requested, covered, failures } = *self.flushes.lock().unwrap();
+        let Flushes {
+            requested,
+            covered,
+            failures,
+        } = *self.flushes.lock().unwrap();
         if failures > known_failures {
             return Err(IoError::Failed);
         } else if ticket > covered {
@@ -108,25 +127,51 @@ impl BackingFile {
     pub fn find(path: &str, store_bytes: Option<u64>) -> Option<Self> {
         let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
         let wanted = identity(std::fs::metadata(path).ok()?);
-        let mut descriptors = std::fs::read_dir("/proc/self/fd").ok()?.flatten().map(|entry| entry.path());
+        let mut descriptors = std::fs::read_dir("/proc/self/fd")
+            .ok()?
+            .flatten()
+            .map(|entry| entry.path());
         let link = descriptors.find(|link| std::fs::metadata(link).map(identity).is_ok_and(|own| own == wanted))?;
-        let file = File::options().read(true).write(true).open(&link).or_else(|_| File::open(&link)).ok()?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(&link)
+            .or_else(|_| File::open(&link))
+            .ok()?;
         let found = file.metadata().ok()?;
         // A device node is on a file system in memory, but its data is not.
         let is_regular = found.is_file();
         let is_in_memory = is_regular && kantele_runtime::is_in_memory(&file);
         let is_local = is_regular && LOCAL_FILE_SYSTEMS.contains(&fstatfs(&file).ok()?.f_type.into());
-        let expected = store_bytes.filter(|_| is_regular).map(|bytes| (bytes, found.nlink() > 0));
-        let open = Arc::new(Open { file, is_regular, flushes: Mutex::default(), expected, is_lost: false.into() });
+        let expected = store_bytes
+            .filter(|_| is_regular)
+            .map(|bytes| (bytes, found.nlink() > 0));
+        let open = Arc::new(Open {
+            file,
+            is_regular,
+            flushes: Mutex::default(),
+            expected,
+            is_lost: false.into(),
+        });
         let (flusher, unmapper) = (Helper::new("flusher").ok()?, Helper::new("unmapper").ok()?);
-        Some(Self { open, is_in_memory, is_local, flusher, unmapper })
+        Some(Self {
+            open,
+            is_in_memory,
+            is_local,
+            flusher,
+            unmapper,
+        })
     }
 
     /// False if someone else holds a lock that conflicts. A file system that has no locks lets everyone in.
     pub fn try_lock(&self, exclusive: bool) -> bool {
         let file = &self.open.file;
         !matches!(
-            if exclusive { file.try_lock() } else { file.try_lock_shared() },
+            if exclusive {
+                file.try_lock()
+            } else {
+                file.try_lock_shared()
+            },
             Err(std::fs::TryLockError::WouldBlock)
         )
     }
@@ -166,20 +211,34 @@ impl BackingFile {
     }
 
     pub fn provision(&self, offset: u64, bytes: u64) -> Outcome {
-        self.run(&self.flusher, move |open| if open.is_regular { open.provision(offset, bytes) } else { Ok(()) })
+        self.run(&self.flusher, move |open| {
+            if open.is_regular {
+                open.provision(offset, bytes)
+            } else {
+                Ok(())
+            }
+        })
     }
 
     pub fn unmap(&self, offset: u64, bytes: u64) -> Outcome {
         self.run(&self.unmapper, move |Open { file, is_regular, .. }| {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            if_supported(if *is_regular { fallocate(file, hole, offset, bytes) } else { discard(file, offset, bytes) })
+            if_supported(if *is_regular {
+                fallocate(file, hole, offset, bytes)
+            } else {
+                discard(file, offset, bytes)
+            })
         })
     }
 
     /// Gives the likeliest reason for a write's failure, as an error.
     pub fn explain_failed_write(&self, offset: u64, bytes: u64) -> Outcome {
         self.run(&self.flusher, move |open| {
-            Err(if open.is_regular && open.is_host_full(offset, bytes) { IoError::NoSpace } else { IoError::Failed })
+            Err(if open.is_regular && open.is_host_full(offset, bytes) {
+                IoError::NoSpace
+            } else {
+                IoError::Failed
+            })
         })
     }
 }

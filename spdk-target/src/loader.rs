@@ -50,9 +50,10 @@ impl Client {
             request["params"] = params.clone();
         }
         self.0.write_all(request.to_string().as_bytes())?;
-        let mut response =
-            Value::deserialize(&mut serde_json::Deserializer::from_reader(std::io::BufReader::new(&self.0)))
-                .context("SPDK did not answer")?;
+        let mut response = Value::deserialize(&mut serde_json::Deserializer::from_reader(std::io::BufReader::new(
+            &self.0,
+        )))
+        .context("SPDK did not answer")?;
         match response["error"]["message"].as_str() {
             Some(message) => Err(anyhow!(explain(message))),
             None => Ok(response["result"].take()),
@@ -60,9 +61,10 @@ impl Client {
     }
 
     fn methods(&mut self, only_current: bool) -> anyhow::Result<Vec<String>> {
-        Ok(serde_json::from_value(
-            self.call("rpc_get_methods", Some(&json!({"current": only_current, "include_aliases": true})))?,
-        )?)
+        Ok(serde_json::from_value(self.call(
+            "rpc_get_methods",
+            Some(&json!({"current": only_current, "include_aliases": true})),
+        )?)?)
     }
 }
 
@@ -101,12 +103,22 @@ impl ConfigEntry {
             "bdev_raid_create" if !is_set("/superblock") => "/base_bdevs",
             _ => return Vec::new(),
         };
-        let Some(named) = self.parameter(pointer) else { return Vec::new() };
-        named.as_array().map_or(std::slice::from_ref(named), Vec::as_slice).iter().filter_map(Value::as_str).collect()
+        let Some(named) = self.parameter(pointer) else {
+            return Vec::new();
+        };
+        named
+            .as_array()
+            .map_or(std::slice::from_ref(named), Vec::as_slice)
+            .iter()
+            .filter_map(Value::as_str)
+            .collect()
     }
 
     fn names_drive(&self) -> bool {
-        let file = self.parameter("/filename").and_then(Value::as_str).and_then(|path| std::fs::metadata(path).ok());
+        let file = self
+            .parameter("/filename")
+            .and_then(Value::as_str)
+            .and_then(|path| std::fs::metadata(path).ok());
         self.method == "bdev_nvme_attach_controller" || file.is_some_and(|file| file.file_type().is_block_device())
     }
 
@@ -122,7 +134,11 @@ impl ConfigEntry {
             "{}: {}{}",
             self.place,
             self.method.escape_debug(),
-            if subject.is_empty() { String::new() } else { format!(" ({})", subject.join(", ")) }
+            if subject.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", subject.join(", "))
+            }
         )
     }
 }
@@ -139,7 +155,11 @@ impl Loader<'_> {
     pub fn run(&self) -> anyhow::Result<()> {
         let mut client = Client::connect(self.socket);
         let (known, allowed_early) = (client.methods(false)?, client.methods(true)?);
-        if let Some(entry) = self.entries.iter().find(|entry| !known.contains(&entry.method) && !self.ignores_errors) {
+        if let Some(entry) = self
+            .entries
+            .iter()
+            .find(|entry| !known.contains(&entry.method) && !self.ignores_errors)
+        {
             bail!(
                 "{}: {} has no such method",
                 entry.describe(),
@@ -149,9 +169,14 @@ impl Loader<'_> {
         if let Some(entry) = self.entries.iter().find(|entry| IS_FALLBACK && entry.names_drive()) {
             log::warn!("{}: {FALLBACK_WARNING}", entry.describe());
         }
-        self.entries.iter().flat_map(ConfigEntry::exposed_bdevs).for_each(examine::shield);
-        let (early, late): (Vec<_>, Vec<_>) =
-            self.entries.iter().partition(|entry| allowed_early.contains(&entry.method));
+        self.entries
+            .iter()
+            .flat_map(ConfigEntry::exposed_bdevs)
+            .for_each(examine::shield);
+        let (early, late): (Vec<_>, Vec<_>) = self
+            .entries
+            .iter()
+            .partition(|entry| allowed_early.contains(&entry.method));
         early.chunks(1).try_for_each(|entry| self.apply(&mut client, entry))?;
         if self.waits_for_rpc {
             while client.methods(true)?.iter().all(|method| method != "bdev_get_bdevs") {
@@ -163,8 +188,13 @@ impl Loader<'_> {
             );
         }
         // Object bdevs need the store, and others need them, so such a config is taken as a whole.
-        let together = if late.iter().any(|entry| entry.creates_object_bdev()) { late.len() } else { 1 };
-        late.chunks(together).try_for_each(|entries| self.apply(&mut client, entries))
+        let together = if late.iter().any(|entry| entry.creates_object_bdev()) {
+            late.len()
+        } else {
+            1
+        };
+        late.chunks(together)
+            .try_for_each(|entries| self.apply(&mut client, entries))
     }
 
     fn apply(&self, client: &mut Client, entries: &[&ConfigEntry]) -> anyhow::Result<()> {

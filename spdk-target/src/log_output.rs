@@ -19,7 +19,11 @@ static REPEATS: LazyLock<Mutex<Repeats>> = LazyLock::new(Mutex::default);
 static UNWRITTEN: Mutex<u64> = Mutex::new(0);
 static SYSLOG: LazyLock<mpsc::SyncSender<(i32, CString)>> = LazyLock::new(|| {
     let (sender, lines) = mpsc::sync_channel::<(i32, CString)>(SYSLOG_BACKLOG_MAX);
-    let forward = move || lines.into_iter().for_each(|(severity, line)| crate::process::syslog(severity, &line));
+    let forward = move || {
+        lines
+            .into_iter()
+            .for_each(|(severity, line)| crate::process::syslog(severity, &line))
+    };
     // Without the thread, stderr still has every line.
     let _ = std::thread::Builder::new().name("syslog".into()).spawn(forward);
     sender
@@ -58,7 +62,11 @@ fn try_write(text: &str) -> bool {
 
 pub fn to_stderr(line: &str) {
     let mut unwritten = UNWRITTEN.lock().unwrap();
-    if *unwritten > 0 && try_write(&format!("{unwritten} lines of the log were lost, since nobody read it\n")) {
+    if *unwritten > 0
+        && try_write(&format!(
+            "{unwritten} lines of the log were lost, since nobody read it\n"
+        ))
+    {
         *unwritten = 0;
     }
     if !try_write(line) {

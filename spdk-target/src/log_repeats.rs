@@ -23,7 +23,14 @@ impl Repeats {
         if self.window_began.is_some_and(|began| now - began < WINDOW) {
             return 0;
         }
-        std::mem::replace(self, Self { window_began: Some(now), ..Self::default() }).left_out
+        std::mem::replace(
+            self,
+            Self {
+                window_began: Some(now),
+                ..Self::default()
+            },
+        )
+        .left_out
     }
 
     fn count(&mut self, hasher: &DefaultHasher) -> u32 {
@@ -36,9 +43,14 @@ impl Repeats {
         let mut of_site = DefaultHasher::new();
         site.hash(&mut of_site);
         let mut of_text = of_site.clone();
-        text.bytes().filter(|byte| !byte.is_ascii_digit()).for_each(|byte| of_text.write_u8(byte));
+        text.bytes()
+            .filter(|byte| !byte.is_ascii_digit())
+            .for_each(|byte| of_text.write_u8(byte));
         // A site that is over its limit adds no entries, which bounds the table.
-        let has_room = self.counts.get(&of_site.finish()).is_none_or(|&lines| lines < LINES_PER_SITE_MAX);
+        let has_room = self
+            .counts
+            .get(&of_site.finish())
+            .is_none_or(|&lines| lines < LINES_PER_SITE_MAX);
         let is_admitted = has_room && self.count(&of_text) <= REPEATS_MAX;
         if is_admitted {
             self.count(&of_site);
@@ -57,13 +69,17 @@ mod tests {
     fn a_flood_is_cut_and_counted_and_hides_no_other_message() {
         let (mut repeats, start) = (Repeats::default(), Instant::now());
         repeats.turn(start);
-        let admitted = (0..1000).filter(|pid| repeats.admits(1, &format!("client {pid} was refused"))).count();
+        let admitted = (0..1000)
+            .filter(|pid| repeats.admits(1, &format!("client {pid} was refused")))
+            .count();
         assert_eq!(admitted, REPEATS_MAX as usize);
         assert!(repeats.admits(1, "the disk is on fire") && repeats.admits(2, "client 1 was refused"));
 
         assert_eq!(repeats.turn(start + WINDOW / 2), 0);
         assert_eq!(repeats.turn(start + WINDOW), 980);
-        let varied = (0..1000).filter(|&length| repeats.admits(1, &"x".repeat(length))).count();
+        let varied = (0..1000)
+            .filter(|&length| repeats.admits(1, &"x".repeat(length)))
+            .count();
         assert_eq!(varied, LINES_PER_SITE_MAX as usize);
     }
 }

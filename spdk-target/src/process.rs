@@ -37,7 +37,15 @@ pub fn exit_now(status: i32) -> ! {
 
 /// Past the hard limit too, where the process has the privilege.
 pub fn raise_file_limit() {
-    let set = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    let set = |limit| {
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: limit,
+                maximum: limit,
+            },
+        )
+    };
     let maximum = getrlimit(Resource::Nofile).maximum;
     // With a lower limit, fewer clients can connect, and the log says so when it happens.
     let _ = set(maximum.map(|maximum| maximum.max(FILES_WANTED))).or_else(|_| set(maximum));
@@ -63,7 +71,10 @@ pub fn discard(device: &File, offset: u64, bytes: u64) -> Result<(), Errno> {
 /// SPDK leaves its trace buffer in /dev/shm when it is killed.
 pub fn remove_trace_files(is_stale: impl Fn(u32) -> bool) {
     for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| name.strip_prefix("kantele_trace.pid")?.parse().ok());
+        let pid = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.strip_prefix("kantele_trace.pid")?.parse().ok());
         if pid.is_some_and(&is_stale) {
             // It may be another user's.
             let _ = std::fs::remove_file(entry.path());
@@ -77,7 +88,10 @@ pub fn check_rpc_socket(socket: &Path) -> anyhow::Result<()> {
 
     if socket.as_os_str().len() > RPC_SOCKET_BYTES_MAX {
         bail!("the path of the RPC socket {socket:?} is longer than {RPC_SOCKET_BYTES_MAX} bytes");
-    } else if socket.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
+    } else if socket
+        .symlink_metadata()
+        .is_ok_and(|found| !found.file_type().is_socket())
+    {
         bail!("the RPC socket {socket:?} would replace a file that is not a socket");
     }
     let lock = socket.with_added_extension("lock");

@@ -62,7 +62,12 @@ impl Vitals {
         by_name.retain(|_, vitals| vitals.strong_count() > 0);
         by_name.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (stalls, errors, last_error) = Default::default();
-            let vitals = Arc::new(Self { name: name.into(), stalls, errors, last_error });
+            let vitals = Arc::new(Self {
+                name: name.into(),
+                stalls,
+                errors,
+                last_error,
+            });
             by_name.insert(name.into(), Arc::downgrade(&vitals));
             vitals
         })

@@ -16,7 +16,11 @@ impl Range {
     #[inline]
     pub fn decode(bytes: &[u8]) -> Self {
         let word = |offset| u64::from_le_bytes(field(bytes, offset));
-        Self { address: word(0), bytes: word(8), device_offset: word(16) }
+        Self {
+            address: word(0),
+            bytes: word(8),
+            device_offset: word(16),
+        }
     }
 
     #[inline]
@@ -39,8 +43,9 @@ impl ScatterHeader {
     const MAGIC: u32 = 0x6f69_6d6d;
 
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
-        (u32::from_le_bytes(field(bytes, 4)) == Self::MAGIC)
-            .then(|| Self { ranges: u32::from_le_bytes(field(bytes, 0)) })
+        (u32::from_le_bytes(field(bytes, 4)) == Self::MAGIC).then(|| Self {
+            ranges: u32::from_le_bytes(field(bytes, 0)),
+        })
     }
 
     pub fn encode(&self) -> [u8; Self::BYTES] {
@@ -123,7 +128,12 @@ impl Entry<48> for Submission {
             stock => stock,
         };
         let token = u64::from_le_bytes(field(bytes, 40));
-        Self { range: Range::decode(bytes), opcode, is_scatter: bytes[30] & SCATTER_FLAG != 0, token }
+        Self {
+            range: Range::decode(bytes),
+            opcode,
+            is_scatter: bytes[30] & SCATTER_FLAG != 0,
+            token,
+        }
     }
 
     #[inline]
@@ -144,9 +154,15 @@ impl Completion {
         let code = code.cast_signed();
         let failure = |_| {
             let known = [Cancelled, RetryLater, Permanent, BadParameters, DeviceFault];
-            known.into_iter().find(|&failure| failure as i64 == code).unwrap_or(Internal)
+            known
+                .into_iter()
+                .find(|&failure| failure as i64 == code)
+                .unwrap_or(Internal)
         };
-        Self { token, result: u64::try_from(code).map_err(failure) }
+        Self {
+            token,
+            result: u64::try_from(code).map_err(failure),
+        }
     }
 }
 

@@ -14,7 +14,9 @@ pub use ring::{Corrupt, IN_FLIGHT_MAX, Locked, RING_BYTES, Rings};
 pub use shared_memory::SharedMemory;
 
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
-    *bytes[offset..].first_chunk().expect("fields lie inside their structure")
+    *bytes[offset..]
+        .first_chunk()
+        .expect("fields lie inside their structure")
 }
 
 fn put(bytes: &mut [u8], offset: usize, value: &[u8]) {

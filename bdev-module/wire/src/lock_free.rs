@@ -22,8 +22,16 @@ struct Layout {
     entries: usize,
 }
 
-const SUBMISSIONS: Layout = Layout { cursor: LINE_WORDS, wants_doorbell: 2 * LINE_WORDS, entries: 512 };
-const COMPLETIONS: Layout = Layout { cursor: 3 * LINE_WORDS, wants_doorbell: 4 * LINE_WORDS, entries: 512 + 4 * 512 };
+const SUBMISSIONS: Layout = Layout {
+    cursor: LINE_WORDS,
+    wants_doorbell: 2 * LINE_WORDS,
+    entries: 512,
+};
+const COMPLETIONS: Layout = Layout {
+    cursor: 3 * LINE_WORDS,
+    wants_doorbell: 4 * LINE_WORDS,
+    entries: 512 + 4 * 512,
+};
 pub const LOCK_FREE_RING_BYTES: usize = 8 * (COMPLETIONS.entries + 2 * 512);
 
 /// Shared memory as 64-bit words. It is a trait so that a model checker can stand in for it.
@@ -62,7 +70,10 @@ impl Producer {
     #[inline]
     fn push<const N: usize>(&mut self, memory: &impl Words, layout: Layout, entry: [u64; N]) {
         let slot = layout.entries + N * (self.pushed % SLOTS) as usize;
-        entry.into_iter().enumerate().for_each(|(index, word)| memory.store(slot + index, word, Relaxed));
+        entry
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, word)| memory.store(slot + index, word, Relaxed));
         self.pushed += 1;
     }
 
@@ -135,9 +146,22 @@ impl ClientEnd {
 
     /// The token has 48 bits.
     #[inline]
-    pub fn push(&mut self, memory: &impl Words, Submission { range, opcode, is_scatter, token }: &Submission) {
+    pub fn push(
+        &mut self,
+        memory: &impl Words,
+        Submission {
+            range,
+            opcode,
+            is_scatter,
+            token,
+        }: &Submission,
+    ) {
         let command = token << 16 | u64::from(*is_scatter) << 8 | *opcode as u64;
-        self.0.push(memory, SUBMISSIONS, [range.address, range.bytes, range.device_offset, command]);
+        self.0.push(
+            memory,
+            SUBMISSIONS,
+            [range.address, range.bytes, range.device_offset, command],
+        );
     }
 
     /// Shows the server what has been pushed, and returns whether it needs a doorbell.
@@ -148,7 +172,9 @@ impl ClientEnd {
 
     #[inline]
     pub fn pop_all(&mut self, memory: &impl Words, mut take: impl FnMut(Completion)) -> Result<usize, Corrupt> {
-        self.1.pop_all(memory, COMPLETIONS, usize::MAX, |[token, code]| take(Completion::from_code(token, code)))
+        self.1.pop_all(memory, COMPLETIONS, usize::MAX, |[token, code]| {
+            take(Completion::from_code(token, code))
+        })
     }
 
     /// Asks for a doorbell, and returns false if there is something to pop after all.
@@ -165,7 +191,11 @@ impl ServerEnd {
     /// The memory has [`LOCK_FREE_RING_BYTES`].
     pub fn new(memory: &impl Words) -> Result<Self, Corrupt> {
         let is_ring = memory.load(0, Relaxed) == MAGIC;
-        if is_ring { Ok(Self::default()) } else { Err(Corrupt("it does not start with the magic number")) }
+        if is_ring {
+            Ok(Self::default())
+        } else {
+            Err(Corrupt("it does not start with the magic number"))
+        }
     }
 
     #[inline]
@@ -187,10 +217,27 @@ impl ServerEnd {
         limit: usize,
         mut take: impl FnMut(Submission),
     ) -> Result<usize, Corrupt> {
-        self.1.pop_all(memory, SUBMISSIONS, limit, |[address, bytes, device_offset, command]| {
-            let ([opcode, flags, ..], range) = (command.to_le_bytes(), Range { address, bytes, device_offset });
-            take(Submission { range, opcode: Opcode::from(opcode), is_scatter: flags & 1 != 0, token: command >> 16 });
-        })
+        self.1.pop_all(
+            memory,
+            SUBMISSIONS,
+            limit,
+            |[address, bytes, device_offset, command]| {
+                let ([opcode, flags, ..], range) = (
+                    command.to_le_bytes(),
+                    Range {
+                        address,
+                        bytes,
+                        device_offset,
+                    },
+                );
+                take(Submission {
+                    range,
+                    opcode: Opcode::from(opcode),
+                    is_scatter: flags & 1 != 0,
+                    token: command >> 16,
+                });
+            },
+        )
     }
 
     pub fn prepare_to_sleep(&mut self, memory: &impl Words) -> bool {
@@ -214,9 +261,13 @@ mod tests {
     impl Model {
         fn new() -> Arc<Self> {
             let used = |layout: Layout, words| {
-                [layout.cursor, layout.wants_doorbell].into_iter().chain((layout.entries..).take(words))
+                [layout.cursor, layout.wants_doorbell]
+                    .into_iter()
+                    .chain((layout.entries..).take(words))
             };
-            let words = std::iter::once(0).chain(used(SUBMISSIONS, 8)).chain(used(COMPLETIONS, 4));
+            let words = std::iter::once(0)
+                .chain(used(SUBMISSIONS, 8))
+                .chain(used(COMPLETIONS, 4));
             Arc::new(Self(words.map(|index| (index, AtomicU64::new(0))).collect()))
         }
     }
@@ -236,8 +287,17 @@ mod tests {
     }
 
     fn request(token: u64) -> Submission {
-        let range = Range { address: token + 10, bytes: token + 20, device_offset: token + 30 };
-        Submission { range, opcode: Opcode::Write, is_scatter: token == 1, token }
+        let range = Range {
+            address: token + 10,
+            bytes: token + 20,
+            device_offset: token + 30,
+        };
+        Submission {
+            range,
+            opcode: Opcode::Write,
+            is_scatter: token == 1,
+            token,
+        }
     }
 
     /// A lost doorbell shows as a deadlock, and an entry that is read too early as a wrong value.
@@ -258,7 +318,13 @@ mod tests {
                     if let [submission] = taken[..] {
                         served += 1;
                         assert_eq!(submission, request(served));
-                        server.push(memory, &Completion { token: served, result: Ok(served + 40) });
+                        server.push(
+                            memory,
+                            &Completion {
+                                token: served,
+                                result: Ok(served + 40),
+                            },
+                        );
                         if server.publish(memory) {
                             ring_client.send(()).unwrap();
                         }
@@ -276,12 +342,20 @@ mod tests {
             }
             let mut completions = Vec::new();
             while completions.len() < 2 {
-                let popped = client.pop_all(&*memory, |completion| completions.push(completion)).unwrap();
+                let popped = client
+                    .pop_all(&*memory, |completion| completions.push(completion))
+                    .unwrap();
                 if popped == 0 && client.prepare_to_sleep(&*memory) {
                     client_bell.recv().unwrap();
                 }
             }
-            assert_eq!(completions, [1, 2].map(|token| Completion { token, result: Ok(token + 40) }));
+            assert_eq!(
+                completions,
+                [1, 2].map(|token| Completion {
+                    token,
+                    result: Ok(token + 40)
+                })
+            );
             drop(serving.join().unwrap());
         });
     }

@@ -23,7 +23,10 @@ impl<const N: usize> Text<N> {
     /// Keeps what fits, up to the first NUL.
     pub fn clipped(text: impl AsRef<[u8]>) -> Self {
         let mut bytes = [0; N];
-        bytes.iter_mut().zip(text.as_ref().iter().take_while(|&&byte| byte != 0)).for_each(|(to, from)| *to = *from);
+        bytes
+            .iter_mut()
+            .zip(text.as_ref().iter().take_while(|&&byte| byte != 0))
+            .for_each(|(to, from)| *to = *from);
         Self(bytes)
     }
 
@@ -90,12 +93,20 @@ impl Registration {
 
     /// In a reply the result takes the place of the length. The stock client aborts on any but 0.
     pub fn accepted(self) -> Self {
-        Self { address: 0, blocks: 0, ..self }
+        Self {
+            address: 0,
+            blocks: 0,
+            ..self
+        }
     }
 
     /// Only for a client that speaks the extension.
     pub fn refused(self) -> Self {
-        Self { address: 0, blocks: u32::MAX, ..self }
+        Self {
+            address: 0,
+            blocks: u32::MAX,
+            ..self
+        }
     }
 
     pub fn is_accepted(&self) -> bool {
@@ -155,8 +166,12 @@ impl Message {
             3 => Self::RegisterReply(Registration::decode(bytes)),
             4 => Self::Unregister(Registration::decode(bytes)),
             5 => Self::UnregisterReply(Registration::decode(bytes)),
-            6 => Self::Close { device: Text::at(bytes, 8) },
-            7 => Self::CloseReply { device: Text::at(bytes, 8) },
+            6 => Self::Close {
+                device: Text::at(bytes, 8),
+            },
+            7 => Self::CloseReply {
+                device: Text::at(bytes, 8),
+            },
             8 => Self::Die,
             9 => Self::DieReply,
             10 => Self::Log(Text::at(bytes, 8)),
@@ -197,7 +212,12 @@ impl Message {
         put(bytes, 0, *TAGS.get(usize::from(self.number())).unwrap_or(&b"??????"));
         put(bytes, 6, &[0x40 ^ self.number(), b'0']);
         match self {
-            Self::Hello { cookie, client, device, offers_extension } => {
+            Self::Hello {
+                cookie,
+                client,
+                device,
+                offers_extension,
+            } => {
                 put(bytes, 8, &cookie.0);
                 put(bytes, 16, &client.0);
                 put(bytes, 24, &device.0);
@@ -210,7 +230,11 @@ impl Message {
                 put(bytes, 44, &description.block_bytes.to_le_bytes());
                 put(bytes, 48, &description.blocks.to_le_bytes());
                 put(bytes, 56, &description.in_flight_max.to_le_bytes());
-                put(bytes, 58, &(EXTENSION_ACCEPTED * u16::from(description.is_extended)).to_le_bytes());
+                put(
+                    bytes,
+                    58,
+                    &(EXTENSION_ACCEPTED * u16::from(description.is_extended)).to_le_bytes(),
+                );
             }
             Self::Register(registration)
             | Self::RegisterReply(registration)

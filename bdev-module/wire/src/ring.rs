@@ -18,8 +18,14 @@ struct Layout {
     lock: usize,
 }
 
-const SUBMISSIONS: Layout = Layout { entries: 8, lock: 28_680 };
-const COMPLETIONS: Layout = Layout { entries: 28_696, lock: 40_984 };
+const SUBMISSIONS: Layout = Layout {
+    entries: 8,
+    lock: 28_680,
+};
+const COMPLETIONS: Layout = Layout {
+    entries: 28_696,
+    lock: 40_984,
+};
 
 impl Layout {
     const HEAD: usize = 4;
@@ -52,7 +58,11 @@ impl<'a> Rings<'a> {
 
     pub fn check(self) -> Result<(), Corrupt> {
         let whole = self.0.bytes() >= RING_BYTES && self.0.u64_at(0).load(Relaxed) == MAGIC;
-        if whole { Ok(()) } else { Err(Corrupt("it is too short, or does not start with the magic number")) }
+        if whole {
+            Ok(())
+        } else {
+            Err(Corrupt("it is too short, or does not start with the magic number"))
+        }
     }
 
     /// A look without the lock, so that an idle poller does not fight the other side for it.
@@ -96,9 +106,20 @@ impl<'a, E: Entry<N>, const N: usize> Locked<'a, E, N> {
         }
         let [head, tail, count] =
             [Layout::HEAD, Layout::TAIL, Layout::COUNT].map(|at| memory.u32_at(layout.lock + at).load(Relaxed));
-        let this = Self { memory, layout, head, tail, count, entry: PhantomData };
+        let this = Self {
+            memory,
+            layout,
+            head,
+            tail,
+            count,
+            entry: PhantomData,
+        };
         let agree = tail < SLOTS && count < SLOTS && head == (tail + count + 1) % SLOTS;
-        if agree { Ok(Some(this)) } else { Err(Corrupt("its head, tail and count disagree")) }
+        if agree {
+            Ok(Some(this))
+        } else {
+            Err(Corrupt("its head, tail and count disagree"))
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -118,7 +139,9 @@ impl<'a, E: Entry<N>, const N: usize> Locked<'a, E, N> {
         assert!(self.room() > 0);
         let slot = self.slot(self.head);
         for (index, word) in entry.encode().as_chunks().0.iter().enumerate() {
-            self.memory.u64_at(slot + 8 * index).store(u64::from_ne_bytes(*word), Relaxed);
+            self.memory
+                .u64_at(slot + 8 * index)
+                .store(u64::from_ne_bytes(*word), Relaxed);
         }
         self.memory.u64_at(slot + N).store(1u64.to_le(), Relaxed);
         self.head = (self.head + 1) % SLOTS;
@@ -142,7 +165,11 @@ impl<'a, E: Entry<N>, const N: usize> Locked<'a, E, N> {
 impl<E, const N: usize> Drop for Locked<'_, E, N> {
     #[inline]
     fn drop(&mut self) {
-        for (at, value) in [(Layout::HEAD, self.head), (Layout::TAIL, self.tail), (Layout::COUNT, self.count)] {
+        for (at, value) in [
+            (Layout::HEAD, self.head),
+            (Layout::TAIL, self.tail),
+            (Layout::COUNT, self.count),
+        ] {
             self.memory.u32_at(self.layout.lock + at).store(value, Relaxed);
         }
         self.memory.release_spinlock(self.layout.lock);
@@ -173,8 +200,17 @@ mod tests {
             assert!(Rings::new(&memory).try_submissions().unwrap().is_none());
             assert_eq!(ring.room(), 511 - model.len());
             for _ in 0..random.usize(..600).min(ring.room()) {
-                let range = Range { address: random.u64(..), bytes: random.u64(..), device_offset: random.u64(..) };
-                model.push_back(Submission { range, opcode: Opcode::Write, is_scatter: random.bool(), token });
+                let range = Range {
+                    address: random.u64(..),
+                    bytes: random.u64(..),
+                    device_offset: random.u64(..),
+                };
+                model.push_back(Submission {
+                    range,
+                    opcode: Opcode::Write,
+                    is_scatter: random.bool(),
+                    token,
+                });
                 ring.push(model.back().unwrap());
             }
             (0..random.usize(..600)).for_each(|_| assert_eq!(ring.pop(), model.pop_front()));
@@ -183,7 +219,12 @@ mod tests {
 
     #[test]
     fn cursors_that_disagree_are_corrupt() {
-        for (at, value) in [(Layout::HEAD, 512), (Layout::HEAD, 7), (Layout::TAIL, u32::MAX), (Layout::COUNT, 512)] {
+        for (at, value) in [
+            (Layout::HEAD, 512),
+            (Layout::HEAD, 7),
+            (Layout::TAIL, u32::MAX),
+            (Layout::COUNT, 512),
+        ] {
             let memory = memory();
             memory.u32_at(COMPLETIONS.lock + at).store(value, Relaxed);
             assert!(Rings::new(&memory).try_completions().is_err(), "{value} at {at}");

@@ -9,7 +9,9 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 fn page_bytes() -> usize {
     // SAFETY: it only reads a constant.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.try_into().expect("a page has a size")
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }
+        .try_into()
+        .expect("a page has a size")
 }
 
 pub struct SharedMemory {
@@ -27,18 +29,36 @@ impl SharedMemory {
     pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
         // Large memory starts on a huge page's boundary, which registering it with a device can need.
         let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
-        let pages = len.checked_next_multiple_of(page_bytes()).filter(|pages| pages.checked_add(slack).is_some());
+        let pages = len
+            .checked_next_multiple_of(page_bytes())
+            .filter(|pages| pages.checked_add(slack).is_some());
         let pages = pages.ok_or(io::ErrorKind::OutOfMemory)?;
-        let checked = |start| if start == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(start) };
+        let checked = |start| {
+            if start == libc::MAP_FAILED {
+                Err(io::Error::last_os_error())
+            } else {
+                Ok(start)
+            }
+        };
         let reserve = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the first mapping is at an address of the kernel's choice, and the rest happens inside it.
         unsafe {
-            let area = checked(libc::mmap(std::ptr::null_mut(), pages + slack, libc::PROT_NONE, reserve, -1, 0))?;
+            let area = checked(libc::mmap(
+                std::ptr::null_mut(),
+                pages + slack,
+                libc::PROT_NONE,
+                reserve,
+                -1,
+                0,
+            ))?;
             let before = area.addr().next_multiple_of(slack.max(1)) - area.addr();
             let start = area.byte_add(before);
             libc::munmap(area, before);
             libc::munmap(start.byte_add(pages), slack - before);
-            let this = Self { start: start.cast(), len };
+            let this = Self {
+                start: start.cast(),
+                len,
+            };
             let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
             checked(libc::mmap(start, len, protection, flags, file.as_raw_fd(), 0)).map(|_| this)
         }
@@ -57,7 +77,10 @@ impl SharedMemory {
 
     pub fn read(&self, offset: usize, target: &mut [u8]) {
         // SAFETY: the span is mapped, and no reference points into the mapping. Any mix of bytes is valid.
-        unsafe { self.span(offset, target.len()).copy_to_nonoverlapping(target.as_mut_ptr(), target.len()) };
+        unsafe {
+            self.span(offset, target.len())
+                .copy_to_nonoverlapping(target.as_mut_ptr(), target.len())
+        };
         // The compiler must not read the source again in place of the copy that the caller has checked.
         std::hint::black_box(target);
         compiler_fence(Ordering::SeqCst);
@@ -65,7 +88,10 @@ impl SharedMemory {
 
     pub fn write(&self, offset: usize, source: &[u8]) {
         // SAFETY: as in `read`.
-        unsafe { self.span(offset, source.len()).copy_from_nonoverlapping(source.as_ptr(), source.len()) };
+        unsafe {
+            self.span(offset, source.len())
+                .copy_from_nonoverlapping(source.as_ptr(), source.len())
+        };
     }
 
     #[inline]

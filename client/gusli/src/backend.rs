@@ -41,7 +41,15 @@ pub struct Requests {
 impl Requests {
     pub fn new(options: &Options) -> Self {
         let (slots, free, queued, completed, reclaimed) = Default::default();
-        Self { slots, free, queued, earliest_deadline: None, throttle: Throttle::new(options), completed, reclaimed }
+        Self {
+            slots,
+            free,
+            queued,
+            earliest_deadline: None,
+            throttle: Throttle::new(options),
+            completed,
+            reclaimed,
+        }
     }
 
     /// Its cost has been taken from the throttle.
@@ -54,7 +62,12 @@ impl Requests {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        self.slots[index] = Some(Slot { request, state: State::Queued, cost, deadline });
+        self.slots[index] = Some(Slot {
+            request,
+            state: State::Queued,
+            cost,
+            deadline,
+        });
         self.queued.push_back(index);
     }
 
@@ -87,17 +100,27 @@ impl Requests {
     /// The size of the request in this slot, if the device has one there.
     #[inline]
     pub fn started_bytes(&self, index: usize) -> Option<u64> {
-        self.slots.get(index)?.as_ref().filter(|slot| slot.state != State::Queued).map(|slot| slot.cost.bytes)
+        self.slots
+            .get(index)?
+            .as_ref()
+            .filter(|slot| slot.state != State::Queued)
+            .map(|slot| slot.cost.bytes)
     }
 
     /// The device is done with the request.
     #[inline(always)]
     pub fn finish(&mut self, index: usize, result: Result<(), Error>) {
-        let Slot { request, state, cost, .. } = self.slots[index].take().expect("the slot is in use");
+        let Slot {
+            request, state, cost, ..
+        } = self.slots[index].take().expect("the slot is in use");
         self.free.push(index);
         self.throttle.give_back(cost);
         if state != State::Abandoned {
-            return self.completed.push_back(Completion { tag: request.tag, result, request: Some(request) });
+            return self.completed.push_back(Completion {
+                tag: request.tag,
+                result,
+                request: Some(request),
+            });
         } else if self.reclaimed.len() == UNRECLAIMED_MAX {
             self.reclaimed.pop_front();
         }
@@ -107,11 +130,17 @@ impl Requests {
     /// The device will not run a request that it was given, so it goes first next time.
     pub fn requeue(&mut self, index: usize) {
         match &mut self.slots[index] {
-            Some(Slot { state: state @ State::Started, .. }) => {
+            Some(Slot {
+                state: state @ State::Started,
+                ..
+            }) => {
                 *state = State::Queued;
                 self.queued.push_front(index);
             }
-            Some(Slot { state: State::Abandoned, .. }) => self.finish(index, Ok(())),
+            Some(Slot {
+                state: State::Abandoned,
+                ..
+            }) => self.finish(index, Ok(())),
             _ => {}
         }
     }
@@ -125,10 +154,21 @@ impl Requests {
         let before = self.completed.len();
         for index in 0..self.slots.len() {
             match self.slots[index].as_mut().filter(|slot| is_meant(slot)) {
-                Some(Slot { state: State::Queued, .. }) => self.finish(index, Err(error())),
-                Some(Slot { state: state @ State::Started, request, deadline, .. }) => {
+                Some(Slot {
+                    state: State::Queued, ..
+                }) => self.finish(index, Err(error())),
+                Some(Slot {
+                    state: state @ State::Started,
+                    request,
+                    deadline,
+                    ..
+                }) => {
                     (*state, *deadline) = (State::Abandoned, None);
-                    self.completed.push_back(Completion { tag: request.tag, result: Err(error()), request: None });
+                    self.completed.push_back(Completion {
+                        tag: request.tag,
+                        result: Err(error()),
+                        request: None,
+                    });
                 }
                 _ => {}
             }
@@ -144,7 +184,10 @@ impl Requests {
     #[inline]
     pub fn expire(&mut self, now: Instant) {
         if self.earliest_deadline.is_some_and(|deadline| deadline <= now) {
-            self.give_up(|slot| slot.deadline.is_some_and(|deadline| deadline <= now), || Error::TimedOut);
+            self.give_up(
+                |slot| slot.deadline.is_some_and(|deadline| deadline <= now),
+                || Error::TimedOut,
+            );
             self.earliest_deadline = self.slots.iter().flatten().filter_map(|slot| slot.deadline).min();
         }
     }
@@ -183,8 +226,11 @@ pub trait Backend: Send {
 }
 
 pub fn wait_readable(files: [Option<BorrowedFd<'_>>; 2], limit: Duration) {
-    let mut files: Vec<_> =
-        files.into_iter().flatten().map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
+    let mut files: Vec<_> = files
+        .into_iter()
+        .flatten()
+        .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN))
+        .collect();
     // A signal only ends the wait early.
     let _ = rustix::event::poll(&mut files, Timespec::try_from(limit).ok().as_ref());
 }

@@ -45,7 +45,9 @@ impl Background {
             || device.requests.is_expecting()
             || !device.requests.reclaimed.is_empty()
         {
-            return Err(Error::Unsupported("a device cannot move to the background with requests outstanding"));
+            return Err(Error::Unsupported(
+                "a device cannot move to the background with requests outstanding",
+            ));
         }
         let wake =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(Error::system("make an eventfd"))?;
@@ -54,11 +56,29 @@ impl Background {
         (unlimited.requests_max, unlimited.bytes_max, unlimited.ranges_max) = (usize::MAX, u64::MAX, usize::MAX);
         let throttle = std::mem::replace(&mut device.requests.throttle, Throttle::new(&unlimited)).into();
         let (commands, has_commands, room) = Default::default();
-        let shared = Arc::new(Shared { commands, has_commands, wake, throttle, room });
+        let shared = Arc::new(Shared {
+            commands,
+            has_commands,
+            wake,
+            throttle,
+            room,
+        });
         let (info, waits_for_room) = (device.info().clone(), device.options.waits_for_room);
-        let driver = Driver { device, shared: shared.clone(), outstanding: HashMap::new(), next_id: 0 };
-        let thread = std::thread::Builder::new().name("gusli-client".into()).spawn(|| driver.run(on_reclaimed));
-        Ok(Self { shared, info, waits_for_room, thread: Some(thread.map_err(Error::system("start a thread"))?) })
+        let driver = Driver {
+            device,
+            shared: shared.clone(),
+            outstanding: HashMap::new(),
+            next_id: 0,
+        };
+        let thread = std::thread::Builder::new()
+            .name("gusli-client".into())
+            .spawn(|| driver.run(on_reclaimed));
+        Ok(Self {
+            shared,
+            info,
+            waits_for_room,
+            thread: Some(thread.map_err(Error::system("start a thread"))?),
+        })
     }
 
     pub fn info(&self) -> &DeviceInfo {
@@ -71,7 +91,9 @@ impl Background {
     }
 
     fn is_own_thread(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| thread.thread().id() == std::thread::current().id())
+        self.thread
+            .as_ref()
+            .is_some_and(|thread| thread.thread().id() == std::thread::current().id())
     }
 
     fn send(&self, command: Command) {
@@ -87,8 +109,9 @@ impl Background {
     fn take_room(&self, request: &mut Request) -> Result<(), Error> {
         let (cost, started, mut throttle) = (Cost::of(request), Instant::now(), self.shared.throttle.lock().unwrap());
         while !throttle.try_take(cost) {
-            let left =
-                request.timeout.map_or(Duration::from_secs(60), |timeout| timeout.saturating_sub(started.elapsed()));
+            let left = request.timeout.map_or(Duration::from_secs(60), |timeout| {
+                timeout.saturating_sub(started.elapsed())
+            });
             if !self.waits_for_room || self.is_own_thread() {
                 return Err(Error::Throttled);
             } else if left.is_zero() {
@@ -108,7 +131,12 @@ impl Background {
     ) -> Result<(), Rejected> {
         match self.take_room(&mut request) {
             Ok(()) => self.send(Command::Submit(request, Box::new(callback))),
-            Err(error) => return Err(Rejected { error, request: Box::new(request) }),
+            Err(error) => {
+                return Err(Rejected {
+                    error,
+                    request: Box::new(request),
+                });
+            }
         }
         Ok(())
     }
@@ -125,7 +153,11 @@ impl Background {
         }
         match self.submit(request, move |completion| drop(sender.send(completion))) {
             Ok(()) => receiver.recv().expect("every request completes"),
-            Err(Rejected { error, request }) => Completion { tag, result: Err(error), request: Some(*request) },
+            Err(Rejected { error, request }) => Completion {
+                tag,
+                result: Err(error),
+                request: Some(*request),
+            },
         }
     }
 
@@ -172,7 +204,9 @@ impl Driver {
                 shared.has_commands.store(false, SeqCst);
                 let commands = std::mem::take(&mut *queue);
                 drop(queue);
-                commands.into_iter().for_each(|command| is_stopping |= self.obey(command));
+                commands
+                    .into_iter()
+                    .for_each(|command| is_stopping |= self.obey(command));
             }
             while let Some(completion) = self.device.requests.completed.pop_front() {
                 self.complete(completion);
@@ -191,10 +225,18 @@ impl Driver {
                 self.next_id += 1;
                 self.outstanding.insert(
                     self.next_id,
-                    Outstanding { tag: request.tag, cost: Cost::of(&request), callback: Some(callback) },
+                    Outstanding {
+                        tag: request.tag,
+                        cost: Cost::of(&request),
+                        callback: Some(callback),
+                    },
                 );
                 if let Err(Rejected { error, request }) = self.device.enqueue(request.with_tag(self.next_id)) {
-                    self.complete(Completion { tag: self.next_id, result: Err(error), request: Some(*request) });
+                    self.complete(Completion {
+                        tag: self.next_id,
+                        result: Err(error),
+                        request: Some(*request),
+                    });
                 }
             }
             Command::Cancel(tag) => drop(self.device.requests.cancel(|id| self.outstanding[&id].tag == tag)),
@@ -203,10 +245,24 @@ impl Driver {
         is_stop
     }
 
-    fn complete(&mut self, Completion { tag: id, result, request }: Completion) {
-        let outstanding = self.outstanding.get_mut(&id).expect("it stays until its request is back");
+    fn complete(
+        &mut self,
+        Completion {
+            tag: id,
+            result,
+            request,
+        }: Completion,
+    ) {
+        let outstanding = self
+            .outstanding
+            .get_mut(&id)
+            .expect("it stays until its request is back");
         let (tag, callback) = (outstanding.tag, outstanding.callback.take().expect("it completes once"));
-        callback(Completion { tag, result, request: request.map(|request| self.release(request)) });
+        callback(Completion {
+            tag,
+            result,
+            request: request.map(|request| self.release(request)),
+        });
     }
 
     fn release(&mut self, request: Request) -> Request {

@@ -58,20 +58,32 @@ fn named_file(bytes: u64) -> std::io::Result<(File, Option<String>)> {
     loop {
         let name = format!("/{NAME_PREFIX}{:x}.{:x}", std::process::id(), next_id());
         let path = format!("{FOLDER}{name}");
-        let file = match File::options().read(true).write(true).create_new(true).mode(0o600).open(&path) {
+        let file = match File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)
+        {
             // A process in another PID namespace has our number.
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => continue,
             result => result?,
         };
         // Taking the pages now turns a full file system into an error, and not a signal later.
-        let filled =
-            file.lock_shared().and_then(|()| Ok(rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)?));
-        return filled.map(|()| (file, Some(name))).inspect_err(|_| drop(std::fs::remove_file(path)));
+        let filled = file
+            .lock_shared()
+            .and_then(|()| Ok(rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)?));
+        return filled
+            .map(|()| (file, Some(name)))
+            .inspect_err(|_| drop(std::fs::remove_file(path)));
     }
 }
 
 fn sealed_file(bytes: u64) -> std::io::Result<(File, Option<String>)> {
-    let file = File::from(rustix::fs::memfd_create("kantele-gusli", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    let file = File::from(rustix::fs::memfd_create(
+        "kantele-gusli",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
     file.set_len(bytes)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok((file, None))
@@ -80,11 +92,27 @@ fn sealed_file(bytes: u64) -> std::io::Result<(File, Option<String>)> {
 impl Region {
     pub fn new(bytes: usize, named: bool) -> Result<Arc<Self>, Error> {
         let create = || {
-            let step = if bytes >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { BLOCK_BYTES_MAX };
-            let bytes = bytes.max(1).checked_next_multiple_of(step).ok_or(std::io::ErrorKind::OutOfMemory)?;
-            let (file, name) = if named { named_file(bytes as u64) } else { sealed_file(bytes as u64) }?;
+            let step = if bytes >= HUGE_PAGE_BYTES {
+                HUGE_PAGE_BYTES
+            } else {
+                BLOCK_BYTES_MAX
+            };
+            let bytes = bytes
+                .max(1)
+                .checked_next_multiple_of(step)
+                .ok_or(std::io::ErrorKind::OutOfMemory)?;
+            let (file, name) = if named {
+                named_file(bytes as u64)
+            } else {
+                sealed_file(bytes as u64)
+            }?;
             let memory = SharedMemory::map(file.as_fd(), bytes).inspect_err(|_| unlink(name.as_deref()))?;
-            Ok::<_, std::io::Error>(Arc::new(Self { id: next_id(), memory, file, name }))
+            Ok::<_, std::io::Error>(Arc::new(Self {
+                id: next_id(),
+                memory,
+                file,
+                name,
+            }))
         };
         create().map_err(Error::system(format!("allocate {bytes} bytes of shared memory")))
     }
@@ -96,7 +124,8 @@ impl Region {
 
 fn unlink(name: Option<&str>) {
     // If it has gone already, so much the better.
-    name.into_iter().for_each(|name| drop(std::fs::remove_file(format!("{FOLDER}{name}"))));
+    name.into_iter()
+        .for_each(|name| drop(std::fs::remove_file(format!("{FOLDER}{name}"))));
 }
 
 impl Drop for Region {
@@ -127,13 +156,21 @@ impl Buffer {
     }
 
     pub(crate) fn allocate(bytes: usize, named: bool) -> Result<Self, Error> {
-        Region::new(bytes, named).map(|region| Self { start: region.memory.span(0, bytes), region, len: bytes })
+        Region::new(bytes, named).map(|region| Self {
+            start: region.memory.span(0, bytes),
+            region,
+            len: bytes,
+        })
     }
 
     /// # Safety
     /// The result is not dereferenced while anything else uses those bytes.
     pub(crate) unsafe fn borrow(region: Arc<Region>, offset: usize, len: usize) -> Self {
-        Self { start: region.memory.span(offset, len), region, len }
+        Self {
+            start: region.memory.span(offset, len),
+            region,
+            len,
+        }
     }
 
     #[inline]
@@ -153,7 +190,11 @@ impl Buffer {
     pub fn split_off(&mut self, at: usize) -> Self {
         let len = self.len.checked_sub(at).expect("the buffer is shorter than that");
         self.len = at;
-        Self { region: self.region.clone(), start: self.start.wrapping_add(at), len }
+        Self {
+            region: self.region.clone(),
+            start: self.start.wrapping_add(at),
+            len,
+        }
     }
 
     /// The last may be shorter.

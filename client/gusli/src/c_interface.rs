@@ -88,7 +88,10 @@ fn status(result: Result<(), Error>) -> c_int {
 }
 
 fn invalid(problem: &str) -> Error {
-    Error::System { action: problem.into(), cause: std::io::Error::from_raw_os_error(libc::EINVAL) }
+    Error::System {
+        action: problem.into(),
+        cause: std::io::Error::from_raw_os_error(libc::EINVAL),
+    }
 }
 
 fn context(tag: u64) -> usize {
@@ -96,11 +99,19 @@ fn context(tag: u64) -> usize {
 }
 
 fn completed(Completion { tag, result, request }: Completion) -> Event {
-    Event { context: context(tag), status: status(result), kind: if request.is_some() { DONE } else { ABANDONED } }
+    Event {
+        context: context(tag),
+        status: status(result),
+        kind: if request.is_some() { DONE } else { ABANDONED },
+    }
 }
 
 fn released(request: Request) -> Event {
-    Event { context: context(request.tag), status: 0, kind: RELEASED }
+    Event {
+        context: context(request.tag),
+        status: 0,
+        kind: RELEASED,
+    }
 }
 
 fn milliseconds(count: u32) -> Option<Duration> {
@@ -113,21 +124,42 @@ fn open(config: &str, id: &str, given: COptions) -> Result<CDevice, Error> {
     let options = Options {
         open_timeout: milliseconds(given.open_timeout_ms).unwrap_or(defaults.open_timeout),
         reconnect_timeout: milliseconds(given.reconnect_timeout_ms).unwrap_or(defaults.reconnect_timeout),
-        requests_max: if given.requests_max == 0 { defaults.requests_max } else { given.requests_max as usize },
-        bytes_max: if given.bytes_max == 0 { defaults.bytes_max } else { given.bytes_max },
-        ranges_max: if given.ranges_max == 0 { defaults.ranges_max } else { given.ranges_max },
+        requests_max: if given.requests_max == 0 {
+            defaults.requests_max
+        } else {
+            given.requests_max as usize
+        },
+        bytes_max: if given.bytes_max == 0 {
+            defaults.bytes_max
+        } else {
+            given.bytes_max
+        },
+        ranges_max: if given.ranges_max == 0 {
+            defaults.ranges_max
+        } else {
+            given.ranges_max
+        },
         waits_for_room: given.flags & NO_WAIT == 0,
         fast_paths: given.flags & NO_FAST_PATHS == 0,
         ..defaults
     };
-    let device = Device::open(&config.ok_or_else(|| invalid(&format!("find the id {id:?} in the config")))?, &options)?;
+    let device = Device::open(
+        &config.ok_or_else(|| invalid(&format!("find the id {id:?} in the config")))?,
+        &options,
+    )?;
     let info = device.info().clone();
     let Some(callback) = given.callback else {
-        return Ok(CDevice { info, mode: Mode::Polled(Box::new(device.into())) });
+        return Ok(CDevice {
+            info,
+            mode: Mode::Polled(Box::new(device.into())),
+        });
     };
     // SAFETY: the application's callback takes a pointer to an event, on any thread.
     let background = Background::new(device, move |request| unsafe { callback(&released(request)) })?;
-    Ok(CDevice { info, mode: Mode::Callback(background, callback) })
+    Ok(CDevice {
+        info,
+        mode: Mode::Callback(background, callback),
+    })
 }
 
 /// # Safety
@@ -142,10 +174,17 @@ unsafe fn convert(given: &CRequest) -> Result<Request, Error> {
     let allocations = ALLOCATIONS.read().unwrap();
     let segment = |range: &CRange| {
         let (start, region) = allocations.range(..=range.memory).next_back()?;
-        region.memory.bytes().checked_sub(range.memory - start).filter(|left| range.bytes <= *left)?;
+        region
+            .memory
+            .bytes()
+            .checked_sub(range.memory - start)
+            .filter(|left| range.bytes <= *left)?;
         // SAFETY: the library passes the bytes on, and never dereferences a request's buffer.
         let buffer = unsafe { Buffer::borrow(region.clone(), range.memory - start, range.bytes) };
-        Some(Segment { offset: range.offset, buffer })
+        Some(Segment {
+            offset: range.offset,
+            buffer,
+        })
     };
     let segments = || {
         ranges
@@ -207,10 +246,12 @@ extern "C" fn kantele_device_bytes(device: &CDevice) -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn kantele_alloc(device: Option<&CDevice>, bytes: usize) -> *mut c_void {
     let mut start = std::ptr::null_mut();
-    status(Region::new(bytes, device.is_none_or(|device| device.info.is_stock)).map(|region| {
-        start = region.memory.span(0, bytes);
-        ALLOCATIONS.write().unwrap().insert(start.addr(), region);
-    }));
+    status(
+        Region::new(bytes, device.is_none_or(|device| device.info.is_stock)).map(|region| {
+            start = region.memory.span(0, bytes);
+            ALLOCATIONS.write().unwrap().insert(start.addr(), region);
+        }),
+    );
     start.cast()
 }
 
@@ -256,13 +297,19 @@ unsafe extern "C" fn kantele_poll(device: &CDevice, events: *mut Event, count: u
     };
     // SAFETY: as in `kantele_submit`.
     let device = unsafe { &mut *device.get() };
-    let deadline = u64::try_from(timeout_ms).ok().map(|count| Instant::now() + Duration::from_millis(count));
+    let deadline = u64::try_from(timeout_ms)
+        .ok()
+        .map(|count| Instant::now() + Duration::from_millis(count));
     device.drive(deadline, None, |requests| {
         !requests.completed.is_empty() || !requests.reclaimed.is_empty() || requests.throttle.requests == 0
     });
     let requests = &mut device.requests;
     let ready = std::iter::from_fn(|| {
-        requests.completed.pop_front().map(completed).or_else(|| requests.reclaimed.pop_front().map(released))
+        requests
+            .completed
+            .pop_front()
+            .map(completed)
+            .or_else(|| requests.reclaimed.pop_front().map(released))
     });
     // SAFETY: the application has room for `count` events.
     let filled = ready

@@ -55,15 +55,28 @@ impl fmt::Debug for DeviceConfig {
 impl DeviceConfig {
     /// For writing, with no cookie.
     pub fn new(id: impl Into<String>, location: Location) -> Self {
-        Self { id: id.into(), location, access: Access::Write, direct: false, cookie: String::new() }
+        Self {
+            id: id.into(),
+            location,
+            access: Access::Write,
+            direct: false,
+            cookie: String::new(),
+        }
     }
 
     /// Every device of a config text. A word that starts with `#` begins a comment.
     pub fn parse(text: &str) -> Result<Vec<Self>, Error> {
         let mut devices: Vec<Self> = Vec::new();
         for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-            let fail = |problem| Error::Config { line: index + 1, problem };
-            match line.split_whitespace().take_while(|word| !word.starts_with('#')).collect::<Vec<_>>()[..] {
+            let fail = |problem| Error::Config {
+                line: index + 1,
+                problem,
+            };
+            match line
+                .split_whitespace()
+                .take_while(|word| !word.starts_with('#'))
+                .collect::<Vec<_>>()[..]
+            {
                 [] | ["version=1"] => {}
                 [version] if version.starts_with("version=") => return Err(fail("only version=1 is known".into())),
                 [id, ..] if devices.iter().any(|other| other.id == id) => {
@@ -83,7 +96,8 @@ impl DeviceConfig {
             ));
         };
         let ip = |text: &str| {
-            text.parse().map_err(|_| format!("{address:?} is neither an absolute path nor t or u and an IP address"))
+            text.parse()
+                .map_err(|_| format!("{address:?} is neither an absolute path nor t or u and an IP address"))
         };
         let location = match (kind, address.split_at_checked(1).unwrap_or_default()) {
             ("N", ("/", _)) => Location::Socket(address.into()),
@@ -101,8 +115,13 @@ impl DeviceConfig {
             "X" => Access::Exclusive,
             _ => return Err(format!("the access {access:?} is none of R, W and X")),
         };
-        let this =
-            Self { id: id.into(), location, access, direct: direct.eq_ignore_ascii_case("d"), cookie: cookie.into() };
+        let this = Self {
+            id: id.into(),
+            location,
+            access,
+            direct: direct.eq_ignore_ascii_case("d"),
+            cookie: cookie.into(),
+        };
         this.id_problem().map_or(Ok(this), Err)
     }
 
@@ -128,8 +147,14 @@ mod tests {
             Location::File("a.img".into()),
             Location::BlockDevice("/dev/sdz".into()),
         ];
-        assert_eq!(devices.iter().map(|device| device.location.clone()).collect::<Vec<_>>(), locations);
-        assert_eq!((devices[0].cookie.as_str(), devices[1].access, devices[1].direct), ("sec", Access::Read, true));
+        assert_eq!(
+            devices.iter().map(|device| device.location.clone()).collect::<Vec<_>>(),
+            locations
+        );
+        assert_eq!(
+            (devices[0].cookie.as_str(), devices[1].access, devices[1].direct),
+            ("sec", Access::Read, true)
+        );
         assert!(!format!("{devices:?}").contains("sec"));
     }
 
@@ -145,7 +170,9 @@ mod tests {
             ("0 N W N /a c", "twice"),
         ];
         for (line, expected) in cases {
-            let message = DeviceConfig::parse(&format!("0 x W N - c\n{line}")).unwrap_err().to_string();
+            let message = DeviceConfig::parse(&format!("0 x W N - c\n{line}"))
+                .unwrap_err()
+                .to_string();
             assert!(message.starts_with("line 2") && message.contains(expected), "{message}");
         }
     }

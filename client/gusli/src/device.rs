@@ -46,12 +46,28 @@ impl Device {
             Location::File(path) | Location::BlockDevice(path) => Local::open(path, config, options)?,
             Location::Socket(_) | Location::Tcp(_) | Location::Udp(_) => Remote::open(config, options)?,
             dummy @ (Location::Failing | Location::Stuck) => {
-                let info = DeviceInfo { name: config.id.clone(), block_bytes: 1, bytes: u64::MAX, is_stock: false };
-                (Box::new(Dummy { fails: *dummy == Location::Failing }), info)
+                let info = DeviceInfo {
+                    name: config.id.clone(),
+                    block_bytes: 1,
+                    bytes: u64::MAX,
+                    is_stock: false,
+                };
+                (
+                    Box::new(Dummy {
+                        fails: *dummy == Location::Failing,
+                    }),
+                    info,
+                )
             }
         };
         let is_read_only = config.access == Access::Read;
-        Ok(Self { backend, requests: Requests::new(options), info, options: options.clone(), is_read_only })
+        Ok(Self {
+            backend,
+            requests: Requests::new(options),
+            info,
+            options: options.clone(),
+            is_read_only,
+        })
     }
 
     pub fn info(&self) -> &DeviceInfo {
@@ -74,11 +90,18 @@ impl Device {
     /// no completion ready. Starting many at once is much cheaper.
     #[inline]
     pub fn enqueue(&mut self, request: Request) -> Result<(), Rejected> {
-        let (cost, deadline) =
-            (Cost::of(&request), request.timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
+        let (cost, deadline) = (
+            Cost::of(&request),
+            request.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+        );
         match self.check(&request).and_then(|()| self.take_room(cost, deadline)) {
             Ok(()) => self.requests.add(request, cost, deadline),
-            Err(error) => return Err(Rejected { error, request: Box::new(request) }),
+            Err(error) => {
+                return Err(Rejected {
+                    error,
+                    request: Box::new(request),
+                });
+            }
         }
         Ok(())
     }
@@ -102,7 +125,9 @@ impl Device {
         } else if !self.options.waits_for_room {
             Err(Error::Throttled)
         } else {
-            self.drive(deadline, None, |requests| requests.throttle.try_take(cost)).then_some(()).ok_or(Error::TimedOut)
+            self.drive(deadline, None, |requests| requests.throttle.try_take(cost))
+                .then_some(())
+                .ok_or(Error::TimedOut)
         }
     }
 
@@ -131,7 +156,11 @@ impl Device {
                 std::hint::spin_loop();
             } else {
                 let next = deadline.into_iter().chain(self.requests.earliest_deadline()).min();
-                self.backend.sleep(&self.requests, wake, next.map_or(SLEEP_MAX, |next| SLEEP_MAX.min(next - now)));
+                self.backend.sleep(
+                    &self.requests,
+                    wake,
+                    next.map_or(SLEEP_MAX, |next| SLEEP_MAX.min(next - now)),
+                );
             }
             now = Instant::now();
         }
@@ -161,10 +190,18 @@ impl Device {
     pub fn run(&mut self, request: Request) -> Completion {
         let (tag, mut seen) = (request.tag, self.requests.completed.len());
         if let Err(Rejected { error, request }) = self.enqueue(request) {
-            return Completion { tag, result: Err(error), request: Some(*request) };
+            return Completion {
+                tag,
+                result: Err(error),
+                request: Some(*request),
+            };
         }
         self.drive(None, None, |requests| {
-            seen += requests.completed.range(seen..).take_while(|completion| completion.tag != tag).count();
+            seen += requests
+                .completed
+                .range(seen..)
+                .take_while(|completion| completion.tag != tag)
+                .count();
             seen < requests.completed.len()
         });
         self.requests.completed.remove(seen).expect("it has just been found")

@@ -39,7 +39,10 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn system<E: Into<io::Error>>(action: impl ToString) -> impl FnOnce(E) -> Self {
-        move |cause| Self::System { action: action.to_string(), cause: cause.into() }
+        move |cause| Self::System {
+            action: action.to_string(),
+            cause: cause.into(),
+        }
     }
 }
 

@@ -34,7 +34,12 @@ pub struct Request {
 
 impl Request {
     fn new(operation: Operation, segments: SmallVec<[Segment; 1]>) -> Self {
-        Self { operation, segments, tag: 0, timeout: None }
+        Self {
+            operation,
+            segments,
+            tag: 0,
+            timeout: None,
+        }
     }
 
     #[inline]
@@ -73,7 +78,10 @@ impl Request {
 
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
     #[inline]
@@ -104,6 +112,7 @@ pub struct Completion {
 impl Completion {
     #[inline]
     pub fn into_result(self) -> Result<Request, Error> {
-        self.result.map(|()| self.request.expect("only a failure withholds the request"))
+        self.result
+            .map(|()| self.request.expect("only a failure withholds the request"))
     }
 }

@@ -30,13 +30,24 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn new(options: &Options) -> Self {
-        let limit = Cost { bytes: options.bytes_max, ranges: options.ranges_max };
-        Self { requests: 0, used: Cost::default(), requests_max: options.requests_max.min(REQUESTS_MAX), limit }
+        let limit = Cost {
+            bytes: options.bytes_max,
+            ranges: options.ranges_max,
+        };
+        Self {
+            requests: 0,
+            used: Cost::default(),
+            requests_max: options.requests_max.min(REQUESTS_MAX),
+            limit,
+        }
     }
 
     #[inline]
     pub fn try_take(&mut self, cost: Cost) -> bool {
-        let used = Cost { bytes: self.used.bytes + cost.bytes, ranges: self.used.ranges + cost.ranges };
+        let used = Cost {
+            bytes: self.used.bytes + cost.bytes,
+            ranges: self.used.ranges + cost.ranges,
+        };
         let fits =
             self.requests < self.requests_max && used.bytes <= self.limit.bytes && used.ranges <= self.limit.ranges;
         let is_taken = fits || self.requests == 0;
@@ -49,6 +60,9 @@ impl Throttle {
     #[inline]
     pub fn give_back(&mut self, cost: Cost) {
         self.requests -= 1;
-        self.used = Cost { bytes: self.used.bytes - cost.bytes, ranges: self.used.ranges - cost.ranges };
+        self.used = Cost {
+            bytes: self.used.bytes - cost.bytes,
+            ranges: self.used.ranges - cost.ranges,
+        };
     }
 }

@@ -85,11 +85,23 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(arguments: &'a Arguments, thread: u64) -> anyhow::Result<Self> {
-        let &Arguments { size, depth, ranges, threads, offset, verify, .. } = arguments;
-        let device = arguments
-            .gusli
-            .open(&arguments.id, verify || !matches!(arguments.pattern, Pattern::Read | Pattern::Randread))?;
-        let (block, rest) = (device.info().block_bytes as usize, device.info().bytes.saturating_sub(offset as u64));
+        let &Arguments {
+            size,
+            depth,
+            ranges,
+            threads,
+            offset,
+            verify,
+            ..
+        } = arguments;
+        let device = arguments.gusli.open(
+            &arguments.id,
+            verify || !matches!(arguments.pattern, Pattern::Read | Pattern::Randread),
+        )?;
+        let (block, rest) = (
+            device.info().block_bytes as usize,
+            device.info().bytes.saturating_sub(offset as u64),
+        );
         ensure!(
             size > 0 && size % block == 0 && offset % block == 0,
             "--size and --offset must be multiples of the block size, {block}"
@@ -97,8 +109,14 @@ impl<'a> Worker<'a> {
         let row_bytes = size.saturating_mul(depth.into());
         let rows =
             rest.min(arguments.span.map_or(u64::MAX, |span| span as u64)) / u64::from(threads) / row_bytes as u64;
-        ensure!(rows >= ranges.into(), "the device or the span is smaller than threads x depth x ranges x size");
-        ensure!(row_bytes <= MEMORY_BYTES_MAX / ranges as usize, "depth x ranges x size may be 64 GiB");
+        ensure!(
+            rows >= ranges.into(),
+            "the device or the span is smaller than threads x depth x ranges x size"
+        );
+        ensure!(
+            row_bytes <= MEMORY_BYTES_MAX / ranges as usize,
+            "depth x ranges x size may be 64 GiB"
+        );
         let mut memory = device.allocate(row_bytes * ranges as usize)?;
         pattern::fill(&mut memory, thread);
         let mut segments = memory.into_chunks(size).map(|buffer| Segment { offset: 0, buffer });
@@ -109,9 +127,23 @@ impl<'a> Worker<'a> {
             device,
             start: offset as u64 + thread * rows * row_bytes as u64,
             rows,
-            slots: vec![Slot { started: Duration::ZERO, is_write: false, cursor: 0 }; depth.into()],
+            slots: vec![
+                Slot {
+                    started: Duration::ZERO,
+                    is_write: false,
+                    cursor: 0
+                };
+                depth.into()
+            ],
             idle: idle.collect(),
-            versions: vec![0; if verify { usize::try_from(rows * u64::from(depth))? } else { 0 }],
+            versions: vec![
+                0;
+                if verify {
+                    usize::try_from(rows * u64::from(depth))?
+                } else {
+                    0
+                }
+            ],
             seed: fastrand::u64(..),
             random: fastrand::Rng::new(),
         })
@@ -126,7 +158,16 @@ impl<'a> Worker<'a> {
 
     #[inline(always)]
     fn aim(&mut self, mut request: Request, pattern: Pattern, now: Duration) -> Request {
-        let (tag, &Arguments { size, depth, ranges, verify, .. }) = (request.tag, self.arguments);
+        let (
+            tag,
+            &Arguments {
+                size,
+                depth,
+                ranges,
+                verify,
+                ..
+            },
+        ) = (request.tag, self.arguments);
         let is_write = matches!(pattern, Pattern::Write | Pattern::Randwrite)
             || (pattern == Pattern::Randrw && self.random.bool());
         let slot = &mut self.slots[usize::try_from(tag).expect("it is an index")];
@@ -139,7 +180,15 @@ impl<'a> Worker<'a> {
             segment.offset = self.start + (row * u64::from(depth) + tag) * size as u64;
             row = (row + stride).checked_sub(self.rows).unwrap_or(row + stride);
         }
-        let was_write = std::mem::replace(slot, Slot { started: now, is_write, cursor: row }).is_write;
+        let was_write = std::mem::replace(
+            slot,
+            Slot {
+                started: now,
+                is_write,
+                cursor: row,
+            },
+        )
+        .is_write;
         if verify && is_write {
             request
                 .segments_mut()
@@ -155,8 +204,13 @@ impl<'a> Worker<'a> {
 
     /// Runs for a time, or without one until every unit has had its turn.
     fn run(&mut self, pattern: Pattern, duration: Option<Duration>) -> anyhow::Result<Summary> {
-        let (mut summary, began, Arguments { size, ranges, verify, .. }) =
-            (Summary::new(), Instant::now(), self.arguments);
+        let (
+            mut summary,
+            began,
+            Arguments {
+                size, ranges, verify, ..
+            },
+        ) = (Summary::new(), Instant::now(), self.arguments);
         let mut turns_left = vec![self.rows.div_ceil((*ranges).into()); self.slots.len()];
         self.slots.iter_mut().for_each(|slot| slot.cursor = 0);
         for request in std::mem::take(&mut self.idle) {
@@ -184,7 +238,11 @@ impl<'a> Worker<'a> {
                     self.idle.push(request);
                 } else {
                     let request = self.aim(request, pattern, now);
-                    if count == batch { self.device.submit(request) } else { self.device.enqueue(request) }?;
+                    if count == batch {
+                        self.device.submit(request)
+                    } else {
+                        self.device.enqueue(request)
+                    }?;
                 }
                 next = if count < batch { self.device.poll() } else { None };
             }
@@ -194,8 +252,9 @@ impl<'a> Worker<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let mut workers =
-        (0..arguments.threads.into()).map(|thread| Worker::new(arguments, thread)).collect::<Result<Vec<_>, _>>()?;
+    let mut workers = (0..arguments.threads.into())
+        .map(|thread| Worker::new(arguments, thread))
+        .collect::<Result<Vec<_>, _>>()?;
     let mut phase = |pattern, duration| Summary::of_threads(&mut workers, |worker| worker.run(pattern, duration));
     arguments.verify.then(|| phase(Pattern::Write, None)).transpose()?;
     let summary = phase(arguments.pattern, Some(arguments.seconds))?;
@@ -204,7 +263,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         println!("{}", summary.to_json());
     } else {
         let name = clap::ValueEnum::to_possible_value(&arguments.pattern).expect("none is skipped");
-        summary.print(&format!("{}{}", name.get_name(), if arguments.verify { ", verified" } else { "" }));
+        summary.print(&format!(
+            "{}{}",
+            name.get_name(),
+            if arguments.verify { ", verified" } else { "" }
+        ));
     }
     Ok(())
 }

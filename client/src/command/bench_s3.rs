@@ -60,9 +60,18 @@ impl Worker<'_> {
     }
 
     fn run(&mut self, is_write: bool) -> anyhow::Result<Summary> {
-        let &Arguments { size, objects, seconds, verify, .. } = self.arguments;
-        let (bucket, mut summary, began) =
-            (options::bucket_name(&self.arguments.bucket), Summary::new(), Instant::now());
+        let &Arguments {
+            size,
+            objects,
+            seconds,
+            verify,
+            ..
+        } = self.arguments;
+        let (bucket, mut summary, began) = (
+            options::bucket_name(&self.arguments.bucket),
+            Summary::new(),
+            Instant::now(),
+        );
         for (count, object) in (0..objects).cycle().enumerate() {
             if count >= objects as usize && began.elapsed() >= seconds {
                 break;
@@ -83,8 +92,13 @@ impl Worker<'_> {
                 .with_context(|| format!("cannot {} s3://{bucket}/{key}", if is_write { "write" } else { "read" }))?;
             summary.record(started.elapsed(), report.bytes);
             self.unchecked_bytes += report.unchecked_bytes;
-            self.fallbacks.extend(report.fallback.filter(|reason| !self.fallbacks.contains(reason)));
-            ensure!(report.object_bytes == size as u64, "{key} has {} bytes, and not {size}", report.object_bytes);
+            self.fallbacks
+                .extend(report.fallback.filter(|reason| !self.fallbacks.contains(reason)));
+            ensure!(
+                report.object_bytes == size as u64,
+                "{key} has {} bytes, and not {size}",
+                report.object_bytes
+            );
             if verify && !is_write {
                 self.memory.read(0, &mut self.copy)?;
                 ensure!(pattern::matches(&self.copy, seed), "verification of {key} failed");
@@ -99,26 +113,46 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (client, size) = (&Client::new(arguments.s3.config()?)?, arguments.size);
     let mut gpus = arguments.gpu.iter().cycle();
     let worker = |thread| {
-        let mut memory = gpus.next().map_or_else(|| client.allocate(size), |&gpu| client.allocate_on_gpu(gpu, size))?;
-        memory.as_mut_slice().into_iter().for_each(|bytes| pattern::fill(bytes, u64::MAX));
+        let mut memory = gpus
+            .next()
+            .map_or_else(|| client.allocate(size), |&gpu| client.allocate_on_gpu(gpu, size))?;
+        memory
+            .as_mut_slice()
+            .into_iter()
+            .for_each(|bytes| pattern::fill(bytes, u64::MAX));
         let copy = vec![0; if arguments.verify { size } else { 0 }];
-        anyhow::Ok(Worker { arguments, client, thread, memory, copy, fallbacks: Vec::new(), unchecked_bytes: 0 })
+        anyhow::Ok(Worker {
+            arguments,
+            client,
+            thread,
+            memory,
+            copy,
+            fallbacks: Vec::new(),
+            unchecked_bytes: 0,
+        })
     };
     let mut workers = (0..arguments.threads).map(worker).collect::<Result<Vec<_>, _>>()?;
-    let (is_whole, transport) = (!arguments.write && !arguments.read, options::transport_name(client.transport()));
+    let (is_whole, transport) = (
+        !arguments.write && !arguments.read,
+        options::transport_name(client.transport()),
+    );
     let staging_reason = workers.iter().find_map(|worker| worker.memory.staging_reason());
     if let Some(reason) = &staging_reason {
         eprintln!("staged through host memory: {reason}");
     }
     let mut result =
         json!({"transport": transport, "staged": staging_reason.is_some(), "staging_reason": staging_reason});
-    for (name, _) in
-        [("write", arguments.write), ("read", arguments.read)].into_iter().filter(|(_, runs)| *runs || is_whole)
+    for (name, _) in [("write", arguments.write), ("read", arguments.read)]
+        .into_iter()
+        .filter(|(_, runs)| *runs || is_whole)
     {
         let summary = Summary::of_threads(&mut workers, |worker| worker.run(name == "write"))?;
         result[name] = summary.to_json();
         if !arguments.json {
-            summary.print(&format!("{name} by {transport}{}", if result["staged"] == true { ", staged" } else { "" }));
+            summary.print(&format!(
+                "{name} by {transport}{}",
+                if result["staged"] == true { ", staged" } else { "" }
+            ));
         }
     }
     for worker in workers.iter().filter(|_| is_whole) {
@@ -127,7 +161,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     result["unchecked_bytes"] = json!(workers.iter().map(|worker| worker.unchecked_bytes).sum::<u64>());
     let fallbacks: std::collections::BTreeSet<_> = workers.into_iter().flat_map(|worker| worker.fallbacks).collect();
-    fallbacks.iter().for_each(|reason| eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " ")));
+    fallbacks
+        .iter()
+        .for_each(|reason| eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " ")));
     if arguments.json {
         result["fallbacks"] = json!(fallbacks);
         println!("{result}");

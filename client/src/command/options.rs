@@ -25,7 +25,10 @@ const CHECKS: [(&str, DownloadCheck); 4] = [
 ];
 
 pub fn transport_name(transport: Transport) -> &'static str {
-    TRANSPORTS.into_iter().find(|(_, own)| *own == transport).map_or("unknown", |(name, _)| name)
+    TRANSPORTS
+        .into_iter()
+        .find(|(_, own)| *own == transport)
+        .map_or("unknown", |(name, _)| name)
 }
 
 pub fn bucket_name(text: &str) -> &str {
@@ -44,11 +47,14 @@ pub fn size(text: &str) -> Result<usize, String> {
 
 pub fn seconds(text: &str) -> Result<std::time::Duration, String> {
     let number = text.parse::<f64>().ok().filter(|seconds| (0.0..=1e9).contains(seconds));
-    number.map(std::time::Duration::from_secs_f64).ok_or_else(|| "give a number of seconds".into())
+    number
+        .map(std::time::Duration::from_secs_f64)
+        .ok_or_else(|| "give a number of seconds".into())
 }
 
 fn key(text: &str) -> Result<u64, std::num::ParseIntError> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
 }
 
 #[derive(clap::Args)]
@@ -116,9 +122,17 @@ pub struct S3 {
 impl S3 {
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = self.rdma.config()?;
-        config.transport = TRANSPORTS.into_iter().find(|(name, _)| *name == self.transport).expect("clap checks it").1;
+        config.transport = TRANSPORTS
+            .into_iter()
+            .find(|(name, _)| *name == self.transport)
+            .expect("clap checks it")
+            .1;
         (config.allows_fallback, config.sends_checksums) = (!self.no_fallback, !self.no_checksum);
-        config.download_check = CHECKS.into_iter().find(|(name, _)| *name == self.check).expect("clap checks it").1;
+        config.download_check = CHECKS
+            .into_iter()
+            .find(|(name, _)| *name == self.check)
+            .expect("clap checks it")
+            .1;
         (config.part_bytes, config.in_flight) = (self.block, self.depth);
         Ok(config)
     }
@@ -166,9 +180,19 @@ mod tests {
 
     #[test]
     fn sizes_take_binary_units() {
-        for (text, bytes) in [("0", 0), ("512b", 512), ("4k", 4096), ("8MiB", 8 << 20), ("1 GB", 1 << 30)] {
+        for (text, bytes) in [
+            ("0", 0),
+            ("512b", 512),
+            ("4k", 4096),
+            ("8MiB", 8 << 20),
+            ("1 GB", 1 << 30),
+        ] {
             assert_eq!(size(text), Ok(bytes));
         }
-        assert!(["", "k", "1.5m", "-1", "4x", "99999999999t"].into_iter().all(|text| size(text).is_err()));
+        assert!(
+            ["", "k", "1.5m", "-1", "4x", "99999999999t"]
+                .into_iter()
+                .all(|text| size(text).is_err())
+        );
     }
 }

@@ -2,13 +2,22 @@
 
 fn bytes(seed: u64) -> impl Iterator<Item = [u8; 8]> {
     let first = fastrand::Rng::with_seed(seed).u64(..);
-    (0u64..).map(move |index| first.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15)).to_le_bytes())
+    (0u64..).map(move |index| {
+        first
+            .wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+            .to_le_bytes()
+    })
 }
 
 pub fn fill(target: &mut [u8], seed: u64) {
     let ((words, tail), mut source) = (target.as_chunks_mut(), bytes(seed));
-    words.iter_mut().zip(&mut source).for_each(|(word, value)| *word = value);
-    tail.iter_mut().zip(source.flatten()).for_each(|(byte, value)| *byte = value);
+    words
+        .iter_mut()
+        .zip(&mut source)
+        .for_each(|(word, value)| *word = value);
+    tail.iter_mut()
+        .zip(source.flatten())
+        .for_each(|(byte, value)| *byte = value);
 }
 
 pub fn matches(data: &[u8], seed: u64) -> bool {

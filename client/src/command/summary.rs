@@ -6,7 +6,13 @@ use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
 const LATENCY_MAX_NS: u64 = 3600 * 1_000_000_000;
-const QUANTILES: [(&str, f64); 5] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
+const QUANTILES: [(&str, f64); 5] = [
+    ("p50", 0.5),
+    ("p90", 0.9),
+    ("p99", 0.99),
+    ("p99.9", 0.999),
+    ("max", 1.0),
+];
 
 pub struct Summary {
     latencies_ns: Histogram<u64>,
@@ -17,12 +23,17 @@ pub struct Summary {
 impl Summary {
     pub fn new() -> Self {
         let latencies_ns = Histogram::new_with_max(LATENCY_MAX_NS, 2).expect("the bounds are valid");
-        Self { latencies_ns, bytes: 0, elapsed: Duration::ZERO }
+        Self {
+            latencies_ns,
+            bytes: 0,
+            elapsed: Duration::ZERO,
+        }
     }
 
     #[inline]
     pub fn record(&mut self, latency: Duration, bytes: u64) {
-        self.latencies_ns.saturating_record(latency.as_secs() * 1_000_000_000 + u64::from(latency.subsec_nanos()));
+        self.latencies_ns
+            .saturating_record(latency.as_secs() * 1_000_000_000 + u64::from(latency.subsec_nanos()));
         self.bytes += bytes;
     }
 
@@ -36,7 +47,11 @@ impl Summary {
             threads.into_iter().try_fold(Self::new(), |mut total, thread| {
                 let own = thread.join().expect("a panic has been reported")?;
                 total.latencies_ns += own.latencies_ns;
-                Ok(Self { bytes: total.bytes + own.bytes, elapsed: total.elapsed.max(own.elapsed), ..total })
+                Ok(Self {
+                    bytes: total.bytes + own.bytes,
+                    elapsed: total.elapsed.max(own.elapsed),
+                    ..total
+                })
             })
         })
     }
@@ -69,7 +84,10 @@ impl Summary {
             self.per_second(count),
             self.per_second(self.bytes) / 1e6
         );
-        let latencies: Vec<_> = self.latencies_us().map(|(name, value)| format!("{name} {value:.1}")).collect();
+        let latencies: Vec<_> = self
+            .latencies_us()
+            .map(|(name, value)| format!("{name} {value:.1}"))
+            .collect();
         println!("  latency in us: {}", latencies.join(", "));
     }
 }

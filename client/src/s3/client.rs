@@ -26,13 +26,19 @@ pub(super) struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         if let Route::Rdma(adapter) = &self.route {
-            adapter.take_pairings().into_iter().for_each(|pairing| pairing.disconnect(&self.http));
+            adapter
+                .take_pairings()
+                .into_iter()
+                .for_each(|pairing| pairing.disconnect(&self.http));
         }
     }
 }
 
 /// Any number of threads may share it. Its calls block, and each runs several requests at once.
-pub struct Client(pub(super) Arc<Inner>, /** Staging memory that is not in use. */ Mutex<Vec<Memory>>);
+pub struct Client(
+    pub(super) Arc<Inner>,
+    /** Staging memory that is not in use. */ Mutex<Vec<Memory>>,
+);
 
 impl Client {
     /// Unless the transport is `Http`, `Rc` or `Shim`, this asks the server what it has.
@@ -83,12 +89,17 @@ impl Client {
     /// The span is memory of that GPU's primary context, and stays allocated for as long as the result lives.
     pub unsafe fn adopt_on_gpu(&self, gpu: usize, address: u64, bytes: usize) -> Result<Memory, Error> {
         // SAFETY: the caller's promise is the same.
-        Ok(Memory::on_gpu(self.0.clone(), unsafe { GpuMemory::borrow(gpu, address, bytes) }?, bytes))
+        Ok(Memory::on_gpu(
+            self.0.clone(),
+            unsafe { GpuMemory::borrow(gpu, address, bytes) }?,
+            bytes,
+        ))
     }
 
     pub(super) fn take_staging(&self, bytes: usize) -> Result<Memory, Error> {
         let kept = self.1.lock().unwrap().pop();
-        kept.filter(|memory| memory.len() >= bytes).map_or_else(|| self.allocate(bytes), Ok)
+        kept.filter(|memory| memory.len() >= bytes)
+            .map_or_else(|| self.allocate(bytes), Ok)
     }
 
     pub(super) fn keep_staging(&self, memory: Memory) {
@@ -106,18 +117,36 @@ impl Client {
     }
 
     pub fn delete(&self, bucket: &str, key: &str) -> Result<(), Error> {
-        self.0.http.call(&Request::new(Method::DELETE, bucket, checked(bucket, key)?)).map(drop)
+        self.0
+            .http
+            .call(&Request::new(Method::DELETE, bucket, checked(bucket, key)?))
+            .map(drop)
     }
 
     /// An object's size and ETag.
     pub fn head(&self, bucket: &str, key: &str) -> Result<Report, Error> {
-        let response = self.0.http.call(&Request::new(Method::HEAD, bucket, checked(bucket, key)?))?;
-        let object_bytes = response.number("content-length").ok_or(Error::Protocol("an object has no length"))?;
-        Ok(Report { object_bytes, etag: response.header("etag").unwrap_or_default().into(), ..Report::default() })
+        let response = self
+            .0
+            .http
+            .call(&Request::new(Method::HEAD, bucket, checked(bucket, key)?))?;
+        let object_bytes = response
+            .number("content-length")
+            .ok_or(Error::Protocol("an object has no length"))?;
+        Ok(Report {
+            object_bytes,
+            etag: response.header("etag").unwrap_or_default().into(),
+            ..Report::default()
+        })
     }
 
     fn transfer<'a>(&'a self, bucket: &'a str, key: &'a str, payload: Payload<'a>) -> Result<Transfer<'a>, Error> {
-        Ok(Transfer { client: self, bucket, key: checked(bucket, key)?, payload, progress: &|_, _| {} })
+        Ok(Transfer {
+            client: self,
+            bucket,
+            key: checked(bucket, key)?,
+            payload,
+            progress: &|_, _| {},
+        })
     }
 
     fn payload<'a>(&self, memory: &'a Memory, range: impl RangeBounds<usize>) -> Result<(Payload<'a>, u64), Error> {
@@ -129,10 +158,20 @@ impl Client {
             Bound::Excluded(&at) => usize::saturating_add(at, usize::from(!is_end)),
             Bound::Unbounded => missing,
         };
-        let (start, end) = (position(range.start_bound(), 0, false), position(range.end_bound(), memory.len(), true));
-        let bytes = end.checked_sub(start).filter(|_| end <= memory.len()).ok_or(Error::BadRange)?;
+        let (start, end) = (
+            position(range.start_bound(), 0, false),
+            position(range.end_bound(), memory.len(), true),
+        );
+        let bytes = end
+            .checked_sub(start)
+            .filter(|_| end <= memory.len())
+            .ok_or(Error::BadRange)?;
         Ok((
-            if memory.is_direct() { Payload::Direct(memory, start) } else { Payload::Staged(memory, start) },
+            if memory.is_direct() {
+                Payload::Direct(memory, start)
+            } else {
+                Payload::Staged(memory, start)
+            },
             bytes as u64,
         ))
     }
@@ -174,7 +213,11 @@ impl Client {
     ) -> Result<Report, Error> {
         let bytes = std::io::Seek::seek(&mut &*file, std::io::SeekFrom::End(0))
             .map_err(Error::system("find the file's size"))?;
-        Transfer { progress: &progress, ..self.transfer(bucket, key, Payload::File(file))? }.upload(bytes)
+        Transfer {
+            progress: &progress,
+            ..self.transfer(bucket, key, Payload::File(file))?
+        }
+        .upload(bytes)
     }
 
     /// Writes the object over the start of the file.
@@ -185,7 +228,11 @@ impl Client {
         file: &File,
         progress: impl Fn(u64, u64) + Sync,
     ) -> Result<Report, Error> {
-        Transfer { progress: &progress, ..self.transfer(bucket, key, Payload::File(file))? }.download(0, u64::MAX)
+        Transfer {
+            progress: &progress,
+            ..self.transfer(bucket, key, Payload::File(file))?
+        }
+        .download(0, u64::MAX)
     }
 }
 

@@ -92,7 +92,10 @@ impl Config {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let profile = variable("AWS_PROFILE").unwrap_or_else(|| "default".into());
         let mut saved = HashMap::new();
-        for (name, file) in [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")] {
+        for (name, file) in [
+            ("AWS_CONFIG_FILE", "config"),
+            ("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
+        ] {
             let path = variable(name).or_else(|| Some(format!("{}/.aws/{file}", variable("HOME")?)));
             let bytes = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
             saved.extend(profile_settings(&String::from_utf8_lossy(&bytes), &profile));
@@ -101,7 +104,10 @@ impl Config {
             |names: &[&str], key: &str| names.iter().find_map(|name| variable(name)).or(saved.get(key).cloned());
         let required = |names: &[&str], key: &str| {
             setting(names, key).ok_or_else(|| {
-                Error::Config(format!("set {}, or {key} in the AWS profile {profile:?}", names[names.len() - 1]))
+                Error::Config(format!(
+                    "set {}, or {key} in the AWS profile {profile:?}",
+                    names[names.len() - 1]
+                ))
             })
         };
         let mut this = Self::new(
@@ -125,7 +131,10 @@ fn profile_settings(text: &str, profile: &str) -> HashMap<String, String> {
     for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
         if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             is_inside = section.strip_prefix("profile ").unwrap_or(section).trim() == profile;
-        } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside && !line.starts_with(['#', ';'])) {
+        } else if let Some((key, value)) = line
+            .split_once('=')
+            .filter(|_| is_inside && !line.starts_with(['#', ';']))
+        {
             settings.insert(key.trim().to_ascii_lowercase(), value.trim().to_owned());
         }
     }

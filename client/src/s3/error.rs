@@ -35,6 +35,13 @@ impl Error {
 
     /// Whether the same request may succeed if it is sent again.
     pub(super) fn is_transient(&self) -> bool {
-        matches!(self, Self::Unanswered { .. } | Self::Service { status: 500 | 502..=504, .. })
+        matches!(
+            self,
+            Self::Unanswered { .. }
+                | Self::Service {
+                    status: 500 | 502..=504,
+                    ..
+                }
+        )
     }
 }

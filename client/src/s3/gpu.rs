@@ -31,7 +31,9 @@ fn refusal(error: kantele_rdma::Error) -> String {
 fn gpu_count() -> Result<usize, Error> {
     // SAFETY: loading NVIDIA's driver library has no preconditions.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Gpu("no GPU can be used: CUDA's driver library (libcuda.so) is not installed".into()));
+        return Err(Error::Gpu(
+            "no GPU can be used: CUDA's driver library (libcuda.so) is not installed".into(),
+        ));
     }
     Ok(CudaContext::device_count().map_err(failed)?.try_into().unwrap_or(0))
 }
@@ -41,7 +43,11 @@ struct Restore(sys::CUcontext);
 
 impl Restore {
     fn note() -> Result<Self, Error> {
-        Ok(Self(result::ctx::get_current().map_err(failed)?.unwrap_or(std::ptr::null_mut())))
+        Ok(Self(
+            result::ctx::get_current()
+                .map_err(failed)?
+                .unwrap_or(std::ptr::null_mut()),
+        ))
     }
 
     fn after(context: &CudaContext) -> Result<Self, Error> {
@@ -64,7 +70,10 @@ fn context(gpu: usize) -> Result<Arc<CudaContext>, Error> {
     match gpu_count()? {
         count if gpu < count => {
             let (_restore, mut contexts) = (Restore::note()?, CONTEXTS.lock().unwrap());
-            let context = contexts.remove(&gpu).map_or_else(|| CudaContext::new(gpu), Ok).map_err(failed)?;
+            let context = contexts
+                .remove(&gpu)
+                .map_or_else(|| CudaContext::new(gpu), Ok)
+                .map_err(failed)?;
             Ok(contexts.entry(gpu).or_insert(context).clone())
         }
         count => Err(Error::Gpu(format!("there is no GPU {gpu}; this process sees {count}"))),
@@ -73,7 +82,9 @@ fn context(gpu: usize) -> Result<Arc<CudaContext>, Error> {
 
 /// By id.
 pub fn gpu_names() -> Result<Vec<String>, Error> {
-    (0..gpu_count()?).map(|gpu| context(gpu)?.name().map_err(failed)).collect()
+    (0..gpu_count()?)
+        .map(|gpu| context(gpu)?.name().map_err(failed))
+        .collect()
 }
 
 pub struct GpuMemory {
@@ -85,12 +96,22 @@ pub struct GpuMemory {
 
 impl GpuMemory {
     pub fn allocate(gpu: usize, bytes: usize) -> Result<Self, Error> {
-        let (context, bytes) =
-            (context(gpu)?, bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or(Error::BadRange)?);
+        let (context, bytes) = (
+            context(gpu)?,
+            bytes
+                .max(1)
+                .checked_next_multiple_of(PAGE_BYTES)
+                .ok_or(Error::BadRange)?,
+        );
         let _restore = Restore::after(&context)?;
         // SAFETY: the context is current, and the memory is zeroed before anyone can read it.
         let address = unsafe { result::malloc_sync(bytes) }.map_err(failed)?;
-        let this = Self { address, context, bytes, is_owned: true };
+        let this = Self {
+            address,
+            context,
+            bytes,
+            is_owned: true,
+        };
         // SAFETY: it has just been allocated with this size.
         unsafe { result::memset_d8_sync(this.address, 0, bytes) }
             .and_then(|()| this.context.synchronize())
@@ -101,7 +122,12 @@ impl GpuMemory {
     /// # Safety
     /// The span is memory of that GPU's primary context, and stays allocated for as long as the result lives.
     pub unsafe fn borrow(gpu: usize, address: u64, bytes: usize) -> Result<Self, Error> {
-        Ok(Self { context: context(gpu)?, address, bytes, is_owned: false })
+        Ok(Self {
+            context: context(gpu)?,
+            address,
+            bytes,
+            is_owned: false,
+        })
     }
 
     /// Opens the first `bytes` to peers: as a dma-buf, or else through `nvidia_peermem`. An error has both causes.
@@ -110,9 +136,14 @@ impl GpuMemory {
     /// The region is dropped before this memory.
     pub unsafe fn register(&self, device: &Arc<Device>, bytes: usize) -> Result<MemoryRegion, Error> {
         self.prepare_for_dma()?;
-        let as_dma_buf = self.export().map_err(|cause| cause.to_string()).and_then(|(file, offset)| {
-            device.register_dma_buf(file.as_fd(), offset, self.address, bytes).map_err(refusal)
-        });
+        let as_dma_buf = self
+            .export()
+            .map_err(|cause| cause.to_string())
+            .and_then(|(file, offset)| {
+                device
+                    .register_dma_buf(file.as_fd(), offset, self.address, bytes)
+                    .map_err(refusal)
+            });
         as_dma_buf.or_else(|dma_buf_cause| {
             let start = std::ptr::without_provenance_mut(kantele_rdma::to_usize(self.address));
             // SAFETY: the memory outlives the region, and Rust has no reference to it.
@@ -135,31 +166,49 @@ impl GpuMemory {
         let mut is_managed = 0u32;
         // SAFETY: the attribute's value is an `unsigned int`, and the output is a local.
         unsafe {
-            sys::cuPointerGetAttribute((&raw mut is_managed).cast(), CU_POINTER_ATTRIBUTE_IS_MANAGED, self.address)
+            sys::cuPointerGetAttribute(
+                (&raw mut is_managed).cast(),
+                CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                self.address,
+            )
         }
         .result()
         .map_err(failed)?;
         if is_managed != 0 {
-            return Err(Error::Gpu("it is managed memory, whose pages can move away from under the NIC".into()));
+            return Err(Error::Gpu(
+                "it is managed memory, whose pages can move away from under the NIC".into(),
+            ));
         }
         // Otherwise CUDA may return from a copy that the NIC cannot see yet. Memory from `cuMemCreate` refuses the
         // setting; this client waits for its own copies in any case.
         let is_on = 1u32;
         // SAFETY: the attribute's value is an `unsigned int`, which is only read.
         unsafe {
-            sys::cuPointerSetAttribute((&raw const is_on).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, self.address)
+            sys::cuPointerSetAttribute(
+                (&raw const is_on).cast(),
+                CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                self.address,
+            )
         };
         Ok(())
     }
 
     /// The pages around the memory as a dma-buf, and the memory's offset in that.
     fn export(&self) -> Result<(OwnedFd, u64), Error> {
-        let (before, mut version, mut file) =
-            (usize::try_from(self.address).map_err(|_| Error::BadRange)? % PAGE_BYTES, 0, -1);
-        let (start, bytes) = (self.address - before as u64, (before + self.bytes).next_multiple_of(PAGE_BYTES));
+        let (before, mut version, mut file) = (
+            usize::try_from(self.address).map_err(|_| Error::BadRange)? % PAGE_BYTES,
+            0,
+            -1,
+        );
+        let (start, bytes) = (
+            self.address - before as u64,
+            (before + self.bytes).next_multiple_of(PAGE_BYTES),
+        );
         let _restore = Restore::after(&self.context)?;
         // SAFETY: the output is a local.
-        unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().map_err(failed)?;
+        unsafe { sys::cuDriverGetVersion(&raw mut version) }
+            .result()
+            .map_err(failed)?;
         if version < DMA_BUF_DRIVER_VERSION {
             return Err(Error::Gpu("the CUDA driver is too old for dma-buf".into()));
         }
@@ -174,7 +223,10 @@ impl GpuMemory {
     }
 
     fn enter(&self, offset: usize, bytes: usize) -> Result<(u64, Restore), Error> {
-        offset.checked_add(bytes).filter(|end| *end <= self.bytes).ok_or(Error::BadRange)?;
+        offset
+            .checked_add(bytes)
+            .filter(|end| *end <= self.bytes)
+            .ok_or(Error::BadRange)?;
         Ok((self.address + offset as u64, Restore::after(&self.context)?))
     }
 
@@ -200,7 +252,9 @@ impl GpuMemory {
     pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Option<Pinned> {
         let _restore = Restore::after(&self.context).ok()?;
         // SAFETY: the caller vouches for the memory.
-        unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }.result().ok()?;
+        unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }
+            .result()
+            .ok()?;
         Some(Pinned(self.context.clone(), start.expose_provenance()))
     }
 }

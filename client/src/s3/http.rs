@@ -32,9 +32,16 @@ pub struct Request {
 
 impl Request {
     pub fn new(method: Method, bucket: &str, key: &str) -> Self {
-        let (bucket, slash) = (utf8_percent_encode(bucket, ESCAPED), if key.is_empty() { "" } else { "/" });
+        let (bucket, slash) = (
+            utf8_percent_encode(bucket, ESCAPED),
+            if key.is_empty() { "" } else { "/" },
+        );
         let target = format!("/{bucket}{slash}{}", utf8_percent_encode(key, ESCAPED_IN_PATH));
-        Self { method, target, headers: Vec::new() }
+        Self {
+            method,
+            target,
+            headers: Vec::new(),
+        }
     }
 
     pub fn parameter(mut self, name: &str, value: &str) -> Self {
@@ -74,23 +81,40 @@ impl Response<'_> {
 
     /// Fills the start of `target`, and returns how much of it.
     pub fn read_into(&mut self, target: &mut [u8]) -> Result<usize, Error> {
-        let length = self.number("content-length").and_then(|length| usize::try_from(length).ok());
+        let length = self
+            .number("content-length")
+            .and_then(|length| usize::try_from(length).ok());
         let target = length.and_then(|length| target.get_mut(..length));
         let target = target.ok_or(Error::Protocol("its body has no length, or is longer than the range"))?;
         let mut body = self.0.body_mut().as_reader();
         // Only a read at the end gives the connection back for reuse.
-        body.read_exact(target).and_then(|()| body.read(&mut [0])).map_err(|cause| self.1.unanswered(cause))?;
+        body.read_exact(target)
+            .and_then(|()| body.read(&mut [0]))
+            .map_err(|cause| self.1.unanswered(cause))?;
         Ok(target.len())
     }
 
     /// CompleteMultipartUpload may report an error under a status of success.
     pub fn document<T: DeserializeOwned>(mut self) -> Result<T, Error> {
-        let text = self.0.body_mut().with_config().limit(DOCUMENT_BYTES_MAX).read_to_string();
+        let text = self
+            .0
+            .body_mut()
+            .with_config()
+            .limit(DOCUMENT_BYTES_MAX)
+            .read_to_string();
         let (text, status) = (text.map_err(|cause| self.1.unanswered(cause))?, self.0.status());
         let Failure { code, message } = quick_xml::de::from_str(&text).unwrap_or_default();
         if !status.is_success() || !code.is_empty() {
-            let code = if code.is_empty() { status.canonical_reason().unwrap_or_default().into() } else { code };
-            return Err(Error::Service { status: status.as_u16(), code, message });
+            let code = if code.is_empty() {
+                status.canonical_reason().unwrap_or_default().into()
+            } else {
+                code
+            };
+            return Err(Error::Service {
+                status: status.as_u16(),
+                code,
+                message,
+            });
         }
         quick_xml::de::from_str(&text).map_err(|_| Error::Protocol("its XML lacks a field"))
     }
@@ -106,7 +130,9 @@ pub struct Http {
 }
 
 fn trusted(config: &Config) -> Result<RootCerts, Error> {
-    let Some(path) = &config.ca_bundle else { return Ok(RootCerts::PlatformVerifier) };
+    let Some(path) = &config.ca_bundle else {
+        return Ok(RootCerts::PlatformVerifier);
+    };
     let pem =
         std::fs::read(path).map_err(|cause| Error::Config(format!("cannot read the CA bundle {path:?}: {cause}")))?;
     let certificates = ureq::tls::parse_pem(&pem).flatten().filter_map(|item| match item {
@@ -120,8 +146,10 @@ impl Http {
     pub fn new(config: &Config) -> Result<Self, Error> {
         let endpoint = config.endpoint.trim().trim_end_matches('/').to_owned();
         let host = |uri: Uri| {
-            let default_port =
-                [("http", 80), ("https", 443)].into_iter().find(|(name, _)| uri.scheme_str() == Some(name))?.1;
+            let default_port = [("http", 80), ("https", 443)]
+                .into_iter()
+                .find(|(name, _)| uri.scheme_str() == Some(name))?
+                .1;
             let is_bare = uri.path() == "/" && uri.query().is_none() && !uri.authority()?.as_str().contains('@');
             Some((
                 uri.host().filter(|_| is_bare)?.trim_matches(['[', ']']).to_owned(),
@@ -132,7 +160,9 @@ impl Http {
         let host =
             host.ok_or_else(|| Error::Config("the endpoint must be http://HOST:PORT or https://HOST:PORT".into()))?;
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = TlsConfig::builder().root_certs(trusted(config)?).unversioned_rustls_crypto_provider(provider);
+        let tls = TlsConfig::builder()
+            .root_certs(trusted(config)?)
+            .unversioned_rustls_crypto_provider(provider);
         // No proxy: a token may name only the address that the request comes from.
         let agent = ureq::Agent::config_builder()
             .proxy(None)
@@ -144,10 +174,22 @@ impl Http {
             .timeout_connect(Some(config.timeout))
             .timeout_per_read(Some(config.timeout))
             .timeout_per_write(Some(config.timeout));
-        let Config { access_key, secret_key, session_token, region, .. } = config.clone();
+        let Config {
+            access_key,
+            secret_key,
+            session_token,
+            region,
+            ..
+        } = config.clone();
         let credentials =
             aws_credential_types::Credentials::new(access_key, secret_key, session_token, None, "kantele");
-        Ok(Self { agent: agent.build().new_agent(), endpoint, host, region, credentials })
+        Ok(Self {
+            agent: agent.build().new_agent(),
+            endpoint,
+            host,
+            region,
+            credentials,
+        })
     }
 
     fn unanswered(&self, cause: impl ToString) -> Error {
@@ -158,13 +200,20 @@ impl Http {
             text if text.contains("invalid HTTP version") => "it does not speak plain HTTP; try https://".into(),
             text => text,
         };
-        Error::Unanswered { endpoint: self.endpoint.clone(), cause }
+        Error::Unanswered {
+            endpoint: self.endpoint.clone(),
+            cause,
+        }
     }
 
     /// This machine's address towards the server, and the server's.
     pub fn addresses(&self) -> Result<(IpAddr, IpAddr), Error> {
         let find = || {
-            let server = self.host.to_socket_addrs()?.next().ok_or(std::io::ErrorKind::NotFound)?;
+            let server = self
+                .host
+                .to_socket_addrs()?
+                .next()
+                .ok_or(std::io::ErrorKind::NotFound)?;
             // Connecting a datagram socket sends nothing.
             let socket = UdpSocket::bind((if server.is_ipv4() { "0.0.0.0" } else { "::" }, 0))?;
             socket.connect(server)?;
@@ -182,29 +231,53 @@ impl Http {
         settings.percent_encoding_mode = PercentEncodingMode::Single;
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
-        let (identity, uri) = (self.credentials.clone().into(), format!("{}{}", self.endpoint, request.target));
-        let parameters = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region(&self.region);
-        let parameters = parameters.name("s3").time(SystemTime::now()).settings(settings).build()?.into();
+        let (identity, uri) = (
+            self.credentials.clone().into(),
+            format!("{}{}", self.endpoint, request.target),
+        );
+        let parameters = aws_sigv4::sign::v4::SigningParams::builder()
+            .identity(&identity)
+            .region(&self.region);
+        let parameters = parameters
+            .name("s3")
+            .time(SystemTime::now())
+            .settings(settings)
+            .build()?
+            .into();
         let headers = request.headers.iter().map(|(name, value)| (*name, value.as_str()));
-        let signable =
-            SignableRequest::new(request.method.as_str(), &uri, headers.clone(), SignableBody::UnsignedPayload)?;
+        let signable = SignableRequest::new(
+            request.method.as_str(),
+            &uri,
+            headers.clone(),
+            SignableBody::UnsignedPayload,
+        )?;
         let signature = sign(signable, &parameters)?.into_parts().0;
         let headers = headers.chain(signature.headers());
         let builder = http::Request::builder().method(&request.method).uri(&uri);
-        Ok(headers.fold(builder, |builder, (name, value)| builder.header(name, value)).body(body)?)
+        Ok(headers
+            .fold(builder, |builder, (name, value)| builder.header(name, value))
+            .body(body)?)
     }
 
     /// Once.
     pub fn send(&self, request: &Request, body: &[u8]) -> Result<Response<'_>, Error> {
-        let signed =
-            self.signed(request, body).map_err(|cause| Error::Config(format!("cannot sign a request: {cause}")))?;
+        let signed = self
+            .signed(request, body)
+            .map_err(|cause| Error::Config(format!("cannot sign a request: {cause}")))?;
         let has_body = [Method::PUT, Method::POST].contains(&request.method);
-        let response = if has_body { self.agent.run(signed) } else { self.agent.run(signed.map(drop)) };
+        let response = if has_body {
+            self.agent.run(signed)
+        } else {
+            self.agent.run(signed.map(drop))
+        };
         let response = Response(response.map_err(|cause| self.unanswered(cause))?, self);
         if response.0.status().is_success() {
             return Ok(response);
         }
-        Err(response.document::<Failure>().err().expect("its status is not one of success"))
+        Err(response
+            .document::<Failure>()
+            .err()
+            .expect("its status is not one of success"))
     }
 
     pub fn call(&self, request: &Request) -> Result<Response<'_>, Error> {

@@ -49,11 +49,22 @@ pub struct Offer {
 
 impl Memory {
     fn new(client: Arc<Inner>, backing: Backing, bytes: usize) -> Self {
-        Self { key: Mutex::default(), pinned: None, backing, bytes, is_in_doubt: AtomicBool::new(false), client }
+        Self {
+            key: Mutex::default(),
+            pinned: None,
+            backing,
+            bytes,
+            is_in_doubt: AtomicBool::new(false),
+            client,
+        }
     }
 
     pub(super) fn on_host(client: Arc<Inner>, bytes: usize) -> Result<Self, Error> {
-        Ok(Self::new(client, Backing::Own(SealedMemory::new(bytes).map_err(Error::system("allocate memory"))?), bytes))
+        Ok(Self::new(
+            client,
+            Backing::Own(SealedMemory::new(bytes).map_err(Error::system("allocate memory"))?),
+            bytes,
+        ))
     }
 
     pub(super) fn on_gpu(client: Arc<Inner>, memory: GpuMemory, bytes: usize) -> Self {
@@ -85,7 +96,8 @@ impl Memory {
     /// `None` for GPU memory.
     pub fn as_slice(&self) -> Option<&[u8]> {
         // SAFETY: it is mapped, and a server writes to it only during a call that borrows it exclusively.
-        self.host_start().map(|start| unsafe { std::slice::from_raw_parts(start, self.bytes) })
+        self.host_start()
+            .map(|start| unsafe { std::slice::from_raw_parts(start, self.bytes) })
     }
 
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
@@ -99,11 +111,16 @@ impl Memory {
     pub(super) unsafe fn span_mut(&self, range: Range<usize>) -> Option<&mut [u8]> {
         assert!(range.start <= range.end && range.end <= self.bytes);
         // SAFETY: the range is inside the mapping, and the caller has it alone.
-        self.host_start().map(|start| unsafe { std::slice::from_raw_parts_mut(start.add(range.start), range.len()) })
+        self.host_start()
+            .map(|start| unsafe { std::slice::from_raw_parts_mut(start.add(range.start), range.len()) })
     }
 
     pub(super) fn gpu(&self) -> Option<&GpuMemory> {
-        if let Backing::Gpu(memory) = &self.backing { Some(memory) } else { None }
+        if let Backing::Gpu(memory) = &self.backing {
+            Some(memory)
+        } else {
+            None
+        }
     }
 
     /// The device pointer of GPU memory.
@@ -112,7 +129,11 @@ impl Memory {
     }
 
     fn inside(&self, offset: usize, bytes: usize) -> Result<Range<usize>, Error> {
-        offset.checked_add(bytes).filter(|end| *end <= self.bytes).map(|end| offset..end).ok_or(Error::BadRange)
+        offset
+            .checked_add(bytes)
+            .filter(|end| *end <= self.bytes)
+            .map(|end| offset..end)
+            .ok_or(Error::BadRange)
     }
 
     /// Copies out of memory of either kind.
@@ -124,7 +145,9 @@ impl Memory {
 
     pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<(), Error> {
         let range = self.inside(offset, source.len())?;
-        self.as_mut_slice().into_iter().for_each(|bytes| bytes[range.clone()].copy_from_slice(source));
+        self.as_mut_slice()
+            .into_iter()
+            .for_each(|bytes| bytes[range.clone()].copy_from_slice(source));
         self.gpu().map_or(Ok(()), |memory| memory.write(offset, source))
     }
 
@@ -145,7 +168,9 @@ impl Memory {
             (Route::Rdma(adapter), _) => {
                 let start = self.host_start().expect("it is not on a GPU");
                 // SAFETY: the key is dropped before the memory, and is named only in requests that borrow the memory.
-                unsafe { adapter.device.register(start, self.bytes, true) }.map(Key::Rdma).map_err(Error::rdma)
+                unsafe { adapter.device.register(start, self.bytes, true) }
+                    .map(Key::Rdma)
+                    .map_err(Error::rdma)
             }
             (Route::Shared(socket), Backing::Own(memory)) => {
                 Grant::new(socket, memory, &config.access_key, config.timeout)
@@ -183,19 +208,32 @@ impl Memory {
 
     pub(super) fn offer(&self, range: &Range<usize>) -> Result<Offer, Error> {
         let (peer, pairing) = match &self.client.route {
-            Route::Rdma(adapter) => adapter.peer(&self.client.http).map(|(peer, pairing)| (Some(peer), pairing))?,
+            Route::Rdma(adapter) => adapter
+                .peer(&self.client.http)
+                .map(|(peer, pairing)| (Some(peer), pairing))?,
             _ => (None, None),
         };
         let (generation, slot) = &mut *self.key.lock().unwrap();
         let key = self.key_in(slot)?;
-        let start = self.host_start().map(|start| start.addr() as u64).or(self.gpu_address());
+        let start = self
+            .host_start()
+            .map(|start| start.addr() as u64)
+            .or(self.gpu_address());
         let (peer, start, key) = match (key, peer.zip(start)) {
             (Key::Rdma(region), Some((peer, start))) => (peer, start, region.remote_key()),
             (Key::Shared(grant), _) => (Peer::Shared(grant.id), 0, 0),
             (Key::Rdma(_), None) => unreachable!("only an RDMA route makes such keys"),
         };
-        let window = Window { address: start + range.start as u64, bytes: range.len() as u64, key };
-        Ok(Offer { token: Token { peer, window }, pairing, generation: *generation })
+        let window = Window {
+            address: start + range.start as u64,
+            bytes: range.len() as u64,
+            key,
+        };
+        Ok(Offer {
+            token: Token { peer, window },
+            pairing,
+            generation: *generation,
+        })
     }
 
     /// After a request that was not answered, and that the server may therefore still act on.

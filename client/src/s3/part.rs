@@ -38,10 +38,14 @@ enum Attempt<'a> {
 fn confirmed_bytes(response: &Response<'_>, peer: Peer, offered: usize) -> Option<usize> {
     if let Peer::Dial(_) = peer {
         let (status, count) = response.header(token::DIAL_REPLY)?.split_once(':')?;
-        return usize::from_str_radix(count, 16).ok().filter(|_| status.starts_with('2'));
+        return usize::from_str_radix(count, 16)
+            .ok()
+            .filter(|_| status.starts_with('2'));
     }
     response.header(token::REPLY).filter(|status| status.starts_with('2'))?;
-    response.header(token::BYTES_MOVED).map_or(Some(offered), |count| count.parse().ok())
+    response
+        .header(token::BYTES_MOVED)
+        .map_or(Some(offered), |count| count.parse().ok())
 }
 
 /// Of the `bytes` that were confirmed. Other servers send no digest.
@@ -66,7 +70,10 @@ impl<'a> Part<'a> {
     }
 
     pub fn of(memory: &'a mut Memory, bytes: usize) -> Self {
-        Self { memory, range: 0..bytes }
+        Self {
+            memory,
+            range: 0..bytes,
+        }
     }
 
     /// The digest of the part's first `bytes`, as they are in memory now. Only for a part that is downloaded into.
@@ -91,13 +98,19 @@ impl<'a> Part<'a> {
 
     /// Whether the memory differs from what the server says that it sent.
     fn lacks_bytes(&self, response: &Response<'_>, check: Option<Scope>, bytes: usize) -> Result<bool, Error> {
-        let (Some(scope), Some(sent)) = (check, response.header(receipt::RESPONSE_HEADER)) else { return Ok(false) };
+        let (Some(scope), Some(sent)) = (check, response.header(receipt::RESPONSE_HEADER)) else {
+            return Ok(false);
+        };
         Ok(self.digest(scope, bytes.min(self.range.len()))? != sent)
     }
 
     fn offer_once(&self, request: &Request, check: Option<Scope>) -> Result<Attempt<'a>, Error> {
         let client = &self.memory.client;
-        let Offer { token, pairing, generation } = match self.memory.offer(&self.range) {
+        let Offer {
+            token,
+            pairing,
+            generation,
+        } = match self.memory.offer(&self.range) {
             Err(error) if error.is_transient() => return Err(error),
             Err(error) => return Ok(Attempt::Declined(Some(error.to_string()), None)),
             Ok(offer) => offer,
@@ -118,14 +131,21 @@ impl<'a> Part<'a> {
                     return Ok(Attempt::Moved(response, bytes));
                 }
                 None => {
-                    let reason = response.header(token::DECLINE_REASON).unwrap_or("the server declined the token");
+                    let reason = response
+                        .header(token::DECLINE_REASON)
+                        .unwrap_or("the server declined the token");
                     Attempt::Declined(Some(reason.into()), Some(response))
                 }
             },
-            Err(Error::Service { status: 501, message, .. }) => Attempt::Declined(Some(message), None),
+            Err(Error::Service {
+                status: 501, message, ..
+            }) => Attempt::Declined(Some(message), None),
             Err(error) => {
                 // A proxy's answer says nothing of what the server behind it is doing.
-                if matches!(error, Error::Unanswered { .. } | Error::Service { status: 502..=504, .. }) {
+                if matches!(
+                    error,
+                    Error::Unanswered { .. } | Error::Service { status: 502..=504, .. }
+                ) {
                     self.memory.revoke(generation);
                 }
                 return Err(error);
@@ -143,7 +163,10 @@ impl<'a> Part<'a> {
 
     fn offer(&self, request: &Request, check: Option<Scope>) -> Result<Attempt<'a>, Error> {
         let client = &self.memory.client;
-        let has_session = matches!(client.route.transport(), super::Transport::Shim | super::Transport::SharedMemory);
+        let has_session = matches!(
+            client.route.transport(),
+            super::Transport::Shim | super::Transport::SharedMemory
+        );
         let attempt = || match self.offer_once(request, check)? {
             // A new session may cure a decline. Bytes that were lost are to be reported.
             Attempt::Declined(reason, _) if has_session && reason.as_deref() != Some(NOT_ARRIVED) => {
@@ -178,11 +201,23 @@ impl<'a> Part<'a> {
             Attempt::Declined(reason, _) => {
                 let mut copy = vec![0; if on_host.is_some() { 0 } else { self.range.len() }];
                 self.memory.read(self.range.start, &mut copy)?;
-                (with_retries(|| self.memory.client.http.send(&request, on_host.unwrap_or(&copy)))?, reason)
+                (
+                    with_retries(|| self.memory.client.http.send(&request, on_host.unwrap_or(&copy)))?,
+                    reason,
+                )
             }
         };
-        let etag = response.header("etag").ok_or(Error::Protocol("an upload has no ETag"))?.into();
-        Ok(Moved { bytes: self.range.len(), etag, checksum, fallback, ..Moved::default() })
+        let etag = response
+            .header("etag")
+            .ok_or(Error::Protocol("an upload has no ETag"))?
+            .into();
+        Ok(Moved {
+            bytes: self.range.len(),
+            etag,
+            checksum,
+            fallback,
+            ..Moved::default()
+        })
     }
 
     fn read_body(&self, response: &mut Response<'_>) -> Result<usize, Error> {
@@ -201,7 +236,11 @@ impl<'a> Part<'a> {
         let request = request.header("range", format!("bytes={offset}-{last}"));
         let client = &self.memory.client;
         let is_by_rdma = matches!(client.route, Route::Rdma(_));
-        let check = client.config.download_check.scope(self.memory.gpu().is_some()).filter(|_| is_by_rdma);
+        let check = client
+            .config
+            .download_check
+            .scope(self.memory.gpu().is_some())
+            .filter(|_| is_by_rdma);
         let mut unchecked_bytes = 0;
         let (response, bytes, fallback) = match self.offer(&request, check)? {
             Attempt::Moved(response, bytes) => {
@@ -213,19 +252,30 @@ impl<'a> Part<'a> {
             Attempt::Declined(reason, with_body) => {
                 let mut with_body = with_body.filter(|response| response.number("content-length") > Some(0));
                 with_retries(|| {
-                    let mut response =
-                        with_body.take().map_or_else(|| self.memory.client.http.send(&request, &[]), Ok)?;
-                    self.read_body(&mut response).map(|bytes| (response, bytes, reason.clone()))
+                    let mut response = with_body
+                        .take()
+                        .map_or_else(|| self.memory.client.http.send(&request, &[]), Ok)?;
+                    self.read_body(&mut response)
+                        .map(|bytes| (response, bytes, reason.clone()))
                 })?
             }
         };
-        let named = response.header("content-range").and_then(|text| text.strip_prefix(&format!("bytes {offset}-")));
+        let named = response
+            .header("content-range")
+            .and_then(|text| text.strip_prefix(&format!("bytes {offset}-")));
         let total = named.and_then(|rest| rest.split_once('/')?.1.parse::<u64>().ok());
         let total = total.filter(|total| {
             total.checked_sub(offset).map(|left| left.min(self.range.len() as u64)) == Some(bytes as u64)
         });
         let total = total.ok_or(Error::Protocol("it moved another range than was asked for"))?;
         let etag = response.header("etag").unwrap_or_default().into();
-        Ok(Moved { bytes, etag, checksum: None, total, fallback, unchecked_bytes })
+        Ok(Moved {
+            bytes,
+            etag,
+            checksum: None,
+            total,
+            fallback,
+            unchecked_bytes,
+        })
     }
 }

@@ -36,8 +36,17 @@ pub fn discover(http: &Http) -> Result<Offered, Error> {
     };
     let path = |text| std::ffi::OsString::from_vec(percent_encoding::percent_decode_str(text).collect()).into();
     let dialects = response.header(discovery::DIALECTS).unwrap_or_default().into();
-    let mtus = response.header(discovery::MTUS).unwrap_or_default().split(',').flat_map(str::parse).collect();
-    Ok(Offered { socket: response.header(discovery::SOCKET).map(path), dialects, mtus })
+    let mtus = response
+        .header(discovery::MTUS)
+        .unwrap_or_default()
+        .split(',')
+        .flat_map(str::parse)
+        .collect();
+    Ok(Offered {
+        socket: response.header(discovery::SOCKET).map(path),
+        dialects,
+        mtus,
+    })
 }
 
 impl Route {
@@ -74,12 +83,18 @@ impl Route {
                     Transport::Auto => Transport::Rdma,
                     dialect => dialect,
                 };
-                Adapter::open(config, dialect, own, &mtus).map(Self::Rdma).map_err(|cause| cause.to_string())
+                Adapter::open(config, dialect, own, &mtus)
+                    .map(Self::Rdma)
+                    .map_err(|cause| cause.to_string())
             }
         };
-        chosen.or_else(
-            |reason| if config.allows_fallback { Ok(Self::Http(Some(reason))) } else { Err(Error::Declined(reason)) },
-        )
+        chosen.or_else(|reason| {
+            if config.allows_fallback {
+                Ok(Self::Http(Some(reason)))
+            } else {
+                Err(Error::Declined(reason))
+            }
+        })
     }
 
     pub fn transport(&self) -> Transport {

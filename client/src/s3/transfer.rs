@@ -77,8 +77,11 @@ impl Transfer<'_> {
         part_bytes: u64,
         work: impl Fn(u64, Range<u64>) -> Result<Moved, Error> + Sync,
     ) -> Result<Vec<Moved>, Error> {
-        let (count, next, results) =
-            ((span.end - span.start).div_ceil(part_bytes), AtomicU64::new(0), Mutex::new(Vec::new()));
+        let (count, next, results) = (
+            (span.end - span.start).div_ceil(part_bytes),
+            AtomicU64::new(0),
+            Mutex::new(Vec::new()),
+        );
         let worker = || {
             while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|index| *index < count) {
                 let start = span.start + index * part_bytes;
@@ -127,9 +130,9 @@ impl Transfer<'_> {
             payload => self.with_staging(bytes, |staging| {
                 let target = &mut staging.as_mut_slice().expect("it is on the host")[..bytes];
                 match payload {
-                    Payload::File(file) => {
-                        file.read_exact_at(target, span.start).map_err(Error::system("read the file"))?
-                    }
+                    Payload::File(file) => file
+                        .read_exact_at(target, span.start)
+                        .map_err(Error::system("read the file"))?,
                     Payload::Staged(memory, base) | Payload::Direct(memory, base) => {
                         memory.read(base + start, target)?
                     }
@@ -142,7 +145,13 @@ impl Transfer<'_> {
 
     pub fn upload(&self, bytes: u64) -> Result<Report, Error> {
         let http = &self.client.0.http;
-        let report = |etag, fallback| Report { bytes, object_bytes: bytes, etag, fallback, unchecked_bytes: 0 };
+        let report = |etag, fallback| Report {
+            bytes,
+            object_bytes: bytes,
+            etag,
+            fallback,
+            unchecked_bytes: 0,
+        };
         let part_bytes = (self.client.0.config.part_bytes as u64).max(UPLOAD_PART_BYTES_MIN);
         let part_bytes = part_bytes.max(bytes.div_ceil(PARTS_MAX).next_multiple_of(1 << 20));
         if bytes <= part_bytes {
@@ -151,12 +160,19 @@ impl Transfer<'_> {
                 .map(|moved| report(moved.etag, moved.fallback));
         }
         let begin = self.request(Method::POST).parameter("uploads", "");
-        let begin = begin.optional("x-amz-checksum-algorithm", self.sends_checksums().then_some("CRC64NVME"));
+        let begin = begin.optional(
+            "x-amz-checksum-algorithm",
+            self.sends_checksums().then_some("CRC64NVME"),
+        );
         let Begun { id } = http.call(&begin)?.document()?;
         let request = |method| self.request(method).parameter("uploadId", &id);
         let upload = || {
             let parts = self.on_each_part(0..bytes, part_bytes, |index, span| {
-                self.upload_part(request(Method::PUT).parameter("partNumber", &(index + 1).to_string()), span, bytes)
+                self.upload_part(
+                    request(Method::PUT).parameter("partNumber", &(index + 1).to_string()),
+                    span,
+                    bytes,
+                )
             })?;
             let manifest = manifest(&parts);
             let Completed { etag } =
@@ -168,7 +184,11 @@ impl Transfer<'_> {
     }
 
     fn download_part(&self, request: Request, offset: u64, span: Range<u64>) -> Result<Moved, Error> {
-        let (start, bytes, offset) = (to_usize(span.start), to_usize(span.end - span.start), offset + span.start);
+        let (start, bytes, offset) = (
+            to_usize(span.start),
+            to_usize(span.end - span.start),
+            offset + span.start,
+        );
         if let Payload::Direct(memory, base) = self.payload {
             // SAFETY: a download has the memory to itself, and its parts do not overlap.
             return unsafe { Part::new(memory, base + start..base + start + bytes) }.download(request, offset);
@@ -177,9 +197,9 @@ impl Transfer<'_> {
             let moved = Part::of(staging, bytes).download(request, offset)?;
             let source = &staging.as_slice().expect("it is on the host")[..moved.bytes];
             match self.payload {
-                Payload::File(file) => {
-                    file.write_all_at(source, span.start).map_err(Error::system("write the file"))?
-                }
+                Payload::File(file) => file
+                    .write_all_at(source, span.start)
+                    .map_err(Error::system("write the file"))?,
                 Payload::Staged(memory, base) | Payload::Direct(memory, base) => {
                     // SAFETY: as above.
                     let on_host = unsafe { memory.span_mut(base + start..base + start + source.len()) };
@@ -200,7 +220,11 @@ impl Transfer<'_> {
             None | Some(Err(Error::Service { status: 416, .. })) => {
                 let report = self.client.head(self.bucket, self.key)?;
                 let is_at_end = room == 0 || report.object_bytes == offset;
-                return if is_at_end { Ok(report) } else { Err(first.and_then(Result::err).expect("it has failed")) };
+                return if is_at_end {
+                    Ok(report)
+                } else {
+                    Err(first.and_then(Result::err).expect("it has failed"))
+                };
             }
             Some(first) => first?,
         };
@@ -209,7 +233,11 @@ impl Transfer<'_> {
         let rest = self.on_each_part(first.bytes as u64..bytes, part_bytes, |_, span| {
             let moved = self.download_part(self.request(Method::GET).header("if-match", &first.etag), offset, span)?;
             (self.progress)(moved.bytes as u64, bytes);
-            if moved.total == first.total { Ok(moved) } else { Err(Error::Protocol("the object's size has changed")) }
+            if moved.total == first.total {
+                Ok(moved)
+            } else {
+                Err(Error::Protocol("the object's size has changed"))
+            }
         })?;
         Ok(Report {
             bytes,
@@ -223,9 +251,15 @@ impl Transfer<'_> {
 
 fn manifest(parts: &[Moved]) -> String {
     let entries = parts.iter().zip(1..).map(|(part, number)| {
-        let checksum = part.checksum.iter().map(|value| format!("<ChecksumCRC64NVME>{value}</ChecksumCRC64NVME>"));
+        let checksum = part
+            .checksum
+            .iter()
+            .map(|value| format!("<ChecksumCRC64NVME>{value}</ChecksumCRC64NVME>"));
         let (etag, checksum) = (quick_xml::escape::escape(&part.etag), checksum.collect::<String>());
         format!("<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag>{checksum}</Part>")
     });
-    format!("<CompleteMultipartUpload>{}</CompleteMultipartUpload>", entries.collect::<String>())
+    format!(
+        "<CompleteMultipartUpload>{}</CompleteMultipartUpload>",
+        entries.collect::<String>()
+    )
 }

@@ -23,15 +23,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let memory = SharedMemory::map(file.as_fd(), bytes.try_into()?)?;
     // SAFETY: the mapping outlives the region, and this program never looks at it.
     let region = unsafe { device.register(memory.span(0, 0), memory.bytes(), true) }?;
-    let (mut listener, queue_pair) =
-        (Listener::bind(&device, (ip, 0).into())?, QueuePair::unpaired(&device, true, Route::default())?);
-    let window = Window { address: memory.span(0, 0).addr() as u64, bytes, key: region.remote_key() };
+    let (mut listener, queue_pair) = (
+        Listener::bind(&device, (ip, 0).into())?,
+        QueuePair::unpaired(&device, true, Route::default())?,
+    );
+    let window = Window {
+        address: memory.span(0, 0).addr() as u64,
+        bytes,
+        key: region.remote_key(),
+    };
     let dc_target = if dialect == ["dc"] {
         Some(DcTarget::new(&device, as_gid(ip), DEFAULT_DC_KEY, Route::default())?)
     } else {
         None
     };
-    let peer = dc_target.as_ref().map_or(Peer::Dial(listener.address), |target| target.peer);
+    let peer = dc_target
+        .as_ref()
+        .map_or(Peer::Dial(listener.address), |target| target.peer);
     println!("{} {}", Token { peer, window }, queue_pair.endpoint(as_gid(ip)));
     std::thread::spawn(move || {
         loop {
@@ -40,8 +48,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     });
     for line in std::io::stdin().lines() {
-        let (record, sequence) =
-            line.as_ref().ok().and_then(|line| line.split_once(' ')).ok_or("give RECORD SEQUENCE")?;
+        let (record, sequence) = line
+            .as_ref()
+            .ok()
+            .and_then(|line| line.split_once(' '))
+            .ok_or("give RECORD SEQUENCE")?;
         queue_pair.pair(Endpoint::parse(record)?, hex_field(sequence, 6)?, 1, Route::default())?;
         println!("paired");
     }

@@ -13,7 +13,12 @@ pub enum Error {
     #[error("RDMA device {0:?} has no GID of the index that was given, or none of the peer's address family")]
     NoGid(String),
     #[error("the {setting} is {value}, and RDMA device {device:?} takes at most {max}")]
-    BadSetting { device: String, setting: &'static str, value: u16, max: u16 },
+    BadSetting {
+        device: String,
+        setting: &'static str,
+        value: u16,
+        max: u16,
+    },
     #[error("RDMA device {0:?} has vanished")]
     Vanished(String),
     #[error("RDMA device {0:?} cannot do DC, which needs a ConnectX NIC")]

@@ -43,8 +43,19 @@ fn default_dc_key() -> u64 {
 
 impl DeviceConfig {
     pub(crate) fn route(&self) -> Route {
-        let &Self { gid_index, traffic_class, service_level, pkey_index, .. } = self;
-        Route { gid_index, traffic_class, service_level, pkey_index }
+        let &Self {
+            gid_index,
+            traffic_class,
+            service_level,
+            pkey_index,
+            ..
+        } = self;
+        Route {
+            gid_index,
+            traffic_class,
+            service_level,
+            pkey_index,
+        }
     }
 
     pub(crate) fn permits(&self, named: IpAddr, http_peer: IpAddr) -> bool {
@@ -72,8 +83,9 @@ mod tests {
 
     #[test]
     fn a_token_names_the_http_peer_or_an_allowed_subnet() {
-        let allowed_subnets =
-            ["198.51.100.0/24", "fe80::/64", "fec0::/96"].map(|subnet| subnet.parse().unwrap()).into();
+        let allowed_subnets = ["198.51.100.0/24", "fe80::/64", "fec0::/96"]
+            .map(|subnet| subnet.parse().unwrap())
+            .into();
         let config = DeviceConfig {
             device: String::new(),
             port: None,

@@ -49,7 +49,10 @@ pub struct Receipt {
 
 impl Receipt {
     pub fn new(scope: Scope, bytes: u64) -> Self {
-        Self { spans: scope.spans(bytes), hash: Box::default() }
+        Self {
+            spans: scope.spans(bytes),
+            hash: Box::default(),
+        }
     }
 
     /// Takes the bytes from `offset` of the window on. Calls come in order, and may leave out what is not hashed.
@@ -75,14 +78,22 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(5);
         for bytes in [0, 1, 8192, 8193, 16_384, 16_385, 100_000] {
             let data: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(bytes).collect();
-            let ends = if bytes <= 16_384 { data.clone() } else { [&data[..8192], &data[bytes - 8192..]].concat() };
+            let ends = if bytes <= 16_384 {
+                data.clone()
+            } else {
+                [&data[..8192], &data[bytes - 8192..]].concat()
+            };
             for (scope, hashed) in [(Scope::All, &data), (Scope::Ends, &ends)] {
                 let mut receipt = Receipt::new(scope, bytes as u64);
                 let piece_bytes = random.usize(1..20_000);
                 for (index, piece) in data.chunks(piece_bytes).enumerate() {
                     receipt.add((index * piece_bytes) as u64, piece);
                 }
-                assert_eq!(receipt.finish(), format!("{:032x}", XxHash3_128::oneshot(hashed)), "{scope:?} of {bytes}");
+                assert_eq!(
+                    receipt.finish(),
+                    format!("{:032x}", XxHash3_128::oneshot(hashed)),
+                    "{scope:?} of {bytes}"
+                );
             }
         }
     }

@@ -101,15 +101,22 @@ fn is_hex(text: &str) -> bool {
 }
 
 pub fn hex_field<T: TryFrom<u128>>(text: &str, digits: usize) -> Result<T, TokenError> {
-    let number = (text.len() == digits && is_hex(text)).then(|| u128::from_str_radix(text, 16).ok()).flatten();
-    number.and_then(|number| number.try_into().ok()).ok_or(TokenError::Malformed)
+    let number = (text.len() == digits && is_hex(text))
+        .then(|| u128::from_str_radix(text, 16).ok())
+        .flatten();
+    number
+        .and_then(|number| number.try_into().ok())
+        .ok_or(TokenError::Malformed)
 }
 
 impl Token {
     fn new(peer: Peer, address: u64, bytes: u64, key: u32) -> Result<Self, TokenError> {
         address
             .checked_add(bytes)
-            .map(|_| Self { peer, window: Window { address, bytes, key } })
+            .map(|_| Self {
+                peer,
+                window: Window { address, bytes, key },
+            })
             .ok_or(TokenError::Malformed)
     }
 
@@ -118,8 +125,16 @@ impl Token {
         let [ip, port, key, address, bytes] = text.split(':').collect::<Vec<_>>()[..] else {
             return Err(TokenError::Malformed);
         };
-        let listener = SocketAddr::new(Ipv6Addr::from_bits(hex_field(ip, 32)?).to_canonical(), hex_field(port, 4)?);
-        Self::new(Peer::Dial(listener), hex_field(address, 16)?, hex_field(bytes, 16)?, hex_field(key, 8)?)
+        let listener = SocketAddr::new(
+            Ipv6Addr::from_bits(hex_field(ip, 32)?).to_canonical(),
+            hex_field(port, 4)?,
+        );
+        Self::new(
+            Peer::Dial(listener),
+            hex_field(address, 16)?,
+            hex_field(bytes, 16)?,
+            hex_field(key, 8)?,
+        )
     }
 
     /// The value of [`HEADER`].
@@ -132,9 +147,12 @@ impl Token {
                 hex_field(bytes, 8)?,
                 hex_field(key, 8)?,
             ),
-            ["shm", id, offset, bytes] => {
-                Self::new(Peer::Shared(hex_field(id, 32)?), hex_field(offset, 16)?, hex_field(bytes, 16)?, 0)
-            }
+            ["shm", id, offset, bytes] => Self::new(
+                Peer::Shared(hex_field(id, 32)?),
+                hex_field(offset, 16)?,
+                hex_field(bytes, 16)?,
+                0,
+            ),
             ["rc" | "shm", ..] => Err(TokenError::Malformed),
             [record] | [record, _, _] if record.len() == 2 * Endpoint::BYTES && is_hex(record) => {
                 Err(TokenError::HipObjectV1)
@@ -151,11 +169,20 @@ impl Token {
                     "0" => None,
                     _ => return Err(TokenError::Malformed),
                 };
-                let peer = Peer::Dc { port: Port { lid: hex_field(lid, 4)?, gid }, number: hex_field(number, 6)? };
+                let peer = Peer::Dc {
+                    port: Port {
+                        lid: hex_field(lid, 4)?,
+                        gid,
+                    },
+                    number: hex_field(number, 6)?,
+                };
                 let own = (hex_field(address, 16)?, hex_field(bytes, 8)?);
                 // Older SDKs name the part of the buffer that they mean in a suffix.
-                let (address, bytes) =
-                    if let [address, bytes] = suffix { (hex_field(address, 16)?, hex_field(bytes, 16)?) } else { own };
+                let (address, bytes) = if let [address, bytes] = suffix {
+                    (hex_field(address, 16)?, hex_field(bytes, 16)?)
+                } else {
+                    own
+                };
                 Self::new(peer, address, bytes, hex_field(key, 8)?)
             }
             _ => Err(TokenError::UnknownScheme),
@@ -163,7 +190,11 @@ impl Token {
     }
 
     pub fn header(&self) -> &'static str {
-        if matches!(self.peer, Peer::Dial(_)) { DIAL_HEADER } else { HEADER }
+        if matches!(self.peer, Peer::Dial(_)) {
+            DIAL_HEADER
+        } else {
+            HEADER
+        }
     }
 }
 
@@ -172,9 +203,15 @@ impl fmt::Display for Token {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Window { address, bytes, key } = self.window;
         match self.peer {
-            Peer::Dc { port: Port { lid, gid }, number } => {
+            Peer::Dc {
+                port: Port { lid, gid },
+                number,
+            } => {
                 let (global, gid) = (u8::from(gid.is_some()), gid.map_or(0, Ipv6Addr::to_bits));
-                write!(formatter, "{address:016x}:{bytes:08x}:{key:08x}:{lid:04x}:{number:06x}:{global}:{gid:032x}")
+                write!(
+                    formatter,
+                    "{address:016x}:{bytes:08x}:{key:08x}:{lid:04x}:{number:06x}:{global}:{gid:032x}"
+                )
             }
             Peer::Dial(listener) => {
                 let (ip, port) = (as_gid(listener.ip()).to_bits(), listener.port());
@@ -201,9 +238,16 @@ impl Endpoint {
     pub fn parse(text: &str) -> Result<Self, TokenError> {
         let mut record = [0; Self::BYTES];
         hex::decode_to_slice(text, &mut record).map_err(|_| TokenError::Malformed)?;
-        let [1, q0, q1, q2, 0, ref rest @ .., port, lid0, lid1] = record else { return Err(TokenError::Malformed) };
+        let [1, q0, q1, q2, 0, ref rest @ .., port, lid0, lid1] = record else {
+            return Err(TokenError::Malformed);
+        };
         let gid = Ipv6Addr::from(*rest.first_chunk::<16>().expect("the record has a GID"));
-        Ok(Self { queue_pair: u32::from_le_bytes([q0, q1, q2, 0]), gid, port, lid: u16::from_le_bytes([lid0, lid1]) })
+        Ok(Self {
+            queue_pair: u32::from_le_bytes([q0, q1, q2, 0]),
+            gid,
+            port,
+            lid: u16::from_le_bytes([lid0, lid1]),
+        })
     }
 }
 
@@ -229,26 +273,63 @@ mod tests {
     const CU_OBJECT: &str = "00007f3a40000000:00800000:0001b2c3:0000:00011a:1:00000000000000000000ffffc000020a";
     const DIAL: &str = "00000000000000000000ffffc000020a:4705:0001b2c3:00007f3a40000000:0000000000800000";
     const RECORD: &str = "011a01000000000000000000000000ffffc000020ac3b20100000000403a7f00000000800000000000010000";
-    const WINDOW: Window = Window { address: 0x7f3a_4000_0000, bytes: 8 << 20, key: 0x1b2c3 };
+    const WINDOW: Window = Window {
+        address: 0x7f3a_4000_0000,
+        bytes: 8 << 20,
+        key: 0x1b2c3,
+    };
 
     #[test]
     fn each_dialect_parses_and_prints() {
         let gid = "::ffff:192.0.2.10".parse().unwrap();
-        let dc = Token { peer: Peer::Dc { port: Port { lid: 0, gid: Some(gid) }, number: 0x11a }, window: WINDOW };
+        let dc = Token {
+            peer: Peer::Dc {
+                port: Port { lid: 0, gid: Some(gid) },
+                number: 0x11a,
+            },
+            window: WINDOW,
+        };
         assert_eq!((Token::parse(CU_OBJECT), dc.to_string()), (Ok(dc), CU_OBJECT.into()));
-        assert_eq!(Token::parse(&base64::prelude::BASE64_STANDARD.encode(CU_OBJECT)), Ok(dc));
+        assert_eq!(
+            Token::parse(&base64::prelude::BASE64_STANDARD.encode(CU_OBJECT)),
+            Ok(dc)
+        );
         let suffixed = Token::parse(&format!("{CU_OBJECT}:0000000000001000:0000000000000020")).unwrap();
-        assert_eq!(suffixed.window, Window { address: 0x1000, bytes: 0x20, ..WINDOW });
+        assert_eq!(
+            suffixed.window,
+            Window {
+                address: 0x1000,
+                bytes: 0x20,
+                ..WINDOW
+            }
+        );
 
-        let dial = Token { peer: Peer::Dial("192.0.2.10:18181".parse().unwrap()), window: WINDOW };
+        let dial = Token {
+            peer: Peer::Dial("192.0.2.10:18181".parse().unwrap()),
+            window: WINDOW,
+        };
         assert_eq!((Token::parse_dial(DIAL), dial.to_string()), (Ok(dial), DIAL.into()));
-        let paired = Token { peer: Peer::Paired(7 << 100), window: WINDOW };
+        let paired = Token {
+            peer: Peer::Paired(7 << 100),
+            window: WINDOW,
+        };
         assert_eq!(Token::parse(&paired.to_string()), Ok(paired));
 
-        let shared = Token { peer: Peer::Shared(9 << 100), window: Window { key: 0, ..WINDOW } };
+        let shared = Token {
+            peer: Peer::Shared(9 << 100),
+            window: Window { key: 0, ..WINDOW },
+        };
         assert_eq!(Token::parse(&shared.to_string()), Ok(shared));
-        let endpoint = Endpoint { queue_pair: 0x11a, gid, port: 1, lid: 0 };
-        assert_eq!((Endpoint::parse(RECORD), Endpoint::parse(&endpoint.to_string())), (Ok(endpoint), Ok(endpoint)));
+        let endpoint = Endpoint {
+            queue_pair: 0x11a,
+            gid,
+            port: 1,
+            lid: 0,
+        };
+        assert_eq!(
+            (Endpoint::parse(RECORD), Endpoint::parse(&endpoint.to_string())),
+            (Ok(endpoint), Ok(endpoint))
+        );
     }
 
     #[test]
@@ -276,11 +357,20 @@ mod tests {
         for _ in 0..20_000 {
             let mut text: Vec<char> = random.choice([CU_OBJECT, DIAL, RECORD]).unwrap().chars().collect();
             let at = random.usize(..text.len());
-            text.splice(at..(at + random.usize(..3)).min(text.len()), random.choice(['0', 'f', ':', 'é', '-']));
+            text.splice(
+                at..(at + random.usize(..3)).min(text.len()),
+                random.choice(['0', 'f', ':', 'é', '-']),
+            );
             let text: String = text.into_iter().collect();
-            Token::parse(&text).into_iter().for_each(|token| assert_eq!(Token::parse(&token.to_string()), Ok(token)));
-            Token::parse_dial(&text).into_iter().for_each(|token| assert_eq!(token.to_string(), text));
-            Endpoint::parse(&text).into_iter().for_each(|end| assert_eq!(Endpoint::parse(&end.to_string()), Ok(end)));
+            Token::parse(&text)
+                .into_iter()
+                .for_each(|token| assert_eq!(Token::parse(&token.to_string()), Ok(token)));
+            Token::parse_dial(&text)
+                .into_iter()
+                .for_each(|token| assert_eq!(token.to_string(), text));
+            Endpoint::parse(&text)
+                .into_iter()
+                .for_each(|end| assert_eq!(Endpoint::parse(&end.to_string()), Ok(end)));
         }
     }
 }

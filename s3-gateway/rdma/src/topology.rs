@@ -31,7 +31,10 @@ impl Node {
     /// `None` where the machine has one node, for which the kernel gives -1, and for a software device.
     pub fn of(device: &Device) -> Option<Self> {
         let number = attribute(device, "device/numa_node")?.parse().ok()?;
-        Some(Self { number, cores: attribute(device, "device/local_cpulist").unwrap_or_default() })
+        Some(Self {
+            number,
+            cores: attribute(device, "device/local_cpulist").unwrap_or_default(),
+        })
     }
 
     pub fn has_core(&self, core: usize) -> bool {

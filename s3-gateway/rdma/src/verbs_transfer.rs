@@ -101,7 +101,11 @@ async fn send<E>(
 
 async fn fetch(wire: &mut Wire) -> Result<Option<(Buffer, usize)>, Error> {
     while wire.unposted_bytes() > 0 && wire.has_room() {
-        let buffer = if wire.is_idle() { Some(wire.pool().acquire().await?) } else { wire.pool().try_acquire_spare() };
+        let buffer = if wire.is_idle() {
+            Some(wire.pool().acquire().await?)
+        } else {
+            wire.pool().try_acquire_spare()
+        };
         let Some(buffer) = buffer else { break };
         let bytes = to_usize(wire.unposted_bytes()).min(buffer.bytes());
         wire.post(Direction::Read, buffer, 0..bytes)?;
@@ -110,7 +114,10 @@ async fn fetch(wire: &mut Wire) -> Result<Option<(Buffer, usize)>, Error> {
         yield_now().await;
         if let Some(done) = wire.take_completed()? {
             if done.read_bytes != done.posted_bytes {
-                return Err(Error::Short { wanted: done.posted_bytes, got: done.read_bytes });
+                return Err(Error::Short {
+                    wanted: done.posted_bytes,
+                    got: done.read_bytes,
+                });
             }
             return Ok(Some((done.buffer, done.read_bytes)));
         }

@@ -62,8 +62,19 @@ pub(crate) struct Wire {
 
 impl Wire {
     pub fn new(link: Link, memory: Rc<RegisteredPool>, window: Window, lease: Lease) -> Self {
-        let lent = ManuallyDrop::new(Lent { in_flight: VecDeque::new(), memory, lease });
-        Self { link, lent, window, pace: None, is_answered: false, last_progress: Instant::now() }
+        let lent = ManuallyDrop::new(Lent {
+            in_flight: VecDeque::new(),
+            memory,
+            lease,
+        });
+        Self {
+            link,
+            lent,
+            window,
+            pace: None,
+            is_answered: false,
+            last_progress: Instant::now(),
+        }
     }
 
     pub fn lease(&self) -> &Lease {
@@ -115,7 +126,11 @@ impl Wire {
         self.window.bytes -= span.len() as u64;
         // SAFETY: the buffer stays in `lent` until its completion, and all of `lent` until the queue pair is idle or
         // has been destroyed. The NIC refuses a buffer that is not from the registered pool.
-        unsafe { self.link.queue_pair().post(&request, self.lent.lease.destination.as_ref()) }
+        unsafe {
+            self.link
+                .queue_pair()
+                .post(&request, self.lent.lease.destination.as_ref())
+        }
     }
 
     /// The oldest request, if it has completed. Requests complete in order.
@@ -124,7 +139,11 @@ impl Wire {
             return Ok(None);
         }
         let Some(read_bytes) = self.link.queue_pair().poll()? else {
-            return if self.last_progress.elapsed() > PROGRESS_TIMEOUT { Err(Error::TimedOut) } else { Ok(None) };
+            return if self.last_progress.elapsed() > PROGRESS_TIMEOUT {
+                Err(Error::TimedOut)
+            } else {
+                Ok(None)
+            };
         };
         if !self.is_answered {
             self.is_answered = true;
@@ -135,7 +154,11 @@ impl Wire {
         }
         self.last_progress = Instant::now();
         let (buffer, posted_bytes) = self.lent.in_flight.pop_front().expect("the wire is not idle");
-        Ok(Some(Completed { buffer, posted_bytes, read_bytes }))
+        Ok(Some(Completed {
+            buffer,
+            posted_bytes,
+            read_bytes,
+        }))
     }
 
     /// Keeps the link for another transfer. The wire is idle, and has met no error.

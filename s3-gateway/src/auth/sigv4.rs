@@ -26,14 +26,21 @@ impl SigningKey {
     pub fn derive(secret: &str, scope: &str) -> Self {
         let keyed = |key: &[u8]| Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
         let first = keyed(format!("AWS4{secret}").as_bytes());
-        Self(scope.split('/').fold(first, |key, step| keyed(&key.chain_update(step).finalize().into_bytes())))
+        Self(scope.split('/').fold(first, |key, step| {
+            keyed(&key.chain_update(step).finalize().into_bytes())
+        }))
     }
 
     /// In constant time.
     fn has_signed(&self, lines: &[&str], signature: &str) -> bool {
         let mut claimed = [0; 32];
         hex::decode_to_slice(signature, &mut claimed).is_ok()
-            && self.0.clone().chain_update(lines.join("\n")).verify_slice(&claimed).is_ok()
+            && self
+                .0
+                .clone()
+                .chain_update(lines.join("\n"))
+                .verify_slice(&claimed)
+                .is_ok()
     }
 }
 
@@ -61,7 +68,11 @@ impl ChunkVerifier {
     }
 
     pub fn chunk(&mut self, sha256: &[u8], signature: &str) -> Result<()> {
-        self.verify("AWS4-HMAC-SHA256-PAYLOAD", &[EMPTY_SHA256, &hex::encode(sha256)], signature)
+        self.verify(
+            "AWS4-HMAC-SHA256-PAYLOAD",
+            &[EMPTY_SHA256, &hex::encode(sha256)],
+            signature,
+        )
     }
 
     pub fn trailer(&mut self, sha256: &[u8], signature: &str) -> Result<()> {
@@ -69,8 +80,10 @@ impl ChunkVerifier {
     }
 
     fn verify(&mut self, kind: &str, hashes: &[&str], signature: &str) -> Result<()> {
-        let valid =
-            self.key.has_signed(&[&[kind, &self.date, &self.scope, &self.previous], hashes].concat(), signature);
+        let valid = self.key.has_signed(
+            &[&[kind, &self.date, &self.scope, &self.previous], hashes].concat(),
+            signature,
+        );
         signature.clone_into(&mut self.previous);
         if valid { Ok(()) } else { Err(mismatch()) }
     }
@@ -79,7 +92,10 @@ impl ChunkVerifier {
 pub enum PayloadMode {
     Unsigned,
     Sha256([u8; 32]),
-    Chunked { verifier: Option<Box<ChunkVerifier>>, has_trailer: bool },
+    Chunked {
+        verifier: Option<Box<ChunkVerifier>>,
+        has_trailer: bool,
+    },
 }
 
 pub struct Signed {
@@ -99,22 +115,33 @@ struct Claim<'a> {
 
 impl<'a> Claim<'a> {
     fn from_header(request: &'a Request, authorization: &'a str, now_ms: u64) -> Result<Self> {
-        let fields = authorization.strip_prefix(ALGORITHM).ok_or_else(unsupported_mechanism)?;
+        let fields = authorization
+            .strip_prefix(ALGORITHM)
+            .ok_or_else(unsupported_mechanism)?;
         let field = |name: &str| {
-            let found = fields.split(',').find_map(|field| field.trim().strip_prefix(name)?.strip_prefix('='));
+            let found = fields
+                .split(',')
+                .find_map(|field| field.trim().strip_prefix(name)?.strip_prefix('='));
             found.ok_or_else(|| {
                 Code::AuthorizationHeaderMalformed.because(format!("The authorization header has no {name}"))
             })
         };
         let date = request.header("x-amz-date").map(str::to_owned);
         let date = date
-            .or_else(|| request.header("date").and_then(time::parse_http_date).map(time::amz_date))
+            .or_else(|| {
+                request
+                    .header("date")
+                    .and_then(time::parse_http_date)
+                    .map(time::amz_date)
+            })
             .unwrap_or_default();
         let signed_ms = time::parse_amz_date(&date)
             .ok_or(Code::AccessDenied.because("A valid x-amz-date or Date header is required"))?;
         if signed_ms.abs_diff(now_ms) > SKEW_MAX_MS {
-            return Code::RequestTimeTooSkewed
-                .fail(format!("The request's time is more than 15 minutes from {}", time::amz_date(now_ms)));
+            return Code::RequestTimeTooSkewed.fail(format!(
+                "The request's time is more than 15 minutes from {}",
+                time::amz_date(now_ms)
+            ));
         }
         let payload = request.header("x-amz-content-sha256");
         Ok(Self {
@@ -173,7 +200,9 @@ impl<'a> Claim<'a> {
                     return Ok((access_key, scope));
                 }
                 let wrong = code.because(format!("The region '{region}' is wrong; expecting '{required_region}'"));
-                Err(wrong.with_header("x-amz-bucket-region", required_region).with_detail("Region", required_region))
+                Err(wrong
+                    .with_header("x-amz-bucket-region", required_region)
+                    .with_detail("Region", required_region))
             }
             _ => code.fail(
                 "The credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request, for the day of the request",
@@ -185,17 +214,26 @@ impl<'a> Claim<'a> {
     fn require_all_signed(&self, request: &Request) -> Result<()> {
         // The payload's hash is part of the signature whether or not its header is.
         let matters = |name: &&str| (is_amz(name) && *name != "x-amz-content-sha256") || *name == STATUS_ONLY_HEADER;
-        let mut required = request.headers.keys().map(http::HeaderName::as_str).filter(matters).chain(["host"]);
+        let mut required = request
+            .headers
+            .keys()
+            .map(http::HeaderName::as_str)
+            .filter(matters)
+            .chain(["host"]);
         match required.find(|name| !self.signed_headers.split(';').any(|signed| signed == *name)) {
-            Some(name) => Code::AccessDenied
-                .fail(format!("There were headers present in the request which were not signed: {name}")),
+            Some(name) => Code::AccessDenied.fail(format!(
+                "There were headers present in the request which were not signed: {name}"
+            )),
             None => Ok(()),
         }
     }
 
     fn canonical_hash(&self, request: &Request, path: &str) -> String {
         let encode = |text| Cow::<str>::from(utf8_percent_encode(text, ESCAPED));
-        let parameters = request.query.iter().filter(|(name, _)| !(self.is_presigned && name == "X-Amz-Signature"));
+        let parameters = request
+            .query
+            .iter()
+            .filter(|(name, _)| !(self.is_presigned && name == "X-Amz-Signature"));
         let mut parameters: Vec<_> = parameters.map(|(name, value)| (encode(name), encode(value))).collect();
         parameters.sort_unstable();
 
@@ -211,8 +249,13 @@ impl<'a> Claim<'a> {
             add(&[name.as_bytes(), b":"]);
             for (index, value) in request.headers.get_all(name).iter().enumerate() {
                 add(&[between(index, b",")]);
-                let words = value.as_bytes().split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-                words.enumerate().for_each(|(index, word)| add(&[between(index, b" "), word]));
+                let words = value
+                    .as_bytes()
+                    .split(u8::is_ascii_whitespace)
+                    .filter(|word| !word.is_empty());
+                words
+                    .enumerate()
+                    .for_each(|(index, word)| add(&[between(index, b" "), word]));
             }
             add(&[b"\n"]);
         }
@@ -231,11 +274,18 @@ impl<'a> Claim<'a> {
         };
         Ok(match self.payload {
             UNSIGNED => PayloadMode::Unsigned,
-            "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => PayloadMode::Chunked { verifier: None, has_trailer: true },
-            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" => PayloadMode::Chunked { verifier: verifier(), has_trailer: false },
-            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => {
-                PayloadMode::Chunked { verifier: verifier(), has_trailer: true }
-            }
+            "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => PayloadMode::Chunked {
+                verifier: None,
+                has_trailer: true,
+            },
+            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" => PayloadMode::Chunked {
+                verifier: verifier(),
+                has_trailer: false,
+            },
+            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => PayloadMode::Chunked {
+                verifier: verifier(),
+                has_trailer: true,
+            },
             digest => {
                 let invalid = |_| {
                     Code::InvalidArgument.because("x-amz-content-sha256 is neither a SHA-256 nor a known payload mode")
@@ -261,23 +311,34 @@ pub fn verify(request: &Request, users: &Users, region: &str, now_ms: u64) -> Re
         (None, false) => return Code::AccessDenied.fail("Anonymous access is not allowed"),
     };
     let (access_key, scope) = claim.credential(region)?;
-    let user =
-        users.with_access_key(access_key).ok_or(Code::InvalidAccessKeyId.because("The access key does not exist"))?;
+    let user = users
+        .with_access_key(access_key)
+        .ok_or(Code::InvalidAccessKeyId.because("The access key does not exist"))?;
     // Each name is looked up and hashed, so a long list of repeats would cost far more than it takes to send.
-    if !claim.signed_headers.split(';').is_sorted_by(|before, after| before < after) {
+    if !claim
+        .signed_headers
+        .split(';')
+        .is_sorted_by(|before, after| before < after)
+    {
         return Code::AuthorizationHeaderMalformed.fail("The signed headers must be sorted, and none repeated");
     }
     claim.require_all_signed(request)?;
 
     let key = user.signing_key(scope);
     let is_signed = |path: &str| {
-        key.has_signed(&[ALGORITHM, &claim.date, scope, &claim.canonical_hash(request, path)], claim.signature)
+        key.has_signed(
+            &[ALGORITHM, &claim.date, scope, &claim.canonical_hash(request, path)],
+            claim.signature,
+        )
     };
     // Some clients sign the path as they send it, with other characters escaped. It names the same key.
     if !is_signed(&utf8_percent_encode(&request.path, ESCAPED_IN_PATH).to_string()) && !is_signed(request.uri.path()) {
         return Err(mismatch());
     }
-    Ok(Signed { user: user.clone(), payload: claim.payload_mode(key, scope)? })
+    Ok(Signed {
+        user: user.clone(),
+        payload: claim.payload_mode(key, scope)?,
+    })
 }
 
 #[cfg(test)]
@@ -316,29 +377,50 @@ mod tests {
             settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
         }
         let identity = aws_credential_types::Credentials::new("key", "secret", None, None, "test").into();
-        let parameters = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region("north").name("s3");
-        let parameters =
-            parameters.time(UNIX_EPOCH + Duration::from_millis(NOW_MS)).settings(settings).build().unwrap().into();
-        let headers = [("host", "localhost:9000"), ("x-amz-meta-a", meta), ("x-amz-meta-a", "again")];
+        let parameters = aws_sigv4::sign::v4::SigningParams::builder()
+            .identity(&identity)
+            .region("north")
+            .name("s3");
+        let parameters = parameters
+            .time(UNIX_EPOCH + Duration::from_millis(NOW_MS))
+            .settings(settings)
+            .build()
+            .unwrap()
+            .into();
+        let headers = [
+            ("host", "localhost:9000"),
+            ("x-amz-meta-a", meta),
+            ("x-amz-meta-a", "again"),
+        ];
         let signable = SignableRequest::new("PUT", uri, headers.into_iter(), SignableBody::UnsignedPayload).unwrap();
         let mut request = headers
             .iter()
-            .fold(http::Request::put(uri), |request, (name, value)| request.header(*name, *value))
+            .fold(http::Request::put(uri), |request, (name, value)| {
+                request.header(*name, *value)
+            })
             .body(())
             .unwrap();
-        sign(signable, &parameters).unwrap().into_parts().0.apply_to_request_http1x(&mut request);
+        sign(signable, &parameters)
+            .unwrap()
+            .into_parts()
+            .0
+            .apply_to_request_http1x(&mut request);
         request.into_parts().0
     }
 
     fn verdict(head: http::request::Parts, region: &str, now_ms: u64) -> Result<(), Code> {
-        verify(&Request::parse(head, "").unwrap(), &users(), region, now_ms).map(drop).map_err(|error| error.code)
+        verify(&Request::parse(head, "").unwrap(), &users(), region, now_ms)
+            .map(drop)
+            .map_err(|error| error.code)
     }
 
     #[test]
     fn whatever_aws_signs_verifies_and_no_change_to_it_does() {
         let mut random = fastrand::Rng::with_seed(4);
         let mut text = |alphabet: &str| -> String {
-            (0..random.usize(1..9)).map(|_| random.choice(alphabet.chars().collect::<Vec<_>>()).unwrap()).collect()
+            (0..random.usize(1..9))
+                .map(|_| random.choice(alphabet.chars().collect::<Vec<_>>()).unwrap())
+                .collect()
         };
         for round in 0..500 {
             let [key, name, value] = [ESCAPED_IN_PATH, ESCAPED, ESCAPED]
@@ -357,7 +439,9 @@ mod tests {
             changed.headers.append("x-amz-meta-a", "more".parse().unwrap());
             assert_eq!(verdict(changed, "", NOW_MS), Err(Code::SignatureDoesNotMatch));
             let mut changed = head;
-            changed.headers.append("x-amz-copy-source", "other/key".parse().unwrap());
+            changed
+                .headers
+                .append("x-amz-copy-source", "other/key".parse().unwrap());
             assert_eq!(verdict(changed, "", NOW_MS), Err(Code::AccessDenied));
         }
     }
@@ -366,11 +450,23 @@ mod tests {
     fn time_and_region_are_enforced() {
         let head = |presigned| signed("http://localhost:9000/bucket/key", "", presigned);
         assert_eq!(verdict(head(false), "north", NOW_MS + SKEW_MAX_MS), Ok(()));
-        assert_eq!(verdict(head(false), "", NOW_MS + SKEW_MAX_MS + 1), Err(Code::RequestTimeTooSkewed));
-        assert_eq!(verdict(head(false), "", NOW_MS - SKEW_MAX_MS - 1), Err(Code::RequestTimeTooSkewed));
-        assert_eq!(verdict(head(false), "south", NOW_MS), Err(Code::AuthorizationHeaderMalformed));
+        assert_eq!(
+            verdict(head(false), "", NOW_MS + SKEW_MAX_MS + 1),
+            Err(Code::RequestTimeTooSkewed)
+        );
+        assert_eq!(
+            verdict(head(false), "", NOW_MS - SKEW_MAX_MS - 1),
+            Err(Code::RequestTimeTooSkewed)
+        );
+        assert_eq!(
+            verdict(head(false), "south", NOW_MS),
+            Err(Code::AuthorizationHeaderMalformed)
+        );
         assert_eq!(verdict(head(true), "", NOW_MS + 59_999), Ok(()));
         assert_eq!(verdict(head(true), "", NOW_MS + 60_000), Err(Code::AccessDenied));
-        assert_eq!(verdict(head(true), "", NOW_MS - SKEW_MAX_MS - 1), Err(Code::AccessDenied));
+        assert_eq!(
+            verdict(head(true), "", NOW_MS - SKEW_MAX_MS - 1),
+            Err(Code::AccessDenied)
+        );
     }
 }

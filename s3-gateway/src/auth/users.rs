@@ -49,7 +49,10 @@ impl User {
     pub(super) fn signing_key(&self, scope: &str) -> SigningKey {
         let mut cached = self.signing_key.lock().unwrap();
         cached.take_if(|(own, _)| own != scope);
-        cached.get_or_insert_with(|| (scope.into(), SigningKey::derive(&self.secret, scope))).1.clone()
+        cached
+            .get_or_insert_with(|| (scope.into(), SigningKey::derive(&self.secret, scope)))
+            .1
+            .clone()
     }
 }
 
@@ -58,7 +61,10 @@ fn read_secret(path: &PathBuf) -> std::io::Result<String> {
     if !std::fs::metadata(path)?.is_file() {
         return Err(std::io::Error::other("it is not a regular file"));
     }
-    let text = std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, 2 * SECRET_BYTES_MAX as u64))?;
+    let text = std::io::read_to_string(std::io::Read::take(
+        std::fs::File::open(path)?,
+        2 * SECRET_BYTES_MAX as u64,
+    ))?;
     Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
 }
 
@@ -91,8 +97,14 @@ impl Users {
         if !(1..=SECRET_BYTES_MAX).contains(&secret.len()) || secret.chars().any(char::is_control) {
             return Err(UserError::BadSecret);
         }
-        self.by_access_key
-            .insert(config.access_key.clone(), Arc::new(User { config, secret, signing_key: Mutex::default() }));
+        self.by_access_key.insert(
+            config.access_key.clone(),
+            Arc::new(User {
+                config,
+                secret,
+                signing_key: Mutex::default(),
+            }),
+        );
         Ok(())
     }
 
@@ -104,7 +116,10 @@ impl Users {
     }
 
     fn named(&self, name: &str) -> Result<&Arc<User>, UserError> {
-        self.by_access_key.values().find(|user| user.name() == name).ok_or_else(|| UserError::NoSuchUser(name.into()))
+        self.by_access_key
+            .values()
+            .find(|user| user.name() == name)
+            .ok_or_else(|| UserError::NoSuchUser(name.into()))
     }
 
     pub fn with_access_key(&self, access_key: &str) -> Option<&Arc<User>> {
@@ -126,7 +141,10 @@ impl Users {
 
     pub fn revoke(&mut self, bucket: &str, user: &str) -> Result<(), UserError> {
         let removed = self.grants.get_mut(user).and_then(|buckets| buckets.remove(bucket));
-        removed.map(drop).ok_or_else(|| UserError::NoSuchGrant { bucket: bucket.into(), user: user.into() })
+        removed.map(drop).ok_or_else(|| UserError::NoSuchGrant {
+            bucket: bucket.into(),
+            user: user.into(),
+        })
     }
 
     pub fn grants(&self) -> Vec<Grant> {
@@ -135,10 +153,17 @@ impl Users {
             user: user.clone(),
             access,
         };
-        self.grants.iter().flat_map(|(user, buckets)| buckets.iter().map(move |entry| grant(user, entry))).collect()
+        self.grants
+            .iter()
+            .flat_map(|(user, buckets)| buckets.iter().map(move |entry| grant(user, entry)))
+            .collect()
     }
 
     pub fn access(&self, user: &str, bucket: &str, owner: &str) -> Option<Access> {
-        if user == owner { Some(Access::Own) } else { self.grants.get(user)?.get(bucket).copied() }
+        if user == owner {
+            Some(Access::Own)
+        } else {
+            self.grants.get(user)?.get(bucket).copied()
+        }
     }
 }

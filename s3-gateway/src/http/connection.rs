@@ -56,8 +56,10 @@ impl Future for Wait {
 
 /// Tells a client in plain HTTP that there is no room for it.
 pub fn turn_away(mut stream: &TcpStream) {
-    let head =
-        format!("HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", BUSY_BODY.len());
+    let head = format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+        BUSY_BODY.len()
+    );
     // A new socket has room for this.
     let _ = stream.write_all((head + BUSY_BODY).as_bytes());
 }
@@ -70,7 +72,9 @@ pub async fn serve<D: Device>(
     stranger: Rc<Stranger>,
     stop: StopToken,
 ) {
-    let charge = shared.budget.admit(CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 });
+    let charge = shared
+        .budget
+        .admit(CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 });
     if charge.is_none() && tls.is_none() {
         turn_away(&stream);
     }
@@ -92,16 +96,25 @@ async fn converse<D: Device>(
 ) -> Option<()> {
     let (shard, idle_timeout) = (shared.shards.get()?, shared.settings().idle_timeout());
     let transport = match tls {
-        Some(tls) => {
-            Transport::Tls(Box::new(stop.or_stop(timeout(idle_timeout, tls.accept(socket))).await?.ok()?.ok()?))
-        }
+        Some(tls) => Transport::Tls(Box::new(
+            stop.or_stop(timeout(idle_timeout, tls.accept(socket)))
+                .await?
+                .ok()?
+                .ok()?,
+        )),
         None => Transport::Plain(socket),
     };
-    let connection = Rc::new(Connection::new(peer.ip().to_canonical(), stranger, shared.budget.clone()));
+    let connection = Rc::new(Connection::new(
+        peer.ip().to_canonical(),
+        stranger,
+        shared.budget.clone(),
+    ));
     let stream = Stream::new(transport, connection.clone(), shard.pool.clone(), idle_timeout);
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
-        let expects =
-            request.headers().get("expect").is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
+        let expects = request
+            .headers()
+            .get("expect")
+            .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
         if expects && request.body().is_end_stream() && request.version() == http::Version::HTTP_11 {
             connection.send_continue();
         }
@@ -109,7 +122,11 @@ async fn converse<D: Device>(
         Box::pin(crate::operations::respond(shared, &shard, &connection, request).map(Ok::<_, Infallible>))
     });
     let mut builder = http1::Builder::new();
-    builder.timer(Timer).header_read_timeout(idle_timeout).max_buf_size(HYPER_BUFFER_BYTES).writev(true);
+    builder
+        .timer(Timer)
+        .header_read_timeout(idle_timeout)
+        .max_buf_size(HYPER_BUFFER_BYTES)
+        .writev(true);
     builder.max_headers(HEADERS_MAX);
     let mut serving = pin!(builder.serve_connection(stream, service));
     if stop.or_stop(serving.as_mut()).await.is_none() {

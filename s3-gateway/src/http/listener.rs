@@ -35,9 +35,17 @@ impl Listener {
         };
         let socket;
         (config.address, socket) = bind().map_err(|cause| Error::Listen(config.address, cause))?;
-        log::info!("S3 listens on {}://{}", if config.tls_cert.is_some() { "https" } else { "http" }, config.address);
+        log::info!(
+            "S3 listens on {}://{}",
+            if config.tls_cert.is_some() { "https" } else { "http" },
+            config.address
+        );
 
-        let this = Self { config, tls: tls.clone(), connections: Stop::default() };
+        let this = Self {
+            config,
+            tls: tls.clone(),
+            connections: Stop::default(),
+        };
         let token = this.connections.token();
         spawn(async move {
             let mut workers = shared.workers.iter().cycle();

@@ -91,12 +91,20 @@ impl<D: Device> Download<D> {
         let (reader, pool, connection) = (&mut self.reader, &self.pool, &self.connection);
         // The stream, which is in this same task, wakes it.
         let backlog_is = |wanted| {
-            std::future::poll_fn(
-                move |_| if connection.has_backlog.get() == wanted { Poll::Ready(()) } else { Poll::Pending },
-            )
+            std::future::poll_fn(move |_| {
+                if connection.has_backlog.get() == wanted {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
+            })
         };
         loop {
-            reader.limit_reads(if pool.is_short() || connection.budget.is_tight() { CHUNK_BYTES } else { usize::MAX });
+            reader.limit_reads(if pool.is_short() || connection.budget.is_tight() {
+                CHUNK_BYTES
+            } else {
+                usize::MAX
+            });
             if let Either::Right((chunk, _)) = select(backlog_is(true), pin!(reader.next())).await {
                 return chunk;
             }
@@ -140,9 +148,17 @@ impl Response {
             .field("Code", format_args!("{:?}", error.code))
             .field("Message", &error.message)
             .field("RequestId", request_id);
-        let mut this = Self::xml(error.detail.iter().fold(&mut document, |xml, (name, value)| xml.field(name, value)));
+        let mut this = Self::xml(
+            error
+                .detail
+                .iter()
+                .fold(&mut document, |xml, (name, value)| xml.field(name, value)),
+        );
         *this.0.status_mut() = error.code.status();
-        error.header.iter().fold(this, |this, (name, value)| this.with(name, value))
+        error
+            .header
+            .iter()
+            .fold(this, |this, (name, value)| this.with(name, value))
     }
 
     /// For values of our own making.
@@ -163,7 +179,11 @@ impl Response {
         if let Some(Data::Text(text, charge)) = &mut self.0.body_mut().first
             && text.get_ref().len() > CHUNK_BYTES
         {
-            *charge = Some(budget.charge(text.get_ref().capacity()).ok_or_else(S3Error::over_budget)?);
+            *charge = Some(
+                budget
+                    .charge(text.get_ref().capacity())
+                    .ok_or_else(S3Error::over_budget)?,
+            );
         }
         Ok(self)
     }
@@ -177,17 +197,32 @@ impl Response {
         connection: Rc<Connection>,
     ) -> Result<Self, Error> {
         let remaining = range.end - range.start;
-        let mut download = Download { reader: store.reader(content, range), pool: store.pool().clone(), connection };
+        let mut download = Download {
+            reader: store.reader(content, range),
+            pool: store.pool().clone(),
+            connection,
+        };
         let first = download.next().await?.map(Data::Stored);
         if first.as_ref().map_or(0, Buf::remaining) as u64 == remaining {
-            *self.0.body_mut() = ResponseBody { remaining, first, rest: None };
+            *self.0.body_mut() = ResponseBody {
+                remaining,
+                first,
+                rest: None,
+            };
             return Ok(self);
         }
         let rest = stream::try_unfold(download, async |mut download| {
-            let chunk = download.next().await.inspect_err(|error| log::error!("a download was cut short: {error}"))?;
+            let chunk = download
+                .next()
+                .await
+                .inspect_err(|error| log::error!("a download was cut short: {error}"))?;
             Ok(chunk.map(|chunk| (chunk, download)))
         });
-        *self.0.body_mut() = ResponseBody { remaining, first, rest: Some(rest.boxed_local()) };
+        *self.0.body_mut() = ResponseBody {
+            remaining,
+            first,
+            rest: Some(rest.boxed_local()),
+        };
         Ok(self)
     }
 }

@@ -31,9 +31,9 @@ impl Socket {
         ready!(self.0.poll_turn(context));
         // SAFETY: a read only initialises bytes.
         let space = unsafe { cursor.as_mut() };
-        let count = ready!(
-            self.0.poll_io(context, Direction::Read, |stream| Ok(rustix::io::read(stream, &mut *space)?.0.len()))
-        )?;
+        let count = ready!(self.0.poll_io(context, Direction::Read, |stream| Ok(
+            rustix::io::read(stream, &mut *space)?.0.len()
+        )))?;
         // SAFETY: the read has initialised this many.
         unsafe { cursor.advance(count) };
         Poll::Ready(Ok(()))
@@ -45,8 +45,11 @@ impl Socket {
             return;
         }
         // Into the stack, since a connection that was refused has no share of the memory budget.
-        let discard =
-            |stream: &TcpStream| Ok(rustix::io::read(stream, &mut [MaybeUninit::uninit(); 64 << 10])?.0.len());
+        let discard = |stream: &TcpStream| {
+            Ok(rustix::io::read(stream, &mut [MaybeUninit::uninit(); 64 << 10])?
+                .0
+                .len())
+        };
         let drain = async {
             while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.0.io(Direction::Read, discard)).await {
                 yield_now().await;
@@ -59,7 +62,8 @@ impl Socket {
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         ready!(self.0.poll_turn(context));
-        self.0.poll_io(context, Direction::Read, |mut stream| stream.read(buffer))
+        self.0
+            .poll_io(context, Direction::Read, |mut stream| stream.read(buffer))
     }
 }
 
@@ -73,7 +77,8 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.0.poll_io(context, Direction::Write, |mut stream| stream.write_vectored(slices))
+        self.0
+            .poll_io(context, Direction::Write, |mut stream| stream.write_vectored(slices))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

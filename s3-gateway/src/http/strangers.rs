@@ -32,13 +32,22 @@ impl Strangers {
         queue.arrivals += 1;
         let arrival = queue.arrivals;
         let eviction = queue.by_arrival.entry(arrival).or_default().token();
-        (Stranger { among: self.clone(), arrival, spared: OnceCell::new() }, eviction)
+        (
+            Stranger {
+                among: self.clone(),
+                arrival,
+                spared: OnceCell::new(),
+            },
+            eviction,
+        )
     }
 
     /// Gives a new connection a descriptor that it may keep, or gives it back as the error.
     pub async fn make_room_for(&self, mut stream: TcpStream) -> Result<TcpStream, TcpStream> {
         while is_reserved(&stream, Peer::Remote) {
-            let Some((_, oldest)) = ({ self.0.lock().unwrap().by_arrival.pop_first() }) else { return Err(stream) };
+            let Some((_, oldest)) = ({ self.0.lock().unwrap().by_arrival.pop_first() }) else {
+                return Err(stream);
+            };
             log::warn!("file descriptors are short, so a connection that has signed no request is closed");
             oldest.stop().await;
             stream = stream.try_clone().unwrap_or(stream);

@@ -42,7 +42,14 @@ pub struct Connection {
 impl Connection {
     pub(super) fn new(peer: IpAddr, stranger: Rc<Stranger>, budget: Arc<Budget>) -> Self {
         let (has_backlog, is_mid_write, owes_continue) = Default::default();
-        Self { peer, stranger, budget, has_backlog, is_mid_write, owes_continue }
+        Self {
+            peer,
+            stranger,
+            budget,
+            has_backlog,
+            is_mid_write,
+            owes_continue,
+        }
     }
 
     pub fn note_signed_request(&self) {
@@ -52,7 +59,8 @@ impl Connection {
     /// hyper sends no `100 Continue` for an empty body, and botocore then misreads the next response. A client that
     /// has not read the previous response yet is pipelining, and is not waiting for one.
     pub(super) fn send_continue(&self) {
-        self.owes_continue.set(!self.is_mid_write.get() && !self.has_backlog.get());
+        self.owes_continue
+            .set(!self.is_mid_write.get() && !self.has_backlog.get());
     }
 }
 
@@ -82,7 +90,14 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(transport: Transport, connection: Rc<Connection>, pool: BufferPool, idle_timeout: Duration) -> Self {
-        Self { transport, connection, pool, backlog: (Bytes::new(), None), idle_timeout, blocked: None }
+        Self {
+            transport,
+            connection,
+            pool,
+            backlog: (Bytes::new(), None),
+            idle_timeout,
+            blocked: None,
+        }
     }
 
     /// Passes a result on, or waits: for the socket, and at most `interval` before the task is polled again.
@@ -128,8 +143,15 @@ impl Stream {
     fn move_to_backlog(&mut self, context: &Context<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let bytes: usize = slices.iter().map(|slice| slice.len()).sum();
         let beyond = bytes.saturating_sub(BACKLOG_BYTES_COVERED);
-        let charge = self.connection.budget.charge(beyond).ok_or(io::ErrorKind::OutOfMemory)?;
-        self.backlog = (slices.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into(), Some(charge));
+        let charge = self
+            .connection
+            .budget
+            .charge(beyond)
+            .ok_or(io::ErrorKind::OutOfMemory)?;
+        self.backlog = (
+            slices.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into(),
+            Some(charge),
+        );
         self.connection.has_backlog.set(true);
         // The response's body has to run, to give up what it has read ahead.
         context.waker().wake_by_ref();

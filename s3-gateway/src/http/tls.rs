@@ -48,8 +48,10 @@ pub fn load(config: &ListenerConfig) -> Result<Option<TlsAcceptor>, TlsError> {
     })?;
     let key = parse(key, "private key", PrivateKeyDer::from_pem_slice)?;
     let builder = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    let mut server =
-        builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+    let mut server = builder
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key)?;
     server.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(Some(Arc::new(server).into()))
 }

@@ -38,7 +38,8 @@ impl Steps {
             self.leads.pop_back();
         }
         self.leads.push_back((uptime, lead));
-        self.leads.retain(|(seen, _)| *seen + age + SWEEP_INTERVAL_MAX.min(age) >= uptime);
+        self.leads
+            .retain(|(seen, _)| *seen + age + SWEEP_INTERVAL_MAX.min(age) >= uptime);
         if uptime < age.min(GRACE_AFTER_START) {
             return 0;
         }
@@ -55,11 +56,16 @@ pub struct SteadyClock {
 
 impl SteadyClock {
     pub fn new() -> Self {
-        Self { began: Instant::now(), steps: Rc::default() }
+        Self {
+            began: Instant::now(),
+            steps: Rc::default(),
+        }
     }
 
     fn cutoff_ms(&self, age: Duration) -> u64 {
-        self.steps.borrow_mut().cutoff_ms(self.began.elapsed(), crate::time::now_ms(), age)
+        self.steps
+            .borrow_mut()
+            .cutoff_ms(self.began.elapsed(), crate::time::now_ms(), age)
     }
 }
 
@@ -84,9 +90,16 @@ async fn abort_uploads_before<D: Device>(store: &Store<D>, cutoff_ms: u64) {
         while let Some(upload) = { store.snapshot().uploads(&bucket, &from).next() } {
             from = Snapshot::upload_position(upload.key(), upload.id() + 1);
             let abandoned = upload.created_ms() < cutoff_ms
-                && store.snapshot().parts(&upload, 0).all(|part| part.modified_ms() < cutoff_ms);
+                && store
+                    .snapshot()
+                    .parts(&upload, 0)
+                    .all(|part| part.modified_ms() < cutoff_ms);
             if abandoned && store.abort_upload(&upload).await.is_ok() {
-                log::info!("the upload of {:?} to bucket {:?} has expired", upload.key(), bucket.name());
+                log::info!(
+                    "the upload of {:?} to bucket {:?} has expired",
+                    upload.key(),
+                    bucket.name()
+                );
             }
             yield_now().await;
         }
@@ -108,9 +121,16 @@ mod tests {
         let wall_ms =
             |hour: u64| (START_MS + hour * HOUR_MS).strict_add_signed(step_hours_at(hour) * HOUR_MS.cast_signed());
         let mut steps = Steps::default();
-        let mut cutoff_ms =
-            |hour| steps.cutoff_ms(Duration::from_hours(hour), wall_ms(hour), Duration::from_hours(EXPIRY_HOURS));
-        (0..).find(|&hour| wall_ms(created_hour) < cutoff_ms(hour) && hour >= created_hour).unwrap()
+        let mut cutoff_ms = |hour| {
+            steps.cutoff_ms(
+                Duration::from_hours(hour),
+                wall_ms(hour),
+                Duration::from_hours(EXPIRY_HOURS),
+            )
+        };
+        (0..)
+            .find(|&hour| wall_ms(created_hour) < cutoff_ms(hour) && hour >= created_hour)
+            .unwrap()
     }
 
     #[test]
@@ -120,15 +140,24 @@ mod tests {
         // Eight days ahead, just after the upload began.
         assert_eq!(hour_of_expiry(30, |hour| if hour > 30 { 8 * 24 } else { 0 }), on_time);
         // Fifty years ahead before it began, as at the first contact with a time server.
-        assert_eq!(hour_of_expiry(30, |hour| if hour > 1 { 50 * 365 * 24 } else { 0 }), on_time);
+        assert_eq!(
+            hour_of_expiry(30, |hour| if hour > 1 { 50 * 365 * 24 } else { 0 }),
+            on_time
+        );
         // A month behind for a moment.
-        assert_eq!(hour_of_expiry(30, |hour| if hour == 30 { -30 * 24 } else { 0 }), on_time);
+        assert_eq!(
+            hour_of_expiry(30, |hour| if hour == 30 { -30 * 24 } else { 0 }),
+            on_time
+        );
     }
 
     #[test]
     fn nothing_expires_just_after_a_start() {
         let expiry = Duration::from_hours(EXPIRY_HOURS);
-        assert_eq!(Steps::default().cutoff_ms(Duration::from_hours(23), START_MS, expiry), 0);
+        assert_eq!(
+            Steps::default().cutoff_ms(Duration::from_hours(23), START_MS, expiry),
+            0
+        );
         let cutoff_ms = Steps::default().cutoff_ms(Duration::from_hours(24), START_MS, expiry);
         assert_eq!(cutoff_ms, START_MS - EXPIRY_HOURS * HOUR_MS);
     }

@@ -68,14 +68,24 @@ fn random_id() -> Result<[u8; 16], Error> {
 
 fn mode_of(config: &StoreConfig) -> Result<Mode, Error> {
     match config {
-        StoreConfig { salvage: true, create_if_blank: true, .. } => {
-            Err(Error::BadOption("salvage writes nothing, so it cannot go with create_if_blank"))
-        }
-        StoreConfig { salvage: true, takeover: true, .. } => {
-            Err(Error::BadOption("salvage writes nothing, so it cannot go with takeover"))
-        }
+        StoreConfig {
+            salvage: true,
+            create_if_blank: true,
+            ..
+        } => Err(Error::BadOption(
+            "salvage writes nothing, so it cannot go with create_if_blank",
+        )),
+        StoreConfig {
+            salvage: true,
+            takeover: true,
+            ..
+        } => Err(Error::BadOption(
+            "salvage writes nothing, so it cannot go with takeover",
+        )),
         StoreConfig { salvage: true, .. } => Ok(Mode::Salvage),
-        StoreConfig { create_if_blank: true, .. } => Ok(Mode::CreateIfBlank),
+        StoreConfig {
+            create_if_blank: true, ..
+        } => Ok(Mode::CreateIfBlank),
         _ => Ok(Mode::Existing),
     }
 }
@@ -112,8 +122,19 @@ async fn until_trouble<D: Device>(store: Option<Store<D>>, devices: Vec<D>, leas
 impl<D: Device> OpenStore<D> {
     pub async fn open(shared: Arc<Shared<D>>, config: StoreConfig, devices: Vec<D>, host: Host) -> Result<Self, Error> {
         let options = options_of(&config, mode_of(&config)?)?;
-        let Host { process, lock, lock_scope, on_trouble } = host;
-        let applicant = Applicant { process, token: random_id()?, lock, lock_scope, takeover: config.takeover };
+        let Host {
+            process,
+            lock,
+            lock_scope,
+            on_trouble,
+        } = host;
+        let applicant = Applicant {
+            process,
+            token: random_id()?,
+            lock,
+            lock_scope,
+            takeover: config.takeover,
+        };
         let tenure = Tenure::begin(&devices, &options, applicant).await?;
         let mut this = Self {
             shared,
@@ -147,8 +168,17 @@ impl<D: Device> OpenStore<D> {
             return Err(error);
         }
         self.mounted = Ok(mounted);
-        let StoreStatus { bdev_names, objects, free_bytes, warnings, .. } = self.status()?;
-        log::info!("the store on {bdev_names:?} is open: {objects} objects, {} MiB free", free_bytes >> 20);
+        let StoreStatus {
+            bdev_names,
+            objects,
+            free_bytes,
+            warnings,
+            ..
+        } = self.status()?;
+        log::info!(
+            "the store on {bdev_names:?} is open: {objects} objects, {} MiB free",
+            free_bytes >> 20
+        );
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(())
     }
@@ -162,7 +192,12 @@ impl<D: Device> OpenStore<D> {
 
     fn start_watch(&self) {
         let store = self.mounted.as_ref().ok().map(|mounted| mounted.store.clone());
-        let trouble = until_trouble(store, self.devices.clone(), self.tenure.lease().clone(), self.remount_pause);
+        let trouble = until_trouble(
+            store,
+            self.devices.clone(),
+            self.tenure.lease().clone(),
+            self.remount_pause,
+        );
         let (token, on_trouble) = (self.watch.token(), self.on_trouble.clone());
         spawn(async move { token.or_stop(trouble).await.map(|()| on_trouble()) }).detach();
     }
@@ -178,7 +213,11 @@ impl<D: Device> OpenStore<D> {
     /// If it fails, it is tried again later.
     pub async fn remount(&mut self) {
         let has_lasted = self.mounted.is_ok() && self.mounted_at.elapsed() > 2 * REMOUNT_PAUSE_MAX;
-        self.remount_pause = if has_lasted { REMOUNT_PAUSE_MIN } else { REMOUNT_PAUSE_MAX.min(2 * self.remount_pause) };
+        self.remount_pause = if has_lasted {
+            REMOUNT_PAUSE_MIN
+        } else {
+            REMOUNT_PAUSE_MAX.min(2 * self.remount_pause)
+        };
         log::info!("opening the store anew, to take writes again");
         self.unmount("its bdevs have failed").await;
         let mounted = async {
@@ -200,19 +239,32 @@ impl<D: Device> OpenStore<D> {
     }
 
     pub fn store(&self) -> Result<&Store<D>, Error> {
-        self.mounted.as_ref().map(|mounted| &mounted.store).map_err(|cause| Error::Remounting(cause.clone()))
+        self.mounted
+            .as_ref()
+            .map(|mounted| &mounted.store)
+            .map_err(|cause| Error::Remounting(cause.clone()))
     }
 
     pub fn scrubber(&mut self) -> Result<&mut Scrubber, Error> {
-        self.mounted.as_mut().map(|mounted| &mut mounted.scrubber).map_err(|cause| Error::Remounting(cause.clone()))
+        self.mounted
+            .as_mut()
+            .map(|mounted| &mut mounted.scrubber)
+            .map_err(|cause| Error::Remounting(cause.clone()))
     }
 
     /// What opens the store at the next start. A takeover is for once.
     pub fn config(&self) -> StoreConfig {
         // Only memory is blank again then. Any other bdev that is blank is the wrong one.
-        let is_memory = self.devices.iter().all(|device| device.info().durability == Durability::Volatile);
+        let is_memory = self
+            .devices
+            .iter()
+            .all(|device| device.info().durability == Durability::Volatile);
         let create_if_blank = self.config.create_if_blank && is_memory;
-        StoreConfig { create_if_blank, takeover: false, ..self.config.clone() }
+        StoreConfig {
+            create_if_blank,
+            takeover: false,
+            ..self.config.clone()
+        }
     }
 
     fn warnings_about(&self, device: &D) -> Vec<String> {
@@ -224,14 +276,20 @@ impl<D: Device> OpenStore<D> {
         };
         let mut warnings = Vec::from_iter(doubt.map(|why| format!("bdev {name:?} cannot promise durability: {why}")));
         if let Some(mirror) = device.forgetful_mirror() {
-            warnings.push(format!("raid1 {mirror:?} has no superblock, so it takes back a leg that has missed writes"));
+            warnings.push(format!(
+                "raid1 {mirror:?} has no superblock, so it takes back a leg that has missed writes"
+            ));
         }
         if let Some(mirror) = device.degraded_mirror() {
-            warnings.push(format!("raid1 {mirror:?} is short of a leg, until one has been added and rebuilt"));
+            warnings.push(format!(
+                "raid1 {mirror:?} is short of a leg, until one has been added and rebuilt"
+            ));
         }
         if self.tenure.fencing(device) == Some(Fencing::UntilItRestarts) {
             let remedy = "set ptpl_file there, on a bdev with a fixed uuid";
-            warnings.push(format!("bdev {name:?} loses its reservation when its storage restarts; {remedy}"));
+            warnings.push(format!(
+                "bdev {name:?} loses its reservation when its storage restarts; {remedy}"
+            ));
         }
         warnings
     }
@@ -240,8 +298,17 @@ impl<D: Device> OpenStore<D> {
         let status = self.store()?.status();
         let mut warnings = Vec::from_iter(status.refusal.as_ref().map(ToString::to_string));
         let stalled: Vec<_> = self.devices.iter().filter(|device| device.is_stalled()).collect();
-        warnings.extend(stalled.iter().map(|device| format!("bdev {:?} does not answer", device.info().name)));
-        warnings.extend(status.losses.iter().map(|loss| format!("the salvage passed over damage: {loss}")));
+        warnings.extend(
+            stalled
+                .iter()
+                .map(|device| format!("bdev {:?} does not answer", device.info().name)),
+        );
+        warnings.extend(
+            status
+                .losses
+                .iter()
+                .map(|loss| format!("the salvage passed over damage: {loss}")),
+        );
         warnings.extend(self.devices.iter().flat_map(|device| self.warnings_about(device)));
         Ok(StoreStatus {
             id: hex::encode(status.id),
@@ -262,7 +329,9 @@ impl<D: Device> OpenStore<D> {
         self.tenure.extend(&device, store.add_device(device.clone())).await?;
         let name = device.info().name.clone();
         log::info!("bdev {name:?} has joined the store, which needs it in bdev_names from now on");
-        self.warnings_about(&device).iter().for_each(|warning| log::warn!("{warning}"));
+        self.warnings_about(&device)
+            .iter()
+            .for_each(|warning| log::warn!("{warning}"));
         self.config.bdev_names.push(name);
         self.devices.push(device);
         std::mem::take(&mut self.watch).stop().await;

@@ -28,18 +28,28 @@ impl<D: Device> Mounted<D> {
     pub async fn open(shared: Arc<Shared<D>>, devices: &[D], options: Options) -> Result<Self, Error> {
         let (store, owner) = Store::open(devices, options).await?;
         let (unmapping, scrubber) = Default::default();
-        Ok(Self { shared, store, owner: spawn(owner.run()), expiry: None, unmapping, scrubber })
+        Ok(Self {
+            shared,
+            store,
+            owner: spawn(owner.run()),
+            expiry: None,
+            unmapping,
+            scrubber,
+        })
     }
 
     pub async fn serve(&mut self, clock: SteadyClock) -> Result<(), Error> {
         let store = self.store.clone();
         let attached = self.shared.on_each_shard(async move |shard| {
-            store.local(shard.pool.clone()).map(|local| drop(shard.store.replace(Some(local))))
+            store
+                .local(shard.pool.clone())
+                .map(|local| drop(shard.store.replace(Some(local))))
         });
         attached.await.into_iter().collect::<Result<(), _>>()?;
         self.expiry = Some(spawn(expire_uploads(self.shared.clone(), self.store.clone(), clock)));
         let (shared, token) = (self.shared.clone(), self.unmapping.token());
-        self.shared.start_chore(async move |local| _ = token.or_stop(unmap_freed_space(&shared, &local)).await);
+        self.shared
+            .start_chore(async move |local| _ = token.or_stop(unmap_freed_space(&shared, &local)).await);
         Ok(())
     }
 

@@ -53,7 +53,10 @@ impl Scrubber {
         if *self.current.state.lock().unwrap() == ScrubState::Running {
             return Err(Error::ScrubRunning);
         }
-        self.current = Arc::new(Scrub { state: ScrubState::Running.into(), report: Mutex::default() });
+        self.current = Arc::new(Scrub {
+            state: ScrubState::Running.into(),
+            report: Mutex::default(),
+        });
         let (scrub, token) = (self.current.clone(), self.running.token());
         shared.start_chore(async move |local| {
             let work = async {
@@ -64,7 +67,11 @@ impl Scrubber {
                 Ok::<_, kantele_store::Error>(())
             };
             let finished = matches!(token.or_stop(work).await, Some(Ok(())));
-            *scrub.state.lock().unwrap() = if finished { ScrubState::Finished } else { ScrubState::Stopped };
+            *scrub.state.lock().unwrap() = if finished {
+                ScrubState::Finished
+            } else {
+                ScrubState::Stopped
+            };
         });
         Ok(())
     }
@@ -75,8 +82,13 @@ impl Scrubber {
 
     pub fn status(&self) -> ScrubStatus {
         let state = *self.current.state.lock().unwrap();
-        let ScrubReport { objects_total, objects_checked, bytes_checked, objects_damaged, damage } =
-            self.current.report.lock().unwrap().clone();
+        let ScrubReport {
+            objects_total,
+            objects_checked,
+            bytes_checked,
+            objects_damaged,
+            damage,
+        } = self.current.report.lock().unwrap().clone();
         let damaged = damage.into_iter().map(|damage| DamagedObject {
             bucket: damage.bucket,
             key: damage.key,

@@ -79,7 +79,10 @@ pub fn refuse_unsupported(request: &Request) -> Result<()> {
     } else if is_other_than("x-amz-bucket-object-lock-enabled", &["false"]) {
         lacking("Object lock")
     // A bucket's owner owns all of its objects, so these three mean the same.
-    } else if is_other_than("x-amz-acl", &["private", "bucket-owner-full-control", "bucket-owner-read"]) {
+    } else if is_other_than(
+        "x-amz-acl",
+        &["private", "bucket-owner-full-control", "bucket-owner-read"],
+    ) {
         lacking("An ACL other than private")
     } else if is_other_than("x-amz-storage-class", &["STANDARD"]) {
         Code::InvalidStorageClass.fail("The only storage class is STANDARD")
@@ -117,7 +120,9 @@ pub fn get_acl<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (owner, mut document) = (owner(context, Access::Read)?, Xml::new("AccessControlPolicy"));
     let grantee = r#"Grantee xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance" xsi:type="CanonicalUser""#;
     document.person("Owner", &owner).element("AccessControlList", |list| {
-        list.element("Grant", |grant| grant.person(grantee, &owner).field("Permission", "FULL_CONTROL"))
+        list.element("Grant", |grant| {
+            grant.person(grantee, &owner).field("Permission", "FULL_CONTROL")
+        })
     });
     Ok(Response::xml(&mut document))
 }

@@ -19,9 +19,15 @@ pub fn get<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     if !conditions::check_read(request, "", &object)? {
         return Ok(Response::new(http::StatusCode::NOT_MODIFIED));
     }
-    let lists = request.headers.get_all("x-amz-object-attributes").iter().map(|value| value.to_str().unwrap_or("?"));
-    let mut names: Vec<String> =
-        lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_ascii_lowercase()).collect();
+    let lists = request
+        .headers
+        .get_all("x-amz-object-attributes")
+        .iter()
+        .map(|value| value.to_str().unwrap_or("?"));
+    let mut names: Vec<String> = lists
+        .flat_map(|list| list.split(','))
+        .map(|name| name.trim().to_ascii_lowercase())
+        .collect();
     names.sort_unstable();
     names.dedup();
     if names.is_empty() {
@@ -35,7 +41,8 @@ pub fn get<D: Device>(context: &Context<'_, D>) -> Result<Response> {
             ("objectsize", _) => document.field("ObjectSize", object.content.bytes()),
             ("storageclass", _) => document.field("StorageClass", "STANDARD"),
             ("checksum", Some(checksum)) => document.element("Checksum", |xml| {
-                xml.field(checksum.algorithm.element(), checksum).field("ChecksumType", checksum.kind())
+                xml.field(checksum.algorithm.element(), checksum)
+                    .field("ChecksumType", checksum.kind())
             }),
             ("objectparts", _) if object.content.is_joined() => parts(&mut document, request, &object, &metadata)?,
             ("checksum" | "objectparts", _) => continue,
@@ -46,21 +53,32 @@ pub fn get<D: Device>(context: &Context<'_, D>) -> Result<Response> {
 }
 
 fn parts<'a>(document: &'a mut Xml, request: &Request, object: &Object, metadata: &Metadata) -> Result<&'a mut Xml> {
-    let limit = request.header_number("x-amz-max-parts")?.map_or(PAGE_MAX, to_usize).min(PAGE_MAX);
+    let limit = request
+        .header_number("x-amz-max-parts")?
+        .map_or(PAGE_MAX, to_usize)
+        .min(PAGE_MAX);
     let marker = request.header_number("x-amz-part-number-marker")?.map_or(0, to_usize);
     let count = object.content.part_ranges().count();
     let end = marker.saturating_add(limit).min(count);
     Ok(document.element("ObjectParts", |xml| {
-        xml.field("PartsCount", count).field("PartNumberMarker", marker).field("NextPartNumberMarker", end);
+        xml.field("PartsCount", count)
+            .field("PartNumberMarker", marker)
+            .field("NextPartNumberMarker", end);
         xml.field("MaxParts", limit).field("IsTruncated", end < count);
-        object.content.part_ranges().enumerate().take(end).skip(marker).fold(xml, |xml, (index, range)| {
-            xml.element("Part", |part| {
-                part.field("PartNumber", index + 1).field("Size", range.end - range.start);
-                metadata
-                    .part_checksum(index)
-                    .iter()
-                    .fold(part, |part, checksum| part.field(checksum.algorithm.element(), checksum))
+        object
+            .content
+            .part_ranges()
+            .enumerate()
+            .take(end)
+            .skip(marker)
+            .fold(xml, |xml, (index, range)| {
+                xml.element("Part", |part| {
+                    part.field("PartNumber", index + 1)
+                        .field("Size", range.end - range.start);
+                    metadata.part_checksum(index).iter().fold(part, |part, checksum| {
+                        part.field(checksum.algorithm.element(), checksum)
+                    })
+                })
             })
-        })
     }))
 }

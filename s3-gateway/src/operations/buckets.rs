@@ -31,16 +31,32 @@ pub async fn create<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
             .fail("A bucket's name has 3 to 63 lower-case letters, digits, dots and hyphens, like a host name");
     }
     let document = context.document().await?;
-    let Configuration { location_constraint, tags } =
-        if document.is_empty() { Configuration::default() } else { xml::parse_body(&document).await? };
+    let Configuration {
+        location_constraint,
+        tags,
+    } = if document.is_empty() {
+        Configuration::default()
+    } else {
+        xml::parse_body(&document).await?
+    };
     let region = &context.settings.options.region;
     if !region.is_empty() && !location_constraint.is_empty() && location_constraint != *region {
         return Code::InvalidLocationConstraint.fail(format!("This target's region is {region}"));
     }
-    let metadata = Metadata { owner: context.user.name().into(), tags: tags.for_bucket()?, ..Metadata::default() };
+    let metadata = Metadata {
+        owner: context.user.name().into(),
+        tags: tags.for_bucket()?,
+        ..Metadata::default()
+    };
     match context
         .store()
-        .create_bucket(name, Description { time_ms: time::now_ms(), attributes: &metadata.encode() })
+        .create_bucket(
+            name,
+            Description {
+                time_ms: time::now_ms(),
+                attributes: &metadata.encode(),
+            },
+        )
         .await
     {
         Ok(_) => {}
@@ -60,7 +76,9 @@ pub async fn create<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
 }
 
 fn region<'a, D: Device>(context: &'a Context<'_, D>) -> &'a str {
-    Some(context.settings.options.region.as_str()).filter(|region| !region.is_empty()).unwrap_or(DEFAULT_REGION)
+    Some(context.settings.options.region.as_str())
+        .filter(|region| !region.is_empty())
+        .unwrap_or(DEFAULT_REGION)
 }
 
 pub fn head<D: Device>(context: &Context<'_, D>) -> Result<Response> {
@@ -70,11 +88,13 @@ pub fn head<D: Device>(context: &Context<'_, D>) -> Result<Response> {
 
 pub fn location<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     context.bucket(Access::Read)?;
-    Ok(Response::xml(Xml::new("LocationConstraint").text(if region(context) == DEFAULT_REGION {
-        ""
-    } else {
-        region(context)
-    })))
+    Ok(Response::xml(Xml::new("LocationConstraint").text(
+        if region(context) == DEFAULT_REGION {
+            ""
+        } else {
+            region(context)
+        },
+    )))
 }
 
 pub async fn delete<D: Device>(context: &Context<'_, D>) -> Result<Response> {
@@ -92,7 +112,11 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let prefix = request.parameter("prefix").unwrap_or_default();
     let from = request.parameter("continuation-token").unwrap_or_default().max(prefix);
     let (snapshot, mut listed, mut next) = (context.store().snapshot(), Vec::new(), None);
-    for (count, bucket) in snapshot.buckets(from).take_while(|bucket| bucket.name().starts_with(prefix)).enumerate() {
+    for (count, bucket) in snapshot
+        .buckets(from)
+        .take_while(|bucket| bucket.name().starts_with(prefix))
+        .enumerate()
+    {
         if context.access_to(&bucket)?.0.is_some() {
             if listed.len() as u64 == limit {
                 next = Some(bucket);
@@ -105,13 +129,17 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         }
     }
     let mut document = Xml::new("ListAllMyBucketsResult");
-    document.person("Owner", context.user.name()).element("Buckets", |list| {
-        listed.iter().fold(list, |list, bucket| {
-            list.element("Bucket", |entry| {
-                entry.field("Name", bucket.name()).field("CreationDate", time::iso_date(bucket.created_ms()))
+    document
+        .person("Owner", context.user.name())
+        .element("Buckets", |list| {
+            listed.iter().fold(list, |list, bucket| {
+                list.element("Bucket", |entry| {
+                    entry
+                        .field("Name", bucket.name())
+                        .field("CreationDate", time::iso_date(bucket.created_ms()))
+                })
             })
-        })
-    });
+        });
     document
         .optional("ContinuationToken", next.as_ref().map(|bucket| bucket.name()))
         .optional("Prefix", request.parameter("prefix"));

@@ -10,22 +10,36 @@ use crate::time::parse_http_date;
 /// Returns false where a read is to be answered with 304. A condition on the ETag overrides its twin on the date.
 /// `prefix` is what the headers' names start with.
 pub fn check_read(request: &Request, prefix: &str, object: &Object) -> Result<bool> {
-    let header =
-        |name| if prefix.is_empty() { request.header(name) } else { request.header(&format!("{prefix}{name}")) };
+    let header = |name| {
+        if prefix.is_empty() {
+            request.header(name)
+        } else {
+            request.header(&format!("{prefix}{name}"))
+        }
+    };
     let matches = |name| header(name).map(|list| Etag::of(object.attributes()).is_in(list));
-    let changed_since = |name| header(name).and_then(parse_http_date).map(|ms| object.modified_ms() / 1000 > ms / 1000);
+    let changed_since = |name| {
+        header(name)
+            .and_then(parse_http_date)
+            .map(|ms| object.modified_ms() / 1000 > ms / 1000)
+    };
     if matches("if-match").or_else(|| changed_since("if-unmodified-since").map(|changed| !changed)) == Some(false) {
         return Err(S3Error::precondition_failed());
     }
-    Ok(matches("if-none-match").map(|matches| !matches).or_else(|| changed_since("if-modified-since")).unwrap_or(true))
+    Ok(matches("if-none-match")
+        .map(|matches| !matches)
+        .or_else(|| changed_since("if-modified-since"))
+        .unwrap_or(true))
 }
 
 /// Whether a range is still wanted, or the whole object because it has changed.
 pub fn range_applies(request: &Request, object: &Object) -> bool {
-    request.header("if-range").is_none_or(|validator| match parse_http_date(validator) {
-        Some(ms) => object.modified_ms() / 1000 == ms / 1000,
-        None => !validator.starts_with("W/") && Etag::of(object.attributes()).is_in(validator),
-    })
+    request
+        .header("if-range")
+        .is_none_or(|validator| match parse_http_date(validator) {
+            Some(ms) => object.modified_ms() / 1000 == ms / 1000,
+            None => !validator.starts_with("W/") && Etag::of(object.attributes()).is_in(validator),
+        })
 }
 
 pub fn for_write(request: &Request) -> Condition {
@@ -40,9 +54,10 @@ pub fn for_write(request: &Request) -> Condition {
 /// Spares a client the upload of a body that would be refused. The commit decides again.
 pub fn check_early(condition: &Condition, current: Option<Object>) -> Result<()> {
     match condition {
-        Some(holds) if !holds(current.as_ref()) => {
-            Err(kantele_store::Error::ConditionFailed { object_exists: current.is_some() }.into())
+        Some(holds) if !holds(current.as_ref()) => Err(kantele_store::Error::ConditionFailed {
+            object_exists: current.is_some(),
         }
+        .into()),
         _ => Ok(()),
     }
 }
@@ -60,7 +75,8 @@ pub fn for_delete(etag: Option<String>, size: Option<u64>, modified: Option<&str
     }
     Ok(Some(Box::new(move |object| {
         object.is_none_or(|object| {
-            etag.as_ref().is_none_or(|list| Etag::of(object.attributes()).is_in(list))
+            etag.as_ref()
+                .is_none_or(|list| Etag::of(object.attributes()).is_in(list))
                 && size.is_none_or(|size| size == object.content.bytes())
                 && modified_ms.is_none_or(|ms| ms / 1000 == object.modified_ms() / 1000)
         })

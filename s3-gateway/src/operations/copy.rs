@@ -23,8 +23,9 @@ use crate::{range, time};
 fn source<D: Device>(context: &Context<'_, D>) -> Result<(Object, Metadata, bool)> {
     let request = context.request;
     let header = request.header("x-amz-copy-source").unwrap_or_default();
-    let (path, version) =
-        header.split_once("?versionId=").map_or((header, None), |(path, version)| (path, Some(version)));
+    let (path, version) = header
+        .split_once("?versionId=")
+        .map_or((header, None), |(path, version)| (path, Some(version)));
     absent::check_version(version)?;
     let path = request::decode(path)?;
     let Some((bucket, key)) = path
@@ -49,8 +50,9 @@ async fn duplicate<D: Device>(
     expected: Expected,
 ) -> Result<Stored> {
     if range.end - range.start > PART_BYTES_MAX {
-        return Code::InvalidRequest
-            .fail(format!("One copy may have {PART_BYTES_MAX} bytes; copy larger objects in parts"));
+        return Code::InvalidRequest.fail(format!(
+            "One copy may have {PART_BYTES_MAX} bytes; copy larger objects in parts"
+        ));
     }
     let mut writer = context.local.writer(range.end - range.start).await?;
     let mut digests = Digests::new(expected, context.settings.options.etag);
@@ -59,7 +61,9 @@ async fn duplicate<D: Device>(
         yield_now().await;
         if bytes.is_empty() {
             // Through the heap, since a task must not hold one I/O buffer while it waits for another.
-            let Some(chunk) = reader.next().await? else { return Ok(None) };
+            let Some(chunk) = reader.next().await? else {
+                return Ok(None);
+            };
             bytes = Bytes::copy_from_slice(&chunk);
         }
         Ok(Some(bytes.split_to(bytes.len().min(CHUNK_BYTES))))
@@ -80,7 +84,9 @@ fn replaces(request: &Request, directive: &str) -> Result<bool> {
 
 fn result(root: &'static str, etag: Option<metadata::Etag>, checksum: Option<&Checksum>, time_ms: u64) -> Xml {
     let mut document = Xml::new(root);
-    document.field("LastModified", time::iso_date(time_ms)).optional("ETag", etag);
+    document
+        .field("LastModified", time::iso_date(time_ms))
+        .optional("ETag", etag);
     if let Some(checksum) = checksum {
         document.field(checksum.algorithm.element(), checksum);
     }
@@ -99,7 +105,10 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     }
     let condition = conditions::for_write(request);
     let own_algorithm = metadata.checksum.as_ref().map(|checksum| checksum.algorithm);
-    let expected = Expected { algorithm: Expected::of(request)?.algorithm.or(own_algorithm), ..Expected::default() };
+    let expected = Expected {
+        algorithm: Expected::of(request)?.algorithm.or(own_algorithm),
+        ..Expected::default()
+    };
     conditions::check_early(&condition, context.store().snapshot().object(&bucket, &request.key))?;
 
     let time_ms;
@@ -109,19 +118,47 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         }
         // The condition was checked against what is, or was, current; the commit fails if that is not `object`.
         time_ms = time::now_ms();
-        context.store().describe_object(&object, Description { time_ms, attributes: &metadata.encode() }).await?;
+        context
+            .store()
+            .describe_object(
+                &object,
+                Description {
+                    time_ms,
+                    attributes: &metadata.encode(),
+                },
+            )
+            .await?;
     } else {
         let size = object.content.bytes();
-        let Stored { content, etag, checksum } = duplicate(context, object.content, 0..size, expected).await?;
+        let Stored {
+            content,
+            etag,
+            checksum,
+        } = duplicate(context, object.content, 0..size, expected).await?;
         (metadata, time_ms) = (
-            Metadata { etag: Some(etag), checksum, part_checksums: Vec::new(), upload_id: None, ..metadata },
+            Metadata {
+                etag: Some(etag),
+                checksum,
+                part_checksums: Vec::new(),
+                upload_id: None,
+                ..metadata
+            },
             time::now_ms(),
         );
-        let description = Description { time_ms, attributes: &metadata.encode() };
-        context.store().put_object(&bucket, &request.key, description, content, condition).await?;
+        let description = Description {
+            time_ms,
+            attributes: &metadata.encode(),
+        };
+        context
+            .store()
+            .put_object(&bucket, &request.key, description, content, condition)
+            .await?;
     }
     let mut document = result("CopyObjectResult", metadata.etag, metadata.checksum.as_ref(), time_ms);
-    Ok(Response::xml(document.optional("ChecksumType", metadata.checksum.as_ref().map(Checksum::kind))))
+    Ok(Response::xml(document.optional(
+        "ChecksumType",
+        metadata.checksum.as_ref().map(Checksum::kind),
+    )))
 }
 
 pub async fn part<D: Device>(context: &Context<'_, D>) -> Result<Response> {
@@ -130,9 +167,16 @@ pub async fn part<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let range = context
         .request
         .header("x-amz-copy-source-range")
-        .map_or(Ok(0..content.bytes()), |header| range::for_copy(header, content.bytes()))?;
+        .map_or(Ok(0..content.bytes()), |header| {
+            range::for_copy(header, content.bytes())
+        })?;
     let stored = duplicate(context, content, range, expected).await?;
-    let mut document = result("CopyPartResult", Some(stored.etag), stored.checksum.as_ref(), time::now_ms());
+    let mut document = result(
+        "CopyPartResult",
+        Some(stored.etag),
+        stored.checksum.as_ref(),
+        time::now_ms(),
+    );
     put::commit_part(context, &upload, number, stored).await?;
     Ok(Response::xml(&mut document))
 }

@@ -18,7 +18,10 @@ const DELETES_IN_FLIGHT: usize = 64;
 
 pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (request, bucket) = (context.request, context.bucket(Access::Write)?);
-    let (etag, size) = (request.header("if-match").map(str::to_owned), request.header_number("x-amz-if-match-size")?);
+    let (etag, size) = (
+        request.header("if-match").map(str::to_owned),
+        request.header_number("x-amz-if-match-size")?,
+    );
     let condition = conditions::for_delete(etag, size, request.header("x-amz-if-match-last-modified-time"))?;
     context.store().delete_object(&bucket, &request.key, condition).await?;
     Ok(Response::no_content())
@@ -55,14 +58,24 @@ pub async fn objects<D: Device>(context: &mut Context<'_, D>) -> Result<Response
         let condition = conditions::for_delete(entry.e_tag.clone(), entry.size, entry.last_modified_time.as_deref())?;
         Ok(context.store().delete_object(&bucket, &entry.key, condition).await?)
     };
-    let outcomes: Vec<_> = stream::iter(&entries).map(delete).buffered(DELETES_IN_FLIGHT).collect().await;
+    let outcomes: Vec<_> = stream::iter(&entries)
+        .map(delete)
+        .buffered(DELETES_IN_FLIGHT)
+        .collect()
+        .await;
 
     let mut document = Xml::new("DeleteResult");
-    for (entry, outcome) in entries.iter().zip(outcomes).filter(|(_, outcome)| !quiet || outcome.is_err()) {
+    for (entry, outcome) in entries
+        .iter()
+        .zip(outcomes)
+        .filter(|(_, outcome)| !quiet || outcome.is_err())
+    {
         document.element(if outcome.is_ok() { "Deleted" } else { "Error" }, |xml| {
-            xml.field("Key", &entry.key).optional("VersionId", entry.version_id.as_ref());
+            xml.field("Key", &entry.key)
+                .optional("VersionId", entry.version_id.as_ref());
             outcome.err().iter().fold(xml, |xml, error| {
-                xml.field("Code", format_args!("{:?}", error.code)).field("Message", &error.message)
+                xml.field("Code", format_args!("{:?}", error.code))
+                    .field("Message", &error.message)
             })
         });
     }

@@ -36,14 +36,28 @@ fn select(request: &Request, object: &Object, metadata: &Metadata) -> Result<Sel
             .part_ranges()
             .nth(index)
             .ok_or(Code::InvalidPartNumber.because("The object has no such part"))?;
-        let checksum =
-            if object.content.is_joined() { metadata.part_checksum(index) } else { metadata.checksum.clone() };
-        return Ok(Selection { range: Some(range).filter(|_| size > 0), checksum });
+        let checksum = if object.content.is_joined() {
+            metadata.part_checksum(index)
+        } else {
+            metadata.checksum.clone()
+        };
+        return Ok(Selection {
+            range: Some(range).filter(|_| size > 0),
+            checksum,
+        });
     }
-    let header = request.header("range").filter(|_| conditions::range_applies(request, object));
-    let range = header.map(|header| range::for_read(header, size)).transpose()?.flatten();
+    let header = request
+        .header("range")
+        .filter(|_| conditions::range_applies(request, object));
+    let range = header
+        .map(|header| range::for_read(header, size))
+        .transpose()?
+        .flatten();
     Ok(Selection {
-        checksum: metadata.checksum.clone().filter(|_| range.as_ref().is_none_or(|range| *range == (0..size))),
+        checksum: metadata
+            .checksum
+            .clone()
+            .filter(|_| range.as_ref().is_none_or(|range| *range == (0..size))),
         range,
     })
 }
@@ -63,13 +77,20 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (Selection { range, checksum }, size) = (select(request, &object, &metadata)?, object.content.bytes());
     // A part can be empty, and then has no range that a header could name.
     let named = range.as_ref().filter(|range| !range.is_empty());
-    let response = validators(if named.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK })
-        .with("accept-ranges", "bytes")
-        .with_optional("content-range", named.map(|range| format!("bytes {}-{}/{size}", range.start, range.end - 1)))
-        .with_optional(
-            "x-amz-mp-parts-count",
-            (request.has("partNumber") && object.content.is_joined()).then(|| object.content.part_ranges().count()),
-        );
+    let response = validators(if named.is_some() {
+        StatusCode::PARTIAL_CONTENT
+    } else {
+        StatusCode::OK
+    })
+    .with("accept-ranges", "bytes")
+    .with_optional(
+        "content-range",
+        named.map(|range| format!("bytes {}-{}/{size}", range.start, range.end - 1)),
+    )
+    .with_optional(
+        "x-amz-mp-parts-count",
+        (request.has("partNumber") && object.content.is_joined()).then(|| object.content.part_ranges().count()),
+    );
     let mut response = description::with_stored_headers(response, &metadata, request)?;
     let checksum = checksum.filter(|_| request.header_is("x-amz-checksum-mode", "ENABLED"));
     let with_checksum = |response| {
@@ -90,5 +111,7 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         }
     }
     let response = with_checksum(response).with("content-length", length);
-    Ok(response.with_content(&context.local, object.content, range, context.connection.clone()).await?)
+    Ok(response
+        .with_content(&context.local, object.content, range, context.connection.clone())
+        .await?)
 }

@@ -15,7 +15,10 @@ use crate::xml::Xml;
 
 pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (request, snapshot) = (context.request, context.store().snapshot());
-    let (bucket, query) = (context.bucket_in(&snapshot, Access::Read)?, Query::of(request, "max-uploads")?);
+    let (bucket, query) = (
+        context.bucket_in(&snapshot, Access::Read)?,
+        Query::of(request, "max-uploads")?,
+    );
     let [marker, id_marker] =
         ["key-marker", "upload-id-marker"].map(|name| request.parameter(name).unwrap_or_default());
     let from = match (marker, id_marker) {
@@ -27,7 +30,9 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
             Snapshot::upload_position(key, id.saturating_add(1))
         }
     };
-    let page = query.page(marker, from, |from| snapshot.uploads(&bucket, from), Upload::key).await;
+    let page = query
+        .page(marker, from, |from| snapshot.uploads(&bucket, from), Upload::key)
+        .await;
     drop(snapshot);
 
     let (mut document, owner) = (Xml::new("ListMultipartUploadsResult"), context.access_to(&bucket)?.1);
@@ -35,14 +40,21 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         .field("Bucket", bucket.name())
         .field("Prefix", query.encoded(query.prefix))
         .field("MaxUploads", query.limit);
-    document.field("KeyMarker", query.encoded(marker)).field("UploadIdMarker", id_marker);
+    document
+        .field("KeyMarker", query.encoded(marker))
+        .field("UploadIdMarker", id_marker);
     document.optional("NextKeyMarker", page.next.as_deref().map(|key| query.encoded(key)));
-    let last = page.entries.last().filter(|upload| page.next.as_deref() == Some(upload.key()));
+    let last = page
+        .entries
+        .last()
+        .filter(|upload| page.next.as_deref() == Some(upload.key()));
     document.optional("NextUploadIdMarker", last.map(|upload| UploadId(upload.id())));
     for (count, upload) in page.entries.iter().enumerate() {
         let metadata = Metadata::decode(upload.attributes())?;
         document.element("Upload", |entry| {
-            entry.field("Key", query.encoded(upload.key())).field("Initiated", time::iso_date(upload.created_ms()));
+            entry
+                .field("Key", query.encoded(upload.key()))
+                .field("Initiated", time::iso_date(upload.created_ms()));
             multipart::describe(entry, upload, &metadata, &owner)
         });
         listing::pace(count).await;

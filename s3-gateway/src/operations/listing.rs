@@ -33,7 +33,11 @@ fn past(prefix: &str) -> Vec<u8> {
 
 /// The first key above `key`.
 pub fn after(key: &str) -> Vec<u8> {
-    if key.is_empty() { Vec::new() } else { [key.as_bytes(), &[0]].concat() }
+    if key.is_empty() {
+        Vec::new()
+    } else {
+        [key.as_bytes(), &[0]].concat()
+    }
 }
 
 pub async fn pace(count: usize) {
@@ -58,7 +62,11 @@ impl<'a> Query<'a> {
     }
 
     pub fn encoded<'b>(&self, text: &'b str) -> Cow<'b, str> {
-        if self.escapes { utf8_percent_encode(text, ESCAPED_IN_PATH).into() } else { text.into() }
+        if self.escapes {
+            utf8_percent_encode(text, ESCAPED_IN_PATH).into()
+        } else {
+            text.into()
+        }
     }
 
     fn common_prefix<'b>(&self, key: &'b str) -> Option<&'b str> {
@@ -77,9 +85,18 @@ impl<'a> Query<'a> {
         // A prefix that the marker lies in is not above the marker, so it has been listed.
         let from = self.common_prefix(marker).map_or(from, past);
         let mut entries = seek(from.as_slice().max(self.prefix.as_bytes()));
-        let (mut page, mut last) = (Page { entries: Vec::new(), prefixes: Vec::new(), next: None }, None);
+        let (mut page, mut last) = (
+            Page {
+                entries: Vec::new(),
+                prefixes: Vec::new(),
+                next: None,
+            },
+            None,
+        );
         for count in 0.. {
-            let Some(entry) = entries.next().filter(|entry| key(entry).starts_with(self.prefix)) else { break };
+            let Some(entry) = entries.next().filter(|entry| key(entry).starts_with(self.prefix)) else {
+                break;
+            };
             if count == self.limit {
                 page.next = last;
                 break;
@@ -101,7 +118,9 @@ impl<'a> Query<'a> {
     /// The fields that every listing has, but for the prefix.
     pub fn finish<'b, T>(&self, document: &'b mut Xml, page: &Page<T>) -> &'b mut Xml {
         document.optional("Delimiter", self.delimiter.map(|delimiter| self.encoded(delimiter)));
-        document.optional("EncodingType", self.escapes.then_some("url")).field("IsTruncated", page.next.is_some());
+        document
+            .optional("EncodingType", self.escapes.then_some("url"))
+            .field("IsTruncated", page.next.is_some());
         page.prefixes.iter().fold(document, |xml, prefix| {
             xml.element("CommonPrefixes", |xml| xml.field("Prefix", self.encoded(prefix)))
         })
@@ -130,20 +149,35 @@ mod tests {
     fn pages_add_up_to_the_plain_listing() {
         let mut random = fastrand::Rng::with_seed(6);
         let mut text = |lengths| -> String {
-            (0..random.usize(lengths)).map(|_| random.choice(['a', '/', '+', '\0', 'é']).unwrap()).collect()
+            (0..random.usize(lengths))
+                .map(|_| random.choice(['a', '/', '+', '\0', 'é']).unwrap())
+                .collect()
         };
         for limit in (1..=4).cycle().take(2000) {
             let keys: BTreeSet<String> = (0..40).map(|_| text(1..5)).collect();
             let (prefix, delimiter) = (text(0..2), Some(text(0..3)).filter(|delimiter| !delimiter.is_empty()));
             let rolled_up = |key: &String| {
                 let rest = key.strip_prefix(&prefix)?;
-                let split = delimiter.as_ref().and_then(|delimiter| Some((rest.split_once(delimiter)?.0, delimiter)));
-                Some(split.map_or(key.clone(), |(folder, delimiter)| format!("{prefix}{folder}{delimiter}")))
+                let split = delimiter
+                    .as_ref()
+                    .and_then(|delimiter| Some((rest.split_once(delimiter)?.0, delimiter)));
+                Some(split.map_or(key.clone(), |(folder, delimiter)| {
+                    format!("{prefix}{folder}{delimiter}")
+                }))
             };
             let expected: BTreeSet<String> = keys.iter().filter_map(rolled_up).collect();
 
-            let query = Query { prefix: &prefix, delimiter: delimiter.as_deref(), limit, escapes: false };
-            let seek = |from: &[u8]| keys.iter().skip(keys.iter().filter(|key| key.as_bytes() < from).count()).cloned();
+            let query = Query {
+                prefix: &prefix,
+                delimiter: delimiter.as_deref(),
+                limit,
+                escapes: false,
+            };
+            let seek = |from: &[u8]| {
+                keys.iter()
+                    .skip(keys.iter().filter(|key| key.as_bytes() < from).count())
+                    .cloned()
+            };
             let (mut listed, mut next) = (Vec::new(), Some(String::new()));
             while let Some(marker) = next {
                 let page = run(query.page(&marker, after(&marker), seek, String::as_str)).0;
@@ -160,15 +194,29 @@ mod tests {
     fn a_page_costs_the_same_among_billions_of_keys_and_lets_others_run() {
         // 10,000 folders with a million keys each.
         const KEYS: u64 = 10_000_000_000;
-        let (key, visited) = (|index: u64| format!("{:04}/{:06}", index / 1_000_000, index % 1_000_000), Cell::new(0));
+        let (key, visited) = (
+            |index: u64| format!("{:04}/{:06}", index / 1_000_000, index % 1_000_000),
+            Cell::new(0),
+        );
         let seek = |from: &[u8]| {
             let is_below = |index: u64| key(index).as_bytes() < from;
-            let step = |first: u64, by: u64| if is_below((first + by).min(KEYS) - 1) { first + by } else { first };
+            let step = |first: u64, by: u64| {
+                if is_below((first + by).min(KEYS) - 1) {
+                    first + by
+                } else {
+                    first
+                }
+            };
             let first = (0..34).rev().map(|bit| 1 << bit).fold(0, step);
             (first..KEYS).inspect(|_| visited.set(visited.get() + 1)).map(key)
         };
         for (prefix, delimiter, last) in [("", Some("/"), "6000/"), ("5000/", None, "5000/501000")] {
-            let query = Query { prefix, delimiter, limit: PAGE_MAX, escapes: false };
+            let query = Query {
+                prefix,
+                delimiter,
+                limit: PAGE_MAX,
+                escapes: false,
+            };
             let (page, yields) = run(query.page("5000/500000", after("5000/500000"), seek, String::as_str));
             assert_eq!((page.next.as_deref(), visited.take()), (Some(last), PAGE_MAX + 1));
             assert_eq!(yields, PAGE_MAX / ENTRIES_PER_SLICE);

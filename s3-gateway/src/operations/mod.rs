@@ -31,8 +31,16 @@ use crate::request::{Request, is_amz};
 use crate::stats::Exchange;
 
 /// Parameters that choose the operation. Any other without a value is taken to be one that we do not know.
-const SUBRESOURCES: [&str; 8] =
-    ["uploadId", "uploads", "tagging", "attributes", "delete", "location", "versions", "acl"];
+const SUBRESOURCES: [&str; 8] = [
+    "uploadId",
+    "uploads",
+    "tagging",
+    "attributes",
+    "delete",
+    "location",
+    "versions",
+    "acl",
+];
 /// These may be empty.
 const PARAMETERS: [&str; 20] = [
     "prefix",
@@ -61,9 +69,15 @@ const PARAMETERS: [&str; 20] = [
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn parse_as_every_document(document: &[u8]) {
     use crate::xml::parse;
-    let _ =
-        (parse::<complete::Manifest>(document), parse::<delete::Delete>(document), parse::<absent::Policy>(document));
-    let _ = (parse::<tagging::Tagging>(document), parse::<buckets::Configuration>(document));
+    let _ = (
+        parse::<complete::Manifest>(document),
+        parse::<delete::Delete>(document),
+        parse::<absent::Policy>(document),
+    );
+    let _ = (
+        parse::<tagging::Tagging>(document),
+        parse::<buckets::Configuration>(document),
+    );
 }
 
 pub async fn respond<D: Device>(
@@ -72,7 +86,10 @@ pub async fn respond<D: Device>(
     connection: &Rc<Connection>,
     request: http::Request<Incoming>,
 ) -> http::Response<ResponseBody> {
-    let (id, settings) = (shared.next_request_id.fetch_add(1, Ordering::Relaxed), shared.settings());
+    let (id, settings) = (
+        shared.next_request_id.fetch_add(1, Ordering::Relaxed),
+        shared.settings(),
+    );
     let mut exchange = Exchange::begin(id, connection.peer, &shard.stats, settings.access_log.clone());
     let (head, mut incoming) = request.into_parts();
     let result = authenticate_and_run(shared, shard, connection, settings, head, &mut incoming, &mut exchange)
@@ -107,15 +124,27 @@ async fn authenticate_and_run<D: Device>(
     if let Some(response) = crate::rdma::pairing_route(&request, &shard.rdma, connection.peer).await {
         return response;
     }
-    let signed = crate::auth::verify(&request, &settings.users, &settings.options.region, crate::time::now_ms())?;
+    let signed = crate::auth::verify(
+        &request,
+        &settings.users,
+        &settings.options.region,
+        crate::time::now_ms(),
+    )?;
     connection.note_signed_request();
-    exchange.names.iter_mut().for_each(|names| names.user = signed.user.name().into());
+    exchange
+        .names
+        .iter_mut()
+        .for_each(|names| names.user = signed.user.name().into());
     request.adopt_parameters_as_headers()?;
     let body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
-    let local = shard.store.borrow().clone().ok_or_else(|| match &settings.store_outage {
-        Some(cause) => Code::ServiceUnavailable.because(format!("No store is open: {cause}")),
-        None => Code::ServiceUnavailable.because("No store is open"),
-    })?;
+    let local = shard
+        .store
+        .borrow()
+        .clone()
+        .ok_or_else(|| match &settings.store_outage {
+            Some(cause) => Code::ServiceUnavailable.because(format!("No store is open: {cause}")),
+            None => Code::ServiceUnavailable.because("No store is open"),
+        })?;
     local.store().lease().confirm().await?;
     let mut context = Context {
         request: &request,
@@ -138,7 +167,9 @@ fn subresource(request: &Request) -> Option<&str> {
         !SUBRESOURCES.contains(&name.as_str())
             && (absent::is_subresource(name) || (value.is_empty() && !is_parameter(name)))
     });
-    unknown.map(|(name, _)| name.as_str()).or_else(|| SUBRESOURCES.into_iter().find(|name| request.has(name)))
+    unknown
+        .map(|(name, _)| name.as_str())
+        .or_else(|| SUBRESOURCES.into_iter().find(|name| request.has(name)))
 }
 
 async fn route<D: Device>(context: &mut Context<'_, D>, operation: &mut &'static str) -> Result<Response> {

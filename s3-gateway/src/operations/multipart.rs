@@ -38,11 +38,20 @@ impl fmt::Display for UploadId {
 }
 
 pub fn part_number(request: &Request) -> Result<Option<u16>> {
-    let valid = |number: u64| u16::try_from(number).ok().filter(|number| (1..=PARTS_MAX).contains(number));
-    let invalid = || {
-        Code::InvalidArgument.because(format!("Part number must be an integer between 1 and {PARTS_MAX}, inclusive"))
+    let valid = |number: u64| {
+        u16::try_from(number)
+            .ok()
+            .filter(|number| (1..=PARTS_MAX).contains(number))
     };
-    request.number("partNumber")?.map(|number| valid(number).ok_or_else(invalid)).transpose()
+    let invalid = || {
+        Code::InvalidArgument.because(format!(
+            "Part number must be an integer between 1 and {PARTS_MAX}, inclusive"
+        ))
+    };
+    request
+        .number("partNumber")?
+        .map(|number| valid(number).ok_or_else(invalid))
+        .transpose()
 }
 
 pub fn find<D: Device>(context: &Context<'_, D>, needed: Access) -> Result<(Upload, Metadata)> {
@@ -56,14 +65,23 @@ pub fn find<D: Device>(context: &Context<'_, D>, needed: Access) -> Result<(Uplo
 
 /// Whether `x-amz-checksum-type` asks for a composite checksum.
 pub fn wants_composite(request: &Request) -> Result<Option<bool>> {
-    let named =
-        |_| [true, false].into_iter().find(|&composite| request.header_is("x-amz-checksum-type", kind_name(composite)));
+    let named = |_| {
+        [true, false]
+            .into_iter()
+            .find(|&composite| request.header_is("x-amz-checksum-type", kind_name(composite)))
+    };
     let invalid = || Code::InvalidRequest.because("x-amz-checksum-type must be COMPOSITE or FULL_OBJECT");
-    request.header("x-amz-checksum-type").map(|value| named(value).ok_or_else(invalid)).transpose()
+    request
+        .header("x-amz-checksum-type")
+        .map(|value| named(value).ok_or_else(invalid))
+        .transpose()
 }
 
 fn checksum_plan(request: &Request) -> Result<Option<(Algorithm, bool)>> {
-    let algorithm = request.header("x-amz-checksum-algorithm").map(Algorithm::named).transpose()?;
+    let algorithm = request
+        .header("x-amz-checksum-algorithm")
+        .map(Algorithm::named)
+        .transpose()?;
     match (algorithm, wants_composite(request)?) {
         (None, None) => Ok(None),
         (None, Some(_)) => Code::InvalidRequest.fail("x-amz-checksum-type needs x-amz-checksum-algorithm"),
@@ -84,17 +102,36 @@ fn checksum_plan(request: &Request) -> Result<Option<(Algorithm, bool)>> {
 pub async fn create<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (request, bucket) = (context.request, context.bucket(Access::Write)?);
     let checksum_plan = checksum_plan(request)?;
-    let attributes =
-        &Metadata { checksum_plan, owner: context.user.name().into(), ..description::from_request(request)? }.encode();
+    let attributes = &Metadata {
+        checksum_plan,
+        owner: context.user.name().into(),
+        ..description::from_request(request)?
+    }
+    .encode();
     let upload = context
         .store()
-        .create_upload(&bucket, &request.key, Description { time_ms: time::now_ms(), attributes })
+        .create_upload(
+            &bucket,
+            &request.key,
+            Description {
+                time_ms: time::now_ms(),
+                attributes,
+            },
+        )
         .await?;
     let mut document = Xml::new("InitiateMultipartUploadResult");
-    document.field("Bucket", bucket.name()).key(&request.key).field("UploadId", UploadId(upload.id()));
-    let response = Response::xml(&mut document)
-        .with_optional("x-amz-checksum-algorithm", checksum_plan.map(|(algorithm, _)| algorithm.name()));
-    Ok(response.with_optional("x-amz-checksum-type", checksum_plan.map(|(_, composite)| kind_name(composite))))
+    document
+        .field("Bucket", bucket.name())
+        .key(&request.key)
+        .field("UploadId", UploadId(upload.id()));
+    let response = Response::xml(&mut document).with_optional(
+        "x-amz-checksum-algorithm",
+        checksum_plan.map(|(algorithm, _)| algorithm.name()),
+    );
+    Ok(response.with_optional(
+        "x-amz-checksum-type",
+        checksum_plan.map(|(_, composite)| kind_name(composite)),
+    ))
 }
 
 pub async fn abort<D: Device>(context: &Context<'_, D>) -> Result<Response> {
@@ -110,7 +147,8 @@ pub fn describe<'a>(xml: &'a mut Xml, upload: &Upload, metadata: &Metadata, owne
         .field("StorageClass", "STANDARD");
     let plan = metadata.checksum_plan.iter();
     plan.fold(xml, |xml, &(algorithm, composite)| {
-        xml.field("ChecksumAlgorithm", algorithm.name()).field("ChecksumType", kind_name(composite))
+        xml.field("ChecksumAlgorithm", algorithm.name())
+            .field("ChecksumType", kind_name(composite))
     })
 }
 
@@ -119,22 +157,39 @@ pub fn list_parts<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let limit = request.number("max-parts")?.map_or(PAGE_MAX, to_usize).min(PAGE_MAX);
     let marker = request.number("part-number-marker")?.unwrap_or(0);
     let from = u16::try_from(marker.saturating_add(1)).unwrap_or(u16::MAX);
-    let mut parts: Vec<_> = context.store().snapshot().parts(&upload, from).take(limit + 1).collect();
+    let mut parts: Vec<_> = context
+        .store()
+        .snapshot()
+        .parts(&upload, from)
+        .take(limit + 1)
+        .collect();
     let is_truncated = parts.len() > limit;
     parts.truncate(limit);
 
-    let (mut document, owner) = (Xml::new("ListPartsResult"), context.access_to(&context.bucket(Access::Read)?)?.1);
-    describe(document.field("Bucket", &request.bucket).key(&request.key), &upload, &metadata, &owner);
-    document
-        .field("PartNumberMarker", marker)
-        .field("NextPartNumberMarker", parts.last().map_or(marker, |part| part.number().into()));
+    let (mut document, owner) = (
+        Xml::new("ListPartsResult"),
+        context.access_to(&context.bucket(Access::Read)?)?.1,
+    );
+    describe(
+        document.field("Bucket", &request.bucket).key(&request.key),
+        &upload,
+        &metadata,
+        &owner,
+    );
+    document.field("PartNumberMarker", marker).field(
+        "NextPartNumberMarker",
+        parts.last().map_or(marker, |part| part.number().into()),
+    );
     document.field("MaxParts", limit).field("IsTruncated", is_truncated);
     for part in parts {
         let Metadata { etag, checksum, .. } = Metadata::decode(part.attributes())?;
         document.element("Part", |xml| {
-            xml.field("PartNumber", part.number()).field("LastModified", time::iso_date(part.modified_ms()));
+            xml.field("PartNumber", part.number())
+                .field("LastModified", time::iso_date(part.modified_ms()));
             xml.optional("ETag", etag).field("Size", part.content.bytes());
-            checksum.iter().fold(xml, |xml, checksum| xml.field(checksum.algorithm.element(), checksum))
+            checksum
+                .iter()
+                .fold(xml, |xml, checksum| xml.field(checksum.algorithm.element(), checksum))
         });
     }
     Ok(Response::xml(&mut document))

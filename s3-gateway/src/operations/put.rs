@@ -20,7 +20,10 @@ const UNANNOUNCED_BYTES_MAX: usize = 16 << 20;
 
 async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expected) -> Result<Stored> {
     // To HTTP this is an empty body, but it is more likely a mistake, which would wipe out an object.
-    if !["content-length", "transfer-encoding"].iter().any(|name| context.request.headers.contains_key(*name)) {
+    if !["content-length", "transfer-encoding"]
+        .iter()
+        .any(|name| context.request.headers.contains_key(*name))
+    {
         return Code::MissingContentLength.fail("You must provide the Content-Length HTTP header");
     }
     let mut digests = Digests::new(expected, context.settings.options.etag);
@@ -31,10 +34,14 @@ async fn receive_body<D: Device>(context: &mut Context<'_, D>, expected: Expecte
         payload::from_stream(&mut writer, local.pool(), &mut digests, async || body.next().await).await?;
     } else {
         let too_long = || {
-            Code::MissingContentLength
-                .because(format!("A body of more than {UNANNOUNCED_BYTES_MAX} bytes must announce its length"))
+            Code::MissingContentLength.because(format!(
+                "A body of more than {UNANNOUNCED_BYTES_MAX} bytes must announce its length"
+            ))
         };
-        let collected = body.collect(UNANNOUNCED_BYTES_MAX, context.budget).await?.ok_or_else(too_long)?;
+        let collected = body
+            .collect(UNANNOUNCED_BYTES_MAX, context.budget)
+            .await?
+            .ok_or_else(too_long)?;
         let mut bytes = Bytes::from_owner(collected);
         // Only now is it known whether the upload has a body.
         rdma::refuse_foreign_token(context.request, !bytes.is_empty())?;
@@ -76,7 +83,9 @@ async fn receive_by_rdma<D: Device>(
 /// The request's token, if it has one, and the digests that it gives for its payload.
 fn announcement<D: Device>(context: &Context<'_, D>) -> Result<(Option<Offer>, Expected)> {
     let expected = Expected::of(context.request)?;
-    let Some(offer) = Offer::of(context.request, context.body.length)? else { return Ok((None, expected)) };
+    let Some(offer) = Offer::of(context.request, context.body.length)? else {
+        return Ok((None, expected));
+    };
     let expected = offer.digests_of_window(expected);
     Ok((Some(offer), expected))
 }
@@ -115,14 +124,29 @@ pub async fn object<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
         conditions::check_early(&condition, context.store().snapshot().object(&bucket, &request.key))?;
     }
     let kind = expected.algorithm.map(|_| crate::checksum::kind_name(false));
-    let commit = async |context: &Context<'_, D>, Stored { content, etag, checksum }| {
+    let commit = async |context: &Context<'_, D>,
+                        Stored {
+                            content,
+                            etag,
+                            checksum,
+                        }| {
         let description = Description {
             time_ms: time::now_ms(),
-            attributes: &Metadata { etag: Some(etag), checksum, ..metadata }.encode(),
+            attributes: &Metadata {
+                etag: Some(etag),
+                checksum,
+                ..metadata
+            }
+            .encode(),
         };
-        Ok(context.store().put_object(&bucket, &request.key, description, content, condition).await?)
+        Ok(context
+            .store()
+            .put_object(&bucket, &request.key, description, content, condition)
+            .await?)
     };
-    Ok(upload(context, offer, expected, commit).await?.with_optional("x-amz-checksum-type", kind))
+    Ok(upload(context, offer, expected, commit)
+        .await?
+        .with_optional("x-amz-checksum-type", kind))
 }
 
 /// The upload, the part's number, and its digests with the algorithm that the upload was created with.
@@ -130,7 +154,9 @@ pub fn prepare_part<D: Device>(context: &Context<'_, D>, mut expected: Expected)
     let number =
         multipart::part_number(context.request)?.ok_or(Code::InvalidArgument.because("partNumber is missing"))?;
     let (upload, metadata) = multipart::find(context, Access::Write)?;
-    metadata.checksum_plan.map_or(Ok(()), |(algorithm, _)| expected.require(algorithm))?;
+    metadata
+        .checksum_plan
+        .map_or(Ok(()), |(algorithm, _)| expected.require(algorithm))?;
     Ok((upload, number, expected))
 }
 
@@ -138,10 +164,30 @@ pub async fn commit_part<D: Device>(
     context: &Context<'_, D>,
     upload: &Upload,
     number: u16,
-    Stored { content, etag, checksum }: Stored,
+    Stored {
+        content,
+        etag,
+        checksum,
+    }: Stored,
 ) -> Result<()> {
-    let attributes = &Metadata { etag: Some(etag), checksum, ..Metadata::default() }.encode();
-    Ok(context.store().put_part(upload, number, Description { time_ms: time::now_ms(), attributes }, content).await?)
+    let attributes = &Metadata {
+        etag: Some(etag),
+        checksum,
+        ..Metadata::default()
+    }
+    .encode();
+    Ok(context
+        .store()
+        .put_part(
+            upload,
+            number,
+            Description {
+                time_ms: time::now_ms(),
+                attributes,
+            },
+            content,
+        )
+        .await?)
 }
 
 pub async fn part<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {

@@ -43,7 +43,10 @@ pub struct Tagging {
 
 impl TagSet {
     fn checked(self, count_max: usize) -> Result<Tags> {
-        check(self.tags.into_iter().map(|tag| (tag.key, tag.value)).collect(), count_max)
+        check(
+            self.tags.into_iter().map(|tag| (tag.key, tag.value)).collect(),
+            count_max,
+        )
     }
 
     pub fn for_bucket(self) -> Result<Tags> {
@@ -62,7 +65,10 @@ fn check(mut tags: Tags, count_max: usize) -> Result<Tags> {
         Code::InvalidTag.fail(format!(
             "A tag's key has 1 to {KEY_CHARACTERS_MAX} characters, and its value up to {VALUE_CHARACTERS_MAX}"
         ))
-    } else if !tags.iter().all(|(key, value)| xml::is_legal(key) && xml::is_legal(value)) {
+    } else if !tags
+        .iter()
+        .all(|(key, value)| xml::is_legal(key) && xml::is_legal(value))
+    {
         Code::InvalidTag.fail("A tag has a character that XML cannot carry")
     } else if tags.windows(2).any(|pair| pair[0].0 == pair[1].0) {
         Code::InvalidTag.fail("Two tags have the same key")
@@ -72,12 +78,17 @@ fn check(mut tags: Tags, count_max: usize) -> Result<Tags> {
 }
 
 pub fn from_header(request: &Request) -> Result<Tags> {
-    check(parse_query(request.header("x-amz-tagging").unwrap_or_default())?, OBJECT_TAGS_MAX)
+    check(
+        parse_query(request.header("x-amz-tagging").unwrap_or_default())?,
+        OBJECT_TAGS_MAX,
+    )
 }
 
 fn document(tags: &Tags) -> Response {
     Response::xml(Xml::new("Tagging").element("TagSet", |set| {
-        tags.iter().fold(set, |set, (key, value)| set.element("Tag", |tag| tag.field("Key", key).field("Value", value)))
+        tags.iter().fold(set, |set, (key, value)| {
+            set.element("Tag", |tag| tag.field("Key", key).field("Value", value))
+        })
     }))
 }
 
@@ -86,7 +97,10 @@ async fn new_tags<D: Device>(context: &mut Context<'_, D>, count_max: usize) -> 
     if context.request.method == Method::DELETE {
         return Ok(Vec::new());
     }
-    xml::parse_body::<Tagging>(&context.document().await?).await?.tag_set.checked(count_max)
+    xml::parse_body::<Tagging>(&context.document().await?)
+        .await?
+        .tag_set
+        .checked(count_max)
 }
 
 async fn retry(attempt: impl AsyncFn() -> Result<Result<(), StoreError>>) -> Result<()> {
@@ -108,16 +122,37 @@ pub async fn set_for_object<D: Device>(context: &mut Context<'_, D>) -> Result<R
     let tags = new_tags(context, OBJECT_TAGS_MAX).await?;
     retry(async || {
         let (object, metadata) = context.object(Access::Write)?;
-        let attributes = &Metadata { tags: tags.clone(), ..metadata }.encode();
-        Ok(context.store().describe_object(&object, Description { time_ms: object.modified_ms(), attributes }).await)
+        let attributes = &Metadata {
+            tags: tags.clone(),
+            ..metadata
+        }
+        .encode();
+        Ok(context
+            .store()
+            .describe_object(
+                &object,
+                Description {
+                    time_ms: object.modified_ms(),
+                    attributes,
+                },
+            )
+            .await)
     })
     .await?;
-    Ok(if context.request.method == Method::DELETE { Response::no_content() } else { Response::ok() })
+    Ok(if context.request.method == Method::DELETE {
+        Response::no_content()
+    } else {
+        Response::ok()
+    })
 }
 
 pub fn get_for_bucket<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let tags = Metadata::decode(context.bucket(Access::Read)?.attributes())?.tags;
-    if tags.is_empty() { Code::NoSuchTagSet.fail("The bucket has no tags") } else { Ok(document(&tags)) }
+    if tags.is_empty() {
+        Code::NoSuchTagSet.fail("The bucket has no tags")
+    } else {
+        Ok(document(&tags))
+    }
 }
 
 pub async fn set_for_bucket<D: Device>(context: &mut Context<'_, D>) -> Result<Response> {
@@ -125,7 +160,10 @@ pub async fn set_for_bucket<D: Device>(context: &mut Context<'_, D>) -> Result<R
     let tags = new_tags(context, BUCKET_TAGS_MAX).await?;
     retry(async || {
         let bucket = context.bucket(Access::Own)?;
-        let metadata = Metadata { tags: tags.clone(), ..Metadata::decode(bucket.attributes())? };
+        let metadata = Metadata {
+            tags: tags.clone(),
+            ..Metadata::decode(bucket.attributes())?
+        };
         Ok(context.store().describe_bucket(&bucket, &metadata.encode()).await)
     })
     .await?;

@@ -83,15 +83,24 @@ impl Decoder {
             self.end_line()?;
         }
         let unsigned = self.verifier.is_some() && self.trailer.is_some() && !self.trailer_is_signed;
-        if unsigned { Code::SignatureDoesNotMatch.fail("The trailer is not signed") } else { Ok(()) }
+        if unsigned {
+            Code::SignatureDoesNotMatch.fail("The trailer is not signed")
+        } else {
+            Ok(())
+        }
     }
 
     fn end_line(&mut self) -> Result<()> {
-        let Ok(line) = String::from_utf8(std::mem::take(&mut self.line)) else { return malformed() };
+        let Ok(line) = String::from_utf8(std::mem::take(&mut self.line)) else {
+            return malformed();
+        };
         self.state = match (self.state, line.trim_end_matches('\r')) {
             (State::Header, line) => {
                 let (size, extension) = line.split_once(';').unwrap_or((line, ""));
-                extension.strip_prefix("chunk-signature=").unwrap_or_default().clone_into(&mut self.signature);
+                extension
+                    .strip_prefix("chunk-signature=")
+                    .unwrap_or_default()
+                    .clone_into(&mut self.signature);
                 match u64::from_str_radix(size, 16) {
                     Ok(0) => self.verify_chunk().map(|()| State::Trailers(0))?,
                     Ok(size) => State::Data(size),
@@ -108,15 +117,22 @@ impl Decoder {
     }
 
     fn verify_chunk(&mut self) -> Result<()> {
-        self.verifier.as_mut().map_or(Ok(()), |verifier| verifier.chunk(&self.hash.finalize_reset(), &self.signature))
+        self.verifier.as_mut().map_or(Ok(()), |verifier| {
+            verifier.chunk(&self.hash.finalize_reset(), &self.signature)
+        })
     }
 
     fn trailer_line(&mut self, line: &str) -> Result<()> {
         if line.is_empty() {
             return Ok(());
         }
-        let field = line.split_once(':').map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim()));
-        match (field.filter(|_| self.allows_trailer && !self.trailer_is_signed), &mut self.verifier) {
+        let field = line
+            .split_once(':')
+            .map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim()));
+        match (
+            field.filter(|_| self.allows_trailer && !self.trailer_is_signed),
+            &mut self.verifier,
+        ) {
             (Some((name, value)), Some(verifier)) if name == "x-amz-trailer-signature" => {
                 verifier.trailer(&self.hash.finalize_reset(), value)?;
                 self.trailer_is_signed = true;
@@ -142,7 +158,10 @@ mod tests {
     #[test]
     fn the_published_example_verifies_whole_and_in_order_only() {
         let chunks = [
-            (65536, "ad80c730a21e5b8d04586a2213dd63b9a0e99e0e2307b0ade35a65485a288648"),
+            (
+                65536,
+                "ad80c730a21e5b8d04586a2213dd63b9a0e99e0e2307b0ade35a65485a288648",
+            ),
             (1024, "0055627c9e194cb4542bae2aa5492e3c1575bbb81b612b7d234b86a503ef5497"),
             (0, "b6c6ea8a5354eaf15b3cb7646744f4275b71ea724fed81ceb9323e279d449df9"),
         ]

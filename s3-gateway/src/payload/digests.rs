@@ -26,16 +26,31 @@ pub struct Expected {
 
 impl Expected {
     pub fn of(request: &Request) -> Result<Self> {
-        let parse_md5 = |text| BASE64_STANDARD.decode(text).ok().and_then(|digest| digest.try_into().ok());
+        let parse_md5 = |text| {
+            BASE64_STANDARD
+                .decode(text)
+                .ok()
+                .and_then(|digest| digest.try_into().ok())
+        };
         let md5 = request
             .header("content-md5")
             .map(|text| parse_md5(text).ok_or(Code::InvalidDigest.because("Content-MD5 is not valid")));
-        let mut this = Self { md5: md5.transpose()?, ..Self::default() };
+        let mut this = Self {
+            md5: md5.transpose()?,
+            ..Self::default()
+        };
 
-        let is_value =
-            |name: &&str| name.strip_prefix(PREFIX).is_some_and(|rest| !["algorithm", "mode", "type"].contains(&rest));
+        let is_value = |name: &&str| {
+            name.strip_prefix(PREFIX)
+                .is_some_and(|rest| !["algorithm", "mode", "type"].contains(&rest))
+        };
         let trailer = request.header("x-amz-trailer").map(str::to_ascii_lowercase);
-        let mut named = request.headers.keys().map(http::HeaderName::as_str).filter(is_value).chain(trailer.as_deref());
+        let mut named = request
+            .headers
+            .keys()
+            .map(http::HeaderName::as_str)
+            .filter(is_value)
+            .chain(trailer.as_deref());
         if let Some(name) = named.next() {
             this.algorithm = Some(Algorithm::named(name.strip_prefix(PREFIX).unwrap_or(name))?);
             (this.value, this.in_trailer) = (request.header(name).map(str::to_owned), trailer.is_some());
@@ -55,7 +70,9 @@ impl Expected {
     /// Leaves out what an SDK has computed over an empty body: a trailer, or a digest that is that of no bytes.
     pub fn without_those_of_no_bytes(self) -> Self {
         let md5 = self.md5.filter(|md5| *md5 != Md5::new().finish());
-        let of_no_bytes = self.algorithm.map(|algorithm| Hasher::new(algorithm).finish().to_string());
+        let of_no_bytes = self
+            .algorithm
+            .map(|algorithm| Hasher::new(algorithm).finish().to_string());
         if self.in_trailer || self.value == of_no_bytes {
             Self { md5, ..Self::default() }
         } else {
@@ -95,7 +112,11 @@ impl Digests {
         } else {
             Identity::Fast(Box::default())
         };
-        Self { identity, checksum: expected.algorithm.map(Hasher::new), expected }
+        Self {
+            identity,
+            checksum: expected.algorithm.map(Hasher::new),
+            expected,
+        }
     }
 
     async fn update_checksum(&mut self, bytes: &[u8]) {
@@ -143,7 +164,12 @@ impl Digests {
 
     /// Compares the digests with what the client said. Returns the ETag, and the checksum if one was asked for.
     pub fn finish(self, trailer: Option<(String, String)>) -> Result<(Etag, Option<Checksum>)> {
-        let Expected { md5: expected_md5, algorithm, value, in_trailer } = self.expected;
+        let Expected {
+            md5: expected_md5,
+            algorithm,
+            value,
+            in_trailer,
+        } = self.expected;
         let value = match trailer {
             Some((name, value)) if in_trailer && algorithm.is_some_and(|algorithm| algorithm.header() == name) => {
                 Some(value)
@@ -155,8 +181,14 @@ impl Digests {
             }
         };
         let etag = match self.identity {
-            Identity::Md5(md5) => Etag { digest: md5.finish(), parts: 0 },
-            Identity::Fast(hash) => Etag { digest: hash.finish_128().to_be_bytes(), parts: 1 },
+            Identity::Md5(md5) => Etag {
+                digest: md5.finish(),
+                parts: 0,
+            },
+            Identity::Fast(hash) => Etag {
+                digest: hash.finish_128().to_be_bytes(),
+                parts: 1,
+            },
         };
         let checksum = self.checksum.map(Hasher::finish);
         if expected_md5.is_some_and(|md5| md5 != etag.digest) {

@@ -32,7 +32,11 @@ impl Stored {
         digests.strengthen(writer.checksums());
         let (etag, checksum) = digests.finish(trailer)?;
         let content = writer.finish().await?;
-        Ok(Self { content, etag, checksum })
+        Ok(Self {
+            content,
+            etag,
+            checksum,
+        })
     }
 }
 
@@ -66,15 +70,25 @@ pub async fn from_stream<D: Device>(
             }
             // An empty `Bytes` still pins the connection's read buffer, which could otherwise be reused.
             data = Bytes::new();
-            let Ok(more) = timeout(FILL_TIME_MAX, next()).await else { break };
+            let Ok(more) = timeout(FILL_TIME_MAX, next()).await else {
+                break;
+            };
             data = more?.ok_or_else(wrong_length)?;
         }
-        let whole = if filled == remaining { filled } else { filled / CHUNK_BYTES * CHUNK_BYTES };
+        let whole = if filled == remaining {
+            filled
+        } else {
+            filled / CHUNK_BYTES * CHUNK_BYTES
+        };
         parked.clear();
         parked.extend_from_slice(&buffer[whole..filled]);
         writer.write(digests.update(buffer, whole).await, whole).await?;
     }
-    if data.is_empty() && next().await?.is_none() { Ok(()) } else { Err(wrong_length()) }
+    if data.is_empty() && next().await?.is_none() {
+        Ok(())
+    } else {
+        Err(wrong_length())
+    }
 }
 
 /// The NIC fills the very buffers that the device then writes from.

@@ -24,12 +24,17 @@ pub enum Carrier {
 
 impl Carrier {
     /// The signature covers each of these headers, or the request has been refused.
-    const HEADERS: [(&str, Self); 3] =
-        [(token::HEADER, Self::Standard), (token::DIAL_HEADER, Self::Dial), (STATUS_ONLY_HEADER, Self::StatusOnly)];
+    const HEADERS: [(&str, Self); 3] = [
+        (token::HEADER, Self::Standard),
+        (token::DIAL_HEADER, Self::Dial),
+        (STATUS_ONLY_HEADER, Self::StatusOnly),
+    ];
 
     /// The request's token as text, if it has one. A token in a header that is not served is an error.
     pub fn find(request: &Request, has_body: bool) -> Result<Option<(Self, &str)>> {
-        let mut found = Self::HEADERS.into_iter().filter_map(|(name, carrier)| Some((carrier, request.header(name)?)));
+        let mut found = Self::HEADERS
+            .into_iter()
+            .filter_map(|(name, carrier)| Some((carrier, request.header(name)?)));
         match (found.next(), found.next()) {
             (Some(_), Some(_)) => Code::InvalidRDMAToken.fail("A request may have one RDMA token"),
             (Some(token), None) => Ok(Some(token)),

@@ -25,7 +25,9 @@ pub struct Sent {
 impl Sent {
     pub fn confirm(&self, offer: &Offer, response: Response) -> Response {
         let digest = self.receipt.as_ref().map(Receipt::finish);
-        offer.confirm(response, self.bytes).with_optional(receipt::RESPONSE_HEADER, digest)
+        offer
+            .confirm(response, self.bytes)
+            .with_optional(receipt::RESPONSE_HEADER, digest)
     }
 }
 
@@ -41,7 +43,9 @@ impl<D: Device> Source<'_, D> {
             self.reader.set_depth(pace.claim_reads());
         }
         let first_began = (self.sent.bytes == 0).then(Instant::now);
-        let Some(chunk) = self.reader.next().await? else { return Ok(None) };
+        let Some(chunk) = self.reader.next().await? else {
+            return Ok(None);
+        };
         if let (Some(pace), Some(began)) = (&self.pace, first_began) {
             pace.note_first_read(began.elapsed());
         }
@@ -73,7 +77,10 @@ pub async fn send<D: Device>(
     let bytes = length.min(window);
     // A scope that this target does not know gets no digest, as from any other server.
     let scope = context.request.header(receipt::REQUEST_HEADER).and_then(Scope::named);
-    let mut sent = Sent { bytes: 0, receipt: scope.map(|scope| Receipt::new(scope, bytes)) };
+    let mut sent = Sent {
+        bytes: 0,
+        receipt: scope.map(|scope| Receipt::new(scope, bytes)),
+    };
     if bytes == 0 {
         return Ok(Ok(sent));
     }
@@ -88,8 +95,16 @@ pub async fn send<D: Device>(
     }
     // A small read has nothing to read ahead, and says little about how long a large one takes.
     let is_large = bytes > context.local.pool().buffer_bytes() as u64;
-    let pace = if is_large { context.shard.rdma.pace(&mut transfer) } else { None };
-    let source = Source { reader, pace, sent: &mut sent };
+    let pace = if is_large {
+        context.shard.rdma.pace(&mut transfer)
+    } else {
+        None
+    };
+    let source = Source {
+        reader,
+        pace,
+        sent: &mut sent,
+    };
     let chunks = stream::try_unfold(source, async |mut source| -> Result<_> {
         Ok(source.next().await?.map(|chunk| (chunk, source)))
     });

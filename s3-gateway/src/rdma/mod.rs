@@ -17,7 +17,9 @@ use kantele_rdma::token::TokenError;
 use crate::error::{Code, S3Error};
 
 fn unsupported(reason: impl Display) -> S3Error {
-    Code::NotImplemented.because(reason.to_string()).with_header("x-amz-rdma-protocol-status", "unsupported")
+    Code::NotImplemented
+        .because(reason.to_string())
+        .with_header("x-amz-rdma-protocol-status", "unsupported")
 }
 
 fn malformed(error: TokenError) -> S3Error {

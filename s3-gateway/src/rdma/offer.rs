@@ -48,7 +48,9 @@ impl Offer {
     /// [`refuse_foreign_token`]: super::refuse_foreign_token
     pub fn of(request: &Request, body_bytes: Option<u64>) -> Result<Option<Self>> {
         let has_body = body_bytes.map_or(request.method == Method::PUT, |length| length > 0);
-        let Some((carrier, text)) = Carrier::find(request, has_body)? else { return Ok(None) };
+        let Some((carrier, text)) = Carrier::find(request, has_body)? else {
+            return Ok(None);
+        };
         // A decline is a 200, which a client that did not mean to offer RDMA would take for "stored".
         if request.method == Method::PUT {
             if body_bytes != Some(0) {
@@ -58,29 +60,48 @@ impl Offer {
                 return Code::InvalidRDMAToken.fail("The RDMA token is empty");
             }
         }
-        let parsed = if carrier == Carrier::Dial { Token::parse_dial(text) } else { Token::parse(text) };
+        let parsed = if carrier == Carrier::Dial {
+            Token::parse_dial(text)
+        } else {
+            Token::parse(text)
+        };
         let token = match parsed {
             Ok(token) => Ok(token),
-            Err(error @ TokenError::UnknownScheme) => {
-                Err(Declined { carrier, reason: format!("unknown_scheme: {error}") })
-            }
+            Err(error @ TokenError::UnknownScheme) => Err(Declined {
+                carrier,
+                reason: format!("unknown_scheme: {error}"),
+            }),
             Err(error @ TokenError::HipObjectV1) => return Err(unsupported(error)),
             Err(error @ TokenError::Malformed) => return Err(malformed(error)),
         };
-        Ok(Some(Self { carrier, agent: request.header_is("x-amz-rdma-agent", "cuobj"), token }))
+        Ok(Some(Self {
+            carrier,
+            agent: request.header_is("x-amz-rdma-agent", "cuobj"),
+            token,
+        }))
     }
 
     /// Those of an upload's digests that describe the window. NIXL's SDK adds one of the empty HTTP body.
     pub fn digests_of_window(&self, expected: Expected) -> Expected {
-        if self.carrier == Carrier::StatusOnly { expected.without_those_of_no_bytes() } else { expected }
+        if self.carrier == Carrier::StatusOnly {
+            expected.without_those_of_no_bytes()
+        } else {
+            expected
+        }
     }
 
     pub fn window_bytes(&self) -> Result<u64, Declined> {
-        self.token.as_ref().map(|token| token.window.bytes).map_err(Declined::clone)
+        self.token
+            .as_ref()
+            .map(|token| token.window.bytes)
+            .map_err(Declined::clone)
     }
 
     pub fn decline(&self, code: &str, reason: impl Display) -> Declined {
-        Declined { carrier: self.carrier, reason: format!("{code}: {reason}") }
+        Declined {
+            carrier: self.carrier,
+            reason: format!("{code}: {reason}"),
+        }
     }
 
     /// cuObject's clients fetch the rest of a range that is longer than their window. The others would not notice.
@@ -93,7 +114,12 @@ impl Offer {
             Ok(token) => *token,
             Err(declined) => return Ok(Err(declined.clone())),
         };
-        match context.shard.rdma.begin(token, context.connection.peer, &context.user.config.access_key).await {
+        match context
+            .shard
+            .rdma
+            .begin(token, context.connection.peer, &context.user.config.access_key)
+            .await
+        {
             Ok(transfer) => Ok(Ok(transfer)),
             Err(Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant)) => {
                 Code::InvalidRDMAToken.fail(error.to_string())
@@ -112,14 +138,19 @@ impl Offer {
         if self.carrier == Carrier::Dial {
             return response.with(DIAL_REPLY, format_args!("{status}:{bytes:016x}"));
         }
-        let response = response.with(REPLY, status).with(BYTES_MOVED, bytes).with("x-amz-rdma-bytes", bytes);
+        let response = response
+            .with(REPLY, status)
+            .with(BYTES_MOVED, bytes)
+            .with("x-amz-rdma-bytes", bytes);
         response.with_optional("x-amz-rdma-agent", self.agent.then_some("cuobj"))
     }
 }
 
 impl Declined {
     fn error(&self) -> S3Error {
-        Code::NotImplemented.because(self.reason.clone()).with_header(DECLINE_REASON, &self.reason)
+        Code::NotImplemented
+            .because(self.reason.clone())
+            .with_header(DECLINE_REASON, &self.reason)
     }
 
     /// Marks a response that is to carry the data in its body instead, if the client would notice that.

@@ -35,12 +35,15 @@ pub async fn pairing_route(request: &Request, shard: &Shard, http_peer: IpAddr) 
             Endpoint::parse(field(token::HEADER)).map_err(malformed)?,
             hex_field(field("x-amz-rdma-psn"), 6).map_err(malformed)?,
         );
-        let pairing = shard.pair(peer, sequence, http_peer).await.map_err(|refusal| match refusal {
-            Refusal::Failed(error) => error.into(),
-            Refusal::NoDevice => unsupported("No RDMA device of this target has allow_rc_shim set"),
-            Refusal::TooManySessions => Code::SlowDown.because(refusal.to_string()),
-            _ => Code::AccessDenied.because(refusal.to_string()),
-        })?;
+        let pairing = shard
+            .pair(peer, sequence, http_peer)
+            .await
+            .map_err(|refusal| match refusal {
+                Refusal::Failed(error) => error.into(),
+                Refusal::NoDevice => unsupported("No RDMA device of this target has allow_rc_shim set"),
+                Refusal::TooManySessions => Code::SlowDown.because(refusal.to_string()),
+                _ => Code::AccessDenied.because(refusal.to_string()),
+            })?;
         let response = Response::ok().with(REPLY, format_args!("200:{}", pairing.endpoint));
         Ok(response
             .with("x-amz-rdma-psn", format_args!("{:06x}", pairing.sequence))
@@ -49,10 +52,12 @@ pub async fn pairing_route(request: &Request, shard: &Shard, http_peer: IpAddr) 
     Some(match request.path.as_str() {
         _ if request.method != Method::POST || !request.bucket.starts_with('.') => return None,
         "/.s3rdma-rc/connect" => connect().await,
-        "/.s3rdma-rc/disconnect" => hex_field(field("x-amz-rdma-session"), 32).map_err(malformed).map(|session| {
-            shard.unpair(session, http_peer);
-            Response::new(StatusCode::OK)
-        }),
+        "/.s3rdma-rc/disconnect" => hex_field(field("x-amz-rdma-session"), 32)
+            .map_err(malformed)
+            .map(|session| {
+                shard.unpair(session, http_peer);
+                Response::new(StatusCode::OK)
+            }),
         path if path.starts_with("/.hipobj-rc/") => Err(unsupported("hipobj-rc-v2 is not supported")),
         _ => return None,
     })

@@ -25,7 +25,8 @@ pub(crate) fn is_object(head: &Head) -> bool {
 pub(crate) fn is_well_formed(head: &Head) -> bool {
     let key = head.key();
     let is_text = |from, trailer| {
-        key.get(from..key.len().saturating_sub(trailer)).is_some_and(|text| str::from_utf8(text).is_ok())
+        key.get(from..key.len().saturating_sub(trailer))
+            .is_some_and(|text| str::from_utf8(text).is_ok())
     };
     match key.first() {
         Some(&BUCKET) => is_text(1, 0) && head.attributes().len() >= 8,
@@ -38,7 +39,10 @@ pub(crate) fn is_well_formed(head: &Head) -> bool {
 
 /// The ids of the buckets that have objects, but no entry of their own. Only a salvage finds any.
 pub(crate) fn lost_buckets(index: &Index) -> Vec<u64> {
-    let known: BTreeSet<u64> = index.within(vec![BUCKET], &[]).map(|(head, _)| Bucket(head.clone()).id()).collect();
+    let known: BTreeSet<u64> = index
+        .within(vec![BUCKET], &[])
+        .map(|(head, _)| Bucket(head.clone()).id())
+        .collect();
     let first_from = |id: u64| Some((&index.within(vec![OBJECT], &id.to_be_bytes()).next()?.0.key()[1..]).get_u64());
     let occupied = std::iter::successors(first_from(0), |id| first_from(id.checked_add(1)?));
     occupied.filter(|id| !known.contains(id)).collect()
@@ -58,7 +62,11 @@ impl Bucket {
     }
 
     pub(crate) fn head(name: &str, id: u64, created_ms: u64, attributes: &[u8]) -> Head {
-        Head::new(&Self::index_key(name), created_ms, &[&id.to_le_bytes(), attributes].concat())
+        Head::new(
+            &Self::index_key(name),
+            created_ms,
+            &[&id.to_le_bytes(), attributes].concat(),
+        )
     }
 
     pub fn name(&self) -> &str {
@@ -104,7 +112,10 @@ pub struct Object {
 
 impl Object {
     pub(crate) fn new((head, content): (&Head, &Content)) -> Self {
-        Self { head: head.clone(), content: content.clone() }
+        Self {
+            head: head.clone(),
+            content: content.clone(),
+        }
     }
 
     pub fn key(&self) -> &str {
@@ -185,11 +196,15 @@ pub struct Snapshot(pub(crate) Index);
 
 impl Snapshot {
     pub fn bucket(&self, name: &str) -> Option<Bucket> {
-        self.0.get(&Bucket::index_key(name)).map(|(head, _)| Bucket(head.clone()))
+        self.0
+            .get(&Bucket::index_key(name))
+            .map(|(head, _)| Bucket(head.clone()))
     }
 
     pub fn buckets(&self, from: &str) -> impl Iterator<Item = Bucket> + use<'_> {
-        self.0.within(vec![BUCKET], from.as_bytes()).map(|(head, _)| Bucket(head.clone()))
+        self.0
+            .within(vec![BUCKET], from.as_bytes())
+            .map(|(head, _)| Bucket(head.clone()))
     }
 
     pub fn object(&self, bucket: &Bucket, key: &str) -> Option<Object> {
@@ -201,12 +216,16 @@ impl Snapshot {
     }
 
     pub fn upload(&self, bucket: &Bucket, key: &str, id: u64) -> Option<Upload> {
-        self.0.get(&bucket.upload_key(key, id)).map(|(head, _)| Upload(head.clone()))
+        self.0
+            .get(&bucket.upload_key(key, id))
+            .map(|(head, _)| Upload(head.clone()))
     }
 
     /// Ordered as if each were named by [`Snapshot::upload_position`].
     pub fn uploads(&self, bucket: &Bucket, from: &[u8]) -> impl Iterator<Item = Upload> + use<'_> {
-        self.0.within(bucket.scoped(UPLOAD, &[]), from).map(|(head, _)| Upload(head.clone()))
+        self.0
+            .within(bucket.scoped(UPLOAD, &[]), from)
+            .map(|(head, _)| Upload(head.clone()))
     }
 
     pub fn upload_position(key: &str, id: u64) -> Vec<u8> {
@@ -215,6 +234,9 @@ impl Snapshot {
 
     pub fn parts(&self, upload: &Upload, from: u16) -> impl Iterator<Item = Part> + use<'_> {
         let entries = self.0.within(upload.part_prefix(), &from.to_be_bytes());
-        entries.map(|(head, content)| Part { head: head.clone(), content: content.clone() })
+        entries.map(|(head, content)| Part {
+            head: head.clone(),
+            content: content.clone(),
+        })
     }
 }

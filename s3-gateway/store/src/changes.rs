@@ -23,7 +23,11 @@ pub struct Description<'a> {
 impl Description<'_> {
     fn check(self, name: &str) -> Result<Self, Error> {
         within("bytes in a key", name.len() as u64, KEY_BYTES_MAX as u64)?;
-        within("bytes of metadata", self.attributes.len() as u64, ATTRIBUTE_BYTES_MAX as u64)?;
+        within(
+            "bytes of metadata",
+            self.attributes.len() as u64,
+            ATTRIBUTE_BYTES_MAX as u64,
+        )?;
         Ok(self)
     }
 
@@ -33,12 +37,20 @@ impl Description<'_> {
 }
 
 pub(crate) fn within(what: &'static str, value: u64, limit: u64) -> Result<(), Error> {
-    if value <= limit { Ok(()) } else { Err(Error::Limit { what, limit }) }
+    if value <= limit {
+        Ok(())
+    } else {
+        Err(Error::Limit { what, limit })
+    }
 }
 
 fn require_bucket(index: &Index, bucket: &Bucket) -> Result<(), Error> {
     let current = index.get(bucket.0.key()).map(|(head, _)| Bucket(head.clone()).id());
-    if current == Some(bucket.id()) { Ok(()) } else { Err(Error::NoSuchBucket) }
+    if current == Some(bucket.id()) {
+        Ok(())
+    } else {
+        Err(Error::NoSuchBucket)
+    }
 }
 
 fn require_upload(index: &Index, upload: &Upload) -> Result<(), Error> {
@@ -46,17 +58,30 @@ fn require_upload(index: &Index, upload: &Upload) -> Result<(), Error> {
 }
 
 fn require_unchanged(index: &Index, head: &Head) -> Result<(), Error> {
-    index.get(head.key()).filter(|(current, _)| current.is(head)).map(drop).ok_or(Error::Changed)
+    index
+        .get(head.key())
+        .filter(|(current, _)| current.is(head))
+        .map(drop)
+        .ok_or(Error::Changed)
 }
 
 fn require_condition(index: &Index, key: &[u8], condition: &Condition) -> Result<(), Error> {
     let Some(condition) = condition else { return Ok(()) };
     let current = index.get(key).map(Object::new);
-    if condition(current.as_ref()) { Ok(()) } else { Err(Error::ConditionFailed { object_exists: current.is_some() }) }
+    if condition(current.as_ref()) {
+        Ok(())
+    } else {
+        Err(Error::ConditionFailed {
+            object_exists: current.is_some(),
+        })
+    }
 }
 
 fn end_upload(upload: &Upload) -> [Record; 2] {
-    [Record::RemovePrefix(upload.part_prefix()), Record::Remove(upload.0.key().to_vec())]
+    [
+        Record::RemovePrefix(upload.part_prefix()),
+        Record::Remove(upload.0.key().to_vec()),
+    ]
 }
 
 impl<D: Device> Store<D> {
@@ -66,7 +91,11 @@ impl<D: Device> Store<D> {
 
     /// Content from before the store was opened again lies in extents that are free now.
     fn require_own(&self, content: &Content) -> Result<(), Error> {
-        if content.belongs_to(&self.shared.space) { Ok(()) } else { Err(Error::Closed) }
+        if content.belongs_to(&self.shared.space) {
+            Ok(())
+        } else {
+            Err(Error::Closed)
+        }
     }
 
     pub async fn create_bucket(&self, name: &str, description: Description<'_>) -> Result<Bucket, Error> {
@@ -85,8 +114,10 @@ impl<D: Device> Store<D> {
     pub async fn describe_bucket(&self, bucket: &Bucket, attributes: &[u8]) -> Result<(), Error> {
         Description { time_ms: 0, attributes }.check("")?;
         let empty = Fingerprint::of([&Content::empty(&self.shared.space)]);
-        let (head, bucket) =
-            (Bucket::head(bucket.name(), bucket.id(), bucket.created_ms(), attributes), bucket.clone());
+        let (head, bucket) = (
+            Bucket::head(bucket.name(), bucket.id(), bucket.created_ms(), attributes),
+            bucket.clone(),
+        );
         self.commit(move |index| {
             require_bucket(index, &bucket)?;
             require_unchanged(index, &bucket.0)?;
@@ -104,7 +135,10 @@ impl<D: Device> Store<D> {
                 return Err(Error::BucketNotEmpty);
             }
             let uploads = bucket.upload_prefixes().map(Record::RemovePrefix);
-            Ok(uploads.into_iter().chain([Record::Remove(bucket.0.key().to_vec())]).collect())
+            Ok(uploads
+                .into_iter()
+                .chain([Record::Remove(bucket.0.key().to_vec())])
+                .collect())
         })
         .await
     }
@@ -144,7 +178,11 @@ impl<D: Device> Store<D> {
         self.commit(move |index| {
             require_bucket(index, &bucket)?;
             require_condition(index, &key, &condition)?;
-            Ok(index.get(&key).map(|_| Record::Remove(key.clone())).into_iter().collect())
+            Ok(index
+                .get(&key)
+                .map(|_| Record::Remove(key.clone()))
+                .into_iter()
+                .collect())
         })
         .await
     }
@@ -193,7 +231,11 @@ impl<D: Device> Store<D> {
         let prefix = upload.part_prefix();
         assert!(parts.iter().all(|part| part.head.key().starts_with(&prefix)));
         assert!(parts.is_sorted_by(|before, after| before.number() < after.number()));
-        within("bytes in an object", parts.iter().map(|part| part.content.bytes()).sum(), OBJECT_BYTES_MAX)?;
+        within(
+            "bytes in an object",
+            parts.iter().map(|part| part.content.bytes()).sum(),
+            OBJECT_BYTES_MAX,
+        )?;
         let (head, upload) = (description.check("")?.head(&upload.object_key()), upload.clone());
         let fingerprint = Fingerprint::of(parts.iter().map(|part| &part.content));
         let parts: Vec<Head> = parts.iter().map(|part| part.head.clone()).collect();
@@ -201,7 +243,11 @@ impl<D: Device> Store<D> {
             require_upload(index, &upload)?;
             parts.iter().try_for_each(|part| require_unchanged(index, part))?;
             require_condition(index, head.key(), &condition)?;
-            let join = Record::Join(head.clone(), fingerprint, parts.iter().map(|part| part.key().to_vec()).collect());
+            let join = Record::Join(
+                head.clone(),
+                fingerprint,
+                parts.iter().map(|part| part.key().to_vec()).collect(),
+            );
             Ok([join].into_iter().chain(end_upload(&upload)).collect())
         })
         .await
@@ -209,6 +255,7 @@ impl<D: Device> Store<D> {
 
     pub async fn abort_upload(&self, upload: &Upload) -> Result<(), Error> {
         let upload = upload.clone();
-        self.commit(move |index| require_upload(index, &upload).map(|()| end_upload(&upload).into())).await
+        self.commit(move |index| require_upload(index, &upload).map(|()| end_upload(&upload).into()))
+            .await
     }
 }

@@ -27,14 +27,23 @@ impl Checkpoint {
     /// Writes into an empty checkpoint, but does not flush. After a failure it lists the extents that it had taken.
     pub async fn write<D: Device>(&mut self, disks: &Disks<D>, space: &Space, index: &mut Index) -> Result<(), Error> {
         let extents = &mut self.extents;
-        let mut stream =
-            Stream { disks, space, extents, pending: Vec::new(), next_record: 0, frames: Vec::new(), slice: (0, 0) };
+        let mut stream = Stream {
+            disks,
+            space,
+            extents,
+            pending: Vec::new(),
+            next_record: 0,
+            frames: Vec::new(),
+            slice: (0, 0),
+        };
         while let Some((head, content)) = index.pop_first() {
             if content.is_joined() {
                 for piece in content.pieces() {
                     stream.push(Record::Piece(piece.clone())).await?;
                 }
-                stream.push(Record::Gather(head, narrow(content.pieces().count()))).await?;
+                stream
+                    .push(Record::Gather(head, narrow(content.pieces().count())))
+                    .await?;
             } else {
                 stream.push(Record::Put(head, content)).await?;
             }
@@ -46,13 +55,20 @@ impl Checkpoint {
         let frames = stream.frames;
         // Back to front, since each block carries the checksum of the next.
         for frames in frames.chunks(Directory::FRAMES_MAX).rev() {
-            let block = Directory { next: self.root, frames: frames.to_vec() }.encode();
+            let block = Directory {
+                next: self.root,
+                frames: frames.to_vec(),
+            }
+            .encode();
             let copies = space.allocate_directory()?;
             self.extents.extend(copies.map(Extent::block));
             for address in copies {
                 disks.write(address, &block, ()).await?;
             }
-            self.root = Some(Link { copies, checksum: checksum(&block) });
+            self.root = Some(Link {
+                copies,
+                checksum: checksum(&block),
+            });
             yield_now().await;
         }
         Ok(())
@@ -63,7 +79,10 @@ impl Checkpoint {
         root: Option<Link>,
         recovery: &mut Recovery,
     ) -> Result<Self, OpenError> {
-        let mut this = Self { root, extents: Vec::new() };
+        let mut this = Self {
+            root,
+            extents: Vec::new(),
+        };
         let frames = this.load_directory(disks, recovery).await?;
         this.extents.extend(frames.iter().map(|frame| frame.extent));
 
@@ -75,7 +94,11 @@ impl Checkpoint {
             let address = frame.extent.start;
             match read.as_ref().map(|buffer| &buffer[..frame.bytes as usize]) {
                 Ok(bytes) if checksum(bytes) == frame.checksum => {
-                    let skipped = if pending.is_some() { 0 } else { frame.first_record as usize };
+                    let skipped = if pending.is_some() {
+                        0
+                    } else {
+                        frame.first_record as usize
+                    };
                     if skipped < bytes.len() {
                         let records = pending.get_or_insert_default();
                         records.extend_from_slice(&bytes[skipped..]);
@@ -187,12 +210,18 @@ impl<D: Device> Stream<'_, D> {
 
     async fn write_frame(&mut self) -> Result<(), Error> {
         yield_now().await;
-        let extent =
-            self.space.allocate_checkpoint(narrow(self.pending.len().min(Frame::BYTES_MAX).div_ceil(BLOCK_BYTES)))?;
+        let extent = self
+            .space
+            .allocate_checkpoint(narrow(self.pending.len().min(Frame::BYTES_MAX).div_ceil(BLOCK_BYTES)))?;
         self.extents.push(extent);
         let bytes = &self.pending[..self.pending.len().min(extent.bytes())];
         let first_record = narrow(self.next_record.min(bytes.len()));
-        self.frames.push(Frame { extent, bytes: narrow(bytes.len()), checksum: checksum(bytes), first_record });
+        self.frames.push(Frame {
+            extent,
+            bytes: narrow(bytes.len()),
+            checksum: checksum(bytes),
+            first_record,
+        });
         self.disks.write(extent.start, bytes, ()).await?;
 
         while self.next_record < bytes.len() {

@@ -29,7 +29,10 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     pub fn empty(space: Arc<Space>) -> Self {
-        Self { space, runs: SmallVec::new() }
+        Self {
+            space,
+            runs: SmallVec::new(),
+        }
     }
 
     pub fn space(&self) -> &Space {
@@ -42,20 +45,32 @@ impl Allocation {
     }
 
     pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
-        self.runs.iter().map(|run| Extent { start: run.start, blocks: run.blocks })
+        self.runs.iter().map(|run| Extent {
+            start: run.start,
+            blocks: run.blocks,
+        })
     }
 
     /// Where a range of this allocation's blocks lies.
     pub fn map(&self, blocks: Range<u32>) -> impl Iterator<Item = Extent> {
         let first = self.runs.partition_point(|run| run.before + run.blocks <= blocks.start);
-        self.runs[first..].iter().take_while(move |run| run.before.max(blocks.start) < blocks.end).map(move |run| {
-            let (from, to) = (blocks.start.max(run.before), blocks.end.min(run.before + run.blocks));
-            Extent { start: run.start.plus((from - run.before).into()), blocks: to - from }
-        })
+        self.runs[first..]
+            .iter()
+            .take_while(move |run| run.before.max(blocks.start) < blocks.end)
+            .map(move |run| {
+                let (from, to) = (blocks.start.max(run.before), blocks.end.min(run.before + run.blocks));
+                Extent {
+                    start: run.start.plus((from - run.before).into()),
+                    blocks: to - from,
+                }
+            })
     }
 
     pub fn address(&self, block: u32) -> Address {
-        self.map(block..block + 1).next().expect("the block is inside the allocation").start
+        self.map(block..block + 1)
+            .next()
+            .expect("the block is inside the allocation")
+            .start
     }
 }
 
@@ -81,7 +96,11 @@ impl Blob {
     }
 
     pub fn table_blocks(bytes: u64) -> u32 {
-        if bytes <= INLINE_BYTES_MAX { 0 } else { narrow(bytes.div_ceil((CHUNKS_PER_TABLE * CHUNK_BYTES) as u64)) }
+        if bytes <= INLINE_BYTES_MAX {
+            0
+        } else {
+            narrow(bytes.div_ceil((CHUNKS_PER_TABLE * CHUNK_BYTES) as u64))
+        }
     }
 
     pub fn blocks(bytes: u64) -> u32 {
@@ -89,7 +108,11 @@ impl Blob {
     }
 
     pub fn checksum_count(bytes: u64) -> u32 {
-        if bytes <= INLINE_BYTES_MAX { narrow(bytes.div_ceil(CHUNK_BYTES as u64)) } else { Self::table_blocks(bytes) }
+        if bytes <= INLINE_BYTES_MAX {
+            narrow(bytes.div_ceil(CHUNK_BYTES as u64))
+        } else {
+            Self::table_blocks(bytes)
+        }
     }
 }
 
@@ -119,7 +142,12 @@ impl From<Blob> for Content {
 
 impl Content {
     pub(crate) fn empty(space: &Arc<Space>) -> Self {
-        Blob { bytes: 0, allocation: Allocation::empty(space.clone()), checksums: SmallVec::new() }.into()
+        Blob {
+            bytes: 0,
+            allocation: Allocation::empty(space.clone()),
+            checksums: SmallVec::new(),
+        }
+        .into()
     }
 
     pub(crate) fn join<'a>(contents: impl IntoIterator<Item = &'a Self>) -> Self {
@@ -149,7 +177,8 @@ impl Content {
 
     /// Where each part lies. Content that was written whole is one part.
     pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.pieces().scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.bytes())..*end))
+        self.pieces()
+            .scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.bytes())..*end))
     }
 
     /// Where a byte lies. It is inside the content.
@@ -158,9 +187,17 @@ impl Content {
         let (piece, start) = self.piece_at(offset);
         let (blob, offset) = (piece.blob(), offset - start);
         let (block, skipped) = (narrow(offset / BLOCK_BYTES as u64), offset % BLOCK_BYTES as u64);
-        let extent = blob.allocation.map(block..u32::MAX).next().expect("the byte is inside the content");
+        let extent = blob
+            .allocation
+            .map(block..u32::MAX)
+            .next()
+            .expect("the byte is inside the content");
         let bytes = (extent.bytes() as u64 - skipped).min(blob.bytes - offset);
-        Location { device: extent.start.device(), offset: extent.start.byte_offset() + skipped, bytes }
+        Location {
+            device: extent.start.device(),
+            offset: extent.start.byte_offset() + skipped,
+            bytes,
+        }
     }
 
     /// The single-blob contents that this one is made of.
@@ -174,7 +211,9 @@ impl Content {
 
     /// The piece that holds a byte, and the offset at which that piece starts.
     pub(crate) fn piece_at(&self, offset: u64) -> (&Self, u64) {
-        let Shape::Joined(pieces) = &*self.0 else { return (self, 0) };
+        let Shape::Joined(pieces) = &*self.0 else {
+            return (self, 0);
+        };
         let (end, piece) = &pieces[pieces.partition_point(|(end, _)| *end <= offset)];
         (piece, end - piece.bytes())
     }

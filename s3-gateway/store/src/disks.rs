@@ -106,20 +106,30 @@ impl<D: Device> Disks<D> {
     fn open_channels(&self) -> Result<(), Error> {
         let mut channels = self.channels.borrow_mut();
         for device in self.devices.read().unwrap().iter().skip(channels.len()) {
-            let failed = |cause| Error::Io { action: "open", device: device.info().name.clone(), cause };
+            let failed = |cause| Error::Io {
+                action: "open",
+                device: device.info().name.clone(),
+                cause,
+            };
             channels.push(device.channel().map_err(failed)?);
-            self.are_memory.update(|all| all && device.info().durability == Durability::Volatile);
+            self.are_memory
+                .update(|all| all && device.info().durability == Durability::Volatile);
         }
         Ok(())
     }
 
     pub fn name(&self, device: usize) -> String {
         let devices = self.devices.read().unwrap();
-        devices.get(device).map_or_else(|| format!("number {device}"), |device| device.info().name.clone())
+        devices
+            .get(device)
+            .map_or_else(|| format!("number {device}"), |device| device.info().name.clone())
     }
 
     pub fn damaged(&self, address: Address) -> Error {
-        Error::Damaged { device: self.name(address.device()), offset: address.byte_offset() }
+        Error::Damaged {
+            device: self.name(address.device()),
+            offset: address.byte_offset(),
+        }
     }
 
     /// Channels up to that of device `last`, which may have been added since the last call.
@@ -135,13 +145,20 @@ impl<D: Device> Disks<D> {
         if last < channels.len() {
             Ok(channels)
         } else {
-            Err(Error::Io { action: "open", device: self.name(last), cause: IoError::Gone })
+            Err(Error::Io {
+                action: "open",
+                device: self.name(last),
+                cause: IoError::Gone,
+            })
         }
     }
 
     fn hold<P>(&self, pin: P) -> Held<P> {
         self.traffic.in_flight.update(|count| count + 1);
-        Held { ticket: Some(Ticket(self.traffic.clone())), _pin: pin }
+        Held {
+            ticket: Some(Ticket(self.traffic.clone())),
+            _pin: pin,
+        }
     }
 
     /// Submits at once. `pin` is held until the device is done, whatever becomes of the future.
@@ -157,10 +174,17 @@ impl<D: Device> Disks<D> {
             })
         });
         let guard = self.hold(pin);
-        let transfer =
-            if write { Transfer::write(buffer, pieces, guard) } else { Transfer::read(buffer, pieces, guard) };
+        let transfer = if write {
+            Transfer::write(buffer, pieces, guard)
+        } else {
+            Transfer::read(buffer, pieces, guard)
+        };
         let action = if write { "write to" } else { "read from" };
-        Ok(Io { transfer, action, devices: devices.collect() })
+        Ok(Io {
+            transfer,
+            action,
+            devices: devices.collect(),
+        })
     }
 
     pub fn start_read<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
@@ -173,15 +197,20 @@ impl<D: Device> Disks<D> {
 
     /// With one device, it is clear which one has kept all the buffers.
     async fn buffer(&self, action: &'static str) -> Result<Buffer, Error> {
-        self.pool.acquire().await.map_err(|stranded| match &self.devices.read().unwrap()[..] {
-            [only] => Error::io(action, only.info().name.clone(), IoError::TimedOut),
-            _ => stranded.into(),
-        })
+        self.pool
+            .acquire()
+            .await
+            .map_err(|stranded| match &self.devices.read().unwrap()[..] {
+                [only] => Error::io(action, only.info().name.clone(), IoError::TimedOut),
+                _ => stranded.into(),
+            })
     }
 
     /// The extent fits in one buffer.
     pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
-        self.start_read(self.buffer("read from").await?, &[extent], pin)?.filled(self).await
+        self.start_read(self.buffer("read from").await?, &[extent], pin)?
+            .filled(self)
+            .await
     }
 
     /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all of them even if some fail.
@@ -190,7 +219,10 @@ impl<D: Device> Disks<D> {
         for slice in bytes.chunks(self.pool.buffer_bytes()) {
             let mut buffer = self.buffer("write to").await?;
             self.lease.confirm().await?;
-            let extent = Extent { start, blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)) };
+            let extent = Extent {
+                start,
+                blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)),
+            };
             buffer[..slice.len()].copy_from_slice(slice);
             buffer[slice.len()..extent.bytes()].fill(0);
             writes.push(self.start_write(buffer, &[extent], pin.clone())?);
@@ -216,19 +248,41 @@ impl<D: Device> Disks<D> {
         let transfer = {
             let channels = self.channels(devices.clone().max().unwrap_or(0))?;
             let commands = extents.iter().map(|extent| {
-                (&channels[extent.start.device()], command(extent.start.byte_offset(), extent.bytes() as u64))
+                (
+                    &channels[extent.start.device()],
+                    command(extent.start.byte_offset(), extent.bytes() as u64),
+                )
             });
             Transfer::without_data(commands, self.hold(pin))
         };
-        Io { transfer, action, devices: devices.collect() }.done(self).await.map(drop)
+        Io {
+            transfer,
+            action,
+            devices: devices.collect(),
+        }
+        .done(self)
+        .await
+        .map(drop)
     }
 
     pub async fn unmap<P: 'static>(&self, extents: &[Extent], pin: P) -> Result<(), Error> {
-        self.for_extents("unmap space of", extents, |offset, bytes| Command::Unmap { offset, bytes }, pin).await
+        self.for_extents(
+            "unmap space of",
+            extents,
+            |offset, bytes| Command::Unmap { offset, bytes },
+            pin,
+        )
+        .await
     }
 
     pub async fn provision(&self, extents: &[Extent]) -> Result<(), Error> {
-        self.for_extents("allocate space for", extents, |offset, bytes| Command::Provision { offset, bytes }, ()).await
+        self.for_extents(
+            "allocate space for",
+            extents,
+            |offset, bytes| Command::Provision { offset, bytes },
+            (),
+        )
+        .await
     }
 
     pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
@@ -241,9 +295,13 @@ impl<D: Device> Disks<D> {
         self.lease.confirm().await?;
         log::trace!("flushing for {barrier:?}");
         let flushes = devices.into_iter().map(async |device| {
-            let flush =
-                Transfer::without_data([(&self.channels(device)?[device], Command::Flush)].into_iter(), self.hold(()));
-            flush.await.map_err(|cause| Error::io("flush", self.name(device), cause))
+            let flush = Transfer::without_data(
+                [(&self.channels(device)?[device], Command::Flush)].into_iter(),
+                self.hold(()),
+            );
+            flush
+                .await
+                .map_err(|cause| Error::io("flush", self.name(device), cause))
         });
         *failure = join_all(flushes).await.into_iter().find_map(Result::err);
         failure.clone().map_or(Ok(()), Err)
@@ -263,7 +321,11 @@ impl<D: Device> Disks<D> {
         let channels = self.channels.take();
         std::future::poll_fn(|context| {
             self.traffic.closer.set(Some(context.waker().clone()));
-            if self.traffic.in_flight.get() == 0 { Poll::Ready(()) } else { Poll::Pending }
+            if self.traffic.in_flight.get() == 0 {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
         .await;
         drop(channels);

@@ -29,7 +29,11 @@ pub enum Error {
     #[error("the data at byte {offset} of bdev {device:?} fails its checksum")]
     Damaged { device: String, offset: u64 },
     #[error("could not {action} bdev {device:?}: {cause}")]
-    Io { action: &'static str, device: String, cause: IoError },
+    Io {
+        action: &'static str,
+        device: String,
+        cause: IoError,
+    },
     #[error(transparent)]
     Stranded(#[from] Stranded),
     #[error("the store takes no writes until its bdevs work again, after this failure: {0}")]
@@ -104,12 +108,21 @@ pub enum OpenError {
         "leg {behind:?} of the mirror under bdev {mirror:?} has missed writes, or is damaged. Nothing was written; \
          keep leg {keep:?}, and rebuild the other from it"
     )]
-    LegBehind { mirror: String, behind: String, keep: String },
+    LegBehind {
+        mirror: String,
+        behind: String,
+        keep: String,
+    },
     #[error(
         "the {part} is damaged at byte {offset} of bdev {device:?}: {cause}. Nothing was written; \
          open the store with salvage to copy out what is intact"
     )]
-    Damaged { part: &'static str, device: String, offset: u64, cause: &'static str },
+    Damaged {
+        part: &'static str,
+        device: String,
+        offset: u64,
+        cause: &'static str,
+    },
     #[error(transparent)]
     Memory(#[from] OutOfMemory),
     #[error(transparent)]

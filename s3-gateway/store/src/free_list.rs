@@ -59,7 +59,11 @@ impl FreeList {
 
     /// Takes exactly these blocks, unless any of them is not free.
     pub fn take_exactly(&mut self, wanted: Range<u64>) -> Option<Range<u64>> {
-        let (&start, &end) = self.by_start.range(..=wanted.start).next_back().filter(|(_, end)| wanted.end <= **end)?;
+        let (&start, &end) = self
+            .by_start
+            .range(..=wanted.start)
+            .next_back()
+            .filter(|(_, end)| wanted.end <= **end)?;
         self.remove(start);
         self.insert(start..wanted.start);
         self.insert(wanted.end..end);

@@ -22,7 +22,9 @@ pub struct Index {
 
 fn verified(content: Content, fingerprint: Fingerprint) -> Result<Content, Malformed> {
     let agrees = Fingerprint::of([&content]) == fingerprint;
-    agrees.then_some(content).ok_or(Malformed("a record names a version that is not there"))
+    agrees
+        .then_some(content)
+        .ok_or(Malformed("a record names a version that is not there"))
 }
 
 impl Index {
@@ -46,8 +48,11 @@ impl Index {
 
     /// `pieces` carries a checkpoint's pieces over to the record that gathers them.
     pub fn apply(&mut self, record: Record, pieces: &mut Vec<Content>) -> Result<(), Malformed> {
-        let content_of =
-            |key: &[u8]| self.entries.get(key).ok_or(Malformed("a record names an entry that is not there"));
+        let content_of = |key: &[u8]| {
+            self.entries
+                .get(key)
+                .ok_or(Malformed("a record names an entry that is not there"))
+        };
         match record {
             Record::Put(head, content) => self.insert(head, content),
             Record::Remove(key) => drop(self.remove(&key)),
@@ -56,7 +61,10 @@ impl Index {
                 heads.iter().for_each(|head| drop(self.remove(head.key())));
             }
             Record::Join(head, fingerprint, sources) => {
-                let sources = sources.iter().map(|key| content_of(key)).collect::<Result<Vec<_>, _>>()?;
+                let sources = sources
+                    .iter()
+                    .map(|key| content_of(key))
+                    .collect::<Result<Vec<_>, _>>()?;
                 if sources.iter().any(|source| source.is_joined()) {
                     return Err(Malformed("a record joins what is joined already"));
                 }
@@ -79,7 +87,10 @@ impl Index {
     }
 
     fn insert(&mut self, head: Head, content: Content) {
-        let (bytes, is_object) = (Record::checkpoint_bytes(&head, Some(&content)), crate::catalog::is_object(&head));
+        let (bytes, is_object) = (
+            Record::checkpoint_bytes(&head, Some(&content)),
+            crate::catalog::is_object(&head),
+        );
         // The map does not say which head it keeps for a key that it has, so a known key is put in afresh.
         let known = self.entries.get_max().is_some_and(|(last, _)| *last >= head) && self.entries.contains_key(&head);
         if known {

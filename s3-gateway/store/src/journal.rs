@@ -39,7 +39,12 @@ impl Ring {
         let before_wrap = count.min(self.blocks - block);
         let both = [(block, before_wrap), (0, count - before_wrap)];
         let filled = both.into_iter().filter(|(_, blocks)| *blocks > 0);
-        filled.map(|(block, blocks)| Extent { start: self.address(block), blocks }).collect()
+        filled
+            .map(|(block, blocks)| Extent {
+                start: self.address(block),
+                blocks,
+            })
+            .collect()
     }
 
     async fn write<D: Device>(self, disks: &Disks<D>, block: u32, bytes: &[u8]) -> Result<(), Error> {
@@ -94,7 +99,11 @@ impl Journal {
     /// Makes sure that the host has room for a batch, and for what [`Journal::settle`] would write behind it.
     pub async fn provision_batch<D: Device>(&mut self, disks: &Disks<D>, payload_bytes: usize) -> Result<(), Error> {
         let blocks = 2 * BatchHeader::blocks(payload_bytes) + 1;
-        if self.provisioned_blocks < blocks { self.provision(disks, blocks).await } else { Ok(()) }
+        if self.provisioned_blocks < blocks {
+            self.provision(disks, blocks).await
+        } else {
+            Ok(())
+        }
     }
 
     pub fn has_reserve(&self) -> bool {
@@ -113,13 +122,21 @@ impl Journal {
     /// The part of the ring that no mount will read anything from.
     pub fn unused(&self, start: LogPosition, tail: Option<&Tail>) -> Vec<Extent> {
         let kept = Tail::settling_blocks(tail);
-        self.ring.extents(self.end.block + kept, self.ring.blocks.saturating_sub(self.used_blocks(start) + kept))
+        self.ring.extents(
+            self.end.block + kept,
+            self.ring.blocks.saturating_sub(self.used_blocks(start) + kept),
+        )
     }
 
     fn advance(&mut self, payload_bytes: usize) {
-        self.provisioned_blocks = self.provisioned_blocks.saturating_sub(BatchHeader::blocks(payload_bytes));
+        self.provisioned_blocks = self
+            .provisioned_blocks
+            .saturating_sub(BatchHeader::blocks(payload_bytes));
         let block = (self.end.block + BatchHeader::blocks(payload_bytes)) % self.ring.blocks;
-        self.end = LogPosition { sequence: self.end.sequence + 1, block };
+        self.end = LogPosition {
+            sequence: self.end.sequence + 1,
+            block,
+        };
         self.sealed = payload_bytes == 0;
         self.bytes_since_checkpoint += payload_bytes as u64;
     }
@@ -140,7 +157,9 @@ impl Journal {
 
     /// Returns once the batch is durable.
     pub async fn append<D: Device>(&mut self, disks: &Disks<D>, payload: &[u8]) -> Result<(), Error> {
-        self.ring.write(disks, self.end.block, &self.encode(self.end.sequence, payload)).await?;
+        self.ring
+            .write(disks, self.end.block, &self.encode(self.end.sequence, payload))
+            .await?;
         disks.flush(Barrier::Log, [0]).await?;
         self.advance(payload.len());
         Ok(())
@@ -175,10 +194,19 @@ impl Journal {
         superblock: &Superblock,
         recovery: &mut Recovery,
     ) -> Result<(Self, Option<Tail>), OpenError> {
-        let ring = Ring { blocks: superblock.log_blocks };
+        let ring = Ring {
+            blocks: superblock.log_blocks,
+        };
         let (store_id, epoch, end) = (superblock.store_id, superblock.epoch + 1, superblock.log_start);
-        let mut journal =
-            Self { ring, store_id, epoch, end, sealed: true, bytes_since_checkpoint: 0, provisioned_blocks: 0 };
+        let mut journal = Self {
+            ring,
+            store_id,
+            epoch,
+            end,
+            sealed: true,
+            bytes_since_checkpoint: 0,
+            provisioned_blocks: 0,
+        };
         let mut window = Window::new(disks, ring, end.block);
         let (mut tail, mut last_epoch) = (None, 0);
 
@@ -202,7 +230,10 @@ impl Journal {
                     ring.address(journal.end.block),
                     "a batch is bad, and a later one follows",
                 )?;
-                journal.end = LogPosition { sequence: header.sequence, block: window.block };
+                journal.end = LogPosition {
+                    sequence: header.sequence,
+                    block: window.block,
+                };
             }
             let (block, payload_bytes) = (window.block, header.payload_bytes as usize);
             let batch = window.peek(BatchHeader::blocks(payload_bytes), recovery).await?;
@@ -213,7 +244,11 @@ impl Journal {
             match payload.filter(|payload| is_due && checksum(payload) == header.payload_checksum) {
                 Some(payload) => {
                     recovery.apply(disks, "log", ring.address(block), payload).await?;
-                    tail = Some(Tail { block: journal.end.block, payload: payload.to_vec(), is_from_copy });
+                    tail = Some(Tail {
+                        block: journal.end.block,
+                        payload: payload.to_vec(),
+                        is_from_copy,
+                    });
                     last_epoch = header.epoch;
                     journal.advance(payload_bytes);
                     window.consume(BatchHeader::blocks(payload_bytes));
@@ -222,7 +257,12 @@ impl Journal {
             }
         }
         if journal.end.sequence < superblock.log_reached {
-            recovery.damaged(disks, "log", ring.address(journal.end.block), "its last batches are missing")?;
+            recovery.damaged(
+                disks,
+                "log",
+                ring.address(journal.end.block),
+                "its last batches are missing",
+            )?;
         }
         Ok((journal, tail))
     }
@@ -231,9 +271,18 @@ impl Journal {
     /// hold different tails, and the next mount may read the other. That batch may have been acknowledged, and a power
     /// cut may garble what is being written, so a copy of it is made durable first.
     pub async fn settle<D: Device>(&self, disks: &Disks<D>, tail: Option<Tail>) -> Result<(), Error> {
-        let batch = tail.as_ref().map(|tail| self.encode(self.end.sequence - 1, &tail.payload)).unwrap_or_default();
-        let copy = if tail.as_ref().is_some_and(|tail| tail.is_from_copy) { &[][..] } else { &batch };
-        self.ring.write(disks, self.end.block, &[&[0; BLOCK_BYTES], copy].concat()).await?;
+        let batch = tail
+            .as_ref()
+            .map(|tail| self.encode(self.end.sequence - 1, &tail.payload))
+            .unwrap_or_default();
+        let copy = if tail.as_ref().is_some_and(|tail| tail.is_from_copy) {
+            &[][..]
+        } else {
+            &batch
+        };
+        self.ring
+            .write(disks, self.end.block, &[&[0; BLOCK_BYTES], copy].concat())
+            .await?;
         disks.flush(Barrier::TailCopy, [0]).await?;
         let Some(Tail { block, .. }) = tail else { return Ok(()) };
         self.ring.write(disks, block, &batch).await?;
@@ -258,8 +307,10 @@ impl<'a> Window<'a> {
         let step: u32 = narrow(disks.pool.buffer_bytes() / BLOCK_BYTES);
         let extents = [start..ring.blocks, 0..start].into_iter().flat_map(move |span| {
             let end = span.end;
-            span.step_by(step as usize)
-                .map(move |block| Extent { start: ring.address(block), blocks: step.min(end - block) })
+            span.step_by(step as usize).map(move |block| Extent {
+                start: ring.address(block),
+                blocks: step.min(end - block),
+            })
         });
         let reads = stream::iter(extents).map(async |extent| (extent, disks.read(extent, ()).await));
         Self {
@@ -275,7 +326,9 @@ impl<'a> Window<'a> {
         let wanted = blocks as usize * BLOCK_BYTES;
         while self.bytes.len() - self.consumed < wanted {
             yield_now().await;
-            let Some((extent, read)) = self.reads.next().await else { return Ok(None) };
+            let Some((extent, read)) = self.reads.next().await else {
+                return Ok(None);
+            };
             self.bytes.drain(..std::mem::take(&mut self.consumed));
             match read {
                 Ok(buffer) => self.bytes.extend_from_slice(&buffer[..extent.bytes()]),

@@ -14,7 +14,9 @@ const RENEWAL_POLL: Duration = Duration::from_millis(5);
 
 /// Unlike `Instant`, this clock goes on while the machine is suspended.
 pub(crate) fn now() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().expect("the time since the boot is not negative")
+    clock_gettime(ClockId::Boottime)
+        .try_into()
+        .expect("the time since the boot is not negative")
 }
 
 pub struct Lease {
@@ -27,7 +29,10 @@ pub struct Lease {
 impl Lease {
     /// For storage that no other machine can reach. It never reads a clock.
     pub fn unlimited() -> Self {
-        Self { until_ms: AtomicU64::new(UNLIMITED), failure: Mutex::default() }
+        Self {
+            until_ms: AtomicU64::new(UNLIMITED),
+            failure: Mutex::default(),
+        }
     }
 
     #[inline]
@@ -55,7 +60,8 @@ impl Lease {
     }
 
     pub(crate) fn renew(&self, until: Duration) {
-        self.until_ms.store(crate::format::narrow(until.as_millis()), Ordering::Release);
+        self.until_ms
+            .store(crate::format::narrow(until.as_millis()), Ordering::Release);
         self.failure.lock().unwrap().take();
     }
 

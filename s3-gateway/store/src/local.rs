@@ -21,7 +21,10 @@ impl<D: Device> LocalStore<D> {
     pub(crate) fn new(store: Store<D>, pool: BufferPool) -> Result<Self, Error> {
         assert!(pool.buffer_bytes().is_multiple_of(CHUNK_BYTES));
         let disks = Disks::new(store.shared.devices.clone(), pool, store.shared.lease.clone())?;
-        Ok(Self { disks: Rc::new(disks), store })
+        Ok(Self {
+            disks: Rc::new(disks),
+            store,
+        })
     }
 
     pub fn store(&self) -> &Store<D> {
@@ -37,7 +40,10 @@ impl<D: Device> LocalStore<D> {
         within("bytes in one upload", bytes, PART_BYTES_MAX)?;
         let space = &self.store.shared.space;
         unmap::all_if_host_is_full(&self.disks, space).await;
-        let allocation = self.store.with_room(async || space.allocate_data(Blob::blocks(bytes))).await?;
+        let allocation = self
+            .store
+            .with_room(async || space.allocate_data(Blob::blocks(bytes)))
+            .await?;
         Ok(Writer::new(self.disks.clone(), allocation, bytes))
     }
 
@@ -53,7 +59,11 @@ impl<D: Device> LocalStore<D> {
     /// Unmaps one batch. Returns false when the round is over.
     pub async fn unmap_batch(&self) -> Result<bool, Error> {
         // Memory would only be filled with zeros.
-        if self.disks.are_memory.get() { Ok(false) } else { unmap::some(&self.disks, &self.store.shared.space).await }
+        if self.disks.are_memory.get() {
+            Ok(false)
+        } else {
+            unmap::some(&self.disks, &self.store.shared.space).await
+        }
     }
 
     /// Makes this thread's readers and writers fail from now on, and waits for their I/O. After that none of them can

@@ -45,7 +45,9 @@ pub async fn probe<D: Device>(devices: &[D], lease: &Arc<Lease>) -> Result<(), O
 
 /// Empty unless the device is a mirror with several legs in service.
 pub fn legs<D: Device>(device: &D) -> Result<Vec<D>, Error> {
-    let legs = device.legs().map_err(|cause| Error::io("open a leg of", name(device), cause))?;
+    let legs = device
+        .legs()
+        .map_err(|cause| Error::io("open a leg of", name(device), cause))?;
     Ok(if legs.len() > 1 { legs } else { Vec::new() })
 }
 
@@ -60,16 +62,38 @@ pub fn blocks<D: Device>(device: &D) -> u64 {
 pub fn require_bytes<D: Device>(device: &D, needed: u64) -> Result<(), OpenError> {
     let (bytes, block_bytes) = (device.info().bytes(), device.info().block_bytes);
     if !BLOCK_BYTES.is_multiple_of(block_bytes as usize) {
-        return Err(OpenError::BlockSize { device: name(device), block_bytes });
+        return Err(OpenError::BlockSize {
+            device: name(device),
+            block_bytes,
+        });
     }
-    if bytes < needed { Err(OpenError::TooSmall { device: name(device), bytes, needed }) } else { Ok(()) }
+    if bytes < needed {
+        Err(OpenError::TooSmall {
+            device: name(device),
+            bytes,
+            needed,
+        })
+    } else {
+        Ok(())
+    }
 }
 
 pub async fn require_blank<D: Device>(device: &D) -> Result<(), OpenError> {
     // The simulator's devices are tiny, so that it wraps the log and fills the store often.
-    require_bytes(device, if cfg!(test) { 2 * RESERVED_BLOCKS * BLOCK_BYTES as u64 } else { DEVICE_BYTES_MIN })?;
+    require_bytes(
+        device,
+        if cfg!(test) {
+            2 * RESERVED_BLOCKS * BLOCK_BYTES as u64
+        } else {
+            DEVICE_BYTES_MIN
+        },
+    )?;
     let legs = legs(device)?;
-    for source in if legs.is_empty() { std::slice::from_ref(device) } else { &legs } {
+    for source in if legs.is_empty() {
+        std::slice::from_ref(device)
+    } else {
+        &legs
+    } {
         let disks = unleased_disks(vec![source.clone()])?;
         disks.close_on_error(require_zeros(&disks, source)).await?;
     }
@@ -82,11 +106,16 @@ async fn require_zeros<D: Device>(disks: &Disks<D>, device: &D) -> Result<(), Op
     let slots = blocks.div_ceil(sample_blocks);
     let middle = BLANK_SAMPLES.min(slots)..slots.saturating_sub(BLANK_SAMPLES).max(BLANK_SAMPLES.min(slots));
     let stride = (middle.end - middle.start).div_ceil(2 * BLANK_SAMPLES).max(1);
-    let samples = (0..middle.start).chain(middle.clone().step_by(narrow(stride))).chain(middle.end..slots);
+    let samples = (0..middle.start)
+        .chain(middle.clone().step_by(narrow(stride)))
+        .chain(middle.end..slots);
 
     let reads = stream::iter(samples).map(async |slot| {
         let start = slot * sample_blocks;
-        let extent = Extent { start: Address::new(0, start), blocks: narrow(sample_blocks.min(blocks - start)) };
+        let extent = Extent {
+            start: Address::new(0, start),
+            blocks: narrow(sample_blocks.min(blocks - start)),
+        };
         disks.read(extent, ()).await.map(|buffer| (extent, buffer))
     });
     let mut reads = std::pin::pin!(reads.buffered(METADATA_BUFFERS));
@@ -94,7 +123,10 @@ async fn require_zeros<D: Device>(disks: &Disks<D>, device: &D) -> Result<(), Op
         let bytes = &buffer[..extent.bytes()];
         if bytes.iter().fold(0, |seen, byte| seen | byte) != 0 {
             let offset = extent.start.byte_offset() + bytes.iter().take_while(|&&byte| byte == 0).count() as u64;
-            return Err(OpenError::NotBlank { device: name(device), offset });
+            return Err(OpenError::NotBlank {
+                device: name(device),
+                offset,
+            });
         }
         yield_now().await;
     }
@@ -121,7 +153,12 @@ impl<D: Device> Member<D> {
             let read = disks.read(Extent::block(Address::new(0, block)), ()).await;
             match read.map(|buffer| Superblock::decode(&buffer)) {
                 Ok(Found::Valid(superblock)) => *copy = Some(superblock),
-                Ok(Found::Newer(version)) => return Err(OpenError::NewerFormat { device: name(device), version }),
+                Ok(Found::Newer(version)) => {
+                    return Err(OpenError::NewerFormat {
+                        device: name(device),
+                        version,
+                    });
+                }
                 Ok(Found::Damaged) => trouble = trouble.or(Some(OpenError::SuperblocksDamaged(name(device)))),
                 Ok(Found::Nothing) => {}
                 Err(error) => trouble = Some(error.into()),
@@ -130,16 +167,27 @@ impl<D: Device> Member<D> {
         let copies_agree = copies[0] == copies[1];
         let generation = |copy: &Option<Superblock>| copy.as_ref().map(|superblock| superblock.generation);
         let best = usize::from(generation(&copies[1]) > generation(&copies[0]));
-        let Some(superblock) = copies[best].take() else { return trouble.map_or(Ok(None), Err) };
+        let Some(superblock) = copies[best].take() else {
+            return trouble.map_or(Ok(None), Err);
+        };
         require_bytes(device, superblock.device_blocks * BLOCK_BYTES as u64)?;
         let (device, source) = (device.clone(), device.clone());
-        Ok(Some(Self { device, source, legs: Vec::new(), superblock, weaker_copy: 1 - best, copies_agree }))
+        Ok(Some(Self {
+            device,
+            source,
+            legs: Vec::new(),
+            superblock,
+            weaker_copy: 1 - best,
+            copies_agree,
+        }))
     }
 
     /// The device has passed [`require_blank`].
     pub async fn format(device: &D, superblock: &Superblock) -> Result<Self, OpenError> {
         write_superblock(&unleased_disks(vec![device.clone()])?, 0, superblock, 0).await?;
-        let member = Self::read(device).await?.filter(|member| member.superblock == *superblock);
+        let member = Self::read(device)
+            .await?
+            .filter(|member| member.superblock == *superblock);
         member.ok_or_else(|| OpenError::Forgetful(name(device)))
     }
 }
@@ -151,8 +199,13 @@ pub async fn write_superblock<D: Device>(
     superblock: &Superblock,
     first_copy: usize,
 ) -> Result<(), Error> {
-    for (copy, barrier) in [(first_copy, Barrier::FirstSuperblock), (1 - first_copy, Barrier::SecondSuperblock)] {
-        disks.write(Address::new(device, SUPERBLOCK_COPIES[copy]), &superblock.encode(), ()).await?;
+    for (copy, barrier) in [
+        (first_copy, Barrier::FirstSuperblock),
+        (1 - first_copy, Barrier::SecondSuperblock),
+    ] {
+        disks
+            .write(Address::new(device, SUPERBLOCK_COPIES[copy]), &superblock.encode(), ())
+            .await?;
         disks.flush(barrier, [device]).await?;
     }
     Ok(())
@@ -162,11 +215,19 @@ pub async fn write_superblock<D: Device>(
 /// whose addition was interrupted: it has its superblock, but device 0 does not list it yet.
 pub fn arrange<D: Device>(mut members: Vec<Member<D>>, given: &[D]) -> Result<Vec<Member<D>>, OpenError> {
     members.sort_by_key(|member| member.superblock.device_index);
-    let missing = |index| OpenError::Missing { index, given: given.iter().map(name).collect() };
+    let missing = |index| OpenError::Missing {
+        index,
+        given: given.iter().map(name).collect(),
+    };
     let pair = |member: &Member<D>, other: &Member<D>| (name(&member.device), name(&other.device));
     let first = &members[0];
     for member in &members[1..] {
-        let same_history = member.superblock.tags.iter().zip(&first.superblock.tags).all(|(own, listed)| own == listed);
+        let same_history = member
+            .superblock
+            .tags
+            .iter()
+            .zip(&first.superblock.tags)
+            .all(|(own, listed)| own == listed);
         if member.superblock.store_id != first.superblock.store_id || !same_history {
             let (device, other) = pair(member, first);
             return Err(OpenError::Foreign { device, other });
@@ -180,5 +241,9 @@ pub fn arrange<D: Device>(mut members: Vec<Member<D>>, given: &[D]) -> Result<Ve
             return Err(missing(index));
         }
     }
-    if members.len() < first.superblock.tags.len() { Err(missing(members.len())) } else { Ok(members) }
+    if members.len() < first.superblock.tags.len() {
+        Err(missing(members.len()))
+    } else {
+        Ok(members)
+    }
 }

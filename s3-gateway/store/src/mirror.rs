@@ -68,25 +68,40 @@ pub async fn read_member<D: Device>(device: &D) -> Result<Option<Member<D>>, Ope
         let progress = (sequence, superblock.generation, !skim.has_passed_damage_on(0));
         match &best {
             Some((_, other)) if other.superblock.store_id != superblock.store_id => {
-                return Err(OpenError::Foreign { device: name(leg), other: name(&other.source) });
+                return Err(OpenError::Foreign {
+                    device: name(leg),
+                    other: name(&other.source),
+                });
             }
             Some((furthest, _)) if *furthest >= progress => {}
             _ => best = Some((progress, member)),
         }
     }
     match best {
-        Some((_, member)) => Ok(Some(Member { device: device.clone(), legs, ..member })),
+        Some((_, member)) => Ok(Some(Member {
+            device: device.clone(),
+            legs,
+            ..member
+        })),
         None => damage.map_or(Ok(None), Err),
     }
 }
 
 /// Where no leg is whole, the legs are not at fault, and the mount or a reader finds out what is.
 fn verdict<D: Device>(member: &Member<D>, are_whole: &[bool]) -> Result<(), OpenError> {
-    let first_leg = |wanted| member.legs.iter().zip(are_whole).find(|(_, is_whole)| **is_whole == wanted);
+    let first_leg = |wanted| {
+        member
+            .legs
+            .iter()
+            .zip(are_whole)
+            .find(|(_, is_whole)| **is_whole == wanted)
+    };
     match (first_leg(true), first_leg(false)) {
-        (Some((keep, _)), Some((behind, _))) => {
-            Err(OpenError::LegBehind { mirror: name(&member.device), behind: name(behind), keep: name(keep) })
-        }
+        (Some((keep, _)), Some((behind, _))) => Err(OpenError::LegBehind {
+            mirror: name(&member.device),
+            behind: name(behind),
+            keep: name(keep),
+        }),
         _ => Ok(()),
     }
 }
@@ -99,12 +114,21 @@ pub async fn compare_metadata<D: Device>(members: &[Member<D>]) -> Result<(), Op
         for leg in &member.legs {
             let disks = disks_with_leg(members, index, leg)?;
             let mut skim = Recovery::skimming();
-            disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut skim)).await?;
-            let end = if index == 0 { log_end(&disks, superblock, &mut skim).await? } else { 0 };
+            disks
+                .close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut skim))
+                .await?;
+            let end = if index == 0 {
+                log_end(&disks, superblock, &mut skim).await?
+            } else {
+                0
+            };
             findings.push((end, skim.has_passed_damage_on(index)));
         }
         let furthest = findings.iter().map(|(end, _)| *end).max().unwrap_or(0);
-        let are_whole: Vec<_> = findings.iter().map(|&(end, is_damaged)| end + 1 >= furthest && !is_damaged).collect();
+        let are_whole: Vec<_> = findings
+            .iter()
+            .map(|&(end, is_damaged)| end + 1 >= furthest && !is_damaged)
+            .collect();
         verdict(member, &are_whole)?;
     }
     Ok(())
@@ -122,7 +146,10 @@ fn tail_on(piece: &Content, device: usize) -> Option<Range<u64>> {
 }
 
 fn last_tails_on(content: &Content, device: usize) -> impl Iterator<Item = (&Content, Range<u64>)> {
-    let tails = content.pieces().rev().filter_map(move |piece| Some((piece, tail_on(piece, device)?)));
+    let tails = content
+        .pieces()
+        .rev()
+        .filter_map(move |piece| Some((piece, tail_on(piece, device)?)));
     tails.take(LAST_PARTS_CHECKED)
 }
 
@@ -140,7 +167,11 @@ async fn newest_on(index: &Index, device: usize) -> Vec<&Content> {
             yield_now().await;
         }
     }
-    newest.into_sorted_vec().into_iter().filter_map(|Reverse((_, key))| Some(index.get(key)?.1)).collect()
+    newest
+        .into_sorted_vec()
+        .into_iter()
+        .filter_map(|Reverse((_, key))| Some(index.get(key)?.1))
+        .collect()
 }
 
 async fn is_intact<D: Device>(disks: &Rc<Disks<D>>, piece: &Content, range: Range<u64>) -> Result<bool, Error> {
@@ -159,8 +190,13 @@ async fn is_intact<D: Device>(disks: &Rc<Disks<D>>, piece: &Content, range: Rang
 pub async fn compare_data<D: Device>(members: &[Member<D>], index: &Index) -> Result<(), OpenError> {
     for (device, member) in members.iter().enumerate().filter(|(_, member)| !member.legs.is_empty()) {
         let newest = newest_on(index, device).await.into_iter();
-        let tails = newest.flat_map(|content| last_tails_on(content, device)).take(PIECES_CHECKED_MAX);
-        let views = member.legs.iter().map(|leg| disks_with_leg(members, device, leg).map(Rc::new));
+        let tails = newest
+            .flat_map(|content| last_tails_on(content, device))
+            .take(PIECES_CHECKED_MAX);
+        let views = member
+            .legs
+            .iter()
+            .map(|leg| disks_with_leg(members, device, leg).map(Rc::new));
         let views = views.collect::<Result<Vec<_>, _>>()?;
         let compare = async {
             for (piece, tail) in tails {

@@ -62,14 +62,21 @@ impl Options {
 
     /// Opens only the store that the tenure holds, and uses it only within its lease.
     pub fn within<D: Device>(self, tenure: &Tenure<D>) -> Self {
-        Self { owned: Some(tenure.store_id), lease: tenure.lease.clone(), ..self }
+        Self {
+            owned: Some(tenure.store_id),
+            lease: tenure.lease.clone(),
+            ..self
+        }
     }
 }
 
 async fn format_first<D: Device>(device: &D, options: &Options) -> Result<Member<D>, OpenError> {
     // Finding it blank took a while, in which another machine may have formatted it.
     if device.is_shared() && Member::read(device).await?.is_some() {
-        return Err(OpenError::Owned { device: name(device), owner: "another machine".into() });
+        return Err(OpenError::Owned {
+            device: name(device),
+            owner: "another machine".into(),
+        });
     }
     let device_blocks = members::blocks(device);
     let superblock = Superblock {
@@ -115,7 +122,14 @@ async fn survey<D: Device>(devices: &[D], options: &Options) -> Result<(Vec<Memb
         }
         blank.push(device.clone());
     }
-    Ok((if found.is_empty() { found } else { members::arrange(found, devices)? }, blank))
+    Ok((
+        if found.is_empty() {
+            found
+        } else {
+            members::arrange(found, devices)?
+        },
+        blank,
+    ))
 }
 
 /// The id and device 0 of the store on these devices, unless all are blank. It writes nothing.
@@ -128,14 +142,21 @@ pub async fn identify<D: Device>(devices: &[D], options: &Options) -> Result<Opt
         return Ok(None);
     }
     let (members, _) = survey(devices, options).await?;
-    Ok(members.first().map(|first| (first.superblock.store_id, first.device.clone())))
+    Ok(members
+        .first()
+        .map(|first| (first.superblock.store_id, first.device.clone())))
 }
 
 /// Reads and checks all that a mount would, and writes nothing.
 pub async fn rehearse<D: Device>(devices: &[D], options: &Options) -> Result<(), OpenError> {
     let (members, _) = survey(devices, options).await?;
     if !members.is_empty() {
-        Loaded::read(members, options.mode).await?.recovery.index.drop_in_slices().await;
+        Loaded::read(members, options.mode)
+            .await?
+            .recovery
+            .index
+            .drop_in_slices()
+            .await;
     }
     Ok(())
 }
@@ -169,14 +190,26 @@ impl<D: Device> Loaded<D> {
         let sources = members.iter().map(|member| member.source.clone()).collect();
         let disks = members::unleased_disks(sources)?;
         let mut recovery = Recovery::new(space.clone(), is_salvage);
-        let checkpoint = disks.close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery)).await?;
-        let (journal, tail) = disks.close_on_error(Journal::replay(&disks, &superblock, &mut recovery)).await?;
+        let checkpoint = disks
+            .close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut recovery))
+            .await?;
+        let (journal, tail) = disks
+            .close_on_error(Journal::replay(&disks, &superblock, &mut recovery))
+            .await?;
         recovery.name_lost_buckets();
         recovery.derive_free_space(&disks, &checkpoint).await?;
         if !is_salvage {
             mirror::compare_data(&members, &recovery.index).await?;
         }
-        Ok(Self { members, superblock, space, recovery, checkpoint, journal, tail })
+        Ok(Self {
+            members,
+            superblock,
+            space,
+            recovery,
+            checkpoint,
+            journal,
+            tail,
+        })
     }
 
     /// On a full host, the room for the mount's writes comes from the store's own free space and old log.
@@ -186,7 +219,9 @@ impl<D: Device> Loaded<D> {
             other => return other,
         }
         unmap::all_if_host_is_full(disks, &self.space).await;
-        disks.unmap(&self.journal.unused(self.superblock.log_start, self.tail.as_ref()), ()).await?;
+        disks
+            .unmap(&self.journal.unused(self.superblock.log_start, self.tail.as_ref()), ())
+            .await?;
         self.journal.provision_settling(disks, self.tail.as_ref()).await
     }
 
@@ -208,9 +243,16 @@ impl<D: Device> Loaded<D> {
         // Device 0 comes last, since it may now list a device for the first time.
         for (index, member) in self.members.iter().enumerate().rev() {
             if !member.copies_agree {
-                log::warn!("repairing a stale or damaged superblock copy on bdev {:?}", name(&member.device));
+                log::warn!(
+                    "repairing a stale or damaged superblock copy on bdev {:?}",
+                    name(&member.device)
+                );
             }
-            let contents = if index == 0 { &self.superblock } else { &member.superblock };
+            let contents = if index == 0 {
+                &self.superblock
+            } else {
+                &member.superblock
+            };
             members::write_superblock(disks, index, contents, member.weaker_copy).await?;
         }
         Ok(())
@@ -221,7 +263,9 @@ impl<D: Device> Store<D> {
     /// Devices may come in any order. Nothing commits until the returned owner runs, on this thread.
     pub async fn open(devices: &[D], options: Options) -> Result<(Self, Owner<D>), OpenError> {
         let (mut members, mut blank) = survey(devices, &options).await?;
-        let id = members.first().map_or(options.random, |first| first.superblock.store_id);
+        let id = members
+            .first()
+            .map_or(options.random, |first| first.superblock.store_id);
         if options.owned.is_some_and(|owned| owned != id) {
             return Err(OpenError::InUse(name(&devices[0])));
         }
@@ -230,7 +274,9 @@ impl<D: Device> Store<D> {
         }
         let mut loaded = Loaded::read(members, options.mode).await?;
 
-        let ordered = Arc::new(RwLock::new(loaded.members.iter().map(|member| member.device.clone()).collect()));
+        let ordered = Arc::new(RwLock::new(
+            loaded.members.iter().map(|member| member.device.clone()).collect(),
+        ));
         let disks = members::metadata_disks(Arc::clone(&ordered), options.lease.clone())?;
         if options.mode != Mode::Salvage {
             match loaded.settle(&disks).await {
@@ -241,7 +287,14 @@ impl<D: Device> Store<D> {
             }
         }
 
-        let Loaded { superblock, space, recovery, checkpoint, journal, .. } = loaded;
+        let Loaded {
+            superblock,
+            space,
+            recovery,
+            checkpoint,
+            journal,
+            ..
+        } = loaded;
         let (requests, inbox) = mpsc::unbounded();
         let shared = Arc::new(Shared {
             id,
@@ -254,7 +307,12 @@ impl<D: Device> Store<D> {
             requests,
             losses: recovery.losses.unwrap_or_default(),
         });
-        let durable = Durable { superblock, checkpoint, journal, index: recovery.index };
+        let durable = Durable {
+            superblock,
+            checkpoint,
+            journal,
+            index: recovery.index,
+        };
         let owner = Owner::new(shared.clone(), disks, durable, inbox, options.entries_max);
         for device in blank {
             owner.add_device(device).await?;

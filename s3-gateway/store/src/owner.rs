@@ -87,7 +87,9 @@ impl<D: Device> Common<D> {
         let mut superblock = self.superblock.borrow().clone();
         superblock.generation += 1;
         change(&mut superblock);
-        members::write_superblock(&self.disks, 0, &superblock, 0).await.map_err(|cause| self.halt(cause))?;
+        members::write_superblock(&self.disks, 0, &superblock, 0)
+            .await
+            .map_err(|cause| self.halt(cause))?;
         self.superblock.replace(superblock);
         Ok(())
     }
@@ -102,9 +104,15 @@ impl<D: Device> Common<D> {
         if let Some(Member { superblock, .. }) = Member::read(&device).await? {
             let device = members::name(&device);
             if superblock.store_id != label.store_id {
-                return Err(OpenError::Foreign { device, other: self.disks.name(0) });
+                return Err(OpenError::Foreign {
+                    device,
+                    other: self.disks.name(0),
+                });
             } else if superblock.device_index < label.tags.len() {
-                return Err(OpenError::Duplicate { device, other: self.disks.name(superblock.device_index) });
+                return Err(OpenError::Duplicate {
+                    device,
+                    other: self.disks.name(superblock.device_index),
+                });
             }
         }
         // The tag is a generation of device 0 that no other attempt to add a device has had.
@@ -118,20 +126,31 @@ impl<D: Device> Common<D> {
 
         self.update_superblock(|superblock| superblock.tags.push(tag)).await?;
         self.shared.devices.write().unwrap().push(device);
-        self.shared.space.add_device(label.first_data_block()..label.device_blocks, true);
+        self.shared
+            .space
+            .add_device(label.first_data_block()..label.device_blocks, true);
         Ok(())
     }
 
     /// Makes a checkpoint that has been written the one that mounts start from. A failure halts the store.
     async fn adopt(&self, checkpoint: &Checkpoint, log_start: LogPosition) -> Result<(), Error> {
         let devices: BTreeSet<usize> = checkpoint.extents.iter().map(|extent| extent.start.device()).collect();
-        self.disks.flush(Barrier::Checkpoint, devices).await.map_err(|cause| self.halt(cause))?;
-        self.update_superblock(|block| (block.checkpoint, block.log_start) = (checkpoint.root, log_start)).await
+        self.disks
+            .flush(Barrier::Checkpoint, devices)
+            .await
+            .map_err(|cause| self.halt(cause))?;
+        self.update_superblock(|block| (block.checkpoint, block.log_start) = (checkpoint.root, log_start))
+            .await
     }
 
     async fn write_checkpoints(&self, mut stored: Checkpoint, mut jobs: mpsc::UnboundedReceiver<Job>) {
         let space = &self.shared.space;
-        while let Some(Job { mut index, log_start, _done }) = jobs.next().await {
+        while let Some(Job {
+            mut index,
+            log_start,
+            _done,
+        }) = jobs.next().await
+        {
             unmap::all_if_host_is_full(&self.disks, space).await;
             let mut checkpoint = Checkpoint::default();
             let mut failure = None;
@@ -192,7 +211,11 @@ impl<D: Device> Committer<'_, D> {
         self.top_up_log().await;
         self.seal().await;
         let mut held_over = None;
-        while let Some(request) = if held_over.is_some() { held_over.take() } else { inbox.next().await } {
+        while let Some(request) = if held_over.is_some() {
+            held_over.take()
+        } else {
+            inbox.next().await
+        } {
             match request {
                 Request::Commit(decide, reply) => {
                     self.top_up_log().await;
@@ -252,7 +275,9 @@ impl<D: Device> Committer<'_, D> {
 
     fn admit(&mut self, group: &mut Group, decide: Decide, reply: Reply) {
         let before = group.payload.len();
-        let outcome = self.stage(group, &decide).inspect_err(|_| group.payload.truncate(before));
+        let outcome = self
+            .stage(group, &decide)
+            .inspect_err(|_| group.payload.truncate(before));
         group.replies.push((reply, outcome));
     }
 
@@ -268,21 +293,29 @@ impl<D: Device> Committer<'_, D> {
                     if self.index.len() as u64 >= self.entries_max && self.index.get(head.key()).is_none() {
                         return Err(Error::TooManyEntries(self.entries_max).into());
                     }
-                    group.devices_with_data.extend(content.extents().map(|extent| extent.start.device()));
+                    group
+                        .devices_with_data
+                        .extend(content.extents().map(|extent| extent.start.device()));
                     growth += Record::checkpoint_bytes(head, Some(content));
                 }
                 Record::Join(head, ..) | Record::Relabel(head, _) => growth += Record::checkpoint_bytes(head, None),
                 _ => {}
             }
         }
-        within("bytes in one commit", (group.payload.len() - before) as u64, self.commit_bytes_max() as u64)?;
+        within(
+            "bytes in one commit",
+            (group.payload.len() - before) as u64,
+            self.commit_bytes_max() as u64,
+        )?;
         let space = &self.common.shared.space;
         if growth > 0 {
             self.log_shortage.clone().map_or(Ok(()), Err)?;
             space.grow_index(self.index.bytes + growth)?;
         }
         for record in records {
-            self.index.apply(record, &mut Vec::new()).expect("the records were decided against this index");
+            self.index
+                .apply(record, &mut Vec::new())
+                .expect("the records were decided against this index");
         }
         Ok(())
     }
@@ -344,7 +377,9 @@ impl<D: Device> Committer<'_, D> {
     }
 
     fn running_checkpoint(&self) -> Option<Done> {
-        self.checkpoint.clone().filter(|done| done.clone().now_or_never().is_none())
+        self.checkpoint
+            .clone()
+            .filter(|done| done.clone().now_or_never().is_none())
     }
 
     /// Or joins the one that is running.
@@ -357,8 +392,14 @@ impl<D: Device> Committer<'_, D> {
             let index = self.common.shared.published.read().unwrap().clone();
             self.common.shared.space.begin_checkpoint(index.bytes);
             self.journal.bytes_since_checkpoint = 0;
-            let job = Job { index, log_start: self.journal.end, _done: sender };
-            self.jobs.unbounded_send(job).expect("checkpoints are written for as long as commits are");
+            let job = Job {
+                index,
+                log_start: self.journal.end,
+                _done: sender,
+            };
+            self.jobs
+                .unbounded_send(job)
+                .expect("checkpoints are written for as long as commits are");
         }
         self.checkpoint.insert(done.shared()).clone()
     }
@@ -379,12 +420,29 @@ impl<D: Device> Owner<D> {
     pub(crate) fn new(
         shared: Arc<Shared<D>>,
         disks: Disks<D>,
-        Durable { superblock, checkpoint, journal, index }: Durable,
+        Durable {
+            superblock,
+            checkpoint,
+            journal,
+            index,
+        }: Durable,
         inbox: mpsc::UnboundedReceiver<Request<D>>,
         entries_max: u64,
     ) -> Self {
-        let common = Common { shared, disks, superblock: RefCell::new(superblock), superblock_turn: Mutex::default() };
-        Self { common, checkpoint, journal, index, inbox, entries_max }
+        let common = Common {
+            shared,
+            disks,
+            superblock: RefCell::new(superblock),
+            superblock_turn: Mutex::default(),
+        };
+        Self {
+            common,
+            checkpoint,
+            journal,
+            index,
+            inbox,
+            entries_max,
+        }
     }
 
     pub(crate) async fn add_device(&self, device: D) -> Result<(), OpenError> {
@@ -393,10 +451,24 @@ impl<D: Device> Owner<D> {
 
     /// Ends after [`Store::close`](crate::Store::close), when the devices have been let go.
     pub async fn run(self) {
-        let Self { common, checkpoint, journal, index, inbox, entries_max } = self;
+        let Self {
+            common,
+            checkpoint,
+            journal,
+            index,
+            inbox,
+            entries_max,
+        } = self;
         let (jobs, queued_jobs) = mpsc::unbounded();
-        let committer =
-            Committer { common: &common, journal, index, entries_max, jobs, checkpoint: None, log_shortage: None };
+        let committer = Committer {
+            common: &common,
+            journal,
+            index,
+            entries_max,
+            jobs,
+            checkpoint: None,
+            log_shortage: None,
+        };
         let commits = async {
             let index = committer.run(inbox).await;
             // This also makes a running checkpoint give up.

@@ -146,12 +146,18 @@ impl<D: Device> Reader<D> {
     /// Submits as many reads as fit in one turn, and returns whether more may be wanted.
     fn read_ahead(&mut self) -> Result<bool, Error> {
         // Reading ahead of memory would only push the bytes out of the processor's cache.
-        let in_flight_max = if self.disks.are_memory.get() { 1 } else { self.in_flight_max };
+        let in_flight_max = if self.disks.are_memory.get() {
+            1
+        } else {
+            self.in_flight_max
+        };
         for _ in 0..SUBMITS_PER_TURN {
             if self.in_flight.len() >= in_flight_max || self.range.is_empty() {
                 return Ok(false);
             }
-            let Some(buffer) = self.disks.pool.try_acquire_spare() else { return Ok(false) };
+            let Some(buffer) = self.disks.pool.try_acquire_spare() else {
+                return Ok(false);
+            };
             self.submit(buffer)?;
         }
         Ok(true)
@@ -168,20 +174,35 @@ impl<D: Device> Reader<D> {
         if self.verifies && Blob::table_blocks(blob.bytes) > 0 && !self.covered.contains(&self.range.start) {
             let block = Extent::block(table_address(blob, to_usize(table)));
             let io = self.disks.start_read(buffer, &[block], piece.clone())?;
-            self.in_flight.push_back(Read { io, piece: piece.clone(), kind: ReadKind::Table(to_usize(table)) });
+            self.in_flight.push_back(Read {
+                io,
+                piece: piece.clone(),
+                kind: ReadKind::Table(to_usize(table)),
+            });
             self.covered = piece_start + table * BYTES_PER_TABLE..piece_start + table_end;
             return Ok(());
         }
 
         let start = wanted.start / CHUNK * CHUNK;
         let bytes_max = buffer.bytes().min(self.read_bytes_max) as u64;
-        let end = (start + bytes_max).min(wanted.end.next_multiple_of(CHUNK)).min(table_end);
-        let extents: SmallVec<[Extent; 2]> =
-            blob.allocation.map(Blob::data_blocks(start)..Blob::data_blocks(end)).collect();
+        let end = (start + bytes_max)
+            .min(wanted.end.next_multiple_of(CHUNK))
+            .min(table_end);
+        let extents: SmallVec<[Extent; 2]> = blob
+            .allocation
+            .map(Blob::data_blocks(start)..Blob::data_blocks(end))
+            .collect();
         let io = self.disks.start_read(buffer, &extents, piece.clone())?;
         let wanted_end = wanted.end.min(end);
         let wanted = to_usize(wanted.start - start)..to_usize(wanted_end - start);
-        self.in_flight.push_back(Read { io, piece: piece.clone(), kind: ReadKind::Data { span: start..end, wanted } });
+        self.in_flight.push_back(Read {
+            io,
+            piece: piece.clone(),
+            kind: ReadKind::Data {
+                span: start..end,
+                wanted,
+            },
+        });
         self.range.start = piece_start + wanted_end;
         Ok(())
     }
@@ -199,7 +220,11 @@ impl<D: Device> Reader<D> {
         if !self.verifies {
             return Ok(());
         }
-        let checksums = if Blob::table_blocks(blob.bytes) == 0 { &blob.checksums[..] } else { &self.table[..] };
+        let checksums = if Blob::table_blocks(blob.bytes) == 0 {
+            &blob.checksums[..]
+        } else {
+            &self.table[..]
+        };
         let chunks = buffer[..to_usize(span.end - span.start)].chunks(CHUNK_BYTES);
         for (chunk, offset) in chunks.zip(span.step_by(CHUNK_BYTES)) {
             if checksum(chunk) != checksums[to_usize(offset % BYTES_PER_TABLE / CHUNK)] {
@@ -211,5 +236,6 @@ impl<D: Device> Reader<D> {
 }
 
 fn table_address(blob: &Blob, number: usize) -> Address {
-    blob.allocation.address(Blob::data_blocks(blob.bytes) + narrow::<u32, _>(number))
+    blob.allocation
+        .address(Blob::data_blocks(blob.bytes) + narrow::<u32, _>(number))
 }

@@ -31,12 +31,21 @@ pub struct Recovery {
 impl Recovery {
     pub fn new(space: Arc<Space>, is_salvage: bool) -> Self {
         let losses = is_salvage.then(Vec::new);
-        Self { index: Index::default(), space, pieces: Vec::new(), losses, skimmed_damage: None }
+        Self {
+            index: Index::default(),
+            space,
+            pieces: Vec::new(),
+            losses,
+            skimmed_damage: None,
+        }
     }
 
     /// A skim builds no index. It only finds out how far the log goes, and where checksums fail.
     pub fn skimming() -> Self {
-        Self { skimmed_damage: Some(BTreeSet::new()), ..Self::new(Arc::default(), false) }
+        Self {
+            skimmed_damage: Some(BTreeSet::new()),
+            ..Self::new(Arc::default(), false)
+        }
     }
 
     pub fn note_damage_on(&mut self, places: impl IntoIterator<Item = Address>) {
@@ -46,17 +55,26 @@ impl Recovery {
     }
 
     pub fn has_passed_damage_on(&self, device: usize) -> bool {
-        self.skimmed_damage.as_ref().is_some_and(|devices| devices.contains(&device))
+        self.skimmed_damage
+            .as_ref()
+            .is_some_and(|devices| devices.contains(&device))
     }
 
     pub fn tolerate(&mut self, error: OpenError) -> Result<(), OpenError> {
         if self.skimmed_damage.is_some() && matches!(error, OpenError::Damaged { .. }) {
             return Ok(());
         }
-        let Some(losses) = &mut self.losses else { return Err(error) };
+        let Some(losses) = &mut self.losses else {
+            return Err(error);
+        };
         if losses.len() < LOSSES_LISTED_MAX {
             losses.push(match error {
-                OpenError::Damaged { part, device, offset, cause } => {
+                OpenError::Damaged {
+                    part,
+                    device,
+                    offset,
+                    cause,
+                } => {
                     format!("{part}, byte {offset} of bdev {device:?}: {cause}")
                 }
                 other => other.to_string(),
@@ -73,7 +91,12 @@ impl Recovery {
         cause: &'static str,
     ) -> Result<(), OpenError> {
         self.note_damage_on([at]);
-        self.tolerate(OpenError::Damaged { part, device: disks.name(at.device()), offset: at.byte_offset(), cause })
+        self.tolerate(OpenError::Damaged {
+            part,
+            device: disks.name(at.device()),
+            offset: at.byte_offset(),
+            cause,
+        })
     }
 
     pub async fn apply<D: Device>(
@@ -119,7 +142,10 @@ impl Recovery {
     ) -> Result<(), OpenError> {
         let mut regions = BTreeMap::<_, Vec<Extent>>::new();
         let mut add = |extent: Extent| {
-            regions.entry((extent.start.device(), extent.start.block() / REGION_BLOCKS)).or_default().push(extent)
+            regions
+                .entry((extent.start.device(), extent.start.block() / REGION_BLOCKS))
+                .or_default()
+                .push(extent)
         };
         checkpoint.extents.iter().copied().for_each(&mut add);
         let mut data_blocks = 0;
@@ -135,17 +161,25 @@ impl Recovery {
         for mut extents in regions.into_values() {
             extents.sort_unstable();
             extents.dedup_by(|next, run| {
-                let blocks =
-                    run.blocks.checked_add(next.blocks).filter(|_| run.start.plus(run.blocks.into()) == next.start);
+                let blocks = run
+                    .blocks
+                    .checked_add(next.blocks)
+                    .filter(|_| run.start.plus(run.blocks.into()) == next.start);
                 blocks.map(|blocks| run.blocks = blocks).is_some()
             });
             if let Some(extent) = extents.into_iter().find(|&extent| !self.space.claim(extent)) {
-                self.damaged(disks, "index", extent.start, "an extent is used twice, or lies outside the data area")?;
+                self.damaged(
+                    disks,
+                    "index",
+                    extent.start,
+                    "an extent is used twice, or lies outside the data area",
+                )?;
             }
             yield_now().await;
         }
         self.pieces.clear();
-        self.space.start_accounting(data_blocks, self.index.bytes, checkpoint.blocks());
+        self.space
+            .start_accounting(data_blocks, self.index.bytes, checkpoint.blocks());
         Ok(())
     }
 }

@@ -30,7 +30,10 @@ impl<D: Device> LocalStore<D> {
     /// Updates the report as it goes. It pins one object at a time, and is stopped by dropping it.
     pub async fn scrub(&self, report: &Mutex<ScrubReport>) -> Result<(), Error> {
         let store = self.store();
-        *report.lock().unwrap() = ScrubReport { objects_total: store.status().objects, ..ScrubReport::default() };
+        *report.lock().unwrap() = ScrubReport {
+            objects_total: store.status().objects,
+            ..ScrubReport::default()
+        };
         let next_bucket = |from: &str| store.snapshot().buckets(from).next();
         let next_object = |bucket: &Bucket, from: &str| store.snapshot().objects(bucket, from.as_bytes()).next();
 
@@ -64,8 +67,16 @@ impl<D: Device> LocalStore<D> {
         if let Some(cause) = failure {
             report.objects_damaged += 1;
             if report.damage.len() < DAMAGE_LISTED_MAX {
-                log::error!("object {:?} in bucket {:?} is damaged: {cause}", object.key(), bucket.name());
-                report.damage.push(Damage { bucket: bucket.name().into(), key: object.key().into(), cause });
+                log::error!(
+                    "object {:?} in bucket {:?} is damaged: {cause}",
+                    object.key(),
+                    bucket.name()
+                );
+                report.damage.push(Damage {
+                    bucket: bucket.name().into(),
+                    key: object.key().into(),
+                    cause,
+                });
             }
         }
         Ok(())

@@ -22,7 +22,10 @@ const UNMAP_EXTENTS_MAX: usize = 64;
 const HOST_FULL_ROUNDS: u32 = 60;
 
 fn extent_of(device: usize, blocks: Range<u64>) -> Extent {
-    Extent { start: Address::new(device, blocks.start), blocks: narrow(blocks.end - blocks.start) }
+    Extent {
+        start: Address::new(device, blocks.start),
+        blocks: narrow(blocks.end - blocks.start),
+    }
 }
 
 fn blocks_of(extent: Extent) -> Range<u64> {
@@ -55,7 +58,9 @@ struct State {
 
 impl State {
     fn needed_blocks(&self, data_blocks: u64, index_blocks: u64) -> u64 {
-        let peak = index_blocks.max(self.stored_checkpoint_blocks).max(self.running_checkpoint_blocks.unwrap_or(0));
+        let peak = index_blocks
+            .max(self.stored_checkpoint_blocks)
+            .max(self.running_checkpoint_blocks.unwrap_or(0));
         data_blocks + 2 * peak
     }
 
@@ -143,7 +148,11 @@ impl Space {
     /// Marks an extent as in use during a mount, in ascending order. Fails if any of it is not free.
     pub fn claim(&self, extent: Extent) -> bool {
         let mut state = self.state();
-        state.devices.get_mut(extent.start.device()).and_then(|free| free.take_exactly(blocks_of(extent))).is_some()
+        state
+            .devices
+            .get_mut(extent.start.device())
+            .and_then(|free| free.take_exactly(blocks_of(extent)))
+            .is_some()
     }
 
     pub fn start_accounting(&self, data_blocks: u64, index_bytes: u64, stored_checkpoint_blocks: u64) {
@@ -282,7 +291,9 @@ impl Space {
         let mut blocks_left = blocks_max.min(state.total_blocks.saturating_sub(needed));
         for device in 0..state.devices.len() {
             while blocks_left > 0 && extents.len() < UNMAP_EXTENTS_MAX {
-                let Some(blocks) = state.devices[device].take_to_unmap(blocks_left, is_urgent) else { break };
+                let Some(blocks) = state.devices[device].take_to_unmap(blocks_left, is_urgent) else {
+                    break;
+                };
                 blocks_left -= blocks.end - blocks.start;
                 state.unmapping_blocks += blocks.end - blocks.start;
                 extents.push(extent_of(device, blocks));

@@ -108,7 +108,10 @@ impl<D: Device> Store<D> {
 
     async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request<D>) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
-        self.shared.requests.unbounded_send(request(reply)).map_err(|_| Error::Closed)?;
+        self.shared
+            .requests
+            .unbounded_send(request(reply))
+            .map_err(|_| Error::Closed)?;
         answer.await.map_err(|_| Error::Closed)
     }
 
@@ -149,6 +152,7 @@ impl<D: Device> Store<D> {
     ) -> Result<(), Error> {
         let place = self.shared.places.acquire_arc().await;
         let decide = Arc::new(move |index: &Index| (&place, decide(index)).1);
-        self.with_room(async || self.ask(|reply| Request::Commit(decide.clone(), reply)).await?).await
+        self.with_room(async || self.ask(|reply| Request::Commit(decide.clone(), reply)).await?)
+            .await
     }
 }

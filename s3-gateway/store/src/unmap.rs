@@ -36,7 +36,10 @@ async fn unmap_batch<D: Device>(disks: &Disks<D>, space: &Arc<Space>, is_urgent:
     if extents.is_empty() {
         return Ok(false);
     }
-    let batch = Rc::new(Batch { space: space.clone(), extents });
+    let batch = Rc::new(Batch {
+        space: space.clone(),
+        extents,
+    });
     disks.unmap(&batch.extents, batch.clone()).await?;
     Ok(true)
 }

@@ -61,27 +61,39 @@ impl<D: Device> Writer<D> {
         buffer[bytes..bytes.next_multiple_of(BLOCK_BYTES)].fill(0);
         let blocks = Blob::data_blocks(self.written)..Blob::data_blocks(self.written + bytes as u64);
         let extents: SmallVec<[Extent; 2]> = self.allocation.map(blocks).collect();
-        self.in_flight.push_back(self.disks.start_write(buffer, &extents, self.allocation.clone())?);
+        self.in_flight
+            .push_back(self.disks.start_write(buffer, &extents, self.allocation.clone())?);
         self.written += bytes as u64;
         Ok(())
     }
 
     async fn finish_oldest(&mut self) -> Result<(), Error> {
         // A failed write stays in the queue, so that `finish` cannot overlook it.
-        self.in_flight[0].done(&self.disks).await.inspect_err(|error| self.allocation.space().note_failure(error))?;
+        self.in_flight[0]
+            .done(&self.disks)
+            .await
+            .inspect_err(|error| self.allocation.space().note_failure(error))?;
         self.in_flight.pop_front();
         Ok(())
     }
 
     pub async fn finish(mut self) -> Result<Content, Error> {
         assert_eq!(self.remaining(), 0);
-        let checksums =
-            if Blob::table_blocks(self.bytes) == 0 { self.checksums[..].into() } else { self.write_tables().await? };
+        let checksums = if Blob::table_blocks(self.bytes) == 0 {
+            self.checksums[..].into()
+        } else {
+            self.write_tables().await?
+        };
         while !self.in_flight.is_empty() {
             self.finish_oldest().await?;
         }
         let allocation = Rc::into_inner(self.allocation).expect("finished writes hold no pin");
-        Ok(Blob { bytes: self.bytes, allocation, checksums }.into())
+        Ok(Blob {
+            bytes: self.bytes,
+            allocation,
+            checksums,
+        }
+        .into())
     }
 
     async fn write_tables(&self) -> Result<SmallVec<[u32; 4]>, Error> {
@@ -90,7 +102,10 @@ impl<D: Device> Writer<D> {
             let mut table: Vec<u8> = entries.iter().flat_map(|entry| entry.to_le_bytes()).collect();
             table.resize(BLOCK_BYTES, 0);
             checksums.push(checksum(&table));
-            let written = self.disks.write(self.allocation.address(block), &table, self.allocation.clone()).await;
+            let written = self
+                .disks
+                .write(self.allocation.address(block), &table, self.allocation.clone())
+                .await;
             written.inspect_err(|error| self.allocation.space().note_failure(error))?;
         }
         Ok(checksums)

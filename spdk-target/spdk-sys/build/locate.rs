@@ -35,12 +35,18 @@ fn installed(prefix: Option<&Path>) -> Option<Spdk> {
     let inherited = variable("PKG_CONFIG_PATH").unwrap_or_default();
     let path = env::join_paths(own.chain(env::split_paths(&inherited))).ok()?;
     let query = |option: &str, packages: &[String]| {
-        let output =
-            Command::new("pkg-config").env("PKG_CONFIG_PATH", &path).arg(option).args(packages).output().ok()?;
-        output
-            .status
-            .success()
-            .then(|| String::from_utf8_lossy(&output.stdout).split_whitespace().map(String::from).collect::<Vec<_>>())
+        let output = Command::new("pkg-config")
+            .env("PKG_CONFIG_PATH", &path)
+            .arg(option)
+            .args(packages)
+            .output()
+            .ok()?;
+        output.status.success().then(|| {
+            String::from_utf8_lossy(&output.stdout)
+                .split_whitespace()
+                .map(String::from)
+                .collect::<Vec<_>>()
+        })
     };
     let package = |name: &str| format!("spdk_{name}");
     // Which modules there are depends on how SPDK was configured.
@@ -49,9 +55,17 @@ fn installed(prefix: Option<&Path>) -> Option<Spdk> {
         .chain(MODULE_GROUPS.split(' '))
         .map(package)
         .filter(|module| query("--exists", std::slice::from_ref(module)).is_some());
-    let packages: Vec<_> = modules.chain(["event", "event_bdev", "env_dpdk", "syslibs"].map(package)).collect();
-    let includes = query("--cflags-only-I", &packages)?.into_iter().map(|flag| PathBuf::from(&flag[2..]));
-    Some(Spdk { include_folders: includes.collect(), libraries: query("--libs", &packages)?, is_fallback: false })
+    let packages: Vec<_> = modules
+        .chain(["event", "event_bdev", "env_dpdk", "syslibs"].map(package))
+        .collect();
+    let includes = query("--cflags-only-I", &packages)?
+        .into_iter()
+        .map(|flag| PathBuf::from(&flag[2..]));
+    Some(Spdk {
+        include_folders: includes.collect(),
+        libraries: query("--libs", &packages)?,
+        is_fallback: false,
+    })
 }
 
 fn fallback(prefix: &Path) -> Option<Spdk> {
@@ -70,16 +84,26 @@ fn fallback(prefix: &Path) -> Option<Spdk> {
     let libraries = libraries.filter(|flag| has_rbd || !(flag.ends_with("rbd") || flag.ends_with("rados")));
     prefix.join("recipe").exists().then(|| {
         println!("cargo::rerun-if-changed={}", prefix.join("recipe").display());
-        let libraries = std::iter::once(format!("-L{}", prefix.join("lib").display())).chain(libraries).collect();
-        Spdk { include_folders: vec![prefix.join("include")], libraries, is_fallback: true }
+        let libraries = std::iter::once(format!("-L{}", prefix.join("lib").display()))
+            .chain(libraries)
+            .collect();
+        Spdk {
+            include_folders: vec![prefix.join("include")],
+            libraries,
+            is_fallback: true,
+        }
     })
 }
 
 pub fn locate() -> Result<Spdk, String> {
     if let Some(prefix) = variable("SPDK_DIR") {
         let found = fallback(&prefix).or_else(|| installed(Some(&prefix)));
-        return found
-            .ok_or_else(|| format!("SPDK_DIR is {}, which holds no built or installed SPDK", prefix.display()));
+        return found.ok_or_else(|| {
+            format!(
+                "SPDK_DIR is {}, which holds no built or installed SPDK",
+                prefix.display()
+            )
+        });
     }
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     installed(None)

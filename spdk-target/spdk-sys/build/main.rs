@@ -8,12 +8,22 @@ const SOURCES: [&str; 5] = ["shim.c", "examine.c", "log.c", "memory.c", "object_
 
 /// SPDK's modules register themselves in constructors that nothing refers to, so the linker must keep all of each.
 fn link_arguments(spdk: &Spdk) -> Vec<String> {
-    let folders: Vec<&Path> = spdk.libraries.iter().filter_map(|flag| flag.strip_prefix("-L")).map(Path::new).collect();
+    let folders: Vec<&Path> = spdk
+        .libraries
+        .iter()
+        .filter_map(|flag| flag.strip_prefix("-L"))
+        .map(Path::new)
+        .collect();
     let (mut own, mut system) = (Vec::new(), Vec::new());
     for flag in &spdk.libraries {
-        let name = flag.strip_prefix("-l").filter(|name| name.starts_with("spdk_") || name.starts_with("rte_"));
+        let name = flag
+            .strip_prefix("-l")
+            .filter(|name| name.starts_with("spdk_") || name.starts_with("rte_"));
         let archive = name.and_then(|name| {
-            folders.iter().map(|folder| folder.join(format!("lib{name}.a"))).find(|path| path.exists())
+            folders
+                .iter()
+                .map(|folder| folder.join(format!("lib{name}.a")))
+                .find(|path| path.exists())
         });
         let argument = archive.map_or(flag.clone(), |path| path.display().to_string());
         let list = if name.is_some() { &mut own } else { &mut system };
@@ -26,12 +36,23 @@ fn link_arguments(spdk: &Spdk) -> Vec<String> {
     }
     if spdk.is_fallback {
         // shim.c says why.
-        let wrapped = ["rte_eal_init", "sigaction", "spdk_thread_set_cpumask", "spdk_nvme_ctrlr_get_regs_csts"];
+        let wrapped = [
+            "rte_eal_init",
+            "sigaction",
+            "spdk_thread_set_cpumask",
+            "spdk_nvme_ctrlr_get_regs_csts",
+        ];
         system.extend(wrapped.map(|function| format!("-Wl,--wrap={function}")));
     }
     let around = |argument: &str| vec![argument.to_owned()];
-    [around("-Wl,--push-state,--whole-archive,--no-as-needed"), own, around("-Wl,--pop-state"), system, around("-lc")]
-        .concat()
+    [
+        around("-Wl,--push-state,--whole-archive,--no-as-needed"),
+        own,
+        around("-Wl,--pop-state"),
+        system,
+        around("-lc"),
+    ]
+    .concat()
 }
 
 fn main() {
@@ -40,11 +61,21 @@ fn main() {
         Err(message) => return println!("cargo::error={message}"),
     };
     println!("cargo::metadata=link_arguments={}", link_arguments(&spdk).join("\t"));
-    SOURCES.iter().chain(&["shim.h", "versions.h"]).for_each(|file| println!("cargo::rerun-if-changed={file}"));
+    SOURCES
+        .iter()
+        .chain(&["shim.h", "versions.h"])
+        .for_each(|file| println!("cargo::rerun-if-changed={file}"));
 
-    let includes: Vec<String> =
-        spdk.include_folders.iter().map(|folder| format!("-isystem{}", folder.display())).collect();
-    cc::Build::new().files(SOURCES).flags(&includes).define("_GNU_SOURCE", None).compile("kantele_shim");
+    let includes: Vec<String> = spdk
+        .include_folders
+        .iter()
+        .map(|folder| format!("-isystem{}", folder.display()))
+        .collect();
+    cc::Build::new()
+        .files(SOURCES)
+        .flags(&includes)
+        .define("_GNU_SOURCE", None)
+        .compile("kantele_shim");
     let bindings = bindgen::builder()
         .header("shim.h")
         .clang_args(includes)

@@ -96,7 +96,11 @@ impl Inner {
         if Vitals::of(name).is_stalled() {
             return Err(OpenError::Stalled(name.into()));
         }
-        let access = if purpose == Purpose::Read { Access::Read } else { Access::Write };
+        let access = if purpose == Purpose::Read {
+            Access::Read
+        } else {
+            Access::Write
+        };
         let mut descriptor = Descriptor::open(app, name, access, on_removed).map_err(|errno| match errno {
             libc::ENODEV | libc::EINVAL => OpenError::Missing(name.into()),
             libc::EPERM => OpenError::InUse(name.into()),
@@ -110,8 +114,10 @@ impl Inner {
         require_support(&facts, purpose)?;
 
         let store_bytes = is_own.then(|| facts.blocks * u64::from(facts.block_bytes));
-        let file =
-            facts.file().filter(|_| purpose != Purpose::Read).and_then(|path| BackingFile::find(path, store_bytes));
+        let file = facts
+            .file()
+            .filter(|_| purpose != Purpose::Read)
+            .and_then(|path| BackingFile::find(path, store_bytes));
         if file.as_ref().is_some_and(|file| !file.try_lock(is_own)) {
             return Err(OpenError::FileInUse(facts.name));
         }
@@ -198,7 +204,11 @@ impl Device for Bdev {
     }
 
     fn channel(&self) -> Result<BdevChannel, IoError> {
-        if self.is_removed() { Err(IoError::Gone) } else { BdevChannel::new(self.clone()) }
+        if self.is_removed() {
+            Err(IoError::Gone)
+        } else {
+            BdevChannel::new(self.clone())
+        }
     }
 
     unsafe fn reach(&self, memory: Memory, cannot_shrink: bool) -> Reach {

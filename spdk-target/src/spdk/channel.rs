@@ -57,7 +57,15 @@ impl BdevChannel {
         let raw = NonNull::new(raw).ok_or(IoError::Refused(libc::ENOMEM))?;
         let known_flush_failures = bdev.0.file.as_ref().map_or(0, BackingFile::flush_failures);
         let (loans, is_watched, waiting, is_retrying) = Default::default();
-        Ok(Self(Rc::new(Inner { raw, bdev, loans, is_watched, waiting, is_retrying, known_flush_failures })))
+        Ok(Self(Rc::new(Inner {
+            raw,
+            bdev,
+            loans,
+            is_watched,
+            waiting,
+            is_retrying,
+            known_flush_failures,
+        })))
     }
 }
 
@@ -67,7 +75,11 @@ unsafe extern "C" fn on_complete<O: Operation>(io: *mut sys::spdk_bdev_io, succe
     unsafe {
         let failure = (!success).then(|| Status::of(io));
         sys::spdk_bdev_free_io(io);
-        let Returned { channel, operation, was_given_up } = Loans::<Inner>::take_back::<O>(ticket);
+        let Returned {
+            channel,
+            operation,
+            was_given_up,
+        } = Loans::<Inner>::take_back::<O>(ticket);
         match failure {
             None => operation.complete(Ok(())),
             Some(status) if was_given_up => channel.fail(operation, status.into()),
@@ -202,14 +214,18 @@ impl Inner {
                 channel.fail(operation, IoError::TimedOut);
                 return None;
             }
-            channel.try_submit(operation).map(|operation| Self::retry(operation, since))
+            channel
+                .try_submit(operation)
+                .map(|operation| Self::retry(operation, since))
         }))
     }
 
     /// By polling. SPDK's own wait queue wakes a thread only when that same thread frees a descriptor.
     #[cold]
     fn wait_for_room<O: Operation>(self: &Rc<Self>, operation: Box<O>) {
-        self.waiting.borrow_mut().push_back(Self::retry(operation, Instant::now()));
+        self.waiting
+            .borrow_mut()
+            .push_back(Self::retry(operation, Instant::now()));
         if self.is_retrying.replace(true) {
             return;
         }
@@ -242,7 +258,10 @@ impl Channel for BdevChannel {
             (Command::Unmap { .. }, None) if !bdev.has_unmap => operation.complete(Ok(())),
             (Command::Provision { .. }, None) => operation.complete(Ok(())),
             _ if this.is_retrying.get() => this.wait_for_room(operation),
-            _ => this.try_submit(operation).into_iter().for_each(|operation| this.wait_for_room(operation)),
+            _ => this
+                .try_submit(operation)
+                .into_iter()
+                .for_each(|operation| this.wait_for_room(operation)),
         }
     }
 }

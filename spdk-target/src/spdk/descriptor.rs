@@ -57,7 +57,10 @@ impl Descriptor {
     pub fn open(_: AppThread, name: &str, access: Access, on_removed: impl FnOnce() + 'static) -> Result<Self, i32> {
         let removed = Arc::<AtomicBool>::default();
         let on_removed = Cell::new(Some(Box::new(on_removed) as _));
-        let events = Box::into_raw(Box::new(Events { removed: removed.clone(), on_removed }));
+        let events = Box::into_raw(Box::new(Events {
+            removed: removed.clone(),
+            on_removed,
+        }));
         let (name, mut raw) = (c_text(name), null_mut());
         // SAFETY: this is the application thread, and `events` lives until the close.
         let result = unsafe {
@@ -79,7 +82,13 @@ impl Descriptor {
             return Err(-result);
         };
         OPEN.with_borrow_mut(|open| open.push((raw.as_ptr(), access)));
-        Ok(Self { raw, events, removed, claimed: false, home: Remote::current() })
+        Ok(Self {
+            raw,
+            events,
+            removed,
+            claimed: false,
+            home: Remote::current(),
+        })
     }
 
     pub fn bdev(&self) -> *mut sys::spdk_bdev {
@@ -113,8 +122,11 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        let (raw, events, claimed) =
-            (self.raw.as_ptr().expose_provenance(), self.events.expose_provenance(), self.claimed);
+        let (raw, events, claimed) = (
+            self.raw.as_ptr().expose_provenance(),
+            self.events.expose_provenance(),
+            self.claimed,
+        );
         self.home.call(move || {
             let raw = std::ptr::with_exposed_provenance_mut(raw);
             OPEN.with_borrow_mut(|open| open.retain(|(other, _)| *other != raw));

@@ -51,12 +51,23 @@ async fn has_raid_superblock(bdev: &Bdev) -> Option<bool> {
     let bytes = (bdev.info().block_bytes as usize).next_multiple_of(PAGE_BYTES);
     let buffer = BufferPool::new(Bdev::allocate(bytes).ok()?, bytes).try_acquire()?;
     let channel = bdev.channel().ok()?;
-    let first_block = Piece { channel: &channel, device_offset: 0, within_buffer: 0..bytes };
-    Some(Transfer::read(buffer, [first_block], NothingHeld).await.ok()??.starts_with(RAID_SIGNATURE))
+    let first_block = Piece {
+        channel: &channel,
+        device_offset: 0,
+        within_buffer: 0..bytes,
+    };
+    Some(
+        Transfer::read(buffer, [first_block], NothingHeld)
+            .await
+            .ok()??
+            .starts_with(RAID_SIGNATURE),
+    )
 }
 
 fn open_legs(app: AppThread, names: BTreeSet<String>) -> impl Iterator<Item = Bdev> {
-    names.into_iter().filter_map(move |name| Bdev::open(app, &name, Purpose::Read, || {}).ok())
+    names
+        .into_iter()
+        .filter_map(move |name| Bdev::open(app, &name, Purpose::Read, || {}).ok())
 }
 
 /// A raid writes to all its legs when the last one appears, which a former owner's reservation would refuse.
@@ -65,7 +76,10 @@ async fn visit_legs(app: AppThread) {
     LATEST_VISIT.set(visit);
     for leg in open_legs(app, LEGS.with_borrow(Clone::clone)) {
         if let Err(cause) = reservation::begin_visit(app, &leg).await {
-            log::warn!("bdev {:?} may refuse the superblock of its raid: {cause}", leg.info().name);
+            log::warn!(
+                "bdev {:?} may refuse the superblock of its raid: {cause}",
+                leg.info().name
+            );
         }
     }
     spawn(end_visits(app, visit)).detach();
@@ -79,7 +93,9 @@ async fn end_visits(app: AppThread, visit: u64) {
         sleep(VISIT).await;
         let bdevs = Facts::all(app);
         visited.retain(|leg| bdevs.iter().any(|bdev| bdev.name == *leg));
-        let settled = visited.extract_if(.., |leg| bdevs.iter().any(|bdev| bdev.is_settled_raid_over(leg))).collect();
+        let settled = visited
+            .extract_if(.., |leg| bdevs.iter().any(|bdev| bdev.is_settled_raid_over(leg)))
+            .collect();
         for leg in open_legs(app, settled).take_while(|_| LATEST_VISIT.get() == visit) {
             // The store's next owner removes a visitor that is left.
             let _ = reservation::end_visit(app, &leg).await;
@@ -94,11 +110,15 @@ async fn end_visits(app: AppThread, visit: u64) {
 unsafe extern "C" fn before_raid(name: *const c_char) -> bool {
     // SAFETY: the shim passes a bdev's name.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();
-    let Some(app) = AppThread::of_main_worker() else { return false };
+    let Some(app) = AppThread::of_main_worker() else {
+        return false;
+    };
     if !Facts::named(app, &name).is_some_and(|facts| facts.layers().any(Facts::is_nvme)) {
         return false;
     }
-    let Ok(bdev) = Bdev::open(app, &name, Purpose::Read, || {}) else { return false };
+    let Ok(bdev) = Bdev::open(app, &name, Purpose::Read, || {}) else {
+        return false;
+    };
     spawn(async move {
         if has_raid_superblock(&bdev).await == Some(true) {
             LEGS.with_borrow_mut(|legs| legs.insert(name));

@@ -45,11 +45,20 @@ fn bases(driver: &Value) -> Vec<(&str, u64)> {
     if let Some(members) = driver["raid"]["base_bdevs_list"].as_array() {
         let in_service = members.iter().filter(|member| member["is_configured"] != false);
         let named = in_service.map(|member| (member.as_str().or(member["name"].as_str()), &member["data_offset"]));
-        return named.filter_map(|(name, offset)| Some((name?, offset.as_u64().unwrap_or(0)))).collect();
+        return named
+            .filter_map(|(name, offset)| Some((name?, offset.as_u64().unwrap_or(0))))
+            .collect();
     }
     let modules = driver.as_object().into_iter().flat_map(|modules| modules.values());
-    let named = modules.map(|module| (module["base_bdev"].as_str().or(module["base_bdev_name"].as_str()), module));
-    named.filter_map(|(name, module)| Some((name?, module["offset_blocks"].as_u64().unwrap_or(0)))).collect()
+    let named = modules.map(|module| {
+        (
+            module["base_bdev"].as_str().or(module["base_bdev_name"].as_str()),
+            module,
+        )
+    });
+    named
+        .filter_map(|(name, module)| Some((name?, module["offset_blocks"].as_u64().unwrap_or(0))))
+        .collect()
 }
 
 impl Facts {
@@ -92,12 +101,17 @@ impl Facts {
                 sys::spdk_json_write_object_end(writer);
             });
             let driver = driver.unwrap_or_default();
-            let below = bases(&driver)
-                .into_iter()
-                .filter_map(|(name, offset_blocks)| Some(Base { facts: Self::find(name)?, offset_blocks }));
+            let below = bases(&driver).into_iter().filter_map(|(name, offset_blocks)| {
+                Some(Base {
+                    facts: Self::find(name)?,
+                    offset_blocks,
+                })
+            });
             Self {
                 name: CStr::from_ptr(sys::spdk_bdev_get_name(bdev)).to_string_lossy().into(),
-                product: CStr::from_ptr(sys::spdk_bdev_get_product_name(bdev)).to_string_lossy().into(),
+                product: CStr::from_ptr(sys::spdk_bdev_get_product_name(bdev))
+                    .to_string_lossy()
+                    .into(),
                 block_bytes: sys::spdk_bdev_get_block_size(bdev),
                 blocks: sys::spdk_bdev_get_num_blocks(bdev),
                 alignment: sys::spdk_bdev_get_buf_align(bdev),
@@ -129,7 +143,9 @@ impl Facts {
     }
 
     pub fn file(&self) -> Option<&str> {
-        ["aio", "uring"].iter().find_map(|module| self.driver[module]["filename"].as_str())
+        ["aio", "uring"]
+            .iter()
+            .find_map(|module| self.driver[module]["filename"].as_str())
     }
 
     pub fn is_object(&self) -> bool {
@@ -155,7 +171,10 @@ impl Facts {
         let nvme = &self.driver["nvme"];
         let paths = nvme.as_array().map_or(std::slice::from_ref(nvme), Vec::as_slice);
         let is_listed = |own: &str| transports.iter().any(|transport| transport.eq_ignore_ascii_case(own));
-        !paths.is_empty() && paths.iter().all(|path| path["trid"]["trtype"].as_str().is_some_and(is_listed))
+        !paths.is_empty()
+            && paths
+                .iter()
+                .all(|path| path["trid"]["trtype"].as_str().is_some_and(is_listed))
     }
 
     pub fn is_over_fabrics(&self) -> bool {
@@ -181,7 +200,9 @@ impl Facts {
     /// The name of a raid1 that has no superblock, at any depth.
     pub fn forgetful_mirror(&self) -> Option<&str> {
         let mut mirrors = self.layers().filter(|layer| layer.is_mirror());
-        mirrors.find(|mirror| !mirror.has_raid_superblock()).map(|mirror| mirror.name.as_str())
+        mirrors
+            .find(|mirror| !mirror.has_raid_superblock())
+            .map(|mirror| mirror.name.as_str())
     }
 
     /// The name of a raid1 that has lost a leg or is rebuilding one, at any depth.
@@ -213,7 +234,11 @@ impl Facts {
             false => layer.is_mirror() || layer.is_plain(),
         };
         let is_one_enough = self.layers().any(Self::is_mirror) && self.layers().all(ignores_range);
-        if is_one_enough { self.blocks.saturating_sub(1)..self.blocks } else { 0..self.blocks }
+        if is_one_enough {
+            self.blocks.saturating_sub(1)..self.blocks
+        } else {
+            0..self.blocks
+        }
     }
 
     /// For a mirror or a plain range of one: each leg's name, and the byte at which it has this bdev's first.
@@ -225,8 +250,14 @@ impl Facts {
             let whole_legs = self.below.iter().filter(|leg| *rebuilt != leg.facts.name);
             return whole_legs.map(|leg| (leg.facts.name.as_str(), start(leg))).collect();
         }
-        let Some(base) = self.below.first().filter(|_| self.is_plain()) else { return Vec::new() };
-        base.facts.legs().into_iter().map(|(name, offset)| (name, offset + start(base))).collect()
+        let Some(base) = self.below.first().filter(|_| self.is_plain()) else {
+            return Vec::new();
+        };
+        base.facts
+            .legs()
+            .into_iter()
+            .map(|(name, offset)| (name, offset + start(base)))
+            .collect()
     }
 
     pub fn foreign_memory(&self) -> ForeignMemory {
@@ -237,7 +268,10 @@ impl Facts {
             "NVMe disk" if self.has_only_paths(&["pcie", "rdma"]) => ForeignMemory::Registered,
             _ => {
                 let declared = serde_json::from_value(self.driver["object"][ForeignMemory::FIELD].clone()).ok();
-                self.whole().map(Self::foreign_memory).or(declared).unwrap_or(ForeignMemory::None)
+                self.whole()
+                    .map(Self::foreign_memory)
+                    .or(declared)
+                    .unwrap_or(ForeignMemory::None)
             }
         }
     }

@@ -42,7 +42,11 @@ impl ForeignMemory {
         if self != Self::Registered {
             let is_direct = self == Self::Any || (self == Self::Sealed && cannot_shrink);
             let bytes = if is_direct { memory.bytes() } else { 0 };
-            return Reach { bytes, registration: None, kernel_pins: self == Self::Any };
+            return Reach {
+                bytes,
+                registration: None,
+                kernel_pins: self == Self::Any,
+            };
         }
         // SAFETY: the memory is mapped, and the kernel pins its pages.
         let bytes = unsafe { sys::kantele_memory_register(memory.start().cast(), memory.bytes()) };

@@ -35,7 +35,11 @@ pub fn run<A: Application>(flags: &[OsString], no_huge: bool, lock_cores: bool) 
     }
     // SPDK and the shim keep pointers to all of this.
     let arguments = std::iter::once(c"kantele".to_owned()).chain(flags.iter().map(|flag| c_path(flag)));
-    let argv = arguments.map(CString::into_raw).chain([std::ptr::null_mut()]).collect::<Vec<_>>().leak();
+    let argv = arguments
+        .map(CString::into_raw)
+        .chain([std::ptr::null_mut()])
+        .collect::<Vec<_>>()
+        .leak();
     let app = Box::leak(Box::new(sys::kantele_app {
         argc: (argv.len() - 1).try_into().expect("the kernel limits the arguments"),
         argv: argv.as_mut_ptr(),
@@ -120,5 +124,12 @@ pub fn register<S: Subsystem>() {
         unsafe { json::write(writer, &S::config(AppThread::assume())) };
     }
     // SAFETY: the name is static, and no other thread is running yet.
-    unsafe { sys::kantele_subsystem_add(S::NAME.as_ptr(), Some(init::<S>), Some(fini::<S>), Some(write_config::<S>)) };
+    unsafe {
+        sys::kantele_subsystem_add(
+            S::NAME.as_ptr(),
+            Some(init::<S>),
+            Some(fini::<S>),
+            Some(write_config::<S>),
+        )
+    };
 }

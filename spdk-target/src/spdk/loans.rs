@@ -42,7 +42,12 @@ pub struct Returned<C, O> {
 impl<C> Default for Loans<C> {
     fn default() -> Self {
         let (slots, spare, clock, stall) = Default::default();
-        Self { slots, spare, clock, stall }
+        Self {
+            slots,
+            spare,
+            clock,
+            stall,
+        }
     }
 }
 
@@ -71,7 +76,12 @@ impl<C: AsRef<Self>> Loans<C> {
     #[cold]
     fn new_slot(&self) -> NonNull<Slot<C>> {
         let (operation, channel, give_up, lent_at) = Default::default();
-        let slot = Rc::new(Slot { operation, channel, give_up, lent_at });
+        let slot = Rc::new(Slot {
+            operation,
+            channel,
+            give_up,
+            lent_at,
+        });
         self.slots.borrow_mut().push(slot.clone());
         NonNull::from(&*slot)
     }
@@ -91,7 +101,11 @@ impl<C: AsRef<Self>> Loans<C> {
         }
         // SAFETY: it was a box of this type.
         let operation = unsafe { Box::from_raw(slot.operation.get().cast()) };
-        Returned { channel, operation, was_given_up }
+        Returned {
+            channel,
+            operation,
+            was_given_up,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,7 +117,9 @@ impl<C: AsRef<Self>> Loans<C> {
         self.clock.update(|clock| clock + elapsed);
         let slots = self.slots.borrow();
         let on_time = slots.iter().filter(|slot| slot.give_up.get().is_some());
-        let Some(oldest) = on_time.map(|slot| slot.lent_at.get()).min() else { return };
+        let Some(oldest) = on_time.map(|slot| slot.lent_at.get()).min() else {
+            return;
+        };
         if vitals::is_overdue(self.clock.get() - oldest) || vitals.is_stalled() {
             self.stall.set(Some(vitals.stall()));
             for slot in slots.iter() {

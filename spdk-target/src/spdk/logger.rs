@@ -23,11 +23,27 @@ impl Log for SpdkLog {
         };
         // A line break in a name must not start a line of its own.
         let text = c_text(&record.args().to_string().replace(char::is_control, "\u{fffd}"));
-        let file = c_text(record.file().and_then(|path| path.rsplit('/').next()).unwrap_or_default());
-        let (line, source) =
-            (record.line().unwrap_or(0).cast_signed(), c_text(record.target().split("::").next().unwrap_or_default()));
+        let file = c_text(
+            record
+                .file()
+                .and_then(|path| path.rsplit('/').next())
+                .unwrap_or_default(),
+        );
+        let (line, source) = (
+            record.line().unwrap_or(0).cast_signed(),
+            c_text(record.target().split("::").next().unwrap_or_default()),
+        );
         // SAFETY: all are C strings, and the format takes exactly one. Any thread may log.
-        unsafe { sys::spdk_log(level, file.as_ptr(), line, source.as_ptr(), c"%s\n".as_ptr(), text.as_ptr()) };
+        unsafe {
+            sys::spdk_log(
+                level,
+                file.as_ptr(),
+                line,
+                source.as_ptr(),
+                c"%s\n".as_ptr(),
+                text.as_ptr(),
+            )
+        };
     }
 
     fn flush(&self) {}
@@ -38,7 +54,10 @@ pub(super) unsafe extern "C" fn on_line(line: *const sys::kantele_log_line) {
     // SAFETY: the shim passes a line whose strings are set, and valid during this call.
     let (line, [time, origin, text]) = unsafe {
         let line = &*line;
-        (line, [line.time, line.origin, line.text].map(|text| CStr::from_ptr(text).to_string_lossy()))
+        (
+            line,
+            [line.time, line.origin, line.text].map(|text| CStr::from_ptr(text).to_string_lossy()),
+        )
     };
     if line.is_debug || log_output::admits(&origin, &text) {
         if line.is_for_stderr {

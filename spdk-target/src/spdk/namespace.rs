@@ -49,7 +49,11 @@ impl Status {
 
 impl From<Status> for IoError {
     fn from(status: Status) -> Self {
-        if status == Status::Conflict { Self::Reserved } else { Self::Failed }
+        if status == Status::Conflict {
+            Self::Reserved
+        } else {
+            Self::Failed
+        }
     }
 }
 
@@ -98,7 +102,15 @@ impl Namespace {
         // SAFETY: this is an SPDK thread, and the descriptor is open.
         let channel = unsafe { sys::spdk_bdev_get_io_channel(descriptor.raw.as_ptr()) };
         let channel = NonNull::new(channel).ok_or(IoError::Refused(libc::ENOMEM))?;
-        Ok(Self { open: Rc::new(Open { channel, data, descriptor, stall: Cell::new(None) }), vitals })
+        Ok(Self {
+            open: Rc::new(Open {
+                channel,
+                data,
+                descriptor,
+                stall: Cell::new(None),
+            }),
+            vitals,
+        })
     }
 
     pub async fn send(&self, opcode: u8, dword_10: u32, keys: [u64; 2]) -> Result<Status, IoError> {
@@ -108,20 +120,38 @@ impl Namespace {
         }
         let (reply, mut status) = oneshot::channel();
         let in_flight = Box::into_raw(Box::<InFlight>::new((self.open.clone(), reply)));
-        let Open { channel, data, descriptor, .. } = &*self.open;
+        let Open {
+            channel,
+            data,
+            descriptor,
+            ..
+        } = &*self.open;
         IN_FLIGHT.set(IN_FLIGHT.get() + 1);
         // SAFETY: no command has the page, and the box keeps it, the channel and the descriptor until the callback.
         let result = unsafe {
             data.start().cast().write(keys.map(u64::to_le));
             let (descriptor, data) = (descriptor.raw.as_ptr(), data.start().as_ptr().cast());
             let (done, argument) = (Some(on_complete as _), in_flight.cast());
-            sys::kantele_nvme_command(descriptor, channel.as_ptr(), opcode, dword_10, data, DATA_BYTES, done, argument)
+            sys::kantele_nvme_command(
+                descriptor,
+                channel.as_ptr(),
+                opcode,
+                dword_10,
+                data,
+                DATA_BYTES,
+                done,
+                argument,
+            )
         };
         if result != 0 {
             IN_FLIGHT.set(IN_FLIGHT.get() - 1);
             // SAFETY: SPDK has refused it, and will not call back.
             drop(unsafe { Box::from_raw(in_flight) });
-            return if result == -libc::ENOTSUP { Ok(Status::Unsupported) } else { Err(IoError::Refused(-result)) };
+            return if result == -libc::ENOTSUP {
+                Ok(Status::Unsupported)
+            } else {
+                Err(IoError::Refused(-result))
+            };
         }
         let mut age = Duration::ZERO;
         while !vitals::is_overdue(age) && !self.vitals.is_stalled() {

@@ -32,7 +32,10 @@ pub(super) struct Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: this is the thread that got them, and SPDK closes a channel only when it has no I/O.
-        self.below.iter().filter(|raw| !raw.is_null()).for_each(|&raw| unsafe { sys::spdk_put_io_channel(raw) });
+        self.below
+            .iter()
+            .filter(|raw| !raw.is_null())
+            .for_each(|&raw| unsafe { sys::spdk_put_io_channel(raw) });
     }
 }
 
@@ -48,7 +51,11 @@ unsafe extern "C" fn open_channel(context: *mut c_void) -> *mut c_void {
             .collect()
     };
     let channel = Channel { context, below };
-    if channel.below.contains(&null_mut()) { null_mut() } else { Box::into_raw(Box::new(channel)).cast() }
+    if channel.below.contains(&null_mut()) {
+        null_mut()
+    } else {
+        Box::into_raw(Box::new(channel)).cast()
+    }
 }
 
 unsafe extern "C" fn free<T>(boxed: *mut c_void) {
@@ -93,17 +100,37 @@ impl ObjectBdev {
     ) -> std::io::Result<Self> {
         // One more, since the stock Gusli client refuses a device's last block.
         let blocks = object.bytes().div_ceil(BLOCK_BYTES.into()) + 1;
-        let below = object.devices.iter().filter(|_| !verifies).map(|bdev| bdev.0.foreign_memory);
+        let below = object
+            .devices
+            .iter()
+            .filter(|_| !verifies)
+            .map(|bdev| bdev.0.foreign_memory);
         description["size"] = object.bytes().into();
         description[ForeignMemory::FIELD] =
             serde_json::json!(below.reduce(ForeignMemory::and).unwrap_or(ForeignMemory::Any));
         let (_alive, destroyed) = oneshot::channel();
-        let context = Box::into_raw(Box::new(Context { object, verifies, description, _alive })).cast();
+        let context = Box::into_raw(Box::new(Context {
+            object,
+            verifies,
+            description,
+            _alive,
+        }))
+        .cast();
         // SAFETY: this is the application thread. The shim copies the name, and owns the context whatever the result.
         match unsafe {
-            sys::kantele_object_register(c_text(name).as_ptr(), BLOCK_BYTES, blocks, &raw const CALLBACKS, context)
+            sys::kantele_object_register(
+                c_text(name).as_ptr(),
+                BLOCK_BYTES,
+                blocks,
+                &raw const CALLBACKS,
+                context,
+            )
         } {
-            0 => Ok(Self { name: name.into(), destroyed, _app: app }),
+            0 => Ok(Self {
+                name: name.into(),
+                destroyed,
+                _app: app,
+            }),
             number => Err(std::io::Error::from_raw_os_error(-number)),
         }
     }

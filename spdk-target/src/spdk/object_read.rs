@@ -38,7 +38,11 @@ impl Cursor {
                 self.used += bytes;
                 return Some((vector.iov_base.cast::<u8>().wrapping_add(self.used - bytes), bytes));
             }
-            *self = Self { vectors: self.vectors.wrapping_add(1), vectors_left: self.vectors_left - 1, used: 0 };
+            *self = Self {
+                vectors: self.vectors.wrapping_add(1),
+                vectors_left: self.vectors_left - 1,
+                used: 0,
+            };
         }
         None
     }
@@ -62,11 +66,28 @@ impl Cursor {
 unsafe fn parts<'a>(read: Read) -> (&'a Channel, &'a Context, Cursor, std::ops::Range<u64>) {
     // SAFETY: a read keeps its channel open, and a channel its context.
     unsafe {
-        let (channel, &sys::kantele_read { vectors, vector_count, offset, bytes, .. }) =
-            (&*(*read).channel.cast::<Channel>(), &*read);
-        let cursor = Cursor { vectors, vectors_left: vector_count.try_into().unwrap_or(0), used: 0 };
+        let (
+            channel,
+            &sys::kantele_read {
+                vectors,
+                vector_count,
+                offset,
+                bytes,
+                ..
+            },
+        ) = (&*(*read).channel.cast::<Channel>(), &*read);
+        let cursor = Cursor {
+            vectors,
+            vectors_left: vector_count.try_into().unwrap_or(0),
+            used: 0,
+        };
         let size = (*channel.context).object.bytes();
-        (channel, &*channel.context, cursor, offset.min(size)..(offset + bytes).min(size))
+        (
+            channel,
+            &*channel.context,
+            cursor,
+            offset.min(size)..(offset + bytes).min(size),
+        )
     }
 }
 
@@ -91,7 +112,11 @@ pub(super) unsafe extern "C" fn start(read: Read) {
     unsafe {
         let (channel, Context { object, verifies, .. }, mut cursor, mut range) = parts(read);
         if range.end - range.start < (*read).bytes {
-            zero_past_end(cursor, range.end - range.start, (*read).bytes - (range.end - range.start));
+            zero_past_end(
+                cursor,
+                range.end - range.start,
+                (*read).bytes - (range.end - range.start),
+            );
         }
         ((*read).unfinished, (*read).needs_copy) = (1, *verifies || !object.is_in_place());
         while !range.is_empty() && !(*read).needs_copy {
@@ -164,8 +189,9 @@ unsafe fn copy(read: Read) {
         let read: Read = std::ptr::with_exposed_provenance_mut(read);
         // SAFETY: nothing else touches the state meanwhile, and its thread cannot end while it has I/O.
         unsafe {
-            (*read).failed =
-                outcome.inspect_err(|error| log::error!("a read from an object bdev failed: {error}")).is_err();
+            (*read).failed = outcome
+                .inspect_err(|error| log::error!("a read from an object bdev failed: {error}"))
+                .is_err();
             sys::kantele_thread_send(
                 std::ptr::with_exposed_provenance_mut(home),
                 Some(sys::kantele_read_complete),

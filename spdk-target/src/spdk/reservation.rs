@@ -34,20 +34,33 @@ thread_local! {
 }
 
 fn require_success(status: Status) -> Result<(), IoError> {
-    if status == Status::Success { Ok(()) } else { Err(status.into()) }
+    if status == Status::Success {
+        Ok(())
+    } else {
+        Err(status.into())
+    }
 }
 
 impl Namespace {
     async fn acquire(&self, action: u32, own_key: u64, other_key: u64) -> Result<Status, IoError> {
-        self.send(ACQUIRE_OPCODE, action | WRITE_EXCLUSIVE_ALL_REGISTRANTS, [own_key, other_key]).await
+        self.send(
+            ACQUIRE_OPCODE,
+            action | WRITE_EXCLUSIVE_ALL_REGISTRANTS,
+            [own_key, other_key],
+        )
+        .await
     }
 
     /// A conflict means that this host has another key already.
     async fn register(&self, key: u64) -> Result<(Status, Fencing), IoError> {
-        match self.send(REGISTER_OPCODE, REGISTER | PERSIST_THROUGH_POWER_LOSS, [0, key]).await? {
-            Status::Unsupported => {
-                Ok((self.send(REGISTER_OPCODE, REGISTER, [0, key]).await?, Fencing::UntilItRestarts))
-            }
+        match self
+            .send(REGISTER_OPCODE, REGISTER | PERSIST_THROUGH_POWER_LOSS, [0, key])
+            .await?
+        {
+            Status::Unsupported => Ok((
+                self.send(REGISTER_OPCODE, REGISTER, [0, key]).await?,
+                Fencing::UntilItRestarts,
+            )),
             status => Ok((status, Fencing::Lasting)),
         }
     }
@@ -62,7 +75,9 @@ impl Namespace {
         match self.register(key).await? {
             (Status::Unsupported, _) => Ok(Fencing::None),
             (Status::Conflict, fencing) => {
-                let status = self.send(REGISTER_OPCODE, REPLACE | IGNORE_EXISTING_KEY, [0, key]).await?;
+                let status = self
+                    .send(REGISTER_OPCODE, REPLACE | IGNORE_EXISTING_KEY, [0, key])
+                    .await?;
                 require_success(status).map(|()| fencing)
             }
             (status, fencing) => require_success(status).map(|()| fencing),
@@ -75,7 +90,11 @@ impl Namespace {
         if status == Status::Unsupported {
             status = self.acquire(PREEMPT, own_key, other_key).await?;
         }
-        if status == Status::Conflict { Ok(()) } else { require_success(status) }
+        if status == Status::Conflict {
+            Ok(())
+        } else {
+            require_success(status)
+        }
     }
 
     async fn seize(&self, key: u64) -> Result<Fencing, IoError> {
@@ -159,7 +178,11 @@ pub async fn take_step(app: AppThread, bdev: &Bdev, step: Reserve, key: u64) -> 
 
 /// Lets this host write to a reserved bdev without owning its store. It changes nothing for a host that does.
 pub async fn begin_visit(app: AppThread, bdev: &Bdev) -> Result<(), IoError> {
-    on_namespaces(app, bdev, async |namespace| namespace.visit().await.map(|()| Fencing::None)).await.map(drop)
+    on_namespaces(app, bdev, async |namespace| {
+        namespace.visit().await.map(|()| Fencing::None)
+    })
+    .await
+    .map(drop)
 }
 
 pub async fn end_visit(app: AppThread, bdev: &Bdev) -> Result<(), IoError> {

@@ -23,7 +23,11 @@ pub fn register<M: Method>() {
         let reply = Reply(NonNull::new(request).expect("SPDK passes a request"));
         // SAFETY: the parameters are valid during this call.
         let capture = || json::capture(|writer| _ = unsafe { sys::spdk_json_write_val(writer, parameters) });
-        match if parameters.is_null() { Some(Value::Object(Default::default())) } else { capture() } {
+        match if parameters.is_null() {
+            Some(Value::Object(Default::default()))
+        } else {
+            capture()
+        } {
             // SAFETY: SPDK runs RPC methods on the application thread.
             Some(parameters) => M::call(unsafe { AppThread::assume() }, parameters, reply),
             None => reply.send(Err("the parameters cannot be read".into())),

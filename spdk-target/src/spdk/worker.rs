@@ -76,8 +76,12 @@ unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
 /// # Safety
 /// This is an SPDK thread, and the only one of ours on its reactor.
 unsafe fn start_here(busy_poll: bool) -> io::Result<Remote> {
-    let worker =
-        Box::into_raw(Box::new(Worker { executor: Executor::new()?, poller: null_mut(), busy_poll, busy_ticks: 0 }));
+    let worker = Box::into_raw(Box::new(Worker {
+        executor: Executor::new()?,
+        poller: null_mut(),
+        busy_poll,
+        busy_ticks: 0,
+    }));
     // SAFETY: the box lives until the poller frees it.
     unsafe {
         sys::kantele_thread_bind();
@@ -133,7 +137,11 @@ impl AppThread {
         let (started, remote) = oneshot::channel();
         // SAFETY: the thread exists, and `start` takes the box.
         unsafe {
-            sys::kantele_thread_send(thread, Some(start), Box::into_raw(Box::<Start>::new((busy_poll, started))).cast())
+            sys::kantele_thread_send(
+                thread,
+                Some(start),
+                Box::into_raw(Box::<Start>::new((busy_poll, started))).cast(),
+            )
         };
         remote.await.expect("the message is delivered")
     }

@@ -37,9 +37,17 @@ methods!(Gusli {
 impl Gusli {
     async fn create_export(&mut self, mut config: ExportConfig) -> anyhow::Result<()> {
         config.read_only |= Bdev::open(self.app, &config.bdev_name, Purpose::Read, || {})?.is_object(self.app);
-        let (id, purpose) = (config.id.clone(), if config.read_only { Purpose::Read } else { Purpose::Write });
-        let bdev =
-            Bdev::open(self.app, &config.bdev_name, purpose, || spawn(super::with(Self::follow_removals)).detach())?;
+        let (id, purpose) = (
+            config.id.clone(),
+            if config.read_only {
+                Purpose::Read
+            } else {
+                Purpose::Write
+            },
+        );
+        let bdev = Bdev::open(self.app, &config.bdev_name, purpose, || {
+            spawn(super::with(Self::follow_removals)).detach()
+        })?;
         self.server.create_export(config, bdev.clone()).await?;
         let connections = Stop::default();
         if bdev.is_over_fabrics(self.app) {
@@ -68,7 +76,12 @@ impl Gusli {
     }
 
     async fn follow_removals(&mut self) -> anyhow::Result<()> {
-        while let Some(id) = self.bdevs.iter().find(|(_, (bdev, _))| bdev.is_removed()).map(|(id, _)| id.clone()) {
+        while let Some(id) = self
+            .bdevs
+            .iter()
+            .find(|(_, (bdev, _))| bdev.is_removed())
+            .map(|(id, _)| id.clone())
+        {
             log::warn!("deleting Gusli export {id:?}, whose bdev is being removed");
             self.delete_export(&id).await?;
         }
@@ -89,11 +102,20 @@ impl FrontEnd for Gusli {
     }
 
     fn start(app: AppThread, workers: Vec<Remote>) -> anyhow::Result<Self> {
-        Ok(Self { app, server: Server::new(workers.clone())?, bdevs: BTreeMap::new(), workers })
+        Ok(Self {
+            app,
+            server: Server::new(workers.clone())?,
+            bdevs: BTreeMap::new(),
+            workers,
+        })
     }
 
     fn config(&self) -> Vec<Value> {
-        self.server.exports().into_iter().map(|export| call_entry("gusli_create_export", export.config)).collect()
+        self.server
+            .exports()
+            .into_iter()
+            .map(|export| call_entry("gusli_create_export", export.config))
+            .collect()
     }
 
     async fn stop(self) {

@@ -16,7 +16,12 @@ fn lock_store(id: [u8; 16]) -> Option<Box<dyn Any>> {
 
 /// Such a name is seen in one network namespace of one boot of one machine.
 fn lock_scope() -> Option<[u8; 24]> {
-    let boot = hex::decode(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().replace('-', ""));
+    let boot = hex::decode(
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()?
+            .trim()
+            .replace('-', ""),
+    );
     let namespace = std::fs::metadata("/proc/self/ns/net").ok()?.ino();
     [boot.ok()?, namespace.to_le_bytes().into()].concat().try_into().ok()
 }
@@ -24,7 +29,10 @@ fn lock_scope() -> Option<[u8; 24]> {
 pub fn this_process(on_trouble: impl Fn() + 'static) -> Host {
     let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
     Host {
-        process: Process { host: machine, id: std::process::id() },
+        process: Process {
+            host: machine,
+            id: std::process::id(),
+        },
         lock: Box::new(lock_store),
         lock_scope: lock_scope(),
         on_trouble: Rc::new(on_trouble),

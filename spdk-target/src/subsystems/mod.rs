@@ -59,7 +59,10 @@ struct State<F> {
 
 impl<F> Default for State<F> {
     fn default() -> Self {
-        Self { front_end: async_lock::Mutex::new(None), config: RefCell::default() }
+        Self {
+            front_end: async_lock::Mutex::new(None),
+            config: RefCell::default(),
+        }
     }
 }
 
@@ -73,7 +76,15 @@ async fn with<F: FrontEnd, T>(change: impl AsyncFnOnce(&mut F) -> anyhow::Result
 }
 
 async fn inspect<F: FrontEnd, T>(look: impl AsyncFnOnce(&F) -> T) -> anyhow::Result<T> {
-    Ok(look(F::state().front_end.lock().await.as_ref().context("the target is stopping")?).await)
+    Ok(look(
+        F::state()
+            .front_end
+            .lock()
+            .await
+            .as_ref()
+            .context("the target is stopping")?,
+    )
+    .await)
 }
 
 /// Waits for users of a bdev to let go, but not for much longer than its deadline. They still go when they can.
@@ -117,7 +128,9 @@ fn dispatch<F: FrontEnd, P: DeserializeOwned, R: Serialize>(
             with(async |front_end| Ok(serde_json::to_value(method(front_end, parse(parameters)?).await?)?)).await;
         // SPDK's methods answer `true` where they have nothing to say.
         reply.send(
-            result.map(|value| if value.is_null() { true.into() } else { value }).map_err(|error| format!("{error:#}")),
+            result
+                .map(|value| if value.is_null() { true.into() } else { value })
+                .map_err(|error| format!("{error:#}")),
         );
         CALLS_PENDING.set(CALLS_PENDING.get() - 1);
     })

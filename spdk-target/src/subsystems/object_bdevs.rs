@@ -37,7 +37,9 @@ struct Presented {
 impl Presented {
     async fn delete(self) -> anyhow::Result<()> {
         // A read that outlasts the wait must not trust a pin in a store that may have been closed.
-        within_deadline(self.bdev.delete()).await.inspect_err(|_| self.object.lapse())
+        within_deadline(self.bdev.delete())
+            .await
+            .inspect_err(|_| self.object.lapse())
     }
 }
 
@@ -53,14 +55,35 @@ impl ObjectBdevs {
         let object = Arc::new(gateway.pin_object(&config.bucket, &config.key)?);
         let wanted = config.etag.replace(object.etag.clone());
         let is_wanted = wanted.is_none_or(|etag| etag.trim_matches('"') == object.etag);
-        ensure!(is_wanted, "that version of {:?} no longer exists: the key has been overwritten", config.key);
-        let bdev = ObjectBdev::create(app, &name, object.clone(), config.verify, serde_json::to_value(&config)?);
-        self.0.insert(name.clone(), Presented { config, object, bdev: bdev.context("SPDK refused the bdev")? });
+        ensure!(
+            is_wanted,
+            "that version of {:?} no longer exists: the key has been overwritten",
+            config.key
+        );
+        let bdev = ObjectBdev::create(
+            app,
+            &name,
+            object.clone(),
+            config.verify,
+            serde_json::to_value(&config)?,
+        );
+        self.0.insert(
+            name.clone(),
+            Presented {
+                config,
+                object,
+                bdev: bdev.context("SPDK refused the bdev")?,
+            },
+        );
         Ok(name)
     }
 
     pub async fn delete(&mut self, name: &str) -> anyhow::Result<()> {
-        self.0.remove(name).with_context(|| format!("there is no object bdev {name:?}"))?.delete().await
+        self.0
+            .remove(name)
+            .with_context(|| format!("there is no object bdev {name:?}"))?
+            .delete()
+            .await
     }
 
     pub async fn delete_all(&mut self) {

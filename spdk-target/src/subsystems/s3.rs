@@ -75,18 +75,25 @@ methods!(S3 {
 
 impl S3 {
     fn open_bdev(&self, name: &str, purpose: Purpose) -> anyhow::Result<Bdev> {
-        Ok(Bdev::open(self.app, name, purpose, || spawn(super::with(Self::follow_removals)).detach())?)
+        Ok(Bdev::open(self.app, name, purpose, || {
+            spawn(super::with(Self::follow_removals)).detach()
+        })?)
     }
 
     async fn open_store(&mut self, config: StoreConfig) -> anyhow::Result<()> {
         let names = &config.bdev_names;
         anyhow::ensure!(self.bdevs.is_empty(), s3_gateway::Error::StoreOpen);
-        if let Some(name) =
-            names.iter().enumerate().find_map(|(index, name)| names[..index].contains(name).then_some(name))
+        if let Some(name) = names
+            .iter()
+            .enumerate()
+            .find_map(|(index, name)| names[..index].contains(name).then_some(name))
         {
             anyhow::bail!("bdev {name:?} is listed twice");
         }
-        let bdevs = names.iter().map(|name| self.open_bdev(name, Purpose::Own)).collect::<Result<Vec<_>, _>>()?;
+        let bdevs = names
+            .iter()
+            .map(|name| self.open_bdev(name, Purpose::Own))
+            .collect::<Result<Vec<_>, _>>()?;
         let host = host::this_process(|| spawn(super::with(Self::follow_trouble)).detach());
         self.gateway.open_store(config, bdevs.clone(), host).await?;
         self.bdevs = bdevs;
@@ -101,14 +108,21 @@ impl S3 {
 
     async fn grow_store(&mut self, growth: Growth) -> anyhow::Result<()> {
         let bdev = self.open_bdev(&growth.bdev_name, Purpose::Own)?;
-        self.gateway.grow_store(bdev.clone(), growth.allow_unsafe_mirror.unwrap_or(false)).await?;
+        self.gateway
+            .grow_store(bdev.clone(), growth.allow_unsafe_mirror.unwrap_or(false))
+            .await?;
         self.bdevs.push(bdev);
         Ok(())
     }
 
     async fn follow_removals(&mut self) -> anyhow::Result<()> {
-        let Some(removed) = self.bdevs.iter().find(|bdev| bdev.is_removed()) else { return Ok(()) };
-        log::error!("closing the store, whose bdev {:?} is being removed", removed.info().name);
+        let Some(removed) = self.bdevs.iter().find(|bdev| bdev.is_removed()) else {
+            return Ok(());
+        };
+        log::error!(
+            "closing the store, whose bdev {:?} is being removed",
+            removed.info().name
+        );
         self.close_store().await
     }
 
@@ -134,7 +148,14 @@ impl S3 {
     }
 
     fn users_without_secrets(&self) -> Vec<UserConfig> {
-        self.gateway.users().into_iter().map(|user| UserConfig { secret_key: None, ..user }).collect()
+        self.gateway
+            .users()
+            .into_iter()
+            .map(|user| UserConfig {
+                secret_key: None,
+                ..user
+            })
+            .collect()
     }
 }
 
@@ -151,7 +172,12 @@ impl FrontEnd for S3 {
     }
 
     fn start(app: AppThread, workers: Vec<Remote>) -> anyhow::Result<Self> {
-        Ok(Self { app, gateway: Gateway::new(workers), bdevs: Vec::new(), objects: ObjectBdevs::default() })
+        Ok(Self {
+            app,
+            gateway: Gateway::new(workers),
+            bdevs: Vec::new(),
+            objects: ObjectBdevs::default(),
+        })
     }
 
     /// Listeners come last, so that the first client finds everything in place.
@@ -159,12 +185,36 @@ impl FrontEnd for S3 {
         let gateway = &self.gateway;
         let mut calls = vec![call_entry("s3_set_options", gateway.options())];
         calls.extend(gateway.store_config().map(|store| call_entry("s3_open_store", store)));
-        calls.extend(self.objects.configs().map(|object| call_entry("bdev_object_create", object)));
+        calls.extend(
+            self.objects
+                .configs()
+                .map(|object| call_entry("bdev_object_create", object)),
+        );
         calls.extend(gateway.users().into_iter().map(|user| call_entry("s3_add_user", user)));
-        calls.extend(gateway.grants().into_iter().map(|grant| call_entry("s3_add_grant", grant)));
-        calls.extend(gateway.rdma_devices().into_iter().map(|device| call_entry("s3_add_rdma_device", device)));
-        calls.extend(gateway.shm_listeners().into_iter().map(|listener| call_entry("s3_add_shm_listener", listener)));
-        calls.extend(gateway.listeners().into_iter().map(|listener| call_entry("s3_add_listener", listener)));
+        calls.extend(
+            gateway
+                .grants()
+                .into_iter()
+                .map(|grant| call_entry("s3_add_grant", grant)),
+        );
+        calls.extend(
+            gateway
+                .rdma_devices()
+                .into_iter()
+                .map(|device| call_entry("s3_add_rdma_device", device)),
+        );
+        calls.extend(
+            gateway
+                .shm_listeners()
+                .into_iter()
+                .map(|listener| call_entry("s3_add_shm_listener", listener)),
+        );
+        calls.extend(
+            gateway
+                .listeners()
+                .into_iter()
+                .map(|listener| call_entry("s3_add_listener", listener)),
+        );
         calls
     }
 

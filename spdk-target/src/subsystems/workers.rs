@@ -30,10 +30,18 @@ thread_local! {
 }
 
 pub fn configure(launch: &Launch) -> anyhow::Result<()> {
-    let (gusli_cores, s3_cores, allowed_cpus) =
-        (launch.gusli_cores.clone(), launch.s3_cores.clone(), sched_getaffinity(None)?);
+    let (gusli_cores, s3_cores, allowed_cpus) = (
+        launch.gusli_cores.clone(),
+        launch.s3_cores.clone(),
+        sched_getaffinity(None)?,
+    );
     SETTINGS
-        .set(Settings { gusli_cores, s3_cores, busy_poll: launch.busy_poll, allowed_cpus })
+        .set(Settings {
+            gusli_cores,
+            s3_cores,
+            busy_poll: launch.busy_poll,
+            allowed_cpus,
+        })
         .ok()
         .context("a process runs one target")
 }
@@ -49,7 +57,9 @@ pub fn main_worker() -> Option<&'static Remote> {
 /// With their cores.
 pub fn all(app: AppThread) -> Vec<(u32, Remote)> {
     OTHERS.with_borrow(|others| {
-        std::iter::once((app.cores()[0], Remote::current())).chain(others.iter().cloned()).collect()
+        std::iter::once((app.cores()[0], Remote::current()))
+            .chain(others.iter().cloned())
+            .collect()
     })
 }
 
@@ -58,8 +68,14 @@ pub fn acquire(app: AppThread) -> anyhow::Result<()> {
     if USERS.get() == 0 {
         let mut spare = settings().allowed_cpus;
         app.cores().into_iter().for_each(|core| spare.unset(core as usize));
-        reserve_helper_cpus(if spare.count() > 0 { spare } else { settings().allowed_cpus });
-        let main = app.start_main_worker(settings().busy_poll).context("cannot start the main reactor's worker")?;
+        reserve_helper_cpus(if spare.count() > 0 {
+            spare
+        } else {
+            settings().allowed_cpus
+        });
+        let main = app
+            .start_main_worker(settings().busy_poll)
+            .context("cannot start the main reactor's worker")?;
         MAIN.get_or_init(|| main);
     }
     USERS.set(USERS.get() + 1);
@@ -78,8 +94,12 @@ pub async fn on_cores(
             "--{}-cpumask names core {core}, which -m gives no reactor",
             name.to_string_lossy()
         );
-        let running =
-            OTHERS.with_borrow(|others| others.iter().find(|(own, _)| *own == core).map(|(_, worker)| worker.clone()));
+        let running = OTHERS.with_borrow(|others| {
+            others
+                .iter()
+                .find(|(own, _)| *own == core)
+                .map(|(_, worker)| worker.clone())
+        });
         workers.push(match running {
             Some(worker) => worker,
             None if core == reactors[0] => Remote::current(),

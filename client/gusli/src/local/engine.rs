@@ -62,7 +62,11 @@ type Outcome = (usize, io::Result<u64>);
 
 pub enum Engine {
     Ring(Box<IoUring>, File),
-    Threads { calls: mpsc::Sender<(usize, Call)>, outcomes: mpsc::Receiver<Outcome>, ready: Arc<OwnedFd> },
+    Threads {
+        calls: mpsc::Sender<(usize, Call)>,
+        outcomes: mpsc::Receiver<Outcome>,
+        ready: Arc<OwnedFd>,
+    },
 }
 
 impl Engine {
@@ -107,7 +111,10 @@ impl Engine {
             Kind::Read => opcode::Read::new(file, memory, bytes).offset(call.offset).build(),
             Kind::Write => opcode::Write::new(file, memory, bytes).offset(call.offset).build(),
             Kind::Flush => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
-            Kind::Unmap => opcode::Fallocate::new(file, call.bytes).offset(call.offset).mode(PUNCH_HOLE).build(),
+            Kind::Unmap => opcode::Fallocate::new(file, call.bytes)
+                .offset(call.offset)
+                .mode(PUNCH_HOLE)
+                .build(),
         };
         // SAFETY: the caller vouches for the memory.
         unsafe { ring.submission().push(&entry.user_data(id as u64)) }

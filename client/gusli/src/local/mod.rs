@@ -33,11 +33,27 @@ pub struct Local {
 }
 
 fn open(path: &Path, config: &DeviceConfig) -> io::Result<(File, u32, u64)> {
-    let (writes, is_file) = (config.access != Access::Read, matches!(config.location, Location::File(_)));
-    let exclusive = if config.access == Access::Exclusive && !is_file { libc::O_EXCL } else { 0 };
+    let (writes, is_file) = (
+        config.access != Access::Read,
+        matches!(config.location, Location::File(_)),
+    );
+    let exclusive = if config.access == Access::Exclusive && !is_file {
+        libc::O_EXCL
+    } else {
+        0
+    };
     let flags = exclusive | if config.direct { libc::O_DIRECT } else { 0 };
-    let mut file = File::options().read(true).write(writes).create(writes && is_file).custom_flags(flags).open(path)?;
-    let locked = if config.access == Access::Exclusive { file.try_lock() } else { file.try_lock_shared() };
+    let mut file = File::options()
+        .read(true)
+        .write(writes)
+        .create(writes && is_file)
+        .custom_flags(flags)
+        .open(path)?;
+    let locked = if config.access == Access::Exclusive {
+        file.try_lock()
+    } else {
+        file.try_lock_shared()
+    };
     if let Err(std::fs::TryLockError::WouldBlock) = locked {
         return Err(io::Error::new(
             io::ErrorKind::ResourceBusy,
@@ -71,16 +87,36 @@ impl Local {
             free_ids: (0..DEPTH as usize).collect(),
             progress: HashMap::new(),
         };
-        Ok((Box::new(this), DeviceInfo { name: path.display().to_string(), block_bytes, bytes, is_stock: false }))
+        Ok((
+            Box::new(this),
+            DeviceInfo {
+                name: path.display().to_string(),
+                block_bytes,
+                bytes,
+                is_stock: false,
+            },
+        ))
     }
 
     fn calls(&self, request: &Request) -> Option<Vec<Call>> {
         let kind = match request.operation {
             Operation::Read => Kind::Read,
             Operation::Write => Kind::Write,
-            Operation::Flush => return Some(vec![Call { kind: Kind::Flush, address: 0, bytes: 0, offset: 0 }]),
+            Operation::Flush => {
+                return Some(vec![Call {
+                    kind: Kind::Flush,
+                    address: 0,
+                    bytes: 0,
+                    offset: 0,
+                }]);
+            }
             Operation::Unmap { offset, bytes } => {
-                return Some(vec![self.checked(Call { kind: Kind::Unmap, address: 0, bytes, offset })?]);
+                return Some(vec![self.checked(Call {
+                    kind: Kind::Unmap,
+                    address: 0,
+                    bytes,
+                    offset,
+                })?]);
             }
         };
         let call = |crate::Segment { offset, buffer }: &_| Call {
@@ -89,7 +125,11 @@ impl Local {
             bytes: buffer.len() as u64,
             offset: *offset,
         };
-        request.segments.iter().map(|segment| self.checked(call(segment))).collect()
+        request
+            .segments
+            .iter()
+            .map(|segment| self.checked(call(segment)))
+            .collect()
     }
 
     fn checked(&self, call: Call) -> Option<Call> {
@@ -100,7 +140,12 @@ impl Local {
     /// What is left of a call that has moved `done` bytes.
     fn rest(&self, call: Call, done: u64) -> io::Result<Option<Call>> {
         let address = call.address + usize::try_from(done).expect("it is within a buffer");
-        let rest = Call { address, bytes: call.bytes.saturating_sub(done), offset: call.offset + done, ..call };
+        let rest = Call {
+            address,
+            bytes: call.bytes.saturating_sub(done),
+            offset: call.offset + done,
+            ..call
+        };
         match call.kind {
             Kind::Flush | Kind::Unmap => Ok(None),
             _ if rest.bytes == 0 => Ok(None),
@@ -127,7 +172,9 @@ impl Backend for Local {
                 unsafe { self.engine.push(id, call) };
                 continue;
             }
-            let Some((slot, request)) = requests.next_queued() else { break };
+            let Some((slot, request)) = requests.next_queued() else {
+                break;
+            };
             let Some(calls) = self.calls(request) else {
                 requests.fail_next(Error::BadRange);
                 continue;
@@ -149,14 +196,17 @@ impl Backend for Local {
                     continue;
                 }
                 // An unmap is a hint.
-                outcome => {
-                    outcome.err().filter(|error| call.kind != Kind::Unmap || error.kind() != io::ErrorKind::Unsupported)
-                }
+                outcome => outcome
+                    .err()
+                    .filter(|error| call.kind != Kind::Unmap || error.kind() != io::ErrorKind::Unsupported),
             };
             let (left, first_failure) = self.progress.get_mut(&slot).expect("the request is running");
             (*left, *first_failure) = (*left - 1, first_failure.take().or(failure));
             if let Some((_, failure)) = (*left == 0).then(|| self.progress.remove(&slot)).flatten() {
-                requests.finish(slot, failure.map_or(Ok(()), Err).map_err(Error::system("do I/O on the file")));
+                requests.finish(
+                    slot,
+                    failure.map_or(Ok(()), Err).map_err(Error::system("do I/O on the file")),
+                );
             }
         }
     }
@@ -171,7 +221,9 @@ impl Backend for Local {
     fn close(&mut self, requests: &mut Requests) {
         let started = Instant::now();
         while self.free_ids.len() < self.in_flight.len() {
-            let Some(left) = CLOSE_TIMEOUT.checked_sub(started.elapsed()) else { return requests.leak() };
+            let Some(left) = CLOSE_TIMEOUT.checked_sub(started.elapsed()) else {
+                return requests.leak();
+            };
             self.engine.submit();
             wait_readable([Some(self.engine.readiness()), None], left);
             self.reap(requests, started);

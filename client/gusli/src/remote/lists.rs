@@ -20,7 +20,11 @@ pub struct Lists {
 }
 
 pub fn range_of(Segment { offset, buffer }: &Segment) -> Range {
-    Range { address: buffer.start.addr() as u64, bytes: buffer.len() as u64, device_offset: *offset }
+    Range {
+        address: buffer.start.addr() as u64,
+        bytes: buffer.len() as u64,
+        device_offset: *offset,
+    }
 }
 
 fn list_bytes(segments: &[Segment]) -> usize {
@@ -31,7 +35,10 @@ impl Lists {
     /// The memory that `write` will use for these segments.
     pub fn reserve(&mut self, segments: &[Segment], named: bool) -> Result<&Buffer, Error> {
         let size = list_bytes(segments).next_power_of_two().max(LIST_BYTES_MIN);
-        let (free, allocated) = (self.free.entry(size).or_default(), self.allocated.entry(size).or_default());
+        let (free, allocated) = (
+            self.free.entry(size).or_default(),
+            self.allocated.entry(size).or_default(),
+        );
         if free.is_empty() {
             let bytes = ALLOCATION_BYTES_MIN.max(size).max(*allocated);
             free.extend(Buffer::allocate(bytes, named)?.into_chunks(size));
@@ -42,10 +49,17 @@ impl Lists {
 
     pub fn write(&mut self, slot: usize, segments: &[Segment]) -> Range {
         let size = list_bytes(segments).next_power_of_two().max(LIST_BYTES_MIN);
-        let mut list = self.free.get_mut(&size).and_then(Vec::pop).expect("it has been reserved");
+        let mut list = self
+            .free
+            .get_mut(&size)
+            .and_then(Vec::pop)
+            .expect("it has been reserved");
         let (header, entries) = list.split_at_mut(ScatterHeader::BYTES);
         header.copy_from_slice(
-            &ScatterHeader { ranges: segments.len().try_into().expect("segments are limited") }.encode(),
+            &ScatterHeader {
+                ranges: segments.len().try_into().expect("segments are limited"),
+            }
+            .encode(),
         );
         entries
             .as_chunks_mut()
@@ -53,7 +67,11 @@ impl Lists {
             .iter_mut()
             .zip(segments)
             .for_each(|(entry, segment)| *entry = range_of(segment).encode());
-        let range = Range { address: list.start.addr() as u64, bytes: list_bytes(segments) as u64, device_offset: 0 };
+        let range = Range {
+            address: list.start.addr() as u64,
+            bytes: list_bytes(segments) as u64,
+            device_offset: 0,
+        };
         self.in_use.insert(slot, list);
         range
     }

@@ -75,8 +75,13 @@ impl Remote {
             }
             this.converse(requests, Instant::now());
         }
-        let DeviceDescription { name, block_bytes, blocks, is_extended, .. } =
-            this.description.expect("it has said hello");
+        let DeviceDescription {
+            name,
+            block_bytes,
+            blocks,
+            is_extended,
+            ..
+        } = this.description.expect("it has said hello");
         let info = DeviceInfo {
             name: name.lossy(),
             block_bytes,
@@ -87,17 +92,31 @@ impl Remote {
     }
 
     fn connect(&mut self) -> Result<(), Error> {
-        let DeviceConfig { id, location, cookie, .. } = &self.config;
+        let DeviceConfig {
+            id, location, cookie, ..
+        } = &self.config;
         let cookie = if cookie.is_empty() { NO_COOKIE } else { cookie };
         self.last_attempt = Instant::now();
         let socket = Socket::connect(location).map_err(Error::system(match location {
             Location::Socket(path) => format!("connect to {}", path.display()),
             other => format!("connect to {other:?}"),
         }))?;
-        let (cookie, client, device) = (Text::clipped(cookie), Text::clipped(&self.options.name), Text::clipped(id));
+        let (cookie, client, device) = (
+            Text::clipped(cookie),
+            Text::clipped(&self.options.name),
+            Text::clipped(id),
+        );
         // Memory that was allocated for a stock server stays usable, so the offer need not be repeated to one.
         let offers_extension = self.options.fast_paths && self.description.is_none_or(|first| first.is_extended);
-        socket.send(Message::Hello { cookie, client, device, offers_extension }, None);
+        socket.send(
+            Message::Hello {
+                cookie,
+                client,
+                device,
+                offers_extension,
+            },
+            None,
+        );
         self.link = Some((socket, Phase::Hello));
         Ok(())
     }
@@ -108,7 +127,9 @@ impl Remote {
     }
 
     fn probe(&mut self, now: Instant) {
-        let Some((socket, phase)) = self.link.as_ref().filter(|(socket, _)| socket.is_datagram) else { return };
+        let Some((socket, phase)) = self.link.as_ref().filter(|(socket, _)| socket.is_datagram) else {
+            return;
+        };
         let is_waiting = match phase {
             // Until the server has taken the hello, it would take a probe for one from a lost session.
             Phase::Hello => now - self.last_attempt >= self.options.open_timeout,
@@ -140,7 +161,11 @@ impl Remote {
             let outcome = match (socket.receive(), phase) {
                 (Err(Closed), phase) => {
                     // What it finished before it went is not repeated.
-                    let _ = if let Phase::Open(session) = phase { session.reap(requests) } else { Ok(()) };
+                    let _ = if let Phase::Open(session) = phase {
+                        session.reap(requests)
+                    } else {
+                        Ok(())
+                    };
                     if !matches!(phase, Phase::Closing) {
                         self.note_outage(now, Error::Refused);
                     }
@@ -175,7 +200,9 @@ impl Remote {
 fn check(description: DeviceDescription, first: &mut Option<DeviceDescription>) -> Result<DeviceDescription, Error> {
     let first = first.get_or_insert(description);
     if !description.block_bytes.is_power_of_two() || description.block_bytes > BLOCK_BYTES_MAX {
-        Err(Error::Unsupported("the device's block size is not a power of two up to 64 KiB"))
+        Err(Error::Unsupported(
+            "the device's block size is not a power of two up to 64 KiB",
+        ))
     } else if description.block_bytes != first.block_bytes || description.blocks < first.blocks {
         Err(Error::DeviceChanged)
     } else {
@@ -198,7 +225,9 @@ impl Backend for Remote {
         let is_due = match &mut self.link {
             Some((_, Phase::Open(session))) => {
                 let is_waiting = session.registry.is_waiting();
-                session.reap(requests).unwrap_or_else(|Violation| self.abandon(Error::Refused));
+                session
+                    .reap(requests)
+                    .unwrap_or_else(|Violation| self.abandon(Error::Refused));
                 is_waiting || now - self.last_check >= SOCKET_INTERVAL
             }
             Some(_) => true,
@@ -251,9 +280,16 @@ impl Backend for Remote {
     }
 
     fn close(&mut self, _: &mut Requests) {
-        let Some((mut socket, Phase::Open(session))) = self.link.take() else { return };
+        let Some((mut socket, Phase::Open(session))) = self.link.take() else {
+            return;
+        };
         session.registry.unregister_all(&socket);
-        socket.send(Message::Close { device: Text::clipped(&self.config.id) }, None);
+        socket.send(
+            Message::Close {
+                device: Text::clipped(&self.config.id),
+            },
+            None,
+        );
         let started = Instant::now();
         while let Some(left) = CLOSE_TIMEOUT.checked_sub(started.elapsed()) {
             match socket.receive() {

@@ -23,7 +23,10 @@ static INDICES: Mutex<BTreeMap<u16, (u64, usize)>> = Mutex::new(BTreeMap::new())
 impl Index {
     fn of(region: &Region) -> Option<Self> {
         let mut indices = INDICES.lock().unwrap();
-        let own = indices.iter().find(|(_, (id, _))| *id == region.id).map(|(&index, _)| index);
+        let own = indices
+            .iter()
+            .find(|(_, (id, _))| *id == region.id)
+            .map(|(&index, _)| index);
         let index = own.or_else(|| (1..RING_INDEX).find(|index| !indices.contains_key(index)))?;
         indices.entry(index).or_insert((region.id, 0)).1 += 1;
         Some(Self(index))
@@ -95,11 +98,15 @@ impl Registry {
         if self.refused.take() == Some(region.id) {
             return Err(Error::BufferRefused);
         } else if region.name.is_none() && !self.is_extended {
-            return Err(Error::Unsupported("a stock server needs memory from Buffer::new, or from its own device"));
+            return Err(Error::Unsupported(
+                "a stock server needs memory from Buffer::new, or from its own device",
+            ));
         } else if self.pending.is_some() {
             return Ok(());
         }
-        let index = is_data.then(|| Index::of(region).ok_or(Error::BufferRefused)).transpose()?;
+        let index = is_data
+            .then(|| Index::of(region).ok_or(Error::BufferRefused))
+            .transpose()?;
         let blocks = (region.memory.bytes() / self.block_bytes as usize).try_into();
         let registration = Registration {
             name: Text::clipped(region.name.as_deref().unwrap_or("sealed")),
@@ -108,8 +115,15 @@ impl Registry {
             index: index.as_ref().map_or(RING_INDEX, |index| index.0),
             is_data,
         };
-        if socket.send(Message::Register(registration), self.is_extended.then(|| region.file.as_fd())) {
-            let known = Known { registration, _index: index, region: Arc::downgrade(region) };
+        if socket.send(
+            Message::Register(registration),
+            self.is_extended.then(|| region.file.as_fd()),
+        ) {
+            let known = Known {
+                registration,
+                _index: index,
+                region: Arc::downgrade(region),
+            };
             self.pending = Some(Pending::Register(region.id, known));
         }
         Ok(())
@@ -123,7 +137,9 @@ impl Registry {
         }
         match self.known.iter().find(|(_, known)| known.region.strong_count() == 0) {
             Some((&id, known)) if socket.send(Message::Unregister(known.registration), None) => {
-                self.pending = Some(Pending::Unregister { _until_confirmed: self.known.remove(&id) });
+                self.pending = Some(Pending::Unregister {
+                    _until_confirmed: self.known.remove(&id),
+                });
             }
             Some(_) => {}
             None => self.drops_seen = drops,
@@ -147,7 +163,11 @@ impl Registry {
 
     /// A stock server expects this before the close.
     pub fn unregister_all(&self, socket: &Socket) {
-        let data = self.known.values().map(|known| known.registration).filter(|registration| registration.is_data);
+        let data = self
+            .known
+            .values()
+            .map(|known| known.registration)
+            .filter(|registration| registration.is_data);
         data.for_each(|registration| _ = socket.send(Message::Unregister(registration), None));
     }
 }

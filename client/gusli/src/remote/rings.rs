@@ -22,10 +22,16 @@ impl ClientRings {
     pub fn new(is_extended: bool) -> Result<Self, Error> {
         let region = Region::new(RING_BYTES.max(LOCK_FREE_RING_BYTES), !is_extended)?;
         if is_extended {
-            return Ok(Self { kind: Kind::LockFree(ClientEnd::new(&region.memory)), region });
+            return Ok(Self {
+                kind: Kind::LockFree(ClientEnd::new(&region.memory)),
+                region,
+            });
         }
         Rings::new(&region.memory).initialise();
-        Ok(Self { kind: Kind::Stock(Vec::new()), region })
+        Ok(Self {
+            kind: Kind::Stock(Vec::new()),
+            region,
+        })
     }
 
     #[inline]
@@ -43,9 +49,13 @@ impl ClientRings {
             Kind::LockFree(end) => Ok(end.publish(&self.region.memory)),
             Kind::Stock(waiting) if waiting.is_empty() => Ok(false),
             Kind::Stock(waiting) => {
-                let Some(mut ring) = Rings::new(&self.region.memory).try_submissions()? else { return Ok(false) };
+                let Some(mut ring) = Rings::new(&self.region.memory).try_submissions()? else {
+                    return Ok(false);
+                };
                 let was_empty = ring.is_empty();
-                waiting.drain(..ring.room().min(waiting.len())).for_each(|submission| ring.push(&submission));
+                waiting
+                    .drain(..ring.room().min(waiting.len()))
+                    .for_each(|submission| ring.push(&submission));
                 Ok(was_empty)
             }
         }

@@ -24,9 +24,20 @@ pub struct Session {
 
 impl Session {
     pub fn new(description: DeviceDescription) -> Result<Self, Error> {
-        let DeviceDescription { block_bytes, is_extended, .. } = description;
+        let DeviceDescription {
+            block_bytes,
+            is_extended,
+            ..
+        } = description;
         let (rings, registry) = (ClientRings::new(is_extended)?, Registry::new(block_bytes, is_extended));
-        Ok(Self { rings, registry, lists: Lists::default(), description, has_rings: false, in_flight: 0 })
+        Ok(Self {
+            rings,
+            registry,
+            lists: Lists::default(),
+            description,
+            has_rings: false,
+            in_flight: 0,
+        })
     }
 
     pub fn is_ready(&mut self, socket: &Socket) -> Result<bool, Error> {
@@ -50,7 +61,9 @@ impl Session {
 
     pub fn start(&mut self, requests: &mut Requests, socket: &Socket) -> Result<(), Violation> {
         while self.has_room() {
-            let Some((slot, request)) = requests.next_queued() else { break };
+            let Some((slot, request)) = requests.next_queued() else {
+                break;
+            };
             match self.submission(slot, request, socket) {
                 Ok(Some(submission)) => {
                     self.rings.push(submission);
@@ -73,14 +86,28 @@ impl Session {
     fn submission(&mut self, slot: usize, request: &Request, socket: &Socket) -> Result<Option<Submission>, Error> {
         // A stock server aborts on a token of zero.
         let (token, is_extended) = (slot as u64 + 1, self.description.is_extended);
-        let plain = |opcode, range| Ok(Some(Submission { range, opcode, is_scatter: false, token }));
+        let plain = |opcode, range| {
+            Ok(Some(Submission {
+                range,
+                opcode,
+                is_scatter: false,
+                token,
+            }))
+        };
         let opcode = match request.operation {
             Operation::Read => Opcode::Read,
             Operation::Write => Opcode::Write,
             _ if !is_extended => return Err(Error::Unsupported("stock Gusli has no flush and no unmap")),
             Operation::Flush => return plain(Opcode::Flush, Range::default()),
             Operation::Unmap { offset, bytes } => {
-                return plain(Opcode::Unmap, Range { address: 0, bytes, device_offset: offset });
+                return plain(
+                    Opcode::Unmap,
+                    Range {
+                        address: 0,
+                        bytes,
+                        device_offset: offset,
+                    },
+                );
             }
         };
         for segment in &request.segments {
@@ -94,7 +121,11 @@ impl Session {
         if let [only] = &request.segments[..] {
             return plain(opcode, range_of(only));
         }
-        let is_known = self.registry.has(&self.lists.reserve(&request.segments, !is_extended)?.region, true, socket)?;
+        let is_known = self.registry.has(
+            &self.lists.reserve(&request.segments, !is_extended)?.region,
+            true,
+            socket,
+        )?;
         Ok(is_known.then(|| Submission {
             range: self.lists.write(slot, &request.segments),
             opcode,
@@ -103,9 +134,16 @@ impl Session {
         }))
     }
 
-    fn is_on_device(&self, Range { bytes, device_offset, .. }: Range) -> bool {
+    fn is_on_device(
+        &self,
+        Range {
+            bytes, device_offset, ..
+        }: Range,
+    ) -> bool {
         let block = u64::from(self.description.block_bytes);
-        let is_inside = device_offset.checked_add(bytes).is_some_and(|end| end / block <= self.description.blocks);
+        let is_inside = device_offset
+            .checked_add(bytes)
+            .is_some_and(|end| end / block <= self.description.blocks);
         bytes > 0 && (bytes | device_offset) & (block - 1) == 0 && is_inside
     }
 
@@ -114,7 +152,9 @@ impl Session {
         let mut is_sane = true;
         let popped = self.rings.pop_all(|completion| {
             let slot = usize::try_from(completion.token.wrapping_sub(1)).unwrap_or(usize::MAX);
-            let Some(bytes) = requests.started_bytes(slot) else { return is_sane = false };
+            let Some(bytes) = requests.started_bytes(slot) else {
+                return is_sane = false;
+            };
             self.in_flight -= 1;
             self.lists.release(slot);
             match completion.result {
@@ -126,6 +166,10 @@ impl Session {
                 Err(failure) => requests.finish(slot, Err(failure.into())),
             }
         });
-        if popped.is_ok() && is_sane { Ok(()) } else { Err(Violation) }
+        if popped.is_ok() && is_sane {
+            Ok(())
+        } else {
+            Err(Violation)
+        }
     }
 }

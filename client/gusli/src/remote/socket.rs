@@ -28,7 +28,9 @@ impl Socket {
     pub fn connect(location: &Location) -> io::Result<Self> {
         let local = |address: IpAddr| match address.is_loopback() {
             true => Ok((address, IP_PORT)),
-            false => Err(io::Error::other("data travels in shared memory, so the address must be on loopback")),
+            false => Err(io::Error::other(
+                "data travels in shared memory, so the address must be on loopback",
+            )),
         };
         let socket: OwnedFd = match *location {
             Location::Socket(ref path) => {
@@ -51,7 +53,11 @@ impl Socket {
             _ => unreachable!("only a server is connected to"),
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket, is_datagram: matches!(location, Location::Udp(_)), received: Vec::new() })
+        Ok(Self {
+            socket,
+            is_datagram: matches!(location, Location::Udp(_)),
+            received: Vec::new(),
+        })
     }
 
     /// Returns false if the socket is full. Other failures show at the next receive.
@@ -61,7 +67,12 @@ impl Socket {
         if file.is_some() {
             control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
-        match net::sendmsg(&self.socket, &[IoSlice::new(&message.encode())], &mut control, SendFlags::NOSIGNAL) {
+        match net::sendmsg(
+            &self.socket,
+            &[IoSlice::new(&message.encode())],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        ) {
             Ok(MESSAGE_BYTES) => {}
             Err(Errno::AGAIN | Errno::INTR) => return false,
             _ => self.ask_to_close(),
@@ -82,9 +93,13 @@ impl Socket {
     pub fn receive(&mut self) -> Result<Option<Message>, Closed> {
         loop {
             let messages = self.received.as_chunks().0;
-            let found =
-                messages.iter().map(Message::decode).enumerate().find(|(_, message)| *message != Message::Completed);
-            self.received.drain(..found.map_or(messages.len(), |(index, _)| index + 1) * MESSAGE_BYTES);
+            let found = messages
+                .iter()
+                .map(Message::decode)
+                .enumerate()
+                .find(|(_, message)| *message != Message::Completed);
+            self.received
+                .drain(..found.map_or(messages.len(), |(index, _)| index + 1) * MESSAGE_BYTES);
             if let Some((_, message)) = found {
                 return Ok(Some(message));
             }

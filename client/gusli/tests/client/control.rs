@@ -30,11 +30,16 @@ fn a_cancelled_read_keeps_its_buffer_until_the_device_is_done() {
 fn a_request_that_has_not_started_comes_back_whole_and_never_runs() {
     let served = Served::new(Mode::Extended);
     let mut device = served.open();
-    device.enqueue(Request::read(0, one_block(&device)).with_tag(5)).unwrap();
+    device
+        .enqueue(Request::read(0, one_block(&device)).with_tag(5))
+        .unwrap();
     device.cancel(5);
     let request = device.poll().unwrap().request.unwrap();
     device.run(Request::flush()).into_result().unwrap();
-    assert_eq!((served.disk.data.arrived(), &request.segments()[0].buffer[..]), (0, &numbered(0)[..]));
+    assert_eq!(
+        (served.disk.data.arrived(), &request.segments()[0].buffer[..]),
+        (0, &numbered(0)[..])
+    );
 }
 
 #[test]
@@ -47,10 +52,15 @@ fn the_background_cancels_times_out_and_reclaims() {
     let device = Background::new(device, move |request| reclaim.send(request.tag).unwrap()).unwrap();
     served.disk.data.close();
     for (request, complete) in writes.zip(std::iter::repeat(complete)) {
-        device.submit(request, move |done| complete.send(done).unwrap()).unwrap();
+        device
+            .submit(request, move |done| complete.send(done).unwrap())
+            .unwrap();
     }
     served.disk.flushes.close();
-    assert!(matches!(device.run(Request::flush().with_tag(9).with_timeout(SHORT)).result, Err(Error::TimedOut)));
+    assert!(matches!(
+        device.run(Request::flush().with_tag(9).with_timeout(SHORT)).result,
+        Err(Error::TimedOut)
+    ));
     device.cancel(2);
     let done = completed.recv().unwrap();
     assert!(done.tag == 2 && matches!(done.result, Err(Error::Cancelled)) && done.request.is_none());
@@ -65,7 +75,9 @@ fn the_background_cancels_times_out_and_reclaims() {
 fn dropping_the_background_completes_what_is_outstanding() {
     let device = Device::open(&DeviceConfig::new("s", Location::Stuck), &Options::default()).unwrap();
     let (device, (complete, completed)) = (Background::new(device, drop).unwrap(), mpsc::channel());
-    device.submit(Request::flush(), move |done| complete.send(done.result).unwrap()).unwrap();
+    device
+        .submit(Request::flush(), move |done| complete.send(done.result).unwrap())
+        .unwrap();
     drop(device);
     assert!(matches!(completed.try_recv(), Ok(Err(Error::Cancelled))));
 }
@@ -90,7 +102,10 @@ fn opening_times_out_on_a_server_that_never_answers() {
     let (path, mut options) = (folder.path().join("mute"), Options::default());
     let _listener = UnixListener::bind(&path).unwrap();
     options.open_timeout = SHORT;
-    assert!(matches!(Device::open(&DeviceConfig::new("11", Location::Socket(path)), &options), Err(Error::TimedOut)));
+    assert!(matches!(
+        Device::open(&DeviceConfig::new("11", Location::Socket(path)), &options),
+        Err(Error::TimedOut)
+    ));
 }
 
 fn two_ranges(device: &Device) -> Request {
@@ -99,8 +114,11 @@ fn two_ranges(device: &Device) -> Request {
 
 #[test]
 fn requests_bytes_and_ranges_each_throttle() {
-    let limits: [fn(&mut Options); 3] =
-        [|options| options.requests_max = 3, |options| options.bytes_max = offset(7), |options| options.ranges_max = 7];
+    let limits: [fn(&mut Options); 3] = [
+        |options| options.requests_max = 3,
+        |options| options.bytes_max = offset(7),
+        |options| options.ranges_max = 7,
+    ];
     for (limit, waits) in limits.into_iter().flat_map(|limit| [(limit, false), (limit, true)]) {
         let mut served = Served::new(Mode::Extended);
         limit(&mut served.options);
@@ -109,7 +127,10 @@ fn requests_bytes_and_ranges_each_throttle() {
         served.disk.data.close();
         (0..3).for_each(|_| device.submit(two_ranges(&device)).unwrap());
         let rejected = device.submit(two_ranges(&device).with_timeout(SHORT)).unwrap_err();
-        assert!(matches!((waits, rejected.error), (false, Error::Throttled) | (true, Error::TimedOut)));
+        assert!(matches!(
+            (waits, rejected.error),
+            (false, Error::Throttled) | (true, Error::TimedOut)
+        ));
         assert_eq!(rejected.request.segments().len(), 2);
 
         served.disk.data.open();

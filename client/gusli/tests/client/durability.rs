@@ -16,7 +16,10 @@ fn writes_wait_for_a_flush_that_began_after_them_and_share_it() {
         writes.for_each(|request| device.submit(request).unwrap());
         nothing_completes_until(&mut device, || disk.block(100) == numbered(100));
 
-        device.run(Request::read(0, one_block(&device)).with_tag(999)).into_result().unwrap();
+        device
+            .run(Request::read(0, one_block(&device)).with_tag(999))
+            .into_result()
+            .unwrap();
         assert!(device.poll().is_none());
         disk.flushes.open();
         all_succeed(&mut device, 101);
@@ -29,8 +32,14 @@ fn a_failed_flush_fails_its_writes() {
     let served = Served::new(Mode::Stock);
     let mut device = served.open();
     served.disk.flushes.fail();
-    assert!(matches!(device.run(Request::write(0, one_block(&device))).result, Err(Error::DeviceFault)));
-    assert!(matches!(device.run(Request::flush()).result, Err(Error::Unsupported(_))));
+    assert!(matches!(
+        device.run(Request::write(0, one_block(&device))).result,
+        Err(Error::DeviceFault)
+    ));
+    assert!(matches!(
+        device.run(Request::flush()).result,
+        Err(Error::Unsupported(_))
+    ));
 }
 
 #[test]

@@ -57,8 +57,17 @@ impl Disk {
     pub fn new(bytes: usize, is_direct: bool) -> Self {
         let ram = RamDisk::new("disk", BLOCK.try_into().unwrap(), vec![0; bytes]);
         let info = kantele_runtime::Device::info(&ram).clone();
-        let info = DeviceInfo { durability: Durability::Flushed, takes_any_memory: is_direct, ..info };
-        Self { ram, data: Arc::default(), flushes: Arc::default(), info }
+        let info = DeviceInfo {
+            durability: Durability::Flushed,
+            takes_any_memory: is_direct,
+            ..info
+        };
+        Self {
+            ram,
+            data: Arc::default(),
+            flushes: Arc::default(),
+            info,
+        }
     }
 
     pub fn block(&self, index: usize) -> Vec<u8> {
@@ -84,14 +93,22 @@ impl kantele_runtime::Device for Disk {
 
 impl Channel for Disk {
     fn submit<O: Operation>(&self, operation: Box<O>) {
-        let gate = if matches!(operation.command(), Command::Flush) { &self.flushes } else { &self.data };
+        let gate = if matches!(operation.command(), Command::Flush) {
+            &self.flushes
+        } else {
+            &self.data
+        };
         let (gate, ram) = (gate.clone(), self.ram.clone());
         gate.arrived.fetch_add(1, SeqCst);
         let run = async move {
             while gate.is_closed.load(SeqCst) {
                 sleep(Duration::from_millis(1)).await;
             }
-            if gate.fails.load(SeqCst) { operation.complete(Err(IoError::Failed)) } else { ram.submit(operation) }
+            if gate.fails.load(SeqCst) {
+                operation.complete(Err(IoError::Failed))
+            } else {
+                ram.submit(operation)
+            }
         };
         spawn(run).detach();
     }
@@ -131,16 +148,30 @@ impl Served {
     pub fn adjusted(mode: Mode, adjust: impl FnOnce(&mut Self)) -> Self {
         println!("{mode:?}");
         let folder = tempfile::tempdir().unwrap();
-        let mut export = ExportConfig { id: "11".into(), socket: folder.path().join("g"), ..ExportConfig::default() };
+        let mut export = ExportConfig {
+            id: "11".into(),
+            socket: folder.path().join("g"),
+            ..ExportConfig::default()
+        };
         let location = match mode {
             Mode::Extended | Mode::Stock => Location::Socket(export.socket.clone()),
             Mode::Tcp => Location::Tcp(*export.tcp_address.insert(unused_address())),
             Mode::Udp => Location::Udp(*export.udp_address.insert(unused_address())),
         };
-        let (disk, config, mut options) =
-            (Disk::new(DISK_BYTES, true), DeviceConfig::new("11", location), Options::default());
+        let (disk, config, mut options) = (
+            Disk::new(DISK_BYTES, true),
+            DeviceConfig::new("11", location),
+            Options::default(),
+        );
         options.fast_paths = mode != Mode::Stock;
-        let mut this = Self { disk, export, config, options, running: None, _folder: folder };
+        let mut this = Self {
+            disk,
+            export,
+            config,
+            options,
+            running: None,
+            _folder: folder,
+        };
         adjust(&mut this);
         this.start();
         this
@@ -186,10 +217,15 @@ pub fn offset(block: usize) -> u64 {
 
 /// Blocks of one allocation, each filled with its number plus one.
 pub fn numbered_blocks(device: &Device, count: usize) -> impl Iterator<Item = Buffer> + use<> {
-    device.allocate(count * BLOCK).unwrap().into_chunks(BLOCK).enumerate().map(|(index, mut buffer)| {
-        buffer.copy_from_slice(&numbered(index));
-        buffer
-    })
+    device
+        .allocate(count * BLOCK)
+        .unwrap()
+        .into_chunks(BLOCK)
+        .enumerate()
+        .map(|(index, mut buffer)| {
+            buffer.copy_from_slice(&numbered(index));
+            buffer
+        })
 }
 
 pub fn numbered(index: usize) -> Vec<u8> {
@@ -216,7 +252,9 @@ pub fn nothing_completes_until(device: &mut Device, condition: impl Fn() -> bool
 
 /// Returns the requests in the order of their tags.
 pub fn all_succeed(device: &mut Device, count: usize) -> Vec<Request> {
-    let mut done: Vec<_> = (0..count).map(|_| device.wait(Some(LONG)).unwrap().into_result().unwrap()).collect();
+    let mut done: Vec<_> = (0..count)
+        .map(|_| device.wait(Some(LONG)).unwrap().into_result().unwrap())
+        .collect();
     assert!(device.wait(None).is_none());
     done.sort_by_key(|request| request.tag);
     done

@@ -23,12 +23,18 @@ fn by_io_uring_and_by_threads() {
         keeps_thousands_in_flight(&mut device);
         device.run(Request::unmap(0, 4096)).into_result().unwrap();
         device.run(Request::flush()).into_result().unwrap();
-        assert_eq!(std::fs::read(folder.path().join("file")).unwrap()[8 * BLOCK..][..BLOCK], numbered(8));
+        assert_eq!(
+            std::fs::read(folder.path().join("file")).unwrap()[8 * BLOCK..][..BLOCK],
+            numbered(8)
+        );
 
         (config.location, config.direct) = (Location::File(folder.path().join("direct")), true);
         let mut device = Device::open(&config, &options).unwrap();
         matches_a_model(&mut device, 4096);
-        assert!(matches!(device.run(Request::read(0, one_block(&device))).result, Err(Error::BadRange)));
+        assert!(matches!(
+            device.run(Request::read(0, one_block(&device))).result,
+            Err(Error::BadRange)
+        ));
     }
 }
 
@@ -45,7 +51,10 @@ fn access_is_as_the_config_says() {
     drop(alone);
     let mut reader = open(Access::Read).unwrap();
     assert!(open(Access::Write).is_ok() && open(Access::Exclusive).is_err());
-    assert!(matches!(reader.run(Request::write(0, one_block(&reader))).result, Err(Error::NotPermitted)));
+    assert!(matches!(
+        reader.run(Request::write(0, one_block(&reader))).result,
+        Err(Error::NotPermitted)
+    ));
 }
 
 #[test]
@@ -54,5 +63,8 @@ fn a_failure_keeps_its_cause() {
     let mut full = open(Location::BlockDevice("/dev/full".into()));
     let failure = full.run(Request::write(0, one_block(&full))).result.unwrap_err();
     assert!(failure.to_string().contains("No space left"), "{failure}");
-    assert!(matches!(open(Location::Failing).run(Request::flush()).result, Err(Error::DeviceFault)));
+    assert!(matches!(
+        open(Location::Failing).run(Request::flush()).result,
+        Err(Error::DeviceFault)
+    ));
 }

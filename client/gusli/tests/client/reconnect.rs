@@ -16,13 +16,18 @@ fn a_restart_with_io_in_flight_is_only_a_delay() {
             served.disk.data.close();
             let (before, mut blocks) = (served.disk.data.arrived(), numbered_blocks(&device, 2000).enumerate());
             for tag in 0..1000 {
-                let pair = blocks.by_ref().take(2).map(|(index, buffer)| Segment { offset: offset(index), buffer });
+                let pair = blocks.by_ref().take(2).map(|(index, buffer)| Segment {
+                    offset: offset(index),
+                    buffer,
+                });
                 device.submit(Request::write_gathered(pair).with_tag(tag)).unwrap();
             }
             nothing_completes_until(&mut device, || served.disk.data.arrived() > before);
             served.stop();
             served.start();
-            let segments = all_succeed(&mut device, 1000).into_iter().flat_map(Request::into_segments);
+            let segments = all_succeed(&mut device, 1000)
+                .into_iter()
+                .flat_map(Request::into_segments);
             for (index, segment) in segments.enumerate() {
                 assert!(segment.buffer[..] == numbered(index) && served.disk.block(index) == numbered(index));
             }
@@ -53,7 +58,10 @@ fn nothing_is_repeated_on_a_smaller_device() {
     served.stop();
     served.disk = Disk::new(DISK_BYTES / 2, true);
     served.start();
-    assert!(matches!(device.run(Request::write(0, one_block(&device))).result, Err(Error::DeviceChanged)));
+    assert!(matches!(
+        device.run(Request::write(0, one_block(&device))).result,
+        Err(Error::DeviceChanged)
+    ));
     assert_eq!(served.disk.data.arrived(), 0);
 }
 
@@ -61,9 +69,14 @@ fn nothing_is_repeated_on_a_smaller_device() {
 fn a_cancelled_write_is_not_repeated() {
     let mut served = Served::new(Mode::Extended);
     let mut device = served.open();
-    let request = device.run(Request::read(offset(1), one_block(&device))).into_result().unwrap();
+    let request = device
+        .run(Request::read(offset(1), one_block(&device)))
+        .into_result()
+        .unwrap();
     served.stop();
-    device.submit(Request::write(0, request.into_segments().next().unwrap().buffer).with_tag(7)).unwrap();
+    device
+        .submit(Request::write(0, request.into_segments().next().unwrap().buffer).with_tag(7))
+        .unwrap();
     assert_eq!(device.cancel(7), 1);
     served.start();
     device.run(Request::read(0, one_block(&device))).into_result().unwrap();

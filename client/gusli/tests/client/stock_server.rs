@@ -27,7 +27,10 @@ fn serve(mut socket: UnixStream) -> u16 {
                 })
             }
             Message::Register(memory) => {
-                let file = File::options().read(true).write(true).open(format!("/dev/shm{}", memory.name.lossy()));
+                let file = File::options()
+                    .read(true)
+                    .write(true)
+                    .open(format!("/dev/shm{}", memory.name.lossy()));
                 ring.get_or_insert(SharedMemory::map(file.unwrap().as_fd(), RING_BYTES).unwrap());
                 index = Some(memory.index);
                 Message::RegisterReply(memory.accepted())
@@ -36,7 +39,10 @@ fn serve(mut socket: UnixStream) -> u16 {
                 let rings = Rings::new(ring.as_ref().unwrap());
                 let submission = rings.try_submissions().unwrap().unwrap().pop().unwrap();
                 assert_ne!(submission.token, 0);
-                let completion = Completion { token: submission.token, result: Ok(submission.range.bytes) };
+                let completion = Completion {
+                    token: submission.token,
+                    result: Ok(submission.range.bytes),
+                };
                 rings.try_completions().unwrap().unwrap().push(&completion);
                 Message::Completed
             }
@@ -55,7 +61,9 @@ fn cookies_and_tokens_are_not_empty_and_buffers_differ_in_index_over_all_devices
     std::thread::scope(|scope| {
         let sessions = [(); 2].map(|()| scope.spawn(|| serve(listener.accept().unwrap().0)));
         let mut devices = [(); 2].map(|()| Device::open(&config, &Options::default()).unwrap());
-        let requests = devices.each_mut().map(|device| device.run(Request::read(0, one_block(device))));
+        let requests = devices
+            .each_mut()
+            .map(|device| device.run(Request::read(0, one_block(device))));
         assert!(requests.iter().all(|done| done.result.is_ok()));
         drop(devices);
         let [first, second] = sessions.map(|session| session.join().unwrap());

@@ -80,8 +80,11 @@ impl Adapter {
         let initiators = Initiators::new(&device, route, &workshop);
         let can_do_dc = probe_dc(&device, &initiators);
 
-        let dialects =
-            if can_do_dc { "cuObject and hipobj-rc-v3" } else { "hipobj-rc-v3; cuObject needs a ConnectX NIC" };
+        let dialects = if can_do_dc {
+            "cuObject and hipobj-rc-v3"
+        } else {
+            "hipobj-rc-v3; cuObject needs a ConnectX NIC"
+        };
         let mtu_bytes = device.state()?.mtu_bytes;
         log::info!(
             "port {} of RDMA device {:?}, with an MTU of {mtu_bytes}, serves {dialects}",
@@ -121,9 +124,14 @@ impl Adapter {
         let is_usable =
             |idle: &IdleConnection| idle.since.elapsed() < IDLE_CONNECTION_LIFETIME && idle.connection.is_alive();
         self.idle_connections.lock().unwrap().retain(is_usable);
-        let is_fresh =
-            |slot: &PairedSlot| slot.as_ref().is_some_and(|(_, since)| since.elapsed() < IDLE_PAIRING_LIFETIME);
-        self.sessions.lock().unwrap().retain(|_, session| session.slot.try_lock().is_none_or(|slot| is_fresh(&slot)));
+        let is_fresh = |slot: &PairedSlot| {
+            slot.as_ref()
+                .is_some_and(|(_, since)| since.elapsed() < IDLE_PAIRING_LIFETIME)
+        };
+        self.sessions
+            .lock()
+            .unwrap()
+            .retain(|_, session| session.slot.try_lock().is_none_or(|slot| is_fresh(&slot)));
     }
 
     pub fn permits(&self, peer: Port, http_peer: IpAddr) -> bool {
@@ -138,10 +146,24 @@ impl Adapter {
 
     /// An initiator, and the address of the DC target with this number.
     pub async fn reach_dc(&self, peer: Port, number: u32) -> Result<(Kept<DcInitiator>, DcAddress), Error> {
-        let own = self.port.last().ok_or_else(|| Error::Vanished(self.device.name.clone()))?;
-        let handle = self.paths.next(&own.state, peer).await.inspect_err(|_| self.silences.note(peer))?;
+        let own = self
+            .port
+            .last()
+            .ok_or_else(|| Error::Vanished(self.device.name.clone()))?;
+        let handle = self
+            .paths
+            .next(&own.state, peer)
+            .await
+            .inspect_err(|_| self.silences.note(peer))?;
         let initiator = self.initiators.take(own).await?;
-        Ok((initiator, DcAddress { handle, number, key: self.config.dc_key }))
+        Ok((
+            initiator,
+            DcAddress {
+                handle,
+                number,
+                key: self.config.dc_key,
+            },
+        ))
     }
 
     pub fn take_connection(&self, peer: SocketAddr) -> Option<Kept<Dialled>> {
@@ -156,7 +178,11 @@ impl Adapter {
 
     pub fn keep_connection(&self, peer: SocketAddr, connection: Kept<Dialled>) {
         let mut connections = self.idle_connections.lock().unwrap();
-        connections.push_back(IdleConnection { peer, connection, since: Instant::now() });
+        connections.push_back(IdleConnection {
+            peer,
+            connection,
+            since: Instant::now(),
+        });
         if connections.len() > IDLE_CONNECTIONS_MAX {
             connections.pop_front();
         }
@@ -167,9 +193,15 @@ impl Adapter {
         let mut connection = self.workshop.keep(resolved);
         connection.resolve_route(self.config.traffic_class).await?;
         let device = self.device.clone();
-        let requested = self.workshop.maker.run(move || connection.request(&device).map(|()| connection));
+        let requested = self
+            .workshop
+            .maker
+            .run(move || connection.request(&device).map(|()| connection));
         let mut connection = requested.await?;
         connection.answered().await?;
-        self.workshop.maker.run(move || connection.establish().map(|()| connection)).await
+        self.workshop
+            .maker
+            .run(move || connection.establish().map(|()| connection))
+            .await
     }
 }

@@ -31,7 +31,11 @@ impl Rank {
             Some(gid) => gid.distance(address),
             None => u32::MAX,
         };
-        Self { is_down: !own.is_active, distance, unanswered_at }
+        Self {
+            is_down: !own.is_active,
+            distance,
+            unanswered_at,
+        }
     }
 }
 
@@ -66,7 +70,10 @@ impl Silences {
 
     pub fn sweep(&self) {
         let now = Instant::now();
-        self.0.lock().unwrap().retain(|_, noted| now - *noted < SILENCE_LIFETIME);
+        self.0
+            .lock()
+            .unwrap()
+            .retain(|_, noted| now - *noted < SILENCE_LIFETIME);
     }
 }
 
@@ -76,19 +83,50 @@ mod tests {
     use crate::verbs::Gid;
 
     fn port(address: &str) -> PortState {
-        let gid = Gid { index: 0, address: address.parse().unwrap(), is_routable: true };
-        PortState { is_infiniband: !address.contains('.'), is_active: true, mtu_bytes: 4096, gids: vec![gid] }
+        let gid = Gid {
+            index: 0,
+            address: address.parse().unwrap(),
+            is_routable: true,
+        };
+        PortState {
+            is_infiniband: !address.contains('.'),
+            is_active: true,
+            mtu_bytes: 4096,
+            gids: vec![gid],
+        }
     }
 
     fn rank(own: &PortState, peer: &str, unanswered_at: Option<Instant>) -> Rank {
-        Rank::new(own, Route::default(), Port { lid: 1, gid: Some(peer.parse().unwrap()) }, unanswered_at)
+        Rank::new(
+            own,
+            Route::default(),
+            Port {
+                lid: 1,
+                gid: Some(peer.parse().unwrap()),
+            },
+            unanswered_at,
+        )
     }
 
     #[test]
     fn the_nearest_port_that_is_up_is_best_even_if_the_peer_was_silent() {
-        let (near, far, peer) = (port("::ffff:192.0.2.1"), port("::ffff:198.51.100.1"), "::ffff:192.0.2.9");
+        let (near, far, peer) = (
+            port("::ffff:192.0.2.1"),
+            port("::ffff:198.51.100.1"),
+            "::ffff:192.0.2.9",
+        );
         assert!(rank(&near, peer, Some(Instant::now())) < rank(&far, peer, None));
-        assert!(rank(&far, peer, None) < rank(&PortState { is_active: false, ..near }, peer, None));
+        assert!(
+            rank(&far, peer, None)
+                < rank(
+                    &PortState {
+                        is_active: false,
+                        ..near
+                    },
+                    peer,
+                    None
+                )
+        );
     }
 
     #[test]
@@ -96,7 +134,10 @@ mod tests {
         let (one, twin, other) = (port("fe80::2:1"), port("fe80::ffff:1"), port("fe80:0:0:1::2:3"));
         let peer = "fe80::2:2";
         assert!(share_subnet_prefix(&one, &twin) && !share_subnet_prefix(&one, &other));
-        assert!(!share_subnet_prefix(&port("::ffff:192.0.2.1"), &port("::ffff:192.0.2.2")));
+        assert!(!share_subnet_prefix(
+            &port("::ffff:192.0.2.1"),
+            &port("::ffff:192.0.2.2")
+        ));
         assert!(rank(&twin, peer, None) < rank(&other, peer, None));
         assert_eq!(rank(&one, peer, None), rank(&twin, peer, None));
 

@@ -45,7 +45,9 @@ impl Initiators {
 
     fn take_idle(&self, port: &PortState) -> Option<Kept<DcInitiator>> {
         let mut idle = self.idle.lock().unwrap();
-        std::iter::from_fn(|| idle.pop_back()).map(|(initiator, _)| initiator).find(|own| own.fits(port))
+        std::iter::from_fn(|| idle.pop_back())
+            .map(|(initiator, _)| initiator)
+            .find(|own| own.fits(port))
     }
 
     /// An idle one that fits the port as it is now, or else a new one.
@@ -55,7 +57,10 @@ impl Initiators {
         }
         let this = self.clone();
         // Another transfer may have ended while this call waited for its turn.
-        self.workshop.maker.run(move || this.take_idle(&port.state).map_or_else(|| this.make(), Ok)).await
+        self.workshop
+            .maker
+            .run(move || this.take_idle(&port.state).map_or_else(|| this.make(), Ok))
+            .await
     }
 
     /// For one that has nothing in flight, and has met no error.

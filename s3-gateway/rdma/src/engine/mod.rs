@@ -91,7 +91,12 @@ impl Engine {
 
     /// Returns whether it was there.
     pub fn remove(&self, device: &str) -> bool {
-        self.adapters.write().unwrap().extract_if(.., |adapter| adapter.config.device == device).count() > 0
+        self.adapters
+            .write()
+            .unwrap()
+            .extract_if(.., |adapter| adapter.config.device == device)
+            .count()
+            > 0
     }
 
     /// Lets go of what has ended or has not been used for long, and looks at each port. Call it every second.

@@ -50,7 +50,12 @@ impl Pacer {
 
     pub fn begin(self: &Rc<Self>, link_bytes_per_second: f64) -> Pace {
         self.downloads.update(|count| count + 1);
-        Pace { pacer: self.clone(), link_bytes_per_second, is_answered: Cell::new(false), extra_reads: Cell::new(0) }
+        Pace {
+            pacer: self.clone(),
+            link_bytes_per_second,
+            is_answered: Cell::new(false),
+            extra_reads: Cell::new(0),
+        }
     }
 }
 
@@ -67,7 +72,9 @@ impl Pace {
     /// Takes the time that the download waited for its first bytes.
     pub fn note_first_read(&self, latency: Duration) {
         let sample = latency.min(LATENCY_MAX);
-        self.pacer.drive_latency.update(|average| Some((average.unwrap_or(sample) * 3 + sample) / 4));
+        self.pacer
+            .drive_latency
+            .update(|average| Some((average.unwrap_or(sample) * 3 + sample) / 4));
     }
 
     pub(crate) fn note_answer(&self) {
@@ -77,7 +84,11 @@ impl Pace {
     /// Renews the download's grant, and returns how many buffers it may have the drives fill at once.
     pub fn claim_reads(&self) -> usize {
         let pacer = &self.pacer;
-        let wanted = if self.is_answered.get() { self.reads_to_fill_link().saturating_sub(DEPTH_MIN) } else { 0 };
+        let wanted = if self.is_answered.get() {
+            self.reads_to_fill_link().saturating_sub(DEPTH_MIN)
+        } else {
+            0
+        };
         let share = pacer.extra_reads_max / pacer.downloads.get();
         let available = pacer.extra_reads_free.get() + self.extra_reads.get();
         let granted = wanted.min(share).min(available);
@@ -96,7 +107,11 @@ impl Pace {
     /// How many buffers the download may have on the wire.
     pub(crate) fn writes_max(&self) -> usize {
         let share = WRITES_SHARED / self.pacer.downloads.get();
-        if self.is_answered.get() { share.clamp(DEPTH_MIN, WRITES_MAX) } else { DEPTH_MIN }
+        if self.is_answered.get() {
+            share.clamp(DEPTH_MIN, WRITES_MAX)
+        } else {
+            DEPTH_MIN
+        }
     }
 }
 

@@ -33,7 +33,10 @@ struct Peer {
 
 impl Peer {
     fn next_handle(&mut self) -> Result<Arc<AddressHandle>, Error> {
-        let handles = self.handles.as_ref().map_err(|cause| Error::Unreachable(cause.clone()))?;
+        let handles = self
+            .handles
+            .as_ref()
+            .map_err(|cause| Error::Unreachable(cause.clone()))?;
         self.transfers += 1;
         Ok(handles[self.transfers % handles.len()].clone())
     }
@@ -48,7 +51,12 @@ pub(crate) struct Paths {
 
 impl Paths {
     pub fn new(device: &Arc<Device>, route: Route, workshop: &Workshop) -> Arc<Self> {
-        Arc::new(Self { device: device.clone(), route, workshop: workshop.clone(), peers: Mutex::default() })
+        Arc::new(Self {
+            device: device.clone(),
+            route,
+            workshop: workshop.clone(),
+            peers: Mutex::default(),
+        })
     }
 
     /// The handle for a peer's next transfer.
@@ -60,7 +68,10 @@ impl Paths {
         let source = source.ok_or_else(|| Error::NoGid(self.device.name.clone()))?;
         let this = self.clone();
         // An earlier call may have resolved the peer while this one waited for its turn.
-        self.workshop.resolver.run(move || this.next_known(port).unwrap_or_else(|| this.resolve(source, port))).await
+        self.workshop
+            .resolver
+            .run(move || this.next_known(port).unwrap_or_else(|| this.resolve(source, port)))
+            .await
     }
 
     fn next_known(&self, port: Port) -> Option<Result<Arc<AddressHandle>, Error>> {
@@ -74,10 +85,16 @@ impl Paths {
         let handles: Result<Vec<_>, _> = (first_label..first_label + count)
             .map(|flow_label| AddressHandle::new(&self.device, source, port, self.route, flow_label).map(Arc::new))
             .collect();
-        let lifetime = if handles.is_ok() { RESOLVED_LIFETIME } else { FAILURE_LIFETIME };
+        let lifetime = if handles.is_ok() {
+            RESOLVED_LIFETIME
+        } else {
+            FAILURE_LIFETIME
+        };
         let mut peer = Peer {
             source,
-            handles: handles.map(|handles| self.workshop.keep(handles)).map_err(|cause| cause.to_string()),
+            handles: handles
+                .map(|handles| self.workshop.keep(handles))
+                .map_err(|cause| cause.to_string()),
             transfers: 0,
             expires: Instant::now() + lifetime,
         };
@@ -91,6 +108,9 @@ impl Paths {
 
     pub fn sweep(&self, own: &PortState) {
         let now = Instant::now();
-        self.peers.lock().unwrap().retain(|_, peer| peer.expires > now && own.gids.contains(&peer.source));
+        self.peers
+            .lock()
+            .unwrap()
+            .retain(|_, peer| peer.expires > now && own.gids.contains(&peer.source));
     }
 }

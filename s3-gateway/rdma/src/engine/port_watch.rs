@@ -15,7 +15,10 @@ pub(crate) struct Sighting {
 
 fn look_at(device: &Device) -> Result<Arc<Sighting>, Error> {
     let state = device.state()?;
-    Ok(Arc::new(Sighting { state, link_bytes_per_second: topology::link_bytes_per_second(device) }))
+    Ok(Arc::new(Sighting {
+        state,
+        link_bytes_per_second: topology::link_bytes_per_second(device),
+    }))
 }
 
 pub(crate) struct PortWatch {
@@ -28,7 +31,11 @@ pub(crate) struct PortWatch {
 impl PortWatch {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>, Error> {
         let last = RwLock::new(Some(look_at(device)?));
-        Ok(Arc::new(Self { device: device.clone(), last, is_refreshing: AtomicBool::new(false) }))
+        Ok(Arc::new(Self {
+            device: device.clone(),
+            last,
+            is_refreshing: AtomicBool::new(false),
+        }))
     }
 
     /// `None` once the device has vanished.
@@ -58,7 +65,10 @@ impl PortWatch {
         match self.last() {
             None => log::warn!("RDMA device {name:?} answers again"),
             Some(before) if now.state.is_active != before.state.is_active => {
-                log::warn!("the port of RDMA device {name:?} is {}", if now.state.is_active { "up" } else { "down" });
+                log::warn!(
+                    "the port of RDMA device {name:?} is {}",
+                    if now.state.is_active { "up" } else { "down" }
+                );
             }
             Some(before) if now.state.mtu_bytes != before.state.mtu_bytes => {
                 log::warn!("RDMA device {name:?} now has an MTU of {}", now.state.mtu_bytes);
@@ -70,7 +80,10 @@ impl PortWatch {
 
     fn note_absence(&self) {
         if self.last().is_some() {
-            log::error!("RDMA device {:?} has vanished; remove it, and add it when it is back", self.device.name);
+            log::error!(
+                "RDMA device {:?} has vanished; remove it, and add it when it is back",
+                self.device.name
+            );
             *self.last.write().unwrap() = None;
         }
     }

@@ -98,7 +98,9 @@ impl Shard {
         let adapters = self.adapters();
         let has_dc = adapters.iter().any(|adapter| adapter.can_do_dc);
         let listed = adapters.iter().filter(|adapter| adapter.can_do_dc == has_dc);
-        listed.filter_map(|adapter| Some(adapter.port.last()?.state.mtu_bytes)).collect()
+        listed
+            .filter_map(|adapter| Some(adapter.port.last()?.state.mtu_bytes))
+            .collect()
     }
 
     pub fn shared_memory_socket(&self) -> Option<std::path::PathBuf> {
@@ -124,10 +126,14 @@ impl Shard {
         let Some(node) = &adapter.node else { return };
         let (number, core) = (node.number, rustix::thread::sched_getcpu());
         if !node.has_core(core) {
-            adapter.warn(format!("S3 core {core} is not on its NUMA node {number}, which has cores {}", node.cores));
+            adapter.warn(format!(
+                "S3 core {core} is not on its NUMA node {number}, which has cores {}",
+                node.cores
+            ));
         } else if self.pool.region().numa_node().is_some_and(|own| own != number) {
-            adapter
-                .warn(format!("the buffers of S3 core {core} are not on its NUMA node {number}; add huge pages there"));
+            adapter.warn(format!(
+                "the buffers of S3 core {core} are not on its NUMA node {number}; add huge pages there"
+            ));
         }
     }
 
@@ -135,7 +141,10 @@ impl Shard {
     fn adapters(&self) -> Vec<Arc<Adapter>> {
         let registered = self.registered.borrow();
         let adapters = registered.iter().map(|(adapter, _)| adapter);
-        adapters.filter(|adapter| adapter.port.last().is_some()).cloned().collect()
+        adapters
+            .filter(|adapter| adapter.port.last().is_some())
+            .cloned()
+            .collect()
     }
 
     /// Returns when no transfer is left, and so the NICs are done with this thread's buffers.
@@ -148,8 +157,11 @@ impl Shard {
 
     pub async fn begin(&self, token: Token, http_peer: IpAddr, access_key: &str) -> Result<Transfer, Refusal> {
         // Requests of one session wait for each other before they take one of the thread's turns.
-        let session =
-            if let Peer::Paired(id) = token.peer { Some(self.lock_session(id, http_peer).await?) } else { None };
+        let session = if let Peer::Paired(id) = token.peer {
+            Some(self.lock_session(id, http_peer).await?)
+        } else {
+            None
+        };
         let turn = self.turns.acquire_arc().await;
         let (adapter, link, destination) = match (token.peer, session) {
             (_, Some((adapter, mut slot))) => {
@@ -169,20 +181,34 @@ impl Shard {
             }
             (Peer::Shared(id), _) => {
                 let hold = self.grants.find(id, access_key).ok_or(Refusal::NoSession)?;
-                return Ok(Transfer::Shared(shared::Transfer::new(hold, token.window, self.pool.clone(), turn)?));
+                return Ok(Transfer::Shared(shared::Transfer::new(
+                    hold,
+                    token.window,
+                    self.pool.clone(),
+                    turn,
+                )?));
             }
             (Peer::Paired(_), None) => unreachable!("its session was locked above"),
         };
         let registered = self.registered.borrow();
-        let (_, memory) = registered.iter().find(|(own, _)| Arc::ptr_eq(own, &adapter)).ok_or(Refusal::NoDevice)?;
-        let lease = Lease { adapter, destination, _turn: turn };
+        let (_, memory) = registered
+            .iter()
+            .find(|(own, _)| Arc::ptr_eq(own, &adapter))
+            .ok_or(Refusal::NoDevice)?;
+        let lease = Lease {
+            adapter,
+            destination,
+            _turn: turn,
+        };
         let wire = Wire::new(link, memory.clone(), token.window, lease);
         Ok(Transfer::Verbs(verbs_transfer::Transfer::new(wire)))
     }
 
     /// How far a download by this transfer should read ahead. `None` if it goes over no link.
     pub fn pace(&self, transfer: &mut Transfer) -> Option<Rc<Pace>> {
-        let Transfer::Verbs(transfer) = transfer else { return None };
+        let Transfer::Verbs(transfer) = transfer else {
+            return None;
+        };
         let port = transfer.wire().lease().adapter.port.last()?;
         let pace = Rc::new(self.pacer.begin(port.link_bytes_per_second));
         transfer.wire().follow(pace.clone());
@@ -202,7 +228,11 @@ impl Shard {
             return Err(Refusal::NoDevice);
         }
         adapters.retain(|adapter| permits(adapter));
-        if adapters.is_empty() { Err(Refusal::ForeignAddress(peer.to_string())) } else { Ok(adapters) }
+        if adapters.is_empty() {
+            Err(Refusal::ForeignAddress(peer.to_string()))
+        } else {
+            Ok(adapters)
+        }
     }
 
     /// Of several, the one of the best [`Rank`]. Equals share the load.
@@ -219,22 +249,33 @@ impl Shard {
         fastrand::shuffle(&mut adapters);
         let ranked = adapters.into_iter().filter_map(|adapter| {
             let own = adapter.port.last()?;
-            Some((Rank::new(&own.state, adapter.config.route(), port, adapter.silences.of(port)), adapter))
+            Some((
+                Rank::new(&own.state, adapter.config.route(), port, adapter.silences.of(port)),
+                adapter,
+            ))
         });
-        let (_, best) = ranked.min_by(|(one, _), (other, _)| one.cmp(other)).ok_or(Refusal::NoDevice)?;
+        let (_, best) = ranked
+            .min_by(|(one, _), (other, _)| one.cmp(other))
+            .ok_or(Refusal::NoDevice)?;
         Ok(best)
     }
 
     async fn dial(&self, listener: SocketAddr, http_peer: IpAddr) -> Result<(Arc<Adapter>, Link), Refusal> {
-        let adapters =
-            self.candidates(listener.ip(), |_| true, |adapter| adapter.config.permits(listener.ip(), http_peer))?;
+        let adapters = self.candidates(
+            listener.ip(),
+            |_| true,
+            |adapter| adapter.config.permits(listener.ip(), http_peer),
+        )?;
         for adapter in &adapters {
             if let Some(connection) = adapter.take_connection(listener) {
                 return Ok((adapter.clone(), Link::Dialled(listener, connection)));
             }
         }
         let resolved = Dialled::resolve(listener).await?;
-        let adapter = adapters.into_iter().find(|adapter| resolved.is_on(&adapter.device)).ok_or(Refusal::NoDevice)?;
+        let adapter = adapters
+            .into_iter()
+            .find(|adapter| resolved.is_on(&adapter.device))
+            .ok_or(Refusal::NoDevice)?;
         let connection = adapter.connect(resolved).await?;
         Ok((adapter, Link::Dialled(listener, connection)))
     }
@@ -261,30 +302,58 @@ impl Shard {
 
     /// Always with a fresh queue pair: some NICs cannot connect a used one again.
     pub async fn pair(&self, peer: Endpoint, peer_sequence: u32, http_peer: IpAddr) -> Result<Pairing, Refusal> {
-        let adapter = self
-            .nearest(Port { lid: peer.lid, gid: Some(peer.gid) }, http_peer, |adapter| adapter.config.allow_rc_shim)?;
+        let adapter = self.nearest(
+            Port {
+                lid: peer.lid,
+                gid: Some(peer.gid),
+            },
+            http_peer,
+            |adapter| adapter.config.allow_rc_shim,
+        )?;
         let _turn = self.turns.acquire().await;
         if adapter.sessions.lock().unwrap().len() >= PAIRINGS_MAX {
             return Err(Refusal::TooManySessions);
         }
-        let session = crate::random_id().map_err(|cause| Error::Call { call: "getrandom", cause })?;
-        let (device, route, sequence) = (adapter.device.clone(), adapter.config.route(), fastrand::u32(1..1 << 24));
+        let session = crate::random_id().map_err(|cause| Error::Call {
+            call: "getrandom",
+            cause,
+        })?;
+        let (device, route, sequence) = (
+            adapter.device.clone(),
+            adapter.config.route(),
+            fastrand::u32(1..1 << 24),
+        );
         let workshop = adapter.workshop.clone();
         let paired = adapter.workshop.resolver.run(move || {
             let queue_pair = workshop.keep(QueuePair::unpaired(&device, false, route)?);
             queue_pair.pair(peer, peer_sequence, sequence, route)?;
-            Ok::<_, Error>((queue_pair.endpoint(device.gid_towards(peer.gid, route)?.address), queue_pair))
+            Ok::<_, Error>((
+                queue_pair.endpoint(device.gid_towards(peer.gid, route)?.address),
+                queue_pair,
+            ))
         });
         let (endpoint, queue_pair) = timeout(CONNECT_TIMEOUT, paired).await.map_err(Error::from)??;
         let slot = Arc::new(async_lock::Mutex::new(Some((queue_pair, Instant::now()))));
 
-        adapter.sessions.lock().unwrap().insert(session, Session { http_peer, slot });
-        Ok(Pairing { session, endpoint, sequence })
+        adapter
+            .sessions
+            .lock()
+            .unwrap()
+            .insert(session, Session { http_peer, slot });
+        Ok(Pairing {
+            session,
+            endpoint,
+            sequence,
+        })
     }
 
     pub fn unpair(&self, id: u128, http_peer: IpAddr) {
         for adapter in self.adapters() {
-            adapter.sessions.lock().unwrap().retain(|&own, session| own != id || session.http_peer != http_peer);
+            adapter
+                .sessions
+                .lock()
+                .unwrap()
+                .retain(|&own, session| own != id || session.http_peer != http_peer);
         }
     }
 }

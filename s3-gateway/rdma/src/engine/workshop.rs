@@ -19,12 +19,24 @@ pub(crate) struct Workshop {
 
 impl Workshop {
     pub fn new() -> Result<Self, Error> {
-        let start = |name| Helper::new(name).map_err(|cause| Error::Call { call: "pthread_create", cause });
-        Ok(Self { maker: start("rdma-make")?, resolver: start("rdma-resolve")?, destroyer: start("rdma-destroy")? })
+        let start = |name| {
+            Helper::new(name).map_err(|cause| Error::Call {
+                call: "pthread_create",
+                cause,
+            })
+        };
+        Ok(Self {
+            maker: start("rdma-make")?,
+            resolver: start("rdma-resolve")?,
+            destroyer: start("rdma-destroy")?,
+        })
     }
 
     pub fn keep<T: Send>(&self, value: T) -> Kept<T> {
-        Kept { value: Some(value), destroyer: self.destroyer.clone() }
+        Kept {
+            value: Some(value),
+            destroyer: self.destroyer.clone(),
+        }
     }
 
     /// Resolves when every [`Kept`] that had been dropped before this call has been destroyed.

@@ -25,10 +25,16 @@ pub struct SealedMemory {
 
 impl SealedMemory {
     pub fn new(bytes: usize) -> io::Result<Self> {
-        let file = File::from(rustix::fs::memfd_create("kantele-s3", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        let file = File::from(rustix::fs::memfd_create(
+            "kantele-s3",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?);
         file.set_len(bytes.max(1) as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok(Self { memory: SharedMemory::map(file.as_fd(), bytes.max(1))?, file })
+        Ok(Self {
+            memory: SharedMemory::map(file.as_fd(), bytes.max(1))?,
+            file,
+        })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -46,23 +52,42 @@ impl Grant {
         let (connection, mut greeting) = (UnixStream::connect(socket)?, [MAGIC, access_key.as_bytes()].concat());
         connection.set_read_timeout(Some(timeout))?;
         greeting.resize(GREETING_BYTES, 0);
-        let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [memory.file.as_fd()]);
+        let (mut space, files) = (
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+            [memory.file.as_fd()],
+        );
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        rustix::net::sendmsg(&connection, &[IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL)?;
+        rustix::net::sendmsg(
+            &connection,
+            &[IoSlice::new(&greeting)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
         let mut answer = String::new();
         BufReader::new((&connection).take(ANSWER_BYTES_MAX)).read_line(&mut answer)?;
         let refused = |_| {
-            io::Error::other(answer.trim_end().strip_prefix('!').unwrap_or("it hung up").escape_debug().to_string())
+            io::Error::other(
+                answer
+                    .trim_end()
+                    .strip_prefix('!')
+                    .unwrap_or("it hung up")
+                    .escape_debug()
+                    .to_string(),
+            )
         };
-        Ok(Self { id: hex_field(answer.trim_end(), 32).map_err(refused)?, connection })
+        Ok(Self {
+            id: hex_field(answer.trim_end(), 32).map_err(refused)?,
+            connection,
+        })
     }
 
     /// Returns whether the server has confirmed, in time, that it is done with the memory.
     pub fn revoke(mut self) -> bool {
         let _ = self.connection.shutdown(std::net::Shutdown::Write);
-        self.connection
-            .read(&mut [0])
-            .map_or_else(|error| error.kind() == io::ErrorKind::ConnectionReset, |count| count == 0)
+        self.connection.read(&mut [0]).map_or_else(
+            |error| error.kind() == io::ErrorKind::ConnectionReset,
+            |count| count == 0,
+        )
     }
 }

@@ -46,7 +46,10 @@ pub(super) struct Granted {
 
 /// The token keeps the client from learning that its memory is free.
 #[derive(Clone)]
-pub(crate) struct Hold(pub(super) Arc<Granted>, #[expect(dead_code, reason = "it is only held")] StopToken);
+pub(crate) struct Hold(
+    pub(super) Arc<Granted>,
+    #[expect(dead_code, reason = "it is only held")] StopToken,
+);
 
 #[derive(Default)]
 pub(crate) struct Grants {
@@ -56,36 +59,67 @@ pub(crate) struct Grants {
 
 impl Grants {
     pub fn find(&self, id: u128, access_key: &str) -> Option<Hold> {
-        self.by_id.lock().unwrap().get(&id).filter(|hold| hold.0.access_key == access_key.as_bytes()).cloned()
+        self.by_id
+            .lock()
+            .unwrap()
+            .get(&id)
+            .filter(|hold| hold.0.access_key == access_key.as_bytes())
+            .cloned()
     }
 
     fn add(&self, file: &File, access_key: &[u8], transfers: StopToken) -> io::Result<u128> {
         // Touching any other kind of file can raise SIGBUS, or wait for ever. That goes for huge pages too.
         let is_sealed = rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         if !is_sealed || !kantele_runtime::is_in_memory(file) {
-            return Err(io::Error::other("the file is not a memfd of ordinary pages with F_SEAL_SHRINK"));
+            return Err(io::Error::other(
+                "the file is not a memfd of ordinary pages with F_SEAL_SHRINK",
+            ));
         }
-        let granted: u64 = self.by_id.lock().unwrap().values().map(|hold| hold.0.memory.bytes() as u64).sum();
+        let granted: u64 = self
+            .by_id
+            .lock()
+            .unwrap()
+            .values()
+            .map(|hold| hold.0.memory.bytes() as u64)
+            .sum();
         let bytes = Some(file.metadata()?.len())
             .filter(|bytes| (1..=GRANT_BYTES_MAX.min(GRANTED_BYTES_MAX.saturating_sub(granted))).contains(bytes));
         let bytes =
             bytes.ok_or_else(|| io::Error::other("the file is empty, or too much memory has been handed over"))?;
         let (memory, id) = (SharedMemory::map(file.as_fd(), to_usize(bytes))?, crate::random_id()?);
-        let granted = Granted { memory, is_revoked: AtomicBool::new(false), access_key: access_key.into() };
-        self.by_id.lock().unwrap().insert(id, Hold(Arc::new(granted), transfers));
+        let granted = Granted {
+            memory,
+            is_revoked: AtomicBool::new(false),
+            access_key: access_key.into(),
+        };
+        self.by_id
+            .lock()
+            .unwrap()
+            .insert(id, Hold(Arc::new(granted), transfers));
         Ok(id)
     }
 }
 
 fn read_greeting(connection: &UnixStream) -> io::Result<(File, Vec<u8>)> {
-    let (mut greeting, mut space) = ([0; GREETING_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let (mut greeting, mut space) = (
+        [0; GREETING_BYTES],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+    );
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let count =
-        rustix::net::recvmsg(connection, &mut [IoSliceMut::new(&mut greeting)], &mut control, RecvFlags::CMSG_CLOEXEC)?
-            .bytes;
-    let file = control
-        .drain()
-        .find_map(|message| if let RecvAncillaryMessage::ScmRights(mut files) = message { files.next() } else { None });
+    let count = rustix::net::recvmsg(
+        connection,
+        &mut [IoSliceMut::new(&mut greeting)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?
+    .bytes;
+    let file = control.drain().find_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(mut files) = message {
+            files.next()
+        } else {
+            None
+        }
+    });
     let access_key = greeting
         .strip_prefix(MAGIC)
         .filter(|_| count == GREETING_BYTES)
@@ -97,19 +131,30 @@ fn read_greeting(connection: &UnixStream) -> io::Result<(File, Vec<u8>)> {
 
 /// A new socket has room for it.
 fn answer(connection: &UnixStream, line: &str) {
-    let _ = rustix::net::send(connection, format!("{line}\n").as_bytes(), SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    let _ = rustix::net::send(
+        connection,
+        format!("{line}\n").as_bytes(),
+        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+    );
 }
 
 async fn serve(connection: Async<UnixStream>, grants: Arc<Grants>, helper: Helper, stop: StopToken) -> Option<()> {
     let transfers = Stop::default();
-    let greeting =
-        stop.or_stop(timeout(GREETING_TIMEOUT, connection.io(Direction::Read, read_greeting))).await?.ok()?;
+    let greeting = stop
+        .or_stop(timeout(GREETING_TIMEOUT, connection.io(Direction::Read, read_greeting)))
+        .await?
+        .ok()?;
     let (shared, token) = (grants.clone(), transfers.token());
     // Mapping, unmapping and closing a stranger's file can all take long.
-    let added = helper.run(move || greeting.and_then(|(file, access_key)| shared.add(&file, &access_key, token))).await;
-    let id = added.inspect_err(|cause| answer(connection.get(), &format!("!{cause}"))).ok()?;
+    let added = helper
+        .run(move || greeting.and_then(|(file, access_key)| shared.add(&file, &access_key, token)))
+        .await;
+    let id = added
+        .inspect_err(|cause| answer(connection.get(), &format!("!{cause}")))
+        .ok()?;
     answer(connection.get(), &format!("{id:032x}"));
-    stop.or_stop(connection.io(Direction::Read, |mut stream| stream.read(&mut [0]))).await;
+    stop.or_stop(connection.io(Direction::Read, |mut stream| stream.read(&mut [0])))
+        .await;
     let granted = grants.by_id.lock().unwrap().remove(&id)?.0.clone();
     granted.is_revoked.store(true, Ordering::Relaxed);
     transfers.stop().await;
@@ -127,17 +172,33 @@ pub struct Listener {
 
 impl Listener {
     pub fn start(config: ListenerConfig, engine: &Engine) -> io::Result<Self> {
-        let mode = config.socket_mode.as_deref().map(unix_socket::parse_mode).transpose().map_err(io::Error::other)?;
+        let mode = config
+            .socket_mode
+            .as_deref()
+            .map(unix_socket::parse_mode)
+            .transpose()
+            .map_err(io::Error::other)?;
         let (path, helper) = (unix_socket::canonical(&config.socket)?, Helper::new("shm-mapper")?);
         let socket = Async::new(unix_socket::listen(&config.socket, mode)?)?;
         log::info!("S3 takes shared memory on {path:?}");
         engine.grants.sockets.lock().unwrap().push(path.clone());
-        let this = Self { config, path, grants: engine.grants.clone(), connections: Stop::default() };
-        let (grants, stop, places) =
-            (this.grants.clone(), this.connections.token(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
+        let this = Self {
+            config,
+            path,
+            grants: engine.grants.clone(),
+            connections: Stop::default(),
+        };
+        let (grants, stop, places) = (
+            this.grants.clone(),
+            this.connections.token(),
+            Arc::new(Semaphore::new(CONNECTIONS_MAX)),
+        );
         spawn(async move {
             while let Some((connection, _)) = stop.or_stop(socket.accept(UnixListener::accept)).await {
-                let Some(place) = places.try_acquire_arc().filter(|_| !is_reserved(&connection, Peer::Local)) else {
+                let Some(place) = places
+                    .try_acquire_arc()
+                    .filter(|_| !is_reserved(&connection, Peer::Local))
+                else {
                     answer(&connection, "!there are too many connections");
                     continue;
                 };

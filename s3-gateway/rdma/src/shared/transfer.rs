@@ -27,7 +27,12 @@ impl Transfer {
         if window.end > hold.0.memory.bytes() {
             Err(Error::OutsideGrant)
         } else {
-            Ok(Self { hold, window, pool, _turn: turn })
+            Ok(Self {
+                hold,
+                window,
+                pool,
+                _turn: turn,
+            })
         }
     }
 
@@ -35,7 +40,11 @@ impl Transfer {
     fn advance(&mut self, bytes: usize) -> Result<usize, Error> {
         assert!(bytes <= self.window.len());
         self.window.start += bytes;
-        if self.hold.0.is_revoked.load(Ordering::Relaxed) { Err(Error::Revoked) } else { Ok(self.window.start - bytes) }
+        if self.hold.0.is_revoked.load(Ordering::Relaxed) {
+            Err(Error::Revoked)
+        } else {
+            Ok(self.window.start - bytes)
+        }
     }
 
     pub async fn write<E: From<Error>>(

@@ -39,8 +39,13 @@ unsafe impl Sync for EventChannel {}
 impl EventChannel {
     fn new() -> Result<Arc<Self>, Error> {
         // SAFETY: it takes no arguments.
-        let this = Self(created("rdma_create_event_channel", unsafe { cm().rdma_create_event_channel() })?);
-        rustix::io::ioctl_fionbio(&this, true).map_err(|cause| Error::Call { call: "ioctl", cause: cause.into() })?;
+        let this = Self(created("rdma_create_event_channel", unsafe {
+            cm().rdma_create_event_channel()
+        })?);
+        rustix::io::ioctl_fionbio(&this, true).map_err(|cause| Error::Call {
+            call: "ioctl",
+            cause: cause.into(),
+        })?;
         Ok(Arc::new(this))
     }
 
@@ -57,7 +62,12 @@ impl EventChannel {
                 return Err(io::Error::last_os_error());
             }
             let read_depths = ((*raw).param.conn.responder_resources, (*raw).param.conn.initiator_depth);
-            let event = Event { kind: (*raw).event, status: (*raw).status, id: (*raw).id, read_depths };
+            let event = Event {
+                kind: (*raw).event,
+                status: (*raw).status,
+                id: (*raw).id,
+                read_depths,
+            };
             cm().rdma_ack_cm_event(raw);
             Ok(event)
         }
@@ -94,7 +104,10 @@ impl Id {
         check("rdma_create_id", unsafe {
             cm().rdma_create_id(channel.0.as_ptr(), &raw mut raw, null_mut(), sys::RDMA_PS_TCP)
         })?;
-        Ok(Self { raw: created("rdma_create_id", raw)?, channel })
+        Ok(Self {
+            raw: created("rdma_create_id", raw)?,
+            channel,
+        })
     }
 
     fn is_on(&self, device: &Device) -> bool {
@@ -114,7 +127,9 @@ impl Id {
     fn create_queue_pair(&self, device: &Arc<Device>) -> Result<QueuePair, Error> {
         QueuePair::with(device, |attributes| {
             // SAFETY: the id exists, and the library checks that the domain is of the id's device.
-            check("rdma_create_qp_ex", unsafe { cm().rdma_create_qp_ex(self.raw.as_ptr(), attributes) })?;
+            check("rdma_create_qp_ex", unsafe {
+                cm().rdma_create_qp_ex(self.raw.as_ptr(), attributes)
+            })?;
             // SAFETY: as above.
             created("rdma_create_qp_ex", unsafe { self.raw.as_ref() }.qp)
         })
@@ -147,10 +162,21 @@ pub struct Dialled {
 impl Dialled {
     /// Finds the way to a peer. The kernel's routes choose the device.
     pub async fn resolve(peer: SocketAddr) -> Result<Self, Error> {
-        let (this, mut peer) = (Self { queue_pair: None, id: Id::new()? }, SocketAddrAny::from(peer));
+        let (this, mut peer) = (
+            Self {
+                queue_pair: None,
+                id: Id::new()?,
+            },
+            SocketAddrAny::from(peer),
+        );
         // SAFETY: the id exists, and the address is a local that is only read.
         let result = unsafe {
-            cm().rdma_resolve_addr(this.id.raw.as_ptr(), null_mut(), peer.as_mut_ptr().cast(), RESOLVE_TIMEOUT_MS)
+            cm().rdma_resolve_addr(
+                this.id.raw.as_ptr(),
+                null_mut(),
+                peer.as_mut_ptr().cast(),
+                RESOLVE_TIMEOUT_MS,
+            )
         };
         check("rdma_resolve_addr", result)?;
         this.answered().await?;
@@ -166,7 +192,9 @@ impl Dialled {
         self.id.set_option(sys::RDMA_OPTION_ID_TOS, traffic_class)?;
         self.id.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT)?;
         // SAFETY: the id exists.
-        check("rdma_resolve_route", unsafe { cm().rdma_resolve_route(self.id.raw.as_ptr(), RESOLVE_TIMEOUT_MS) })?;
+        check("rdma_resolve_route", unsafe {
+            cm().rdma_resolve_route(self.id.raw.as_ptr(), RESOLVE_TIMEOUT_MS)
+        })?;
         self.answered().await?;
         self.take_event(sys::RDMA_CM_EVENT_ROUTE_RESOLVED)
     }
@@ -177,12 +205,17 @@ impl Dialled {
         // The client starts no reads.
         let mut parameters = parameters((0, device.read_depth));
         // SAFETY: the id exists, and the parameters are a local.
-        check("rdma_connect", unsafe { cm().rdma_connect(self.id.raw.as_ptr(), &raw mut parameters) })
+        check("rdma_connect", unsafe {
+            cm().rdma_connect(self.id.raw.as_ptr(), &raw mut parameters)
+        })
     }
 
     /// Waits for the event that ends the step before, and leaves it unread.
     pub async fn answered(&self) -> Result<(), Error> {
-        let failed = |cause| Error::Call { call: "epoll_ctl", cause };
+        let failed = |cause| Error::Call {
+            call: "epoll_ctl",
+            cause,
+        };
         let channel = Async::new(&*self.id.channel).map_err(failed)?;
         let readable = channel.io(Direction::Read, |channel| match channel.has_event() {
             true => Ok(()),
@@ -197,10 +230,24 @@ impl Dialled {
     }
 
     fn take_event(&self, expected: sys::rdma_cm_event_type) -> Result<(), Error> {
-        let event = self.id.channel.next().map_err(|cause| Error::Call { call: "rdma_get_cm_event", cause })?;
+        let event = self.id.channel.next().map_err(|cause| Error::Call {
+            call: "rdma_get_cm_event",
+            cause,
+        })?;
         // SAFETY: it returns a static string for any value.
-        let name = || unsafe { CStr::from_ptr(cm().rdma_event_str(event.kind)) }.to_string_lossy().into_owned();
-        if event.kind == expected { Ok(()) } else { Err(Error::Connect { event: name(), status: event.status }) }
+        let name = || {
+            unsafe { CStr::from_ptr(cm().rdma_event_str(event.kind)) }
+                .to_string_lossy()
+                .into_owned()
+        };
+        if event.kind == expected {
+            Ok(())
+        } else {
+            Err(Error::Connect {
+                event: name(),
+                status: event.status,
+            })
+        }
     }
 
     /// Any event on an established connection means that it has ended.
@@ -227,11 +274,19 @@ impl Listener {
         let (id, mut raw_address) = (Id::new()?, SocketAddrAny::from(address));
         // SAFETY: the id exists, and the address is a local that is only read.
         unsafe {
-            check("rdma_bind_addr", cm().rdma_bind_addr(id.raw.as_ptr(), raw_address.as_mut_ptr().cast()))?;
+            check(
+                "rdma_bind_addr",
+                cm().rdma_bind_addr(id.raw.as_ptr(), raw_address.as_mut_ptr().cast()),
+            )?;
             check("rdma_listen", cm().rdma_listen(id.raw.as_ptr(), BACKLOG))?;
             address.set_port(u16::from_be(cm().rdma_get_src_port(id.raw.as_ptr())));
         }
-        Ok(Self { accepted: HashMap::new(), id, device: device.clone(), address })
+        Ok(Self {
+            accepted: HashMap::new(),
+            id,
+            device: device.clone(),
+            address,
+        })
     }
 
     /// Call this when the descriptor is readable.
@@ -239,7 +294,10 @@ impl Listener {
         while let Ok(event) = self.id.channel.next() {
             match (event.kind, NonNull::new(event.id)) {
                 (sys::RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
-                    let id = Id { raw, channel: self.id.channel.clone() };
+                    let id = Id {
+                        raw,
+                        channel: self.id.channel.clone(),
+                    };
                     match self.accept(&id, event.read_depths) {
                         Ok(queue_pair) => drop(self.accepted.insert(event.id.addr(), (queue_pair, id))),
                         // Dropping the id rejects the request.
@@ -254,12 +312,17 @@ impl Listener {
 
     fn accept(&self, id: &Id, (responder_resources, _): (u8, u8)) -> Result<QueuePair, Error> {
         if self.accepted.len() >= ACCEPTED_MAX {
-            return Err(Error::Call { call: "rdma_accept", cause: io::Error::other("there are too many connections") });
+            return Err(Error::Call {
+                call: "rdma_accept",
+                cause: io::Error::other("there are too many connections"),
+            });
         }
         let queue_pair = id.create_queue_pair(&self.device)?;
         let mut parameters = parameters((responder_resources.clamp(1, self.device.read_depth), 0));
         // SAFETY: the id exists, and the parameters are a local.
-        check("rdma_accept", unsafe { cm().rdma_accept(id.raw.as_ptr(), &raw mut parameters) })?;
+        check("rdma_accept", unsafe {
+            cm().rdma_accept(id.raw.as_ptr(), &raw mut parameters)
+        })?;
         Ok(queue_pair)
     }
 }

@@ -44,7 +44,14 @@ impl Device {
 
     /// A DC queue pair's own address vector has a source and no destination.
     fn source_vector(&self, source: Gid, route: Route) -> sys::ibv_ah_attr {
-        self.address_vector(source, Port { lid: 0, gid: Some(Ipv6Addr::UNSPECIFIED) }, route)
+        self.address_vector(
+            source,
+            Port {
+                lid: 0,
+                gid: Some(Ipv6Addr::UNSPECIFIED),
+            },
+            route,
+        )
     }
 }
 
@@ -58,7 +65,10 @@ pub struct DcInitiator {
 impl DcInitiator {
     pub fn new(device: &Arc<Device>, route: Route) -> Result<Self, Error> {
         // Each request's address handle names the source that counts.
-        let source = device.state()?.default_gid(route).ok_or_else(|| Error::NoGid(device.name.clone()))?;
+        let source = device
+            .state()?
+            .default_gid(route)
+            .ok_or_else(|| Error::NoGid(device.name.clone()))?;
         let mut dc = sys::mlx5dv_qp_init_attr {
             comp_mask: sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into(),
             create_flags: sys::MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
@@ -70,10 +80,18 @@ impl DcInitiator {
         queue_pair.initialise(route, None)?;
         let path_mtu = device.attributes()?.active_mtu;
         let ah_attr = device.source_vector(source, route);
-        let path = sys::ibv_qp_attr { path_mtu, ah_attr, ..Default::default() };
+        let path = sys::ibv_qp_attr {
+            path_mtu,
+            ah_attr,
+            ..Default::default()
+        };
         queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV)?;
         queue_pair.make_ready_to_send(0, device.read_depth.min(READ_DEPTH))?;
-        Ok(Self { queue_pair, mtu_bytes: mtu_bytes(path_mtu), source })
+        Ok(Self {
+            queue_pair,
+            mtu_bytes: mtu_bytes(path_mtu),
+            source,
+        })
     }
 
     /// Whether the port is still as it was. DC does not negotiate the MTU, and the kernel cannot reuse the index of a
@@ -96,8 +114,14 @@ impl AddressHandle {
         let mut vector = device.address_vector(source, peer, route);
         vector.grh.flow_label = flow_label;
         // SAFETY: the domain exists, and the vector is a local.
-        let raw = created("ibv_create_ah", unsafe { verbs().ibv_create_ah(device.domain.as_ptr(), &raw mut vector) })?;
-        Ok(Self { raw, peer, _device: device.clone() })
+        let raw = created("ibv_create_ah", unsafe {
+            verbs().ibv_create_ah(device.domain.as_ptr(), &raw mut vector)
+        })?;
+        Ok(Self {
+            raw,
+            peer,
+            _device: device.clone(),
+        })
     }
 }
 
@@ -126,7 +150,9 @@ impl DcAddress {
     pub(super) unsafe fn set_on(&self, initiator: *mut sys::ibv_qp_ex) {
         // SAFETY: this is mlx5dv.h's inline `mlx5dv_wr_set_dc_addr`.
         unsafe {
-            let extended = sys::load_mlx5().expect("it made the initiator").mlx5dv_qp_ex_from_ibv_qp_ex(initiator);
+            let extended = sys::load_mlx5()
+                .expect("it made the initiator")
+                .mlx5dv_qp_ex_from_ibv_qp_ex(initiator);
             (*extended).wr_set_dc_addr.expect("initiators have it")(
                 extended,
                 self.handle.raw.as_ptr(),
@@ -167,8 +193,13 @@ impl DcTarget {
         let mut sizes = sys::ibv_srq_init_attr::default();
         (sizes.attr.max_wr, sizes.attr.max_sge) = (1, 1);
         // SAFETY: the domain exists, and the attributes are a local.
-        let raw = created("ibv_create_srq", unsafe { verbs().ibv_create_srq(device.domain.as_ptr(), &raw mut sizes) })?;
-        let receive_queue = SharedReceiveQueue { raw, _device: device.clone() };
+        let raw = created("ibv_create_srq", unsafe {
+            verbs().ibv_create_srq(device.domain.as_ptr(), &raw mut sizes)
+        })?;
+        let receive_queue = SharedReceiveQueue {
+            raw,
+            _device: device.clone(),
+        };
 
         let mut dc = sys::mlx5dv_qp_init_attr::default();
         dc.dc_init_attr.dc_type = sys::MLX5DV_DCTYPE_DCT;
@@ -182,10 +213,29 @@ impl DcTarget {
         queue_pair.initialise(route, Some(access(true)))?;
         let path_mtu = device.attributes()?.active_mtu;
         let ah_attr = device.source_vector(device.gid_towards(gid, route)?, route);
-        let path = sys::ibv_qp_attr { path_mtu, min_rnr_timer: RNR_TIMER, ah_attr, ..Default::default() };
-        queue_pair.modify(sys::IBV_QPS_RTR, path, sys::IBV_QP_PATH_MTU | sys::IBV_QP_MIN_RNR_TIMER | sys::IBV_QP_AV)?;
+        let path = sys::ibv_qp_attr {
+            path_mtu,
+            min_rnr_timer: RNR_TIMER,
+            ah_attr,
+            ..Default::default()
+        };
+        queue_pair.modify(
+            sys::IBV_QPS_RTR,
+            path,
+            sys::IBV_QP_PATH_MTU | sys::IBV_QP_MIN_RNR_TIMER | sys::IBV_QP_AV,
+        )?;
         // The number is assigned only by the step to RTR.
-        let peer = Peer::Dc { port: Port { lid: device.lid, gid: Some(gid) }, number: queue_pair.number() };
-        Ok(Self { _queue_pair: queue_pair, _receive_queue: receive_queue, peer })
+        let peer = Peer::Dc {
+            port: Port {
+                lid: device.lid,
+                gid: Some(gid),
+            },
+            number: queue_pair.number(),
+        };
+        Ok(Self {
+            _queue_pair: queue_pair,
+            _receive_queue: receive_queue,
+            peer,
+        })
     }
 }

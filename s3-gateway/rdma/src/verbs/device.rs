@@ -43,7 +43,9 @@ unsafe impl Sync for Device {}
 unsafe fn query_port(context: NonNull<sys::ibv_context>, port: u8) -> Result<sys::ibv_port_attr, Error> {
     let mut attributes = sys::ibv_port_attr::default();
     // SAFETY: the output is a local. The exported function fills an older structure, which is a prefix of this one.
-    check("ibv_query_port", unsafe { verbs().ibv_query_port(context.as_ptr(), port, (&raw mut attributes).cast()) })?;
+    check("ibv_query_port", unsafe {
+        verbs().ibv_query_port(context.as_ptr(), port, (&raw mut attributes).cast())
+    })?;
     Ok(attributes)
 }
 
@@ -57,19 +59,25 @@ impl Device {
         let list = DeviceList::scan()?;
         let Some((_, context)) = list.entries().find(|(candidate, _)| candidate == name) else {
             let present = list.entries().map(|(name, _)| name).collect();
-            return Err(Error::NoDevice { wanted: name.into(), present });
+            return Err(Error::NoDevice {
+                wanted: name.into(),
+                present,
+            });
         };
         let mut limits = sys::ibv_device_attr::default();
         // SAFETY: the list keeps the context open, and the output is a local.
-        check("ibv_query_device", unsafe { verbs().ibv_query_device(context.as_ptr(), &raw mut limits) })?;
+        check("ibv_query_device", unsafe {
+            verbs().ibv_query_device(context.as_ptr(), &raw mut limits)
+        })?;
         let if_wanted = |number| {
             // SAFETY: the list keeps the context open.
             let attributes = unsafe { query_port(context, number) }.ok()?;
             let is_wanted = port.map_or(attributes.state == sys::IBV_PORT_ACTIVE, |port| port == number);
             is_wanted.then_some((number, attributes))
         };
-        let (port, attributes) =
-            (1..=limits.phys_port_cnt).find_map(if_wanted).ok_or_else(|| Error::NoPort(name.into()))?;
+        let (port, attributes) = (1..=limits.phys_port_cnt)
+            .find_map(if_wanted)
+            .ok_or_else(|| Error::NoPort(name.into()))?;
         // SAFETY: an open context has a device, whose paths end in a zero byte.
         let sysfs_entry = unsafe { CStr::from_ptr((*context.as_ref().device).dev_path.as_ptr()) };
         let sysfs_entry = PathBuf::from(&*sysfs_entry.to_string_lossy());
@@ -78,7 +86,12 @@ impl Device {
             port,
             lid: attributes.lid,
             is_infiniband: u32::from(attributes.link_layer) != sys::IBV_LINK_LAYER_ETHERNET,
-            read_depth: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16).try_into().unwrap_or(1),
+            read_depth: limits
+                .max_qp_rd_atom
+                .min(limits.max_qp_init_rd_atom)
+                .clamp(1, 16)
+                .try_into()
+                .unwrap_or(1),
             context,
             // SAFETY: the list keeps the context open.
             domain: created("ibv_alloc_pd", unsafe { verbs().ibv_alloc_pd(context.as_ptr()) })?,
@@ -115,7 +128,10 @@ impl Device {
             verbs()._ibv_query_gid_table(self.context.as_ptr(), table.as_mut_ptr(), table.len(), 0, entry_bytes)
         };
         check("ibv_query_gid_table", count.min(0).try_into().unwrap_or(-1))?;
-        let entries = table.iter().take(count.cast_unsigned()).filter(|entry| entry.port_num == u32::from(self.port));
+        let entries = table
+            .iter()
+            .take(count.cast_unsigned())
+            .filter(|entry| entry.port_num == u32::from(self.port));
         let gid = |entry: &sys::ibv_gid_entry| {
             // SAFETY: both views of the union are plain bytes.
             let address = unsafe { entry.gid.raw }.into();
@@ -130,31 +146,51 @@ impl Device {
 
     /// As [`PortState::gid_towards`], in the port's present state.
     pub fn gid_towards(&self, peer: Ipv6Addr, route: Route) -> Result<Gid, Error> {
-        self.state()?.gid_towards(peer, route).ok_or_else(|| Error::NoGid(self.name.clone()))
+        self.state()?
+            .gid_towards(peer, route)
+            .ok_or_else(|| Error::NoGid(self.name.clone()))
     }
 
     /// Names a setting that this port cannot take. The NIC would cut it to size, or refuse it without saying which.
     pub fn check_route(&self, route: Route) -> Result<(), Error> {
         let limits = [
-            ("service level", route.service_level.into(), if self.is_infiniband { 15 } else { 7 }),
-            ("pkey index", route.pkey_index, self.attributes()?.pkey_tbl_len.saturating_sub(1)),
+            (
+                "service level",
+                route.service_level.into(),
+                if self.is_infiniband { 15 } else { 7 },
+            ),
+            (
+                "pkey index",
+                route.pkey_index,
+                self.attributes()?.pkey_tbl_len.saturating_sub(1),
+            ),
         ];
         for (setting, value, max) in limits {
             if value > max {
-                return Err(Error::BadSetting { device: self.name.clone(), setting, value, max });
+                return Err(Error::BadSetting {
+                    device: self.name.clone(),
+                    setting,
+                    value,
+                    max,
+                });
             }
         }
         match route.gid_index {
-            Some(index) if self.gids()?.iter().all(|gid| gid.index != index) => {
-                Err(Error::NoGidIndex { device: self.name.clone(), index })
-            }
+            Some(index) if self.gids()?.iter().all(|gid| gid.index != index) => Err(Error::NoGidIndex {
+                device: self.name.clone(),
+                index,
+            }),
             _ => Ok(()),
         }
     }
 
     pub(super) fn address_vector(&self, source: Gid, peer: Port, route: Route) -> sys::ibv_ah_attr {
-        let mut vector =
-            sys::ibv_ah_attr { dlid: peer.lid, sl: route.service_level, port_num: self.port, ..Default::default() };
+        let mut vector = sys::ibv_ah_attr {
+            dlid: peer.lid,
+            sl: route.service_level,
+            port_num: self.port,
+            ..Default::default()
+        };
         if let Some(gid) = peer.gid {
             vector.is_global = 1;
             vector.grh.dgid.raw = gid.octets();

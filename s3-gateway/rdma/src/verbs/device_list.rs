@@ -20,7 +20,11 @@ impl DeviceList {
         let mut count = 0;
         // SAFETY: the output is a local.
         let raw = unsafe { sys::load_cm()?.rdma_get_devices(&raw mut count) };
-        let count = if raw.is_null() { 0 } else { count.try_into().unwrap_or(0) };
+        let count = if raw.is_null() {
+            0
+        } else {
+            count.try_into().unwrap_or(0)
+        };
         Ok(Self { raw, count })
     }
 

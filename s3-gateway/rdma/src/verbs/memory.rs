@@ -11,7 +11,12 @@ use crate::Error;
 
 /// For a queue pair or a region.
 pub(super) fn access(remote: bool) -> u32 {
-    sys::IBV_ACCESS_LOCAL_WRITE | if remote { sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE } else { 0 }
+    sys::IBV_ACCESS_LOCAL_WRITE
+        | if remote {
+            sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE
+        } else {
+            0
+        }
 }
 
 /// Some processors reach a NIC's full rate only with relaxed ordering. Nobody here watches memory for the last byte
@@ -53,9 +58,14 @@ impl Device {
     }
 
     fn registered(self: &Arc<Self>, region: *mut sys::ibv_mr, bytes: usize) -> Result<MemoryRegion, Error> {
-        let region =
-            NonNull::new(region).ok_or_else(|| Error::Register { bytes, cause: io::Error::last_os_error() })?;
-        Ok(MemoryRegion { region, device: self.clone() })
+        let region = NonNull::new(region).ok_or_else(|| Error::Register {
+            bytes,
+            cause: io::Error::last_os_error(),
+        })?;
+        Ok(MemoryRegion {
+            region,
+            device: self.clone(),
+        })
     }
 }
 

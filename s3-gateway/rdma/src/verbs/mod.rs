@@ -26,11 +26,20 @@ use crate::Error;
 fn check(call: &'static str, result: i32) -> Result<(), Error> {
     match result {
         0 => Ok(()),
-        -1 => Err(Error::Call { call, cause: io::Error::last_os_error() }),
-        number => Err(Error::Call { call, cause: io::Error::from_raw_os_error(number.abs()) }),
+        -1 => Err(Error::Call {
+            call,
+            cause: io::Error::last_os_error(),
+        }),
+        number => Err(Error::Call {
+            call,
+            cause: io::Error::from_raw_os_error(number.abs()),
+        }),
     }
 }
 
 fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>, Error> {
-    NonNull::new(object).ok_or_else(|| Error::Call { call, cause: io::Error::last_os_error() })
+    NonNull::new(object).ok_or_else(|| Error::Call {
+        call,
+        cause: io::Error::last_os_error(),
+    })
 }

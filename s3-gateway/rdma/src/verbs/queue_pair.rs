@@ -62,7 +62,13 @@ impl QueuePair {
     ) -> Result<Self, Error> {
         // SAFETY: the context is open, and the other arguments may be null.
         let queue = unsafe {
-            verbs().ibv_create_cq(device.context.as_ptr(), 2 * Self::DEPTH.cast_signed(), null_mut(), null_mut(), 0)
+            verbs().ibv_create_cq(
+                device.context.as_ptr(),
+                2 * Self::DEPTH.cast_signed(),
+                null_mut(),
+                null_mut(),
+                0,
+            )
         };
         let completions = CompletionQueue(created("ibv_create_cq", queue)?);
         let mut attributes = sys::ibv_qp_init_attr_ex {
@@ -81,7 +87,11 @@ impl QueuePair {
             send_ops_flags: (sys::IBV_QP_EX_WITH_RDMA_WRITE | sys::IBV_QP_EX_WITH_RDMA_READ).into(),
             ..Default::default()
         };
-        Ok(Self { raw: create(&mut attributes)?, completions, device: device.clone() })
+        Ok(Self {
+            raw: create(&mut attributes)?,
+            completions,
+            device: device.clone(),
+        })
     }
 
     /// An RC queue pair to be connected by [`QueuePair::pair`]. With `remote`, the peer may read and write through it.
@@ -91,8 +101,12 @@ impl QueuePair {
             // SAFETY: this is verbs.h's inline `ibv_create_qp_ex`. Every context of rdma-core is the last field of a
             // `verbs_context`, and that has had this function for longer than the other calls used here have existed.
             created("ibv_create_qp_ex", unsafe {
-                let extended = context.byte_sub(offset_of!(sys::verbs_context, context)).cast::<sys::verbs_context>();
-                (*extended).create_qp_ex.map_or(null_mut(), |create| create(context, attributes))
+                let extended = context
+                    .byte_sub(offset_of!(sys::verbs_context, context))
+                    .cast::<sys::verbs_context>();
+                (*extended)
+                    .create_qp_ex
+                    .map_or(null_mut(), |create| create(context, attributes))
             })
         })?;
         this.initialise(route, Some(access(remote)))?;
@@ -108,7 +122,11 @@ impl QueuePair {
             ..Default::default()
         };
         let access_mask = if access.is_some() { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
-        self.modify(sys::IBV_QPS_INIT, attributes, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | access_mask)
+        self.modify(
+            sys::IBV_QPS_INIT,
+            attributes,
+            sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | access_mask,
+        )
     }
 
     pub fn number(&self) -> u32 {
@@ -117,7 +135,12 @@ impl QueuePair {
     }
 
     pub fn endpoint(&self, gid: std::net::Ipv6Addr) -> Endpoint {
-        Endpoint { queue_pair: self.number(), gid, port: self.device.port, lid: self.device.lid }
+        Endpoint {
+            queue_pair: self.number(),
+            gid,
+            port: self.device.port,
+            lid: self.device.lid,
+        }
     }
 
     /// Connects as the shim does: each side sends from its own sequence number, with one read outstanding.
@@ -125,7 +148,14 @@ impl QueuePair {
         let source = self.device.gid_towards(peer.gid, route)?;
         let receive = sys::ibv_qp_attr {
             path_mtu: self.device.attributes()?.active_mtu,
-            ah_attr: self.device.address_vector(source, Port { lid: peer.lid, gid: Some(peer.gid) }, route),
+            ah_attr: self.device.address_vector(
+                source,
+                Port {
+                    lid: peer.lid,
+                    gid: Some(peer.gid),
+                },
+                route,
+            ),
             dest_qp_num: peer.queue_pair,
             rq_psn: peer_sequence,
             max_dest_rd_atomic: 1,
@@ -133,7 +163,11 @@ impl QueuePair {
             ..Default::default()
         };
         let path = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
-        self.modify(sys::IBV_QPS_RTR, receive, path | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER)?;
+        self.modify(
+            sys::IBV_QPS_RTR,
+            receive,
+            path | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER,
+        )?;
         self.make_ready_to_send(own_sequence, 1)
     }
 
@@ -147,7 +181,11 @@ impl QueuePair {
             ..Default::default()
         };
         let retries = sys::IBV_QP_TIMEOUT | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY;
-        self.modify(sys::IBV_QPS_RTS, attributes, retries | sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC)
+        self.modify(
+            sys::IBV_QPS_RTS,
+            attributes,
+            retries | sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC,
+        )
     }
 
     pub(super) fn modify(
@@ -156,10 +194,14 @@ impl QueuePair {
         attributes: sys::ibv_qp_attr,
         mask: u32,
     ) -> Result<(), Error> {
-        let (mut attributes, mask) =
-            (sys::ibv_qp_attr { qp_state, ..attributes }, (mask | sys::IBV_QP_STATE).cast_signed());
+        let (mut attributes, mask) = (
+            sys::ibv_qp_attr { qp_state, ..attributes },
+            (mask | sys::IBV_QP_STATE).cast_signed(),
+        );
         // SAFETY: it exists until dropped, and the attributes are a local.
-        check("ibv_modify_qp", unsafe { verbs().ibv_modify_qp(self.raw.as_ptr(), &raw mut attributes, mask) })
+        check("ibv_modify_qp", unsafe {
+            verbs().ibv_modify_qp(self.raw.as_ptr(), &raw mut attributes, mask)
+        })
     }
 
     /// `destination` is given exactly if this is a DC initiator.
@@ -174,8 +216,11 @@ impl QueuePair {
             let extended = verbs().ibv_qp_to_qp_ex(self.raw.as_ptr());
             (*extended).wr_start.expect(missing)(extended);
             (*extended).wr_flags = sys::IBV_SEND_SIGNALED;
-            let operation =
-                if request.direction == Direction::Read { (*extended).wr_rdma_read } else { (*extended).wr_rdma_write };
+            let operation = if request.direction == Direction::Read {
+                (*extended).wr_rdma_read
+            } else {
+                (*extended).wr_rdma_write
+            };
             operation.expect(missing)(extended, request.remote_key, request.remote);
             if let Some(destination) = destination {
                 destination.set_on(extended);

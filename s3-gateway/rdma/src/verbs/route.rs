@@ -43,12 +43,17 @@ impl PortState {
             Some(index) => gid.index == index,
             None => gid.is_routable && (self.is_infiniband || is_ipv4(gid.address) == is_ipv4(peer)),
         };
-        self.gids.iter().copied().filter(is_usable).min_by_key(|gid| (gid.distance(peer), gid.index))
+        self.gids
+            .iter()
+            .copied()
+            .filter(is_usable)
+            .min_by_key(|gid| (gid.distance(peer), gid.index))
     }
 
     /// The GID for a queue pair that has no peer yet. Every interface has an IPv6 one, in use or not, so IPv4 is first.
     pub fn default_gid(&self, route: Route) -> Option<Gid> {
         let any_ipv4 = std::net::Ipv4Addr::UNSPECIFIED.to_ipv6_mapped();
-        self.gid_towards(any_ipv4, route).or_else(|| self.gid_towards(Ipv6Addr::UNSPECIFIED, route))
+        self.gid_towards(any_ipv4, route)
+            .or_else(|| self.gid_towards(Ipv6Addr::UNSPECIFIED, route))
     }
 }

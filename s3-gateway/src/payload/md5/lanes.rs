@@ -15,7 +15,11 @@ pub fn compress_many(states: &mut [State; LANES], inputs: [&[Block]; LANES], cou
         // SAFETY: as above.
         return unsafe { x86::with_avx2(states, inputs) };
     }
-    states.iter_mut().zip(inputs).take(count).for_each(|(state, blocks)| md5::block_api::compress(state, blocks));
+    states
+        .iter_mut()
+        .zip(inputs)
+        .take(count)
+        .for_each(|(state, blocks)| md5::block_api::compress(state, blocks));
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -138,8 +142,10 @@ mod x86 {
     unsafe fn four_steps<const FIRST: usize>(state: &mut [__m256i; 4], words: &[[__m256i; 8]; 2], sines: &[u32; 64]) {
         for step in FIRST..FIRST + 4 {
             let ([a, b, c, d], (first, distance)) = (*state, WORD_ORDER[FIRST / 16]);
-            let (word, rotation) =
-                (words.as_flattened()[(first + step * distance) % 16], ROTATIONS[FIRST / 16][step % 4]);
+            let (word, rotation) = (
+                words.as_flattened()[(first + step * distance) % 16],
+                ROTATIONS[FIRST / 16][step % 4],
+            );
             // SAFETY: the caller vouches for the instructions.
             unsafe {
                 let mixed = match FIRST / 16 {
@@ -196,7 +202,10 @@ mod x86 {
         let mut states = expected;
         // SAFETY: it has just been checked.
         unsafe { with_avx2(&mut states, inputs.each_ref().map(|blocks| &blocks[..])) };
-        expected.iter_mut().zip(&inputs).for_each(|(state, blocks)| md5::block_api::compress(state, blocks));
+        expected
+            .iter_mut()
+            .zip(&inputs)
+            .for_each(|(state, blocks)| md5::block_api::compress(state, blocks));
         assert_eq!(states, expected);
     }
 }

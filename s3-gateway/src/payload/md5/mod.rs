@@ -34,17 +34,25 @@ fn step(jobs: &mut VecDeque<Job>) -> bool {
     // More uploads take more turns to fill their buffers, so they get more steps in each.
     for _ in 0..jobs.len().div_ceil(LANES).min(4) {
         let count = jobs.len().min(LANES);
-        let Some(blocks) = jobs.range(..count).map(|job| job.blocks.len().min(STEP_BLOCKS)).min() else { break };
+        let Some(blocks) = jobs.range(..count).map(|job| job.blocks.len().min(STEP_BLOCKS)).min() else {
+            break;
+        };
         let mut states: [State; LANES] = std::array::from_fn(|lane| jobs[lane % count].state);
         let inputs = std::array::from_fn(|lane| {
-            let Job { buffer, blocks: range, .. } = &jobs[lane % count];
+            let Job {
+                buffer, blocks: range, ..
+            } = &jobs[lane % count];
             &buffer.as_chunks().0[range.start..][..blocks]
         });
         lanes::compress_many(&mut states, inputs, count);
         for state in &states[..count] {
             let mut job = jobs.pop_front().expect("it has been counted");
             (job.state, job.blocks.start) = (*state, job.blocks.start + blocks);
-            if job.blocks.is_empty() { drop(job.done.send((job.state, job.buffer))) } else { jobs.push_back(job) }
+            if job.blocks.is_empty() {
+                drop(job.done.send((job.state, job.buffer)))
+            } else {
+                jobs.push_back(job)
+            }
         }
     }
     !jobs.is_empty()
@@ -59,7 +67,11 @@ pub struct Md5 {
 
 impl Md5 {
     pub fn new() -> Self {
-        Self { state: INITIAL, bytes: 0, tail: Vec::new() }
+        Self {
+            state: INITIAL,
+            bytes: 0,
+            tail: Vec::new(),
+        }
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
@@ -81,7 +93,14 @@ impl Md5 {
             })
             .detach();
         }
-        JOBS.with_borrow_mut(|jobs| jobs.push_back(Job { state: self.state, buffer, blocks: 0..blocks, done }));
+        JOBS.with_borrow_mut(|jobs| {
+            jobs.push_back(Job {
+                state: self.state,
+                buffer,
+                blocks: 0..blocks,
+                done,
+            })
+        });
         (self.state, buffer) = hashed.await.expect("every job is finished");
         self.bytes += (blocks * BLOCK_BYTES) as u64;
         self.update(&buffer[blocks * BLOCK_BYTES..bytes]);
@@ -95,7 +114,11 @@ impl Md5 {
         last[used] = 0x80;
         last[end - 8..end].copy_from_slice(&(self.bytes * 8).to_le_bytes());
         compress(&mut self.state, last[..end].as_chunks().0);
-        self.state.map(u32::to_le_bytes).as_flattened().try_into().expect("it has 16 bytes")
+        self.state
+            .map(u32::to_le_bytes)
+            .as_flattened()
+            .try_into()
+            .expect("it has 16 bytes")
     }
 }
 
@@ -126,8 +149,11 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(6);
             for streams in [1, 2, 7, 8, 9, 130] {
                 digest(pool.clone(), vec![0; 5000]).now_or_never();
-                let mut data =
-                    |index| (0..index + random.usize(..3) * 64 * random.usize(..500)).map(|_| random.u8(..)).collect();
+                let mut data = |index| {
+                    (0..index + random.usize(..3) * 64 * random.usize(..500))
+                        .map(|_| random.u8(..))
+                        .collect()
+                };
                 futures_util::future::join_all((0..streams).map(|index| spawn(digest(pool.clone(), data(index)))))
                     .await;
             }

@@ -11,7 +11,9 @@ thread_local! {
 }
 
 fn now() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().expect("CPU time is not negative")
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .expect("CPU time is not negative")
 }
 
 pub fn time<T>(work: impl FnOnce() -> T) -> (T, Duration) {

@@ -29,7 +29,11 @@ impl FileDisk {
             let next_data = rustix::fs::seek(&self.0.1, rustix::fs::SeekFrom::Data(offset));
             next_data.is_ok_and(|data| data >= offset + bytes.len() as u64) || next_data == Err(rustix::io::Errno::NXIO)
         };
-        if is_zeros(bytes) && in_hole() { Ok(()) } else { self.0.1.write_all_at(bytes, offset) }
+        if is_zeros(bytes) && in_hole() {
+            Ok(())
+        } else {
+            self.0.1.write_all_at(bytes, offset)
+        }
     }
 }
 
@@ -54,13 +58,17 @@ impl Channel for FileDisk {
         let result = crate::clock::uncounted(|| match operation.command() {
             Command::Read { offset, memory } => {
                 // SAFETY: the operation has not completed, so the memory is valid and no other reference is in use.
-                self.0
-                    .1
-                    .read_exact_at(unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) }, offset)
+                self.0.1.read_exact_at(
+                    unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) },
+                    offset,
+                )
             }
             Command::Write { offset, memory } => {
                 // SAFETY: as for a read.
-                self.write(unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) }, offset)
+                self.write(
+                    unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) },
+                    offset,
+                )
             }
             _ => Ok(()),
         });

@@ -39,12 +39,18 @@ const PAGE_OBJECTS: usize = 1000;
 
 /// Keys arrive in no order.
 fn key(number: u64) -> String {
-    format!("datasets/training/{:016x}.array", number.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    format!(
+        "datasets/training/{:016x}.array",
+        number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    )
 }
 
 fn memory_bytes(field: &str) -> Result<u64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or("the kernel does not report memory")?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .ok_or("the kernel does not report memory")?;
     Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
 }
 
@@ -60,7 +66,10 @@ struct Bench {
 
 impl Bench {
     fn open(path: &str, objects: u64) -> Result<(Self, Duration)> {
-        let (executor, disk) = (Executor::new()?, FileDisk::new(File::options().read(true).write(true).open(path)?)?);
+        let (executor, disk) = (
+            Executor::new()?,
+            FileDisk::new(File::options().read(true).write(true).open(path)?)?,
+        );
         let open = async { Store::open(&[disk], Options::new(Mode::CreateIfBlank, [7; 16])).await };
         let (opened, spent) = clock::time(|| executor.block_on(open));
         let (store, owner) = opened?;
@@ -75,7 +84,17 @@ impl Bench {
             }
         }));
         let local = store.local(BufferPool::new(Region::heap(4 * CHUNK_BYTES)?, CHUNK_BYTES))?;
-        Ok((Self { executor, store, local, owner, polls, objects }, spent))
+        Ok((
+            Self {
+                executor,
+                store,
+                local,
+                owner,
+                polls,
+                objects,
+            },
+            spent,
+        ))
     }
 
     fn bucket(&self) -> Result<Bucket> {
@@ -92,8 +111,14 @@ impl Bench {
                     let mut buffer = local.pool().acquire().await.unwrap();
                     buffer[..OBJECT_BYTES].fill(0);
                     writer.write(buffer, OBJECT_BYTES).await?;
-                    let description = Description { time_ms: number, attributes: &ATTRIBUTES };
-                    local.store().put_object(&bucket, &key(number), description, writer.finish().await?, None).await?;
+                    let description = Description {
+                        time_ms: number,
+                        attributes: &ATTRIBUTES,
+                    };
+                    local
+                        .store()
+                        .put_object(&bucket, &key(number), description, writer.finish().await?, None)
+                        .await?;
                 }
                 Ok(())
             };
@@ -112,32 +137,52 @@ impl Bench {
     }
 
     fn report_memory(&self, when: &str) -> Result {
-        let (now, peak) = (memory_bytes("RssAnon:")? / self.objects, memory_bytes("VmHWM:")? / self.objects);
+        let (now, peak) = (
+            memory_bytes("RssAnon:")? / self.objects,
+            memory_bytes("VmHWM:")? / self.objects,
+        );
         println!("  RAM {when}: {now} bytes per object, and {peak} at the peak");
         Ok(())
     }
 
     fn report_restart(&self, kind: &str, spent: Duration) {
         assert_eq!(self.store.status().objects, self.objects);
-        println!("  restart {kind}: {spent:.2?}, {:.2?} per million", spent.mul_f64(1e6 / self.objects as f64));
+        println!(
+            "  restart {kind}: {spent:.2?}, {:.2?} per million",
+            spent.mul_f64(1e6 / self.objects as f64)
+        );
     }
 
     fn report_lookups(&self) -> Result {
-        let (bucket, keys) = (self.bucket()?, Vec::from_iter((0..200_000).map(|_| key(fastrand::u64(..self.objects)))));
-        let (found, spent) =
-            clock::time(|| keys.iter().filter_map(|key| self.store.snapshot().object(&bucket, key)).count());
+        let (bucket, keys) = (
+            self.bucket()?,
+            Vec::from_iter((0..200_000).map(|_| key(fastrand::u64(..self.objects)))),
+        );
+        let (found, spent) = clock::time(|| {
+            keys.iter()
+                .filter_map(|key| self.store.snapshot().object(&bucket, key))
+                .count()
+        });
         assert_eq!(found, keys.len());
         println!("  lookup: {:.2?}", spent.div_f64(keys.len() as f64));
 
         let starts = &keys[..2000];
         let ((), spent) = clock::time(|| {
             for start in starts {
-                for object in self.store.snapshot().objects(&bucket, start.as_bytes()).take(PAGE_OBJECTS) {
+                for object in self
+                    .store
+                    .snapshot()
+                    .objects(&bucket, start.as_bytes())
+                    .take(PAGE_OBJECTS)
+                {
                     black_box((object.key(), object.attributes(), object.content.bytes()));
                 }
             }
         });
-        println!("  listing page of {PAGE_OBJECTS}: {:.0?}", spent.div_f64(starts.len() as f64));
+        println!(
+            "  listing page of {PAGE_OBJECTS}: {:.0?}",
+            spent.div_f64(starts.len() as f64)
+        );
         Ok(())
     }
 
@@ -164,8 +209,16 @@ impl Bench {
 fn run_phase(phase: &str, path: &str, objects: u64) -> Result {
     let (bench, restart) = Bench::open(path, objects)?;
     if phase == "fill" {
-        let (store, description) = (bench.store.clone(), Description { time_ms: 0, attributes: &[] });
-        bench.executor.block_on(async move { store.create_bucket("bucket", description).await })?;
+        let (store, description) = (
+            bench.store.clone(),
+            Description {
+                time_ms: 0,
+                attributes: &[],
+            },
+        );
+        bench
+            .executor
+            .block_on(async move { store.create_bucket("bucket", description).await })?;
         let (filled, spent) = clock::time(|| bench.put_first(objects));
         filled?;
         println!("  put: {:.1?}", spent.div_f64(objects as f64));
@@ -184,7 +237,12 @@ fn run_phase(phase: &str, path: &str, objects: u64) -> Result {
         bench.report_pauses("in a checkpoint under load", || bench.put(next))?;
         bench.report_memory("after that")?;
         bench.executor.block_on(bench.checkpoint())?;
-        bench.put_first((objects / 16).max((4 << 20) / RECORD_BYTES).saturating_sub(CLIENTS).min(objects))?;
+        bench.put_first(
+            (objects / 16)
+                .max((4 << 20) / RECORD_BYTES)
+                .saturating_sub(CLIENTS)
+                .min(objects),
+        )?;
         std::process::exit(0);
     } else {
         bench.report_restart("after a crash", restart);
@@ -209,7 +267,13 @@ fn main() -> Result {
         file.as_file().set_len(1 << 40)?;
         for phase in ["fill", "clean", "crash"] {
             let mut child = Command::new(std::env::current_exe()?);
-            if !child.args(["--phase", phase]).arg(file.path()).arg(&objects).status()?.success() {
+            if !child
+                .args(["--phase", phase])
+                .arg(file.path())
+                .arg(&objects)
+                .status()?
+                .success()
+            {
                 return Err(format!("the phase {phase:?} failed").into());
             }
         }

@@ -14,11 +14,16 @@ pub struct Link {
 impl Link {
     pub(super) fn encode(link: Option<Self>, output: &mut impl BufMut) {
         output.put_u32_le(link.map_or(0, |link| link.checksum));
-        link.map_or([Address(0); 2], |link| link.copies).iter().for_each(|address| output.put_u64_le(address.0));
+        link.map_or([Address(0); 2], |link| link.copies)
+            .iter()
+            .for_each(|address| output.put_u64_le(address.0));
     }
 
     pub(super) fn decode(input: &mut &[u8]) -> Option<Self> {
-        let link = Self { checksum: input.get_u32_le(), copies: [(); 2].map(|()| Address(input.get_u64_le())) };
+        let link = Self {
+            checksum: input.get_u32_le(),
+            copies: [(); 2].map(|()| Address(input.get_u64_le())),
+        };
         (link.copies[0].0 != 0).then_some(link)
     }
 }
@@ -70,8 +75,13 @@ impl Directory {
                 first_record: input.try_get_u32_le()?,
             };
             let fits = (frame.bytes as usize..=Frame::BYTES_MAX).contains(&frame.extent.bytes());
-            (fits && frame.first_record <= frame.bytes).then_some(frame).ok_or(Malformed("a frame's sizes disagree"))
+            (fits && frame.first_record <= frame.bytes)
+                .then_some(frame)
+                .ok_or(Malformed("a frame's sizes disagree"))
         });
-        Ok(Self { next, frames: frames.collect::<Result<_, _>>()? })
+        Ok(Self {
+            next,
+            frames: frames.collect::<Result<_, _>>()?,
+        })
     }
 }

@@ -70,6 +70,13 @@ impl Mark {
         let id = fields.get_u32_le();
         let host_bytes = usize::from(fields.get_u8());
         let host = String::from_utf8_lossy(&fields[..host_bytes]).into_owned();
-        Some(Self { store_id, token, beats, lease_ms, lock_scope, owner: Process { host, id } })
+        Some(Self {
+            store_id,
+            token,
+            beats,
+            lease_ms,
+            lock_scope,
+            owner: Process { host, id },
+        })
     }
 }

@@ -110,7 +110,14 @@ impl Extent {
     }
 
     fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let extent = Self { start: Address(input.try_get_u64_le()?), blocks: input.try_get_u32_le()? };
-        if extent.blocks == 0 { Err(Malformed("an extent is empty")) } else { Ok(extent) }
+        let extent = Self {
+            start: Address(input.try_get_u64_le()?),
+            blocks: input.try_get_u32_le()?,
+        };
+        if extent.blocks == 0 {
+            Err(Malformed("an extent is empty"))
+        } else {
+            Ok(extent)
+        }
     }
 }

@@ -20,7 +20,11 @@ impl Head {
 
     pub fn new(key: &[u8], modified_ms: u64, attributes: &[u8]) -> Self {
         let key_bytes = narrow::<u16, _>(key.len()).to_le_bytes();
-        Self([&key_bytes, key, &modified_ms.to_le_bytes(), attributes].concat().into())
+        Self(
+            [&key_bytes, key, &modified_ms.to_le_bytes(), attributes]
+                .concat()
+                .into(),
+        )
     }
 
     fn key_bytes(&self) -> usize {
@@ -56,7 +60,9 @@ impl Head {
         let bytes = input.try_get_u32_le()? as usize;
         let head = Self(take(input, bytes)?.into());
         let whole = bytes >= Self::FIXED_BYTES && bytes >= Self::FIXED_BYTES + head.key_bytes();
-        (whole && crate::catalog::is_well_formed(&head)).then_some(head).ok_or(Malformed("an entry has no valid key"))
+        (whole && crate::catalog::is_well_formed(&head))
+            .then_some(head)
+            .ok_or(Malformed("an entry has no valid key"))
     }
 }
 
@@ -121,8 +127,15 @@ impl Record {
 
     /// What an entry takes in a checkpoint.
     pub fn checkpoint_bytes(head: &Head, content: Option<&Content>) -> u64 {
-        let blobs = content.into_iter().flat_map(Content::blobs).map(|blob| Self::FRAMING_BYTES + blob_bytes(blob));
-        let gather = if content.is_none_or(Content::is_joined) { Self::FRAMING_BYTES + 4 } else { 0 };
+        let blobs = content
+            .into_iter()
+            .flat_map(Content::blobs)
+            .map(|blob| Self::FRAMING_BYTES + blob_bytes(blob));
+        let gather = if content.is_none_or(Content::is_joined) {
+            Self::FRAMING_BYTES + 4
+        } else {
+            0
+        };
         (head.encoded_bytes() + gather + blobs.sum::<usize>()) as u64
     }
 
@@ -191,7 +204,9 @@ impl Record {
             7 => Self::Gather(Head::decode(body)?, body.try_get_u32_le()?),
             _ => return Err(Malformed("a record is of an unknown kind")),
         };
-        body.is_empty().then_some(record).ok_or(Malformed("a record is longer than its fields"))
+        body.is_empty()
+            .then_some(record)
+            .ok_or(Malformed("a record is longer than its fields"))
     }
 }
 
@@ -225,12 +240,21 @@ fn decode_blob(input: &mut &[u8], space: &Arc<Space>) -> Result<Content, Malform
     let (mut allocation, mut missing_blocks) = (Allocation::empty(space.clone()), Blob::blocks(bytes));
     for _ in 0..input.try_get_u32_le()? {
         let extent = Extent::decode(input)?;
-        missing_blocks = missing_blocks.checked_sub(extent.blocks).ok_or(Malformed("a blob has too many blocks"))?;
+        missing_blocks = missing_blocks
+            .checked_sub(extent.blocks)
+            .ok_or(Malformed("a blob has too many blocks"))?;
         allocation.push(extent);
     }
     if missing_blocks > 0 {
         return Err(Malformed("a blob has too few blocks"));
     }
-    let checksums = (0..Blob::checksum_count(bytes)).map(|_| input.try_get_u32_le()).collect::<Result<_, _>>()?;
-    Ok(Blob { bytes, allocation, checksums }.into())
+    let checksums = (0..Blob::checksum_count(bytes))
+        .map(|_| input.try_get_u32_le())
+        .collect::<Result<_, _>>()?;
+    Ok(Blob {
+        bytes,
+        allocation,
+        checksums,
+    }
+    .into())
 }

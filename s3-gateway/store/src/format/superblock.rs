@@ -75,7 +75,9 @@ impl Superblock {
     }
 
     pub fn decode(block: &[u8]) -> Found {
-        let Some(mut fields) = block.strip_prefix(MAGIC) else { return Found::Nothing };
+        let Some(mut fields) = block.strip_prefix(MAGIC) else {
+            return Found::Nothing;
+        };
         if checksum(&block[..CHECKSUM_OFFSET]) != (&block[CHECKSUM_OFFSET..]).get_u32_le() {
             return Found::Damaged;
         }
@@ -92,7 +94,10 @@ impl Superblock {
             generation: fields.get_u64_le(),
             epoch: fields.get_u32_le(),
             log_blocks: fields.get_u32_le(),
-            log_start: LogPosition { sequence: fields.get_u64_le(), block: fields.get_u32_le() },
+            log_start: LogPosition {
+                sequence: fields.get_u64_le(),
+                block: fields.get_u32_le(),
+            },
             checkpoint: Link::decode(&mut fields),
             log_reached: fields.get_u64_le(),
             is_trimmed: fields.get_u8() == 1,

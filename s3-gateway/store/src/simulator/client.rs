@@ -66,7 +66,9 @@ impl Client {
                 Err(Error::Halted(_)) => return assert!(self.has_met_fault()),
                 Err(error) => panic!("unexpected: {error}"),
             }
-            self.oracle.borrow_mut().settle(&oracle::list(&self.store().snapshot(), &self.bucket));
+            self.oracle
+                .borrow_mut()
+                .settle(&oracle::list(&self.store().snapshot(), &self.bucket));
         }
     }
 
@@ -99,8 +101,14 @@ impl Client {
         let range = start..fastrand::u64(start..=content.bytes());
         let faults_before = total(&self.disks, |state| state.faults_struck);
         match data::read(&self.local, content, range.clone()).await {
-            Ok(bytes) => assert!(bytes == entry.bytes()[to_usize(range.start)..to_usize(range.end)], "wrong bytes"),
-            Err(error) => assert!(total(&self.disks, |state| state.faults_struck) > faults_before, "{error}"),
+            Ok(bytes) => assert!(
+                bytes == entry.bytes()[to_usize(range.start)..to_usize(range.end)],
+                "wrong bytes"
+            ),
+            Err(error) => assert!(
+                total(&self.disks, |state| state.faults_struck) > faults_before,
+                "{error}"
+            ),
         }
     }
 
@@ -113,7 +121,11 @@ impl Client {
         let label = tick();
         let bytes = fastrand::usize(..=[0, 100, 9000, 9000, 9000, self.object_bytes_max][fastrand::usize(..6)]);
         let attribute_bytes = fastrand::usize(..=if one_in(3) { self.attribute_bytes_max } else { 40 });
-        Entry { label, attribute_bytes, pieces: with_content.then_some((label, bytes)).into_iter().collect() }
+        Entry {
+            label,
+            attribute_bytes,
+            pieces: with_content.then_some((label, bytes)).into_iter().collect(),
+        }
     }
 
     /// The request must be refused with `refusal` if there is one, and must otherwise make `change`.
@@ -138,7 +150,10 @@ impl Client {
             }
             _ => assert_eq!(outcome.err(), refusal),
         }
-        *oracle = Oracle { certain: after, possible: Vec::new() };
+        *oracle = Oracle {
+            certain: after,
+            possible: Vec::new(),
+        };
         Ok(())
     }
 
@@ -149,7 +164,9 @@ impl Client {
         refusal: Option<Error>,
         change: impl FnOnce(&mut Map),
     ) -> Result<(), Error> {
-        self.expect(request, refusal, change).await.inspect_err(|error| assert_ne!(*error, Error::Full))
+        self.expect(request, refusal, change)
+            .await
+            .inspect_err(|error| assert_ne!(*error, Error::Full))
     }
 
     fn label(&self, name: Name) -> Option<u64> {
@@ -159,8 +176,14 @@ impl Client {
     fn any_condition(&self, key: char) -> (Condition, Option<Error>) {
         let current = self.label(Name::Object(key));
         let wanted = [None, current, current, Some(u64::MAX)][fastrand::usize(..4)];
-        let refusal = (wanted != current).then_some(Error::ConditionFailed { object_exists: current.is_some() });
-        if one_in(3) { (has_label(wanted), refusal) } else { (None, None) }
+        let refusal = (wanted != current).then_some(Error::ConditionFailed {
+            object_exists: current.is_some(),
+        });
+        if one_in(3) {
+            (has_label(wanted), refusal)
+        } else {
+            (None, None)
+        }
     }
 
     async fn request(&self) -> Result<(), Error> {
@@ -168,46 +191,76 @@ impl Client {
         let (text, name) = (key.to_string(), Name::Object(key));
         let entry = self.new_entry(false);
         let attributes = entry.attributes();
-        let description = Description { time_ms: entry.label, attributes: &attributes };
+        let description = Description {
+            time_ms: entry.label,
+            attributes: &attributes,
+        };
         let Some(bucket) = ({ store.snapshot().bucket(&self.bucket) }) else {
             let request = store.create_bucket(&self.bucket, description);
-            return self.expect(request, None, |map| drop(map.insert(Name::Bucket, entry))).await;
+            return self
+                .expect(request, None, |map| drop(map.insert(Name::Bucket, entry)))
+                .await;
         };
         let object = store.snapshot().object(&bucket, &text);
         let (condition, refusal) = self.any_condition(key);
         match (fastrand::u8(..37), object) {
             (0..10, _) => {
-                let entry = Entry { pieces: self.new_entry(true).pieces, ..entry };
+                let entry = Entry {
+                    pieces: self.new_entry(true).pieces,
+                    ..entry
+                };
                 let content = data::write(&self.local, &entry.bytes()).await?;
                 let request = store.put_object(&bucket, &text, description, content, condition);
                 self.expect(request, refusal, |map| drop(map.insert(name, entry))).await
             }
             (10..16, _) => {
                 let request = store.delete_object(&bucket, &text, condition);
-                self.expect_removal(request, refusal, |map| drop(map.remove(&name))).await
+                self.expect_removal(request, refusal, |map| drop(map.remove(&name)))
+                    .await
             }
             (16..18, Some(object)) => {
-                let relabel =
-                    |map: &mut Map| drop(map.insert(name, Entry { pieces: map[&name].pieces.clone(), ..entry }));
-                self.expect(store.describe_object(&object, description), None, relabel).await
+                let relabel = |map: &mut Map| {
+                    drop(map.insert(
+                        name,
+                        Entry {
+                            pieces: map[&name].pieces.clone(),
+                            ..entry
+                        },
+                    ))
+                };
+                self.expect(store.describe_object(&object, description), None, relabel)
+                    .await
             }
             (18, _) => {
-                let occupied = self.oracle.borrow().certain.keys().any(|name| matches!(name, Name::Object(_)));
-                self.expect_removal(store.delete_bucket(&bucket), occupied.then_some(Error::BucketNotEmpty), Map::clear)
-                    .await
+                let occupied = self
+                    .oracle
+                    .borrow()
+                    .certain
+                    .keys()
+                    .any(|name| matches!(name, Name::Object(_)));
+                self.expect_removal(
+                    store.delete_bucket(&bucket),
+                    occupied.then_some(Error::BucketNotEmpty),
+                    Map::clear,
+                )
+                .await
             }
             (19, _) => store.checkpoint().await,
             (32.., _) => self.unmap().await,
             (20..22, _) => self.race(&bucket, key).await,
             _ => {
                 let key = fastrand::char('a'..='b');
-                let upload = store.snapshot().uploads(&bucket, b"").find(|upload| upload.key().starts_with(key));
+                let upload = store
+                    .snapshot()
+                    .uploads(&bucket, b"")
+                    .find(|upload| upload.key().starts_with(key));
                 if let Some(upload) = upload {
                     return self.continue_upload(&upload, key, entry.clone(), description).await;
                 }
                 let text = key.to_string();
                 let request = store.create_upload(&bucket, &text, description);
-                self.expect(request, None, |map| drop(map.insert(Name::Upload(key), entry))).await
+                self.expect(request, None, |map| drop(map.insert(Name::Upload(key), entry)))
+                    .await
             }
         }
     }
@@ -221,22 +274,43 @@ impl Client {
     ) -> Result<(), Error> {
         let store = self.store();
         match fastrand::u8(..8) {
-            0 => self.expect_removal(store.abort_upload(upload), None, |map| end_upload(map, key)).await,
+            0 => {
+                self.expect_removal(store.abort_upload(upload), None, |map| end_upload(map, key))
+                    .await
+            }
             1..3 => {
                 let parts: Vec<_> = store.snapshot().parts(upload, 0).filter(|_| !one_in(4)).collect();
                 let (condition, refusal) = self.any_condition(key);
-                self.expect(store.complete_upload(upload, &parts, description, condition), refusal, |map| {
-                    let pieces = parts.iter().map(|part| map[&Name::Part(key, part.number())].pieces[0]).collect();
-                    map.insert(Name::Object(key), Entry { pieces, ..entry });
-                    end_upload(map, key);
-                })
+                self.expect(
+                    store.complete_upload(upload, &parts, description, condition),
+                    refusal,
+                    |map| {
+                        let pieces = parts
+                            .iter()
+                            .map(|part| map[&Name::Part(key, part.number())].pieces[0])
+                            .collect();
+                        map.insert(Name::Object(key), Entry { pieces, ..entry });
+                        end_upload(map, key);
+                    },
+                )
                 .await
             }
             _ => {
-                let (entry, number) = (Entry { pieces: self.new_entry(true).pieces, ..entry }, fastrand::u16(1..5));
-                let request =
-                    store.put_part(upload, number, description, data::write(&self.local, &entry.bytes()).await?);
-                self.expect(request, None, |map| drop(map.insert(Name::Part(key, number), entry))).await
+                let (entry, number) = (
+                    Entry {
+                        pieces: self.new_entry(true).pieces,
+                        ..entry
+                    },
+                    fastrand::u16(1..5),
+                );
+                let request = store.put_part(
+                    upload,
+                    number,
+                    description,
+                    data::write(&self.local, &entry.bytes()).await?,
+                );
+                self.expect(request, None, |map| drop(map.insert(Name::Part(key, number), entry)))
+                    .await
             }
         }
     }
@@ -245,12 +319,19 @@ impl Client {
     async fn race(&self, bucket: &Bucket, key: char) -> Result<(), Error> {
         let (name, before) = (Name::Object(key), self.oracle.borrow().certain.clone());
         let (label, entries) = (self.label(name), [self.new_entry(true), self.new_entry(true)]);
-        let maps = entries.clone().map(|entry| before.clone().into_iter().chain([(name, entry)]).collect::<Map>());
+        let maps = entries
+            .clone()
+            .map(|entry| before.clone().into_iter().chain([(name, entry)]).collect::<Map>());
         self.oracle.borrow_mut().possible = maps.to_vec();
         let put = async |entry: &Entry| {
             let content = data::write(&self.local, &entry.bytes()).await?;
-            let description = Description { time_ms: entry.label, attributes: &entry.attributes() };
-            self.store().put_object(bucket, &key.to_string(), description, content, has_label(label)).await
+            let description = Description {
+                time_ms: entry.label,
+                attributes: &entry.attributes(),
+            };
+            self.store()
+                .put_object(bucket, &key.to_string(), description, content, has_label(label))
+                .await
         };
         let winner = match join(put(&entries[0]), put(&entries[1])).await {
             (Ok(()), Ok(())) => panic!("both writes met the condition"),
@@ -259,7 +340,10 @@ impl Client {
             (Err(error @ Error::Halted(_)), _) | (_, Err(error @ Error::Halted(_))) => return Err(error),
             (Err(error), Err(_)) => return Err(error),
         };
-        *self.oracle.borrow_mut() = Oracle { certain: maps[winner].clone(), possible: Vec::new() };
+        *self.oracle.borrow_mut() = Oracle {
+            certain: maps[winner].clone(),
+            possible: Vec::new(),
+        };
         Ok(())
     }
 }

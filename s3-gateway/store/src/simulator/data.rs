@@ -10,7 +10,11 @@ use crate::{Content, Error, LocalStore, Reader, Store};
 
 /// No eight bytes are the same in two places, or for two seeds.
 pub fn pattern(seed: u64, bytes: usize) -> Vec<u8> {
-    let word = |index| ((seed << 32) + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes();
+    let word = |index| {
+        ((seed << 32) + index as u64 + 1)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            .to_be_bytes()
+    };
     let mut pattern = (0..bytes.div_ceil(8)).map(word).collect::<Vec<_>>().into_flattened();
     pattern.truncate(bytes);
     pattern
@@ -18,7 +22,12 @@ pub fn pattern(seed: u64, bytes: usize) -> Vec<u8> {
 
 pub fn local(store: &Store<Disk>, buffers: usize, chunks_per_buffer: usize) -> LocalStore<Disk> {
     let buffer_bytes = chunks_per_buffer * CHUNK_BYTES;
-    store.local(BufferPool::new(Region::heap(buffers * buffer_bytes).unwrap(), buffer_bytes)).unwrap()
+    store
+        .local(BufferPool::new(
+            Region::heap(buffers * buffer_bytes).unwrap(),
+            buffer_bytes,
+        ))
+        .unwrap()
 }
 
 pub async fn write(local: &LocalStore<Disk>, bytes: &[u8]) -> Result<Content, Error> {

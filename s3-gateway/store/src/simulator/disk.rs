@@ -41,7 +41,9 @@ pub struct State {
 
 impl State {
     fn strikes(&mut self, kind: Fault) -> bool {
-        let Some((_, countdown)) = self.fault.as_mut().filter(|(fault, _)| *fault == kind) else { return false };
+        let Some((_, countdown)) = self.fault.as_mut().filter(|(fault, _)| *fault == kind) else {
+            return false;
+        };
         if *countdown > 0 {
             *countdown -= 1;
             return false;
@@ -96,7 +98,11 @@ impl State {
         }
         self.writes += 1;
         self.superblock_writes += u64::from(SUPERBLOCK_COPIES.contains(&first));
-        if fitting < blocks { Err(IoError::NoSpace) } else { outcome(whole) }
+        if fitting < blocks {
+            Err(IoError::NoSpace)
+        } else {
+            outcome(whole)
+        }
     }
 
     fn flush(&mut self, submitted: u64) -> bool {
@@ -145,7 +151,11 @@ impl Disk {
             host_blocks: usize::MAX,
             shows_legs: false,
         };
-        Self { info: Arc::new(info), state: Arc::new(Mutex::new(state)), leg: None }
+        Self {
+            info: Arc::new(info),
+            state: Arc::new(Mutex::new(state)),
+            leg: None,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -153,8 +163,15 @@ impl Disk {
     }
 
     pub fn leg(&self, leg: usize) -> Self {
-        let info = DeviceInfo { name: format!("{} leg {leg}", self.info.name), ..DeviceInfo::clone(&self.info) };
-        Self { info: Arc::new(info), state: self.state.clone(), leg: Some(leg) }
+        let info = DeviceInfo {
+            name: format!("{} leg {leg}", self.info.name),
+            ..DeviceInfo::clone(&self.info)
+        };
+        Self {
+            info: Arc::new(info),
+            state: self.state.clone(),
+            leg: Some(leg),
+        }
     }
 
     fn blocks(&self, offset: u64, bytes: u64) -> Option<Range<u64>> {
@@ -183,9 +200,17 @@ impl Disk {
             }
             Command::Write { offset, memory } if completed || one_in(2) => {
                 let first = self.blocks_to_change(offset, memory.bytes() as u64).start;
-                let whole = if completed { !state.strikes(Fault::FailedWrite) } else { one_in(2) };
+                let whole = if completed {
+                    !state.strikes(Fault::FailedWrite)
+                } else {
+                    one_in(2)
+                };
                 // SAFETY: as for a read.
-                state.write(first, unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) }, whole)
+                state.write(
+                    first,
+                    unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) },
+                    whole,
+                )
             }
             Command::Unmap { offset, bytes } if completed || one_in(2) => {
                 state.unmap(self.blocks_to_change(offset, bytes));
@@ -193,7 +218,11 @@ impl Disk {
             }
             Command::Provision { offset, bytes } if completed => {
                 let blocks = self.blocks_to_change(offset, bytes);
-                if state.allocate(blocks.clone()) == blocks.count() { Ok(()) } else { Err(IoError::NoSpace) }
+                if state.allocate(blocks.clone()) == blocks.count() {
+                    Ok(())
+                } else {
+                    Err(IoError::NoSpace)
+                }
             }
             Command::Flush if completed => outcome(state.flush(submitted)),
             _ => Err(IoError::Failed),
@@ -217,7 +246,11 @@ impl Device for Disk {
     }
 
     fn legs(&self) -> Result<Vec<Self>, IoError> {
-        Ok([0, 1].into_iter().filter(|_| self.state().shows_legs).map(|leg| self.leg(leg)).collect())
+        Ok([0, 1]
+            .into_iter()
+            .filter(|_| self.state().shows_legs)
+            .map(|leg| self.leg(leg))
+            .collect())
     }
 
     fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {

@@ -38,7 +38,13 @@ pub struct Medium {
 
 impl Medium {
     pub fn new(kind: Kind, sector_bytes: usize) -> Self {
-        Self { kind, sector_bytes, blocks: BTreeMap::new(), dirty: BTreeSet::new(), dropped: None }
+        Self {
+            kind,
+            sector_bytes,
+            blocks: BTreeMap::new(),
+            dirty: BTreeSet::new(),
+            dropped: None,
+        }
     }
 
     pub fn wipe(&mut self) {
@@ -47,13 +53,26 @@ impl Medium {
 
     pub fn read(&self, block: u64, leg: usize) -> &[u8] {
         let leg = self.dropped.as_ref().map_or(leg, |(dropped, _)| 1 - dropped);
-        self.blocks.get(&block).map_or(&ZEROS, |block| block.unflushed.last().map_or(&block.legs[leg], |last| &last.1))
+        self.blocks.get(&block).map_or(&ZEROS, |block| {
+            block.unflushed.last().map_or(&block.legs[leg], |last| &last.1)
+        })
     }
 
     pub fn write(&mut self, number: u64, bytes: &[u8]) {
-        let page = if bytes == &ZEROS[..] { ZEROS.clone() } else { bytes.into() };
-        let blank = || Block { legs: [ZEROS.clone(), ZEROS.clone()], unflushed: Vec::new() };
-        self.blocks.entry(number).or_insert_with(blank).unflushed.push((tick(), page));
+        let page = if bytes == &ZEROS[..] {
+            ZEROS.clone()
+        } else {
+            bytes.into()
+        };
+        let blank = || Block {
+            legs: [ZEROS.clone(), ZEROS.clone()],
+            unflushed: Vec::new(),
+        };
+        self.blocks
+            .entry(number)
+            .or_insert_with(blank)
+            .unflushed
+            .push((tick(), page));
         self.dirty.insert(number);
     }
 
@@ -84,7 +103,9 @@ impl Medium {
     }
 
     pub fn cut_power(&mut self) {
-        std::mem::take(&mut self.dirty).into_iter().for_each(|number| self.leave_to_chance(number));
+        std::mem::take(&mut self.dirty)
+            .into_iter()
+            .for_each(|number| self.leave_to_chance(number));
     }
 
     /// What an unmapped block reads as is up to the device.
@@ -95,7 +116,11 @@ impl Medium {
     }
 
     pub fn drop_leg(&mut self, leg: usize) {
-        let contents = self.blocks.keys().map(|&number| (number, self.read(number, leg).into())).collect();
+        let contents = self
+            .blocks
+            .keys()
+            .map(|&number| (number, self.read(number, leg).into()))
+            .collect();
         self.dropped.get_or_insert((leg, contents));
     }
 
@@ -110,7 +135,9 @@ impl Medium {
     }
 
     pub fn rebuild_leg(&mut self, leg: usize) {
-        self.blocks.values_mut().for_each(|block| block.legs[leg] = block.legs[1 - leg].clone());
+        self.blocks
+            .values_mut()
+            .for_each(|block| block.legs[leg] = block.legs[1 - leg].clone());
     }
 
     /// Changes a block behind the store's back, for good.
@@ -118,7 +145,13 @@ impl Medium {
         let mut bytes = self.read(number, 0).to_vec();
         change(&mut bytes);
         let page = Page::from(bytes);
-        self.blocks.insert(number, Block { legs: [page.clone(), page], unflushed: Vec::new() });
+        self.blocks.insert(
+            number,
+            Block {
+                legs: [page.clone(), page],
+                unflushed: Vec::new(),
+            },
+        );
     }
 
     fn leave_to_chance(&mut self, number: u64) {
@@ -128,8 +161,18 @@ impl Medium {
             self.tear(&versions.map(|page| &page[..]).collect::<Vec<_>>())
         };
         let first = outcome(&block.legs[0]);
-        let second = if self.kind == Kind::Mirror { outcome(&block.legs[1]) } else { first.clone() };
-        self.blocks.insert(number, Block { legs: [first, second], unflushed: Vec::new() });
+        let second = if self.kind == Kind::Mirror {
+            outcome(&block.legs[1])
+        } else {
+            first.clone()
+        };
+        self.blocks.insert(
+            number,
+            Block {
+                legs: [first, second],
+                unflushed: Vec::new(),
+            },
+        );
     }
 
     fn tear(&self, versions: &[&[u8]]) -> Page {

@@ -29,7 +29,9 @@ pub fn is_taken_out(barrier: Barrier) -> bool {
 }
 
 fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+    std::env::var(name)
+        .ok()
+        .map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
 /// Fails with the seed that went wrong.
@@ -44,7 +46,10 @@ fn simulate(first_seed: u64, power_cuts: u64) -> Result<Tally, u64> {
 
 #[test]
 fn nothing_acknowledged_is_lost() {
-    let outcome = simulate(setting("KANTELE_SIM_SEED").unwrap_or(0), setting("KANTELE_SIM_CUTS").unwrap_or(2500));
+    let outcome = simulate(
+        setting("KANTELE_SIM_SEED").unwrap_or(0),
+        setting("KANTELE_SIM_CUTS").unwrap_or(2500),
+    );
     let tally = outcome.unwrap_or_else(|seed| panic!("replay this failure with KANTELE_SIM_SEED={seed}"));
     println!("{tally:?}");
 }
@@ -53,9 +58,32 @@ fn nothing_acknowledged_is_lost() {
 fn every_kind_of_event_happens_and_a_seed_replays_exactly() {
     let [first, second] = [(); 2].map(|()| simulate(0, 200).unwrap());
     assert_eq!(first, second);
-    let Tally { cuts_in_recovery, kills, clean_closes, halts, devices_added, superblocks_rotted, .. } = first;
-    assert!(![cuts_in_recovery, kills, clean_closes, halts, devices_added, superblocks_rotted].contains(&0));
-    let Tally { blocks_unmapped, full_hosts, stale_legs_refused, .. } = first;
+    let Tally {
+        cuts_in_recovery,
+        kills,
+        clean_closes,
+        halts,
+        devices_added,
+        superblocks_rotted,
+        ..
+    } = first;
+    assert!(
+        ![
+            cuts_in_recovery,
+            kills,
+            clean_closes,
+            halts,
+            devices_added,
+            superblocks_rotted
+        ]
+        .contains(&0)
+    );
+    let Tally {
+        blocks_unmapped,
+        full_hosts,
+        stale_legs_refused,
+        ..
+    } = first;
     assert!(![blocks_unmapped, full_hosts, stale_legs_refused].contains(&0));
 }
 
@@ -63,7 +91,9 @@ fn every_kind_of_event_happens_and_a_seed_replays_exactly() {
 fn taking_out_any_flush_is_noticed() {
     for barrier in Barrier::ALL {
         TAKEN_OUT.set(Some(barrier));
-        let Err(seed) = simulate(0, 20_000) else { panic!("nothing went wrong without {barrier:?}") };
+        let Err(seed) = simulate(0, 20_000) else {
+            panic!("nothing went wrong without {barrier:?}")
+        };
         println!("seed {seed} needs {barrier:?}");
         TAKEN_OUT.set(None);
         assert!(simulate(seed, 1).is_ok(), "seed {seed} fails with every flush in place");

@@ -47,20 +47,43 @@ pub struct Found {
 
 pub fn list(snapshot: &Snapshot, bucket: &str) -> BTreeMap<Name, Found> {
     let mut listing = BTreeMap::new();
-    let Some(bucket) = snapshot.bucket(bucket) else { return listing };
+    let Some(bucket) = snapshot.bucket(bucket) else {
+        return listing;
+    };
     let mut add = |name, label, attributes: &[u8], content| {
-        assert!(listing.insert(name, Found { label, attributes: attributes.to_vec(), content }).is_none());
+        assert!(
+            listing
+                .insert(
+                    name,
+                    Found {
+                        label,
+                        attributes: attributes.to_vec(),
+                        content
+                    }
+                )
+                .is_none()
+        );
     };
     add(Name::Bucket, bucket.created_ms(), bucket.attributes(), None);
     for object in snapshot.objects(&bucket, b"") {
         let name = Name::Object(object.key().parse().unwrap());
-        add(name, object.modified_ms(), object.attributes(), Some(object.content.clone()));
+        add(
+            name,
+            object.modified_ms(),
+            object.attributes(),
+            Some(object.content.clone()),
+        );
     }
     for upload in snapshot.uploads(&bucket, b"") {
         let key = upload.key().parse().unwrap();
         add(Name::Upload(key), upload.created_ms(), upload.attributes(), None);
         for part in snapshot.parts(&upload, 0) {
-            add(Name::Part(key, part.number()), part.modified_ms(), part.attributes(), Some(part.content.clone()));
+            add(
+                Name::Part(key, part.number()),
+                part.modified_ms(),
+                part.attributes(),
+                Some(part.content.clone()),
+            );
         }
     }
     listing
@@ -90,7 +113,10 @@ impl Oracle {
             let Some(index) = self.possible.iter().position(agrees) else {
                 let labels: Vec<_> = listing.iter().map(|(name, found)| (name, found.label)).collect();
                 let summary = |map: &Map| map.iter().map(|(&name, entry)| (name, entry.label)).collect::<Vec<_>>();
-                let allowed: Vec<_> = std::iter::once(&self.certain).chain(&self.possible).map(summary).collect();
+                let allowed: Vec<_> = std::iter::once(&self.certain)
+                    .chain(&self.possible)
+                    .map(summary)
+                    .collect();
                 panic!("the store holds {labels:?}, which is none of {allowed:?}");
             };
             self.certain = std::mem::take(&mut self.possible).swap_remove(index);

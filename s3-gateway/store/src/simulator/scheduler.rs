@@ -71,10 +71,16 @@ pub fn submit(io: impl FnOnce(Fate) + 'static) {
 pub fn step() -> bool {
     let now = tick();
     let ready = TASKS.with_borrow(|tasks| {
-        fastrand::choice((0..tasks.len()).filter(|&index| tasks[index].0.0.load(Relaxed)).collect::<Vec<_>>())
+        fastrand::choice(
+            (0..tasks.len())
+                .filter(|&index| tasks[index].0.0.load(Relaxed))
+                .collect::<Vec<_>>(),
+        )
     });
     let due = IN_FLIGHT.with_borrow_mut(|queue| {
-        let next = queue.first_entry().filter(|next| next.key().0 <= now || ready.is_none());
+        let next = queue
+            .first_entry()
+            .filter(|next| next.key().0 <= now || ready.is_none());
         next.map(|next| next.remove_entry())
     });
     if let Some(((time, _), io)) = due {
@@ -85,7 +91,10 @@ pub fn step() -> bool {
     let Some(index) = ready else { return false };
     let (woken, mut task) = TASKS.with_borrow_mut(|tasks| tasks.swap_remove(index));
     woken.0.store(false, Relaxed);
-    if task.poll_unpin(&mut Context::from_waker(&Waker::from(woken.clone()))).is_pending() {
+    if task
+        .poll_unpin(&mut Context::from_waker(&Waker::from(woken.clone())))
+        .is_pending()
+    {
         TASKS.with_borrow_mut(|tasks| tasks.push((woken, task)));
     }
     true

@@ -58,7 +58,11 @@ impl<'a> World<'a> {
         scheduler::reset(seed);
         let log_blocks = fastrand::u32(16..48);
         // Few worlds have room for blobs with checksum tables, since those take long to check.
-        let (data_blocks, object_bytes_max) = if one_in(24) { (400..900, 1_500_000) } else { (50..160, 150_000) };
+        let (data_blocks, object_bytes_max) = if one_in(24) {
+            (400..900, 1_500_000)
+        } else {
+            (50..160, 150_000)
+        };
         let disks = (0..fastrand::usize(1..=4)).map(|index| {
             let blocks = RESERVED_BLOCKS + u64::from(log_blocks) + fastrand::u64(data_blocks.clone());
             let kind = if one_in(2) { Kind::Mirror } else { Kind::Garbling };
@@ -96,8 +100,10 @@ impl<'a> World<'a> {
             0 => (|state| state.superblock_writes, fastrand::u64(1..9)),
             _ => (|state| state.writes, fastrand::u64(1..writes_max)),
         };
-        let (last, mut steps_after) =
-            (total(&self.disks, counter) + count, fastrand::u32(..if one_in(2) { 2 } else { 40 }));
+        let (last, mut steps_after) = (
+            total(&self.disks, counter) + count,
+            fastrand::u32(..if one_in(2) { 2 } else { 40 }),
+        );
         while result.borrow().is_none() {
             if total(&self.disks, counter) >= last {
                 steps_after = steps_after.checked_sub(1)?;
@@ -130,10 +136,19 @@ impl<'a> World<'a> {
         let medium = &self.disks[0].state().medium;
         let both_legs = |block| [0, 1].map(|leg| medium.read(block, leg));
         let log = (RESERVED_BLOCKS..).take(self.log_blocks as usize).flat_map(both_legs);
-        let Some(highest) = log.filter_map(BatchHeader::decode).map(|header| header.epoch).max() else { return };
-        for found in SUPERBLOCK_COPIES.into_iter().flat_map(both_legs).map(Superblock::decode) {
+        let Some(highest) = log.filter_map(BatchHeader::decode).map(|header| header.epoch).max() else {
+            return;
+        };
+        for found in SUPERBLOCK_COPIES
+            .into_iter()
+            .flat_map(both_legs)
+            .map(Superblock::decode)
+        {
             if let Found::Valid(Superblock { epoch, .. }) = found {
-                assert!(epoch + 1 >= highest, "a mount could follow epoch {epoch}, and the log has {highest}");
+                assert!(
+                    epoch + 1 >= highest,
+                    "a mount could follow epoch {epoch}, and the log has {highest}"
+                );
             }
         }
     }
@@ -141,8 +156,13 @@ impl<'a> World<'a> {
     fn rot_a_superblock(&mut self) {
         let medium = &mut self.disks[fastrand::usize(..self.members.max(1))].state().medium;
         let valid = |block, leg| matches!(Superblock::decode(medium.read(block, leg)), Found::Valid(_));
-        if SUPERBLOCK_COPIES.iter().all(|&block| valid(block, 0) && valid(block, 1)) {
-            medium.alter(SUPERBLOCK_COPIES[fastrand::usize(..2)], |block| block[fastrand::usize(..512)] ^= 0x10);
+        if SUPERBLOCK_COPIES
+            .iter()
+            .all(|&block| valid(block, 0) && valid(block, 1))
+        {
+            medium.alter(SUPERBLOCK_COPIES[fastrand::usize(..2)], |block| {
+                block[fastrand::usize(..512)] ^= 0x10
+            });
             self.tally.superblocks_rotted += 1;
         }
     }
@@ -189,7 +209,12 @@ impl<'a> World<'a> {
         self.take_back_a_leg();
         if one_in(6) {
             // A corrupt read of a last batch that is not sealed cannot be told from a torn write.
-            let faults = [Fault::FailedRead, Fault::FailedWrite, Fault::FailedFlush, Fault::CorruptRead];
+            let faults = [
+                Fault::FailedRead,
+                Fault::FailedWrite,
+                Fault::FailedFlush,
+                Fault::CorruptRead,
+            ];
             self.arm(&faults[..3 + usize::from(self.closed)], 6);
         }
         if self.superblock_copies_differ() && one_in(2) {
@@ -200,7 +225,14 @@ impl<'a> World<'a> {
         self.closed = false;
         let mut given = self.disks[..self.members + usize::from(self.joining)].to_vec();
         fastrand::shuffle(&mut given);
-        let mut options = Options::new(if self.joining { Mode::CreateIfBlank } else { Mode::Existing }, [0; 16]);
+        let mut options = Options::new(
+            if self.joining {
+                Mode::CreateIfBlank
+            } else {
+                Mode::Existing
+            },
+            [0; 16],
+        );
         fastrand::fill(&mut options.random);
         options.log_blocks = Some(self.log_blocks);
         let open = async move { Store::open(&given, options).await };
@@ -217,7 +249,11 @@ impl<'a> World<'a> {
                 assert!(store.status().refusal.unwrap().is_host_full());
                 self.check_everything(
                     &store,
-                    &self.oracles.iter().map(|oracle| Rc::new((**oracle).clone())).collect::<Vec<_>>(),
+                    &self
+                        .oracles
+                        .iter()
+                        .map(|oracle| Rc::new((**oracle).clone()))
+                        .collect::<Vec<_>>(),
                 );
             }
             Some(Ok((store, owner))) => {
@@ -260,7 +296,10 @@ impl<'a> World<'a> {
             for (name, found) in listing {
                 let Some(content) = found.content else { continue };
                 let bytes = block_on(data::read(&local, &content, 0..content.bytes())).unwrap();
-                assert!(bytes == oracle.borrow().certain[&name].bytes(), "wrong bytes in {name:?}");
+                assert!(
+                    bytes == oracle.borrow().certain[&name].bytes(),
+                    "wrong bytes in {name:?}"
+                );
             }
         }
     }
@@ -268,10 +307,18 @@ impl<'a> World<'a> {
     fn work(&mut self, store: Store<Disk>) {
         if one_in(3) {
             self.arm(
-                &[Fault::FailedRead, Fault::CorruptRead, Fault::FailedWrite, Fault::FailedFlush, Fault::FailedFlush],
+                &[
+                    Fault::FailedRead,
+                    Fault::CorruptRead,
+                    Fault::FailedWrite,
+                    Fault::FailedFlush,
+                    Fault::FailedFlush,
+                ],
                 24,
             );
-        } else if let Some(mirror) = self.disks[..self.members].iter().find(|disk| disk.state().shows_legs && one_in(3))
+        } else if let Some(mirror) = self.disks[..self.members]
+            .iter()
+            .find(|disk| disk.state().shows_legs && one_in(3))
         {
             mirror.state().fault = Some((Fault::LostLeg, fastrand::u32(..60)));
         }
@@ -284,7 +331,9 @@ impl<'a> World<'a> {
             object_bytes_max: self.object_bytes_max,
             attribute_bytes_max: self.log_blocks as usize / 4 * BLOCK_BYTES / 2 - 1500,
         });
-        let clients: Vec<_> = clients.map(|client| scheduler::start(client.run(fastrand::u32(..30)))).collect();
+        let clients: Vec<_> = clients
+            .map(|client| scheduler::start(client.run(fastrand::u32(..30))))
+            .collect();
         let newcomer = self.disks.get(self.members).filter(|_| one_in(4)).cloned();
         self.joining = newcomer.is_some();
         self.tally.devices_added += u64::from(self.joining);
@@ -297,7 +346,10 @@ impl<'a> World<'a> {
                     yield_now().await;
                 }
                 let added = own.add_device(disk).await;
-                assert!(matches!(added, Ok(()) | Err(OpenError::Store(Error::Halted(_)))), "{added:?}");
+                assert!(
+                    matches!(added, Ok(()) | Err(OpenError::Store(Error::Halted(_)))),
+                    "{added:?}"
+                );
             };
             join(join_all(clients), grow).await;
             for local in locals {
@@ -310,7 +362,9 @@ impl<'a> World<'a> {
             (self.members, self.joining) = (self.members + 1, false);
         }
         for (bucket, oracle) in self.oracles.iter().enumerate() {
-            oracle.borrow_mut().observe(&oracle::list(&store.snapshot(), &bucket.to_string()));
+            oracle
+                .borrow_mut()
+                .observe(&oracle::list(&store.snapshot(), &bucket.to_string()));
         }
         if !finished {
             self.end_process();
@@ -318,8 +372,9 @@ impl<'a> World<'a> {
         }
         if one_in(2) {
             scheduler::run_until_idle();
-            self.free_bytes =
-                Some(store.status()).filter(|status| status.refusal.is_none()).map(|status| status.free_bytes);
+            self.free_bytes = Some(store.status())
+                .filter(|status| status.refusal.is_none())
+                .map(|status| status.free_bytes);
         }
         store.close();
         scheduler::run_until_idle();

@@ -58,7 +58,11 @@ pub struct Heart<D: Device> {
 
 impl<D: Device> Heart<D> {
     pub fn new(first: &D, mark: Mark, lease: Arc<Lease>) -> Result<Self, OpenError> {
-        Ok(Self { disks: block_disks(first, Arc::new(Lease::unlimited()))?, mark: RefCell::new(mark), lease })
+        Ok(Self {
+            disks: block_disks(first, Arc::new(Lease::unlimited()))?,
+            mark: RefCell::new(mark),
+            lease,
+        })
     }
 
     async fn read(&self, block: u64) -> Result<Sign, Error> {
@@ -78,7 +82,9 @@ impl<D: Device> Heart<D> {
     /// Whether a heartbeat is that of the last claimant, and we hold the lock that it held.
     pub async fn is_of_an_ended_owner(&self, heartbeat: &Sign) -> Result<bool, Error> {
         let own_scope = self.mark.borrow().lock_scope;
-        let Sign::Mark(theirs) = heartbeat else { return Ok(false) };
+        let Sign::Mark(theirs) = heartbeat else {
+            return Ok(false);
+        };
         if own_scope == [0; 24] || theirs.lock_scope != own_scope {
             return Ok(false);
         }
@@ -93,7 +99,10 @@ impl<D: Device> Heart<D> {
     pub async fn require_no_change(&self, heartbeat: &Sign) -> Result<Sign, OpenError> {
         let latest = self.look().await?;
         if latest.lease().is_some() && latest != *heartbeat {
-            return Err(OpenError::Owned { device: self.disks.name(0), owner: latest.owner() });
+            return Err(OpenError::Owned {
+                device: self.disks.name(0),
+                owner: latest.owner(),
+            });
         }
         Ok(latest)
     }
@@ -114,7 +123,10 @@ impl<D: Device> Heart<D> {
     pub async fn require_no_claim(&self) -> Result<(), OpenError> {
         match self.read(CLAIM_BLOCK).await? {
             Sign::Blank => Ok(()),
-            claim => Err(OpenError::Owned { device: self.disks.name(0), owner: claim.owner() }),
+            claim => Err(OpenError::Owned {
+                device: self.disks.name(0),
+                owner: claim.owner(),
+            }),
         }
     }
 
@@ -127,7 +139,9 @@ impl<D: Device> Heart<D> {
         let mut mark = self.mark.borrow().clone();
         mark.beats += 1;
         mark.lease_ms = narrow(lease.as_millis());
-        self.disks.write(Address::new(0, HEARTBEAT_BLOCK), &mark.encode(), ()).await?;
+        self.disks
+            .write(Address::new(0, HEARTBEAT_BLOCK), &mark.encode(), ())
+            .await?;
         self.mark.replace(mark);
         Ok(())
     }
@@ -195,7 +209,12 @@ impl<D: Device> Keeper<D> {
     pub fn new(device: &D, store_id: StoreId) -> Result<Self, OpenError> {
         let disks = block_disks(device, Arc::new(Lease::unlimited()))?;
         let key = u64::from_le_bytes(*store_id.first_chunk().expect("an id is longer than a key"));
-        Ok(Self { device: device.clone(), disks, key, fencing: Cell::new(Fencing::None) })
+        Ok(Self {
+            device: device.clone(),
+            disks,
+            key,
+            fencing: Cell::new(Fencing::None),
+        })
     }
 
     pub async fn reserve(&self, step: Reserve) -> Result<(), Error> {
@@ -227,7 +246,10 @@ impl<D: Device> Keeper<D> {
             // Within the lease, no successor has seized it yet.
             if is_lost && lease.is_valid() {
                 match self.reserve(Reserve::Seize).await {
-                    Ok(()) => log::warn!("bdev {:?} had lost its reservation, and has it again", name(&self.device)),
+                    Ok(()) => log::warn!(
+                        "bdev {:?} had lost its reservation, and has it again",
+                        name(&self.device)
+                    ),
                     Err(error) => log::error!("{error}"),
                 }
             }

@@ -125,7 +125,10 @@ impl<D: Device> Tenure<D> {
             && !takeover
             && !heart.is_of_this_host(&sign)
         {
-            return Err(OpenError::MaybeOwned { mirror, owner: sign.owner() });
+            return Err(OpenError::MaybeOwned {
+                mirror,
+                owner: sign.owner(),
+            });
         }
         // The claim is a write, and a mirror with a stale leg gets none. A living owner's legs differ all the time.
         if !(has_rival && takeover) {
@@ -225,7 +228,10 @@ impl<D: Device> Tenure<D> {
 
     /// How far the storage itself keeps a former owner out. `None` for a device that no other machine can reach.
     pub fn fencing(&self, device: &D) -> Option<Fencing> {
-        self.keepers.iter().find(|keeper| name(&keeper.device) == name(device)).map(|keeper| keeper.fencing.get())
+        self.keepers
+            .iter()
+            .find(|keeper| name(&keeper.device) == name(device))
+            .map(|keeper| keeper.fencing.get())
     }
 
     /// Call this once the store has closed. Where a device fails, the next owner finds what a crash would leave.

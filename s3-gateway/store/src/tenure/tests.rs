@@ -44,17 +44,32 @@ impl Machine {
             Some(Box::new(held))
         });
         let lock_scope = [Rc::as_ptr(&self.0).addr().to_le_bytes(); 3].concat().try_into().ok();
-        let process = Process { host: host.into(), id: 7 };
-        let applicant = Applicant { process, token: fastrand::u128(..).to_le_bytes(), lock, lock_scope, takeover };
-        Tenure::begin(std::slice::from_ref(shelf), &Options::new(Mode::Existing, [0; 16]), applicant).await
+        let process = Process {
+            host: host.into(),
+            id: 7,
+        };
+        let applicant = Applicant {
+            process,
+            token: fastrand::u128(..).to_le_bytes(),
+            lock,
+            lock_scope,
+            takeover,
+        };
+        Tenure::begin(
+            std::slice::from_ref(shelf),
+            &Options::new(Mode::Existing, [0; 16]),
+            applicant,
+        )
+        .await
     }
 }
 
 fn on_a_closed_store(test: impl AsyncFnOnce(&Shelf, &Machine, &Machine) + 'static) {
     Executor::new().unwrap().block_on(async {
         let shelf = Shelf(RamDisk::new("shelf", 4096, vec![0; 16 << 20]));
-        let (store, owner) =
-            Store::open(std::slice::from_ref(&shelf), Options::new(Mode::CreateIfBlank, [7; 16])).await.unwrap();
+        let (store, owner) = Store::open(std::slice::from_ref(&shelf), Options::new(Mode::CreateIfBlank, [7; 16]))
+            .await
+            .unwrap();
         store.close();
         owner.run().await;
         test(&shelf, &Machine::default(), &Machine::default()).await;
@@ -65,7 +80,10 @@ fn on_a_closed_store(test: impl AsyncFnOnce(&Shelf, &Machine, &Machine) + 'stati
 fn a_living_owner_is_named_and_one_that_has_closed_is_not_waited_for() {
     on_a_closed_store(async |shelf, here, there| {
         let first = here.begin(shelf, "first", false).await.unwrap();
-        assert!(matches!(here.begin(shelf, "neighbour", false).await, Err(OpenError::InUse(_))));
+        assert!(matches!(
+            here.begin(shelf, "neighbour", false).await,
+            Err(OpenError::InUse(_))
+        ));
         let refusal = there.begin(shelf, "second", false).await.err();
         assert!(matches!(refusal, Some(OpenError::Owned { owner, .. }) if owner == "\"first, process 7\""));
         assert_eq!(first.lease().confirm().await, Ok(()));
@@ -95,11 +113,19 @@ fn a_takeover_returns_only_when_the_old_lease_is_over() {
         let first = here.begin(shelf, "first", false).await.unwrap();
         let second = there.begin(shelf, "second", true).await.unwrap();
         assert!(!first.lease().is_valid());
-        assert_eq!(first.lease().confirm().await, Err(Error::Displaced { owner: "\"second, process 7\"".into() }));
+        assert_eq!(
+            first.lease().confirm().await,
+            Err(Error::Displaced {
+                owner: "\"second, process 7\"".into()
+            })
+        );
 
         // Its end must not tell a third that the store is free.
         first.end().await;
-        assert!(matches!(here.begin(shelf, "third", false).await, Err(OpenError::Owned { .. })));
+        assert!(matches!(
+            here.begin(shelf, "third", false).await,
+            Err(OpenError::Owned { .. })
+        ));
         assert_eq!(second.lease().confirm().await, Ok(()));
     });
 }

@@ -16,7 +16,9 @@ fn a_full_store_refuses_writes_can_delete_and_gets_all_its_space_back() {
     let key = |number: usize| format!("{number:0500}");
     let mut stored = 0;
     for bytes in [100_000, 4096, 0] {
-        stored += (stored..).take_while(|&number| rig.put(&key(number), &pattern(1, bytes)).is_ok()).count();
+        stored += (stored..)
+            .take_while(|&number| rig.put(&key(number), &pattern(1, bytes)).is_ok())
+            .count();
         assert_eq!(rig.put(&key(stored), &pattern(1, bytes)), Err(Error::Full));
     }
     assert_eq!(rig.free_bytes(), 0);
@@ -27,7 +29,8 @@ fn a_full_store_refuses_writes_can_delete_and_gets_all_its_space_back() {
     assert!(stored > 2 * LOG_BLOCKS as usize);
     (0..stored).rev().for_each(|number| rig.delete(&key(number)));
     assert_eq!(rig.free_bytes(), empty);
-    rig.put("all of it", &pattern(2, kantele_runtime::to_usize(empty) - BLOCK_BYTES)).unwrap();
+    rig.put("all of it", &pattern(2, kantele_runtime::to_usize(empty) - BLOCK_BYTES))
+        .unwrap();
 }
 
 #[test]
@@ -59,7 +62,9 @@ fn long_churn_at_ninety_percent_full_keeps_working() {
 #[test]
 fn an_object_of_four_kibibytes_takes_at_most_eight() {
     let rig = Rig::new(&[disk("a", 16 * MIB)]);
-    let stored = (0..).take_while(|number| rig.put(&format!("{number:040}"), &[1; 4096]).is_ok()).count();
+    let stored = (0..)
+        .take_while(|number| rig.put(&format!("{number:040}"), &[1; 4096]).is_ok())
+        .count();
     assert!(16 * MIB / stored as u64 <= 8192, "only {stored} fit");
 }
 
@@ -80,10 +85,17 @@ fn an_upload_that_is_given_up_leaks_nothing() {
 fn free_space_in_too_many_fragments_is_refused_as_that() {
     let (space, blocks) = (Arc::new(Space::default()), 4 * EXTENTS_MAX as u64);
     space.add_device(0..blocks, true);
-    assert!((0..blocks).step_by(2).all(|block| space.claim(Extent::block(Address::new(0, block)))));
+    assert!(
+        (0..blocks)
+            .step_by(2)
+            .all(|block| space.claim(Extent::block(Address::new(0, block))))
+    );
     space.start_accounting(blocks / 2, 0, 0);
     let most = u32::try_from(EXTENTS_MAX).unwrap();
-    assert_eq!(space.allocate_data(most + 1).err(), Some(Shortage::Lasting(Error::Fragmented)));
+    assert_eq!(
+        space.allocate_data(most + 1).err(),
+        Some(Shortage::Lasting(Error::Fragmented))
+    );
     assert_eq!(space.allocate_data(most).unwrap().extents().len(), EXTENTS_MAX);
 }
 

@@ -16,11 +16,15 @@ fn block(disks: &[Disk], address: Address) -> Vec<u8> {
 /// Where the batch of the last commit lies, if that took one block and the log has not wrapped.
 fn last_batch(rig: &Rig) -> Address {
     let ring = (0..LOG_BLOCKS.into()).map(|index| Address::new(0, RESERVED_BLOCKS + index));
-    ring.take_while(|&address| block(&rig.disks, address).starts_with(b"KLOG")).last().unwrap()
+    ring.take_while(|&address| block(&rig.disks, address).starts_with(b"KLOG"))
+        .last()
+        .unwrap()
 }
 
 fn checkpoint(disks: &[Disk]) -> ([Address; 2], Vec<Frame>) {
-    let Found::Valid(superblock) = Superblock::decode(&block(disks, Address::new(0, 0))) else { panic!() };
+    let Found::Valid(superblock) = Superblock::decode(&block(disks, Address::new(0, 0))) else {
+        panic!()
+    };
     let roots = superblock.checkpoint.unwrap().copies;
     (roots, Directory::decode(&block(disks, roots[0])).unwrap().frames)
 }
@@ -32,7 +36,10 @@ fn damaged_data_fails_exactly_the_ranges_that_touch_its_chunk() {
         let (rig, expected) = (Rig::new(&[disk("a", 2 * MIB), disk("b", 2 * MIB)]), pattern(1, size));
         rig.put("key", &expected).unwrap();
         let content = rig.object("key").unwrap().content;
-        for bad in [0, size - 1].into_iter().chain((0..20).map(|_| fastrand::usize(..size))) {
+        for bad in [0, size - 1]
+            .into_iter()
+            .chain((0..20).map(|_| fastrand::usize(..size)))
+        {
             let address = |byte: usize| rig.address("key", (byte / BLOCK_BYTES).try_into().unwrap());
             let chunk = bad / CHUNK_BYTES * CHUNK_BYTES;
             flip(&rig.disks, address(bad), bad % BLOCK_BYTES);
@@ -42,7 +49,13 @@ fn damaged_data_fails_exactly_the_ranges_that_touch_its_chunk() {
                 let read = block_on(data::read(&rig.local, &content, start as u64..end as u64));
                 if start < chunk + CHUNK_BYTES && chunk < end {
                     let device = rig.disks[address(chunk).device()].info().name.clone();
-                    assert_eq!(read.err(), Some(Error::Damaged { device, offset: address(chunk).byte_offset() }));
+                    assert_eq!(
+                        read.err(),
+                        Some(Error::Damaged {
+                            device,
+                            offset: address(chunk).byte_offset()
+                        })
+                    );
                 } else {
                     assert!(read.unwrap() == expected[start..end]);
                 }
@@ -67,14 +80,25 @@ fn a_scrub_names_the_objects_whose_data_table_or_part_is_damaged() {
         report.into_inner().unwrap()
     };
     let clean = scrub();
-    assert_eq!((clean.objects_total, clean.objects_checked, clean.objects_damaged), (5, 5, 0));
+    assert_eq!(
+        (clean.objects_total, clean.objects_checked, clean.objects_damaged),
+        (5, 5, 0)
+    );
     assert_eq!(clean.bytes_checked, 75_300 + 2 * MIB);
 
     flip(&rig.disks, rig.address("data", 1), 0);
     flip(&rig.disks, rig.address("table", Blob::data_blocks(2 * MIB)), 0);
-    flip(&rig.disks, rig.object("part").unwrap().content.extents().last().unwrap().start, 99);
+    flip(
+        &rig.disks,
+        rig.object("part").unwrap().content.extents().last().unwrap().start,
+        99,
+    );
     let report = scrub();
-    let named: Vec<_> = report.damage.iter().map(|damage| (&*damage.bucket, &*damage.key)).collect();
+    let named: Vec<_> = report
+        .damage
+        .iter()
+        .map(|damage| (&*damage.bucket, &*damage.key))
+        .collect();
     assert_eq!(named, [("bucket", "data"), ("bucket", "part"), ("bucket", "table")]);
     assert_eq!((report.objects_checked, report.objects_damaged), (5, 3));
 }
@@ -95,7 +119,9 @@ fn a_damaged_superblock_copy_is_repaired_from_the_other() {
             rig.close();
         }
     }
-    SUPERBLOCK_COPIES.into_iter().for_each(|block| flip(&disks, Address::new(1, block), 40));
+    SUPERBLOCK_COPIES
+        .into_iter()
+        .for_each(|block| flip(&disks, Address::new(1, block), 40));
     assert!(
         matches!(refusal(&disks, options(Mode::CreateIfBlank)), OpenError::SuperblocksDamaged(name) if name == "b")
     );
@@ -110,7 +136,10 @@ fn a_mount_that_cannot_read_the_newer_superblock_copy_survives_a_power_cut_at_an
         // As a mount leaves it that ends between its two copies.
         let stale = block(&disks, Address::new(0, SUPERBLOCK_COPIES[older]));
         drop(block_on(Store::open(&disks, options(Mode::Existing))).unwrap());
-        disks[0].state().medium.alter(SUPERBLOCK_COPIES[older], |bytes| bytes.copy_from_slice(&stale));
+        disks[0]
+            .state()
+            .medium
+            .alter(SUPERBLOCK_COPIES[older], |bytes| bytes.copy_from_slice(&stale));
         let medium = disks[0].state().medium.clone();
 
         for seed in 0..100 {
@@ -141,13 +170,18 @@ fn damage_in_the_log_refuses_to_open_says_where_and_can_be_salvaged() {
         flip(&disks, batches[lost], byte);
         let place = format!("byte {} of bdev \"a\"", batches[lost].byte_offset());
         let message = refusal(&disks, options(Mode::CreateIfBlank)).to_string();
-        assert!(message.starts_with(&format!("the log is damaged at {place}")), "{message}");
+        assert!(
+            message.starts_with(&format!("the log is damaged at {place}")),
+            "{message}"
+        );
 
         let before = writes(&disks);
         let rig = Rig::open(&disks, Mode::Salvage);
         assert!(matches!(&rig.store.status().losses[..], [loss] if loss.contains(&place)));
         assert!(rig.object(keys[lost]).is_none());
-        keys.iter().filter(|&&key| key != keys[lost]).for_each(|key| assert_eq!(rig.get(key).unwrap(), key.as_bytes()));
+        keys.iter()
+            .filter(|&&key| key != keys[lost])
+            .for_each(|key| assert_eq!(rig.get(key).unwrap(), key.as_bytes()));
         assert_eq!(rig.put("new", b"value"), Err(Error::ReadOnly));
         assert_eq!(block_on(rig.store.checkpoint()), Err(Error::ReadOnly));
         assert!(block_on(rig.store.add_device(disk("b", MIB))).is_err());
@@ -175,7 +209,10 @@ fn damage_that_runs_to_the_end_of_the_log_is_not_taken_for_its_end() {
         let error = refusal(&disks, options(Mode::Existing));
         assert!(matches!(error, OpenError::Damaged { part: "log", offset, .. } if offset == lost.byte_offset()));
         let rig = Rig::open(&disks, Mode::Salvage);
-        assert_eq!((rig.get("kept").unwrap(), rig.store.status().losses.len()), (b"value".to_vec(), 1));
+        assert_eq!(
+            (rig.get("kept").unwrap(), rig.store.status().losses.len()),
+            (b"value".to_vec(), 1)
+        );
     }
 }
 
@@ -192,10 +229,19 @@ fn a_salvage_never_passes_older_bytes_off_as_a_newer_version() {
     rig.put("relabelled", b"new").unwrap();
     let lost_object = last_batch(&rig);
     rig.complete(&upload).unwrap();
-    let description = Description { time_ms: 1, attributes: b"of the new bytes" };
-    block_on(rig.store.describe_object(&rig.object("relabelled").unwrap(), description)).unwrap();
+    let description = Description {
+        time_ms: 1,
+        attributes: b"of the new bytes",
+    };
+    block_on(
+        rig.store
+            .describe_object(&rig.object("relabelled").unwrap(), description),
+    )
+    .unwrap();
     let disks = rig.close();
-    [lost_part, lost_object].into_iter().for_each(|batch| flip(&disks, batch, 60));
+    [lost_part, lost_object]
+        .into_iter()
+        .for_each(|batch| flip(&disks, batch, 60));
 
     let rig = Rig::open(&disks, Mode::Salvage);
     assert!(rig.object("joined").is_none());

@@ -69,7 +69,9 @@ fn varied_store() -> Disk {
 /// Changes one structure, and makes every checksum above it agree.
 fn forge(disk: &Disk) {
     let medium = &mut disk.state().medium;
-    let Found::Valid(mut superblock) = Superblock::decode(medium.read(0, 0)) else { panic!() };
+    let Found::Valid(mut superblock) = Superblock::decode(medium.read(0, 0)) else {
+        panic!()
+    };
     let copies @ [root, _] = superblock.checkpoint.unwrap().copies;
     let mut directory = Directory::decode(medium.read(root.block(), 0)).unwrap();
     let target = fastrand::u8(..8);
@@ -80,28 +82,36 @@ fn forge(disk: &Disk) {
             frame.checksum = checksum(&block[..frame.bytes as usize]);
         });
     } else if target < 6 {
-        medium.alter(RESERVED_BLOCKS + u64::from(superblock.log_start.block + fastrand::u32(..8)), |block| {
-            let payload =
-                BatchHeader::BYTES..BatchHeader::BYTES + BatchHeader::decode(block).unwrap().payload_bytes as usize;
-            mutate(&mut block[if target == 2 { 20..36 } else { payload.clone() }]);
-            let sum = checksum(&block[payload]);
-            block[36..40].copy_from_slice(&sum.to_le_bytes());
-            seal(block, 40);
-        });
+        medium.alter(
+            RESERVED_BLOCKS + u64::from(superblock.log_start.block + fastrand::u32(..8)),
+            |block| {
+                let payload =
+                    BatchHeader::BYTES..BatchHeader::BYTES + BatchHeader::decode(block).unwrap().payload_bytes as usize;
+                mutate(&mut block[if target == 2 { 20..36 } else { payload.clone() }]);
+                let sum = checksum(&block[payload]);
+                block[36..40].copy_from_slice(&sum.to_le_bytes());
+                seal(block, 40);
+            },
+        );
     }
     medium.alter(root.block(), |block| {
         block.copy_from_slice(&directory.encode());
         if target == 6 {
             mutate(&mut block[..48]);
         }
-        superblock.checkpoint = Some(Link { copies, checksum: checksum(block) });
+        superblock.checkpoint = Some(Link {
+            copies,
+            checksum: checksum(block),
+        });
     });
     let mut sector = superblock.encode();
     if target == 7 {
         mutate(&mut sector[8..96]);
         seal(&mut sector, 508);
     }
-    SUPERBLOCK_COPIES.into_iter().for_each(|copy| medium.alter(copy, |block| block[..512].copy_from_slice(&sector)));
+    SUPERBLOCK_COPIES
+        .into_iter()
+        .for_each(|copy| medium.alter(copy, |block| block[..512].copy_from_slice(&sector)));
 }
 
 /// Uses every entry, and then writes.
@@ -137,5 +147,8 @@ fn forged_metadata_opens_or_is_refused() {
         }));
         opened += u32::from(survived.unwrap_or_else(|_| panic!("seed {seed}")));
     }
-    assert!((400..3600).contains(&opened), "{opened} opened: the forgeries test one outcome only");
+    assert!(
+        (400..3600).contains(&opened),
+        "{opened} opened: the forgeries test one outcome only"
+    );
 }

@@ -22,17 +22,33 @@ fn copy_of(original: &Disk, name: &str, bytes: u64) -> Disk {
 }
 
 fn message(disks: &[&Disk], mode: Mode) -> String {
-    refusal(&disks.iter().map(|&disk| disk.clone()).collect::<Vec<_>>(), options(mode)).to_string()
+    refusal(
+        &disks.iter().map(|&disk| disk.clone()).collect::<Vec<_>>(),
+        options(mode),
+    )
+    .to_string()
 }
 
 #[test]
 fn missing_foreign_duplicated_and_shrunk_devices_are_refused_by_name() {
     let ([a, b, c], [_, other]) = (closed_store(["a", "b", "c"]), closed_store(["x", "y"]));
     for mode in [Mode::Existing, Mode::CreateIfBlank, Mode::Salvage] {
-        assert_eq!(message(&[&b, &c], mode), r#"device 0 of the store is missing: it is none of ["b", "c"]"#);
-        assert_eq!(message(&[&a, &c], mode), r#"device 1 of the store is missing: it is none of ["a", "c"]"#);
-        assert_eq!(message(&[&b, &a], mode), r#"device 2 of the store is missing: it is none of ["b", "a"]"#);
-        assert_eq!(message(&[&a, &other, &c], mode), r#"bdev "y" does not belong to the store on bdev "a""#);
+        assert_eq!(
+            message(&[&b, &c], mode),
+            r#"device 0 of the store is missing: it is none of ["b", "c"]"#
+        );
+        assert_eq!(
+            message(&[&a, &c], mode),
+            r#"device 1 of the store is missing: it is none of ["a", "c"]"#
+        );
+        assert_eq!(
+            message(&[&b, &a], mode),
+            r#"device 2 of the store is missing: it is none of ["b", "a"]"#
+        );
+        assert_eq!(
+            message(&[&a, &other, &c], mode),
+            r#"bdev "y" does not belong to the store on bdev "a""#
+        );
         assert_eq!(
             message(&[&a, &b, &c, &copy_of(&b, "clone", 2 * MIB)], mode),
             r#"bdevs "b" and "clone" are the same device of the store, or copies of it"#
@@ -48,7 +64,10 @@ fn missing_foreign_duplicated_and_shrunk_devices_are_refused_by_name() {
 #[test]
 fn one_blank_device_that_is_given_twice_is_not_made_two_members() {
     let blank = disk("a", 2 * MIB);
-    let opened = block_on(Store::open(&[blank.clone(), blank.clone()], options(Mode::CreateIfBlank)));
+    let opened = block_on(Store::open(
+        &[blank.clone(), blank.clone()],
+        options(Mode::CreateIfBlank),
+    ));
     assert!(matches!(opened.err(), Some(OpenError::Duplicate { .. })));
     assert_eq!(Rig::open(&[blank], Mode::Existing).disks.len(), 1);
 }
@@ -62,7 +81,10 @@ fn a_newer_format_is_refused_even_in_one_copy() {
         block[508..512].copy_from_slice(&sum.to_le_bytes());
     });
     for mode in [Mode::CreateIfBlank, Mode::Salvage] {
-        assert_eq!(message(&[&a], mode), r#"bdev "a" has store format 2, and this version of Kantele reads format 1"#);
+        assert_eq!(
+            message(&[&a], mode),
+            r#"bdev "a" has store format 2, and this version of Kantele reads format 1"#
+        );
     }
 }
 
@@ -95,12 +117,18 @@ fn unsuitable_devices_are_refused() {
     assert!(matches!(refusal(&[]), OpenError::DeviceCount));
     assert!(matches!(refusal(&[disk("tiny", 200_000)]), OpenError::TooSmall { .. }));
     for block_bytes in [520, 8192] {
-        assert!(matches!(refusal(&[Disk::new("odd", Kind::Garbling, block_bytes, MIB)]), OpenError::BlockSize { .. }));
+        assert!(matches!(
+            refusal(&[Disk::new("odd", Kind::Garbling, block_bytes, MIB)]),
+            OpenError::BlockSize { .. }
+        ));
     }
     let disks: Vec<_> = (0..=DEVICES_MAX).map(|number| disk(&number.to_string(), MIB)).collect();
     assert!(matches!(refusal(&disks), OpenError::DeviceCount));
     let rig = Rig::new(&disks[1..]).reopen();
-    assert!(matches!(block_on(rig.store.add_device(disks[0].clone())), Err(OpenError::DeviceCount)));
+    assert!(matches!(
+        block_on(rig.store.add_device(disks[0].clone())),
+        Err(OpenError::DeviceCount)
+    ));
 }
 
 #[test]
@@ -127,7 +155,10 @@ fn a_failed_flush_stops_writes_and_keeps_reads_until_the_store_is_opened_again()
 
         let before = writes(&rig.disks);
         assert_eq!(rig.put("other", b"new"), Err(error.clone()));
-        assert_eq!(block_on(rig.store.delete_object(&rig.bucket(), "key", None)), Err(error.clone()));
+        assert_eq!(
+            block_on(rig.store.delete_object(&rig.bucket(), "key", None)),
+            Err(error.clone())
+        );
         assert_eq!(block_on(rig.store.checkpoint()), Err(error.clone()));
         assert_eq!(rig.store.status().refusal, Some(error));
         assert_eq!(rig.get("key").unwrap(), b"old");

@@ -17,14 +17,20 @@ use crate::{Bucket, Description, Error, LocalStore, Mode, Object, OpenError, Opt
 
 const MIB: u64 = 1 << 20;
 const LOG_BLOCKS: u32 = 64;
-const PLAIN: Description = Description { time_ms: 0, attributes: b"" };
+const PLAIN: Description = Description {
+    time_ms: 0,
+    attributes: b"",
+};
 
 fn disk(name: &str, bytes: u64) -> Disk {
     Disk::new(name, Kind::Garbling, 4096, bytes)
 }
 
 fn options(mode: Mode) -> Options {
-    Options { log_blocks: Some(LOG_BLOCKS), ..Options::new(mode, fastrand::u128(..).to_le_bytes()) }
+    Options {
+        log_blocks: Some(LOG_BLOCKS),
+        ..Options::new(mode, fastrand::u128(..).to_le_bytes())
+    }
 }
 
 fn writes(disks: &[Disk]) -> u64 {
@@ -41,7 +47,10 @@ fn refusal(disks: &[Disk], options: Options) -> OpenError {
 
 fn flip(disks: &[Disk], address: Address, byte: usize) {
     let block = address.block() + (byte / BLOCK_BYTES) as u64;
-    disks[address.device()].state().medium.alter(block, |bytes| bytes[byte % BLOCK_BYTES] ^= 1);
+    disks[address.device()]
+        .state()
+        .medium
+        .alter(block, |bytes| bytes[byte % BLOCK_BYTES] ^= 1);
 }
 
 /// An open store with one bucket.
@@ -73,7 +82,11 @@ impl Rig {
     fn open_with(disks: &[Disk], options: Options) -> Self {
         let (store, owner) = block_on(Store::open(disks, options)).unwrap();
         scheduler::spawn(owner.run());
-        Self { local: data::local(&store, 8, 4), disks: store.devices(), store }
+        Self {
+            local: data::local(&store, 8, 4),
+            disks: store.devices(),
+            store,
+        }
     }
 
     fn close(self) -> Vec<Disk> {

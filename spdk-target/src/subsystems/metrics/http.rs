@@ -32,7 +32,10 @@ pub async fn serve(app: AppThread, listener: Async<TcpListener>, stop: StopToken
 async fn read_head(stream: &Async<TcpStream>) -> io::Result<String> {
     let (mut head, mut filled) = (vec![0; HEAD_BYTES_MAX], 0);
     while !head[..filled].windows(3).any(|end| end == b"\n\r\n") {
-        match stream.io(Direction::Read, |mut stream| stream.read(&mut head[filled..])).await? {
+        match stream
+            .io(Direction::Read, |mut stream| stream.read(&mut head[filled..]))
+            .await?
+        {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             count => filled += count,
         }

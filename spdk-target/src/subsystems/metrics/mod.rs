@@ -38,8 +38,9 @@ impl Metrics {
     }
 
     fn add(&mut self, wanted: SocketAddr) -> anyhow::Result<()> {
-        let socket =
-            TcpListener::bind(wanted).and_then(Async::new).with_context(|| format!("cannot listen on {wanted}"))?;
+        let socket = TcpListener::bind(wanted)
+            .and_then(Async::new)
+            .with_context(|| format!("cannot listen on {wanted}"))?;
         let (address, stop) = (socket.get().local_addr()?, Stop::default());
         log::info!("metrics are at http://{address}/metrics");
         spawn(http::serve(self.app, socket, stop.token())).detach();
@@ -49,7 +50,11 @@ impl Metrics {
 
     async fn remove(&mut self, address: SocketAddr) -> anyhow::Result<()> {
         let index = self.addresses().position(|own| own.address == address);
-        self.listeners.remove(index.with_context(|| format!("there is no listener on {address}"))?).1.stop().await;
+        self.listeners
+            .remove(index.with_context(|| format!("there is no listener on {address}"))?)
+            .1
+            .stop()
+            .await;
         Ok(())
     }
 }
@@ -67,11 +72,16 @@ impl FrontEnd for Metrics {
     }
 
     fn start(app: AppThread, _: Vec<Remote>) -> anyhow::Result<Self> {
-        Ok(Self { app, listeners: Vec::new() })
+        Ok(Self {
+            app,
+            listeners: Vec::new(),
+        })
     }
 
     fn config(&self) -> Vec<Value> {
-        self.addresses().map(|listener| call_entry("metrics_add_listener", listener)).collect()
+        self.addresses()
+            .map(|listener| call_entry("metrics_add_listener", listener))
+            .collect()
     }
 
     async fn stop(self) {
