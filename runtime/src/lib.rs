@@ -6,6 +6,7 @@
 mod buffer;
 pub mod descriptors;
 mod device;
+mod device_io;
 mod executor;
 mod helper;
 mod latency;
@@ -14,13 +15,13 @@ mod ram_disk;
 mod readiness;
 mod stop;
 mod timer;
-mod transfer;
 pub mod unix_socket;
 
 pub use buffer::{Buffer, BufferPool, OutOfMemory, PAGE_BYTES, Region, Stranded};
 pub use device::{
     Channel, Command, Device, DeviceInfo, Durability, Fencing, IoError, Memory, Operation, Reach, Reserve,
 };
+pub use device_io::{DeviceIo, Guard, Piece};
 pub use executor::{Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, yield_now};
 pub use helper::{Helper, reserve_helper_cpus};
 pub use latency::Latencies;
@@ -29,7 +30,6 @@ pub use ram_disk::RamDisk;
 pub use readiness::{Async, Direction};
 pub use stop::{Stop, StopToken};
 pub use timer::{Sleep, TimedOut, sleep, sleep_until, timeout};
-pub use transfer::{Guard, Piece, Transfer};
 
 const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
 

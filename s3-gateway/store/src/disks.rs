@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
 use futures_util::lock::Mutex;
-use kantele_runtime::{Buffer, BufferPool, Command, Device, Durability, Guard, IoError, Piece, Transfer};
+use kantele_runtime::{Buffer, BufferPool, Command, Device, DeviceIo, Durability, Guard, IoError, Piece};
 
 use crate::format::{Address, BLOCK_BYTES, Extent};
 use crate::{Error, Lease};
@@ -175,9 +175,9 @@ impl<D: Device> Disks<D> {
         });
         let guard = self.hold(pin);
         let transfer = if write {
-            Transfer::write(buffer, pieces, guard)
+            DeviceIo::write(buffer, pieces, guard)
         } else {
-            Transfer::read(buffer, pieces, guard)
+            DeviceIo::read(buffer, pieces, guard)
         };
         let action = if write { "write to" } else { "read from" };
         Ok(Io {
@@ -253,7 +253,7 @@ impl<D: Device> Disks<D> {
                     command(extent.start.byte_offset(), extent.bytes() as u64),
                 )
             });
-            Transfer::without_data(commands, self.hold(pin))
+            DeviceIo::without_data(commands, self.hold(pin))
         };
         Io {
             transfer,
@@ -295,7 +295,7 @@ impl<D: Device> Disks<D> {
         self.lease.confirm().await?;
         log::trace!("flushing for {barrier:?}");
         let flushes = devices.into_iter().map(async |device| {
-            let flush = Transfer::without_data(
+            let flush = DeviceIo::without_data(
                 [(&self.channels(device)?[device], Command::Flush)].into_iter(),
                 self.hold(()),
             );
@@ -334,7 +334,7 @@ impl<D: Device> Disks<D> {
 
 /// I/O in flight. Waiting for it can be given up and taken up again.
 pub struct Io<P> {
-    transfer: Transfer<Held<P>>,
+    transfer: DeviceIo<Held<P>>,
     action: &'static str,
     devices: smallvec::SmallVec<[usize; 2]>,
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use kantele_runtime::{BufferPool, Device, Guard, PAGE_BYTES, Piece, Transfer, sleep, spawn};
+use kantele_runtime::{BufferPool, Device, DeviceIo, Guard, PAGE_BYTES, Piece, sleep, spawn};
 use spdk_sys as sys;
 
 use super::facts::Facts;
@@ -57,7 +57,7 @@ async fn has_raid_superblock(bdev: &Bdev) -> Option<bool> {
         within_buffer: 0..bytes,
     };
     Some(
-        Transfer::read(buffer, [first_block], NothingHeld)
+        DeviceIo::read(buffer, [first_block], NothingHeld)
             .await
             .ok()??
             .starts_with(RAID_SIGNATURE),

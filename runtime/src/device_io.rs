@@ -90,9 +90,9 @@ unsafe impl<G: Guard> Operation for Step<G> {
 /// I/O that has been submitted. It fails at the device's deadline, but keeps its guard until the device is done.
 /// A read gives its buffer back; a write releases it at once, whether or not the future is polled.
 #[must_use]
-pub struct Transfer<G>(Rc<RefCell<State<G>>>);
+pub struct DeviceIo<G>(Rc<RefCell<State<G>>>);
 
-impl<G: Guard> Transfer<G> {
+impl<G: Guard> DeviceIo<G> {
     pub fn read<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
         let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Read { offset, memory });
         Self::start(Some(buffer), true, commands, guard)
@@ -163,7 +163,7 @@ impl<G: Guard> Transfer<G> {
     }
 }
 
-impl<G> Future for Transfer<G> {
+impl<G> Future for DeviceIo<G> {
     /// The buffer, for a read.
     type Output = Result<Option<Buffer>, IoError>;
 
@@ -203,13 +203,13 @@ mod tests {
         }
     }
 
-    fn read_in_two_pieces(channel: &Stalled, buffer: Buffer, guard: &Rc<()>) -> Transfer<Rc<()>> {
+    fn read_in_two_pieces(channel: &Stalled, buffer: Buffer, guard: &Rc<()>) -> DeviceIo<Rc<()>> {
         let pieces = [0..512, 512..1024].map(|span| Piece {
             channel,
             device_offset: 0,
             within_buffer: span,
         });
-        Transfer::read(buffer, pieces, guard.clone())
+        DeviceIo::read(buffer, pieces, guard.clone())
     }
 
     fn assert_held_until_the_last_completion(channel: &Stalled, pool: &BufferPool, guard: &Rc<()>) {
