@@ -9,14 +9,14 @@ use std::time::Duration;
 use kantele_runtime::{BufferPool, Device, PerThread, Remote};
 use kantele_store::{Bucket, Error as StoreError, LocalStore, Object, Snapshot, Store};
 
-use crate::auth::{User, Users};
 use crate::budget::Budget;
 use crate::config::{Access, Options};
-use crate::error::{Code, Result, S3Error};
 use crate::http::Connection;
-use crate::metadata::Metadata;
-use crate::payload::{Collected, Expected, RequestBody};
-use crate::request::Request;
+use crate::protocol::auth::{User, Users};
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::Request;
+use crate::transport::body::{Collected, Expected, RequestBody};
 
 /// Replaced whole on every change, so that a request sees one version.
 #[derive(Clone, Default)]

@@ -2,33 +2,23 @@
 //! `docs/s3.md` says what is supported, and the limits.
 
 mod access_log;
-mod auth;
 mod budget;
-mod checksum;
 mod config;
 mod context;
-mod error;
-mod gateway;
+mod control;
 mod http;
-mod metadata;
-mod open_store;
 mod operations;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod parsers;
-mod payload;
-mod pinned_object;
-mod range;
-mod rdma;
-mod request;
+mod protocol;
 mod stats;
-mod time;
-mod xml;
+mod transport;
 
 pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig};
-pub use gateway::{Error, Gateway};
+pub use control::gateway::{Error, Gateway};
+pub use control::open_store::{Host, ScrubStatus, StoreStatus};
+pub use control::pinned_object::PinnedObject;
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
 pub use kantele_store::Process;
-pub use open_store::{Host, ScrubStatus, StoreStatus};
-pub use pinned_object::PinnedObject;
 pub use stats::{Stats, Traffic};

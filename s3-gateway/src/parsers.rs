@@ -3,12 +3,13 @@
 
 use bytes::Bytes;
 
-use crate::auth::{self, ChunkVerifier, Users};
-use crate::metadata::{Etag, Metadata};
-use crate::payload::{Decoder, Expected};
-use crate::request::Request;
-use crate::xml::{self, Xml};
-use crate::{UserConfig, range, time};
+use crate::UserConfig;
+use crate::protocol::auth::{self, ChunkVerifier, Users};
+use crate::protocol::metadata::{Etag, Metadata};
+use crate::protocol::request::Request;
+use crate::protocol::xml::{self, Xml};
+use crate::protocol::{range, time};
+use crate::transport::body::{Decoder, Expected};
 
 /// A target, and then a header a line.
 pub fn request_head(input: &[u8]) {
@@ -39,7 +40,7 @@ pub fn request_head(input: &[u8]) {
     let _ = (
         request.adopt_parameters_as_headers(),
         Expected::of(&request),
-        crate::rdma::Offer::of(&request, Some(0)),
+        crate::transport::window::Offer::of(&request, Some(0)),
     );
 }
 

@@ -11,9 +11,9 @@ use kantele_runtime::Latencies;
 use serde::Serialize;
 
 use crate::access_log::AccessLog;
-use crate::error::Code;
 use crate::http::Response;
-use crate::rdma::TokenPayload;
+use crate::protocol::error::Code;
+use crate::transport::window::TokenPayload;
 
 /// What nginx logs when a client hangs up before its answer.
 const HUNG_UP: u16 = 499;
@@ -132,7 +132,7 @@ impl<'a> Exchange<'a> {
     pub fn answer(&mut self, Response(response): &Response) {
         (self.status, self.declined) = (
             response.status().as_u16(),
-            crate::rdma::decline_code(response.headers()),
+            crate::transport::window::decline_code(response.headers()),
         );
         self.traffic.sent_bytes = response.body().size_hint().lower();
         if let Some(&TokenPayload { transport, bytes }) = response.extensions().get() {

@@ -12,10 +12,10 @@ use kantele_rdma::shared;
 use kantele_runtime::{BufferPool, Device, OutOfMemory, Remote, Task, sleep, spawn, unix_socket};
 
 use crate::access_log::AccessLog;
-use crate::auth::UserError;
 use crate::context::{Settings, Shard, Shared};
+use crate::control::open_store::{Host, OpenStore};
 use crate::http::{Listener, TlsError};
-use crate::open_store::{Host, OpenStore};
+use crate::protocol::auth::UserError;
 use crate::{
     DeviceConfig, Grant, ListenerConfig, Options, OptionsChange, PinnedObject, ScrubStatus, ShmListenerConfig, Stats,
     StoreConfig, StoreStatus, UserConfig,
@@ -84,7 +84,7 @@ impl<D: Device> Gateway<D> {
     pub fn new(workers: Vec<Remote>) -> Self {
         assert!(!workers.is_empty());
         let (settings, budget, strangers, shards, rdma) = Default::default();
-        let next_request_id = AtomicU64::new(crate::time::now_ms() << 20);
+        let next_request_id = AtomicU64::new(crate::protocol::time::now_ms() << 20);
         let shared = Arc::new(Shared {
             settings,
             budget,

@@ -9,7 +9,7 @@ use kantele_store::{Content, Error as StoreError, Lease, Location, Object, Store
 
 use crate::Error;
 use crate::context::Shared;
-use crate::metadata::Etag;
+use crate::protocol::metadata::Etag;
 
 /// Its space is not reused while it lives. Drop it before the store is closed.
 pub struct PinnedObject<D: Device> {

@@ -18,8 +18,8 @@ use kantele_store::{Chunk, Content, Error, LocalStore, Reader};
 
 use super::Connection;
 use crate::budget::{Budget, Charge};
-use crate::error::S3Error;
-use crate::xml::Xml;
+use crate::protocol::error::S3Error;
+use crate::protocol::xml::Xml;
 
 const HEADERS_USUAL: usize = 12;
 

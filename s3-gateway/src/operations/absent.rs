@@ -5,10 +5,10 @@ use serde::Deserialize;
 
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::request::Request;
-use crate::xml::{self, Xml};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::Request;
+use crate::protocol::xml::{self, Xml};
 
 const SUBRESOURCES: [&str; 26] = [
     "accelerate",

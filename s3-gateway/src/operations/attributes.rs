@@ -7,12 +7,12 @@ use super::conditions;
 use super::listing::PAGE_MAX;
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::request::Request;
-use crate::time;
-use crate::xml::Xml;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::Request;
+use crate::protocol::time;
+use crate::protocol::xml::Xml;
 
 pub fn get<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (request, (object, metadata)) = (context.request, context.object(Access::Read)?);

@@ -7,12 +7,12 @@ use serde::Deserialize;
 use super::tagging::TagSet;
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::request::is_bucket_name;
-use crate::time;
-use crate::xml::{self, Xml};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::is_bucket_name;
+use crate::protocol::time;
+use crate::protocol::xml::{self, Xml};
 
 const DEFAULT_REGION: &str = "us-east-1";
 const BUCKETS_PER_PAGE_MAX: u64 = 10_000;

@@ -8,16 +8,16 @@ use serde::Deserialize;
 
 use super::multipart::{self, UploadId};
 use super::{conditions, listing};
-use crate::checksum::{Algorithm, Checksum, Hasher};
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::{Etag, Metadata};
-use crate::payload::Expected;
-use crate::request::{ESCAPED_IN_PATH, Request};
-use crate::time;
-use crate::xml::{self, Xml};
+use crate::protocol::checksum::{Algorithm, Checksum, Hasher};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::{Etag, Metadata};
+use crate::protocol::request::{ESCAPED_IN_PATH, Request};
+use crate::protocol::time;
+use crate::protocol::xml::{self, Xml};
+use crate::transport::body::Expected;
 
 /// For all but the last.
 const PART_BYTES_MIN: u64 = 5 << 20;

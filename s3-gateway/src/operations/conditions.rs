@@ -2,10 +2,10 @@
 
 use kantele_store::{Condition, Object};
 
-use crate::error::{Code, Result, S3Error};
-use crate::metadata::Etag;
-use crate::request::Request;
-use crate::time::parse_http_date;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::metadata::Etag;
+use crate::protocol::request::Request;
+use crate::protocol::time::parse_http_date;
 
 /// Returns false where a read is to be answered with 304. A condition on the ETag overrides its twin on the date.
 /// `prefix` is what the headers' names start with.

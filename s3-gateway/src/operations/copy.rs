@@ -8,16 +8,16 @@ use kantele_store::limits::{CHUNK_BYTES, PART_BYTES_MAX};
 use kantele_store::{Content, Description, Object};
 
 use super::{absent, conditions, description, put, tagging};
-use crate::checksum::Checksum;
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result, S3Error};
 use crate::http::Response;
-use crate::metadata::{self, Metadata};
-use crate::payload::{self, Digests, Expected, Stored};
-use crate::request::{self, Request};
-use crate::xml::Xml;
-use crate::{range, time};
+use crate::protocol::checksum::Checksum;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::metadata::{self, Metadata};
+use crate::protocol::request::{self, Request};
+use crate::protocol::xml::Xml;
+use crate::protocol::{range, time};
+use crate::transport::body::{self as payload, Digests, Expected, Stored};
 
 /// The source, and whether it is the request's own key.
 fn source<D: Device>(context: &Context<'_, D>) -> Result<(Object, Metadata, bool)> {

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use super::{absent, conditions};
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::request::check_key;
-use crate::xml::{self, Xml};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::check_key;
+use crate::protocol::xml::{self, Xml};
 
 const KEYS_MAX: usize = 1000;
 /// Enough to share flushes, and few enough not to crowd out other clients' commits.

@@ -2,11 +2,11 @@
 
 use http::{HeaderName, HeaderValue};
 
-use crate::checksum::Checksum;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::request::Request;
+use crate::protocol::checksum::Checksum;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::Request;
 
 /// A GET can override each with a `response-` parameter.
 const CONTENT_HEADERS: [&str; 6] = [

@@ -7,15 +7,15 @@ use kantele_runtime::Device;
 use kantele_store::Object;
 
 use super::{conditions, description, multipart};
-use crate::checksum::Checksum;
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::rdma::{self, Offer};
-use crate::request::Request;
-use crate::{range, time};
+use crate::protocol::checksum::Checksum;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::Request;
+use crate::protocol::{range, time};
+use crate::transport::window::{self as rdma, Offer};
 
 struct Selection {
     /// `None` for the whole object.

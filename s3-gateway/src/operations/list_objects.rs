@@ -8,11 +8,11 @@ use kantele_store::Object;
 use super::listing::{self, Page, Query};
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Etag;
-use crate::time;
-use crate::xml::Xml;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Etag;
+use crate::protocol::time;
+use crate::protocol::xml::Xml;
 
 struct Listing<'a> {
     query: Query<'a>,
@@ -89,7 +89,7 @@ async fn first_version<D: Device>(context: &Context<'_, D>) -> Result<Response> 
     let prefix = listing.query.prefix;
     listing.document.field(
         "Prefix",
-        if crate::xml::is_legal(prefix) {
+        if crate::protocol::xml::is_legal(prefix) {
             prefix.into()
         } else {
             listing.query.encoded(prefix)

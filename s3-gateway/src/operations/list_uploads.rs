@@ -7,11 +7,11 @@ use super::listing::{self, Query};
 use super::multipart::{self, UploadId};
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::time;
-use crate::xml::Xml;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::time;
+use crate::protocol::xml::Xml;
 
 pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
     let (request, snapshot) = (context.request, context.store().snapshot());

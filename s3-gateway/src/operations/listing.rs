@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use kantele_runtime::{to_usize, yield_now};
 use percent_encoding::utf8_percent_encode;
 
-use crate::error::{Code, Result};
-use crate::request::{ESCAPED_IN_PATH, Request};
-use crate::xml::Xml;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::{ESCAPED_IN_PATH, Request};
+use crate::protocol::xml::Xml;
 
 pub const PAGE_MAX: usize = 1000;
 const ENTRIES_PER_SLICE: usize = 100;

@@ -24,11 +24,11 @@ use hyper::body::{Body, Incoming};
 use kantele_runtime::Device;
 
 use crate::context::{Context, Settings, Shard, Shared};
-use crate::error::{Code, Result};
 use crate::http::{Connection, Response, ResponseBody};
-use crate::payload::RequestBody;
-use crate::request::{Request, is_amz};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::{Request, is_amz};
 use crate::stats::Exchange;
+use crate::transport::body::RequestBody;
 
 /// Parameters that choose the operation. Any other without a value is taken to be one that we do not know.
 const SUBRESOURCES: [&str; 8] = [
@@ -68,7 +68,7 @@ const PARAMETERS: [&str; 20] = [
 /// Reads the bytes as each kind of XML body that a request can have.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn parse_as_every_document(document: &[u8]) {
-    use crate::xml::parse;
+    use crate::protocol::xml::parse;
     let _ = (
         parse::<complete::Manifest>(document),
         parse::<delete::Delete>(document),
@@ -121,14 +121,14 @@ async fn authenticate_and_run<D: Device>(
     if let Some(names) = &mut exchange.names {
         (names.bucket, names.key) = (request.bucket.clone(), request.key.clone());
     }
-    if let Some(response) = crate::rdma::pairing_route(&request, &shard.rdma, connection.peer).await {
+    if let Some(response) = crate::transport::window::pairing_route(&request, &shard.rdma, connection.peer).await {
         return response;
     }
-    let signed = crate::auth::verify(
+    let signed = crate::protocol::auth::verify(
         &request,
         &settings.users,
         &settings.options.region,
-        crate::time::now_ms(),
+        crate::protocol::time::now_ms(),
     )?;
     connection.note_signed_request();
     exchange
@@ -189,8 +189,8 @@ async fn route<D: Device>(context: &mut Context<'_, D>, operation: &mut &'static
         }};
     }
     match (request.method.as_str(), target, subresource(request)) {
-        ("GET", "object", None) if crate::rdma::is_discovery(request) => {
-            Ok(crate::rdma::describe_transports(&context.shard.rdma))
+        ("GET", "object", None) if crate::transport::window::is_discovery(request) => {
+            Ok(crate::transport::window::describe_transports(&context.shard.rdma))
         }
         ("GET", "object", None) => run!("GetObject", get::object(context).await),
         ("HEAD", "object", None) => run!("HeadObject", get::object(context).await),

@@ -8,15 +8,15 @@ use kantele_store::{Description, Error as StoreError, Upload};
 
 use super::description;
 use super::listing::PAGE_MAX;
-use crate::checksum::{Algorithm, kind_name};
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::request::Request;
-use crate::time;
-use crate::xml::Xml;
+use crate::protocol::checksum::{Algorithm, kind_name};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::Request;
+use crate::protocol::time;
+use crate::protocol::xml::Xml;
 
 #[derive(Clone, Copy)]
 pub struct UploadId(pub u64);

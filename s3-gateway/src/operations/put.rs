@@ -8,12 +8,12 @@ use kantele_store::{Description, Upload};
 use super::{conditions, description, multipart};
 use crate::config::{Access, Etag};
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::payload::{self, Digests, Expected, Stored};
-use crate::rdma::{self, Declined, Offer};
-use crate::time;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::time;
+use crate::transport::body::{self as payload, Digests, Expected, Stored};
+use crate::transport::window::{self as rdma, Declined, Offer};
 
 /// A body that does not announce its length is gathered in memory, since space is taken before data is written.
 const UNANNOUNCED_BYTES_MAX: usize = 16 << 20;
@@ -123,7 +123,7 @@ pub async fn object<D: Device>(context: &mut Context<'_, D>) -> Result<Response>
     if condition.is_some() {
         conditions::check_early(&condition, context.store().snapshot().object(&bucket, &request.key))?;
     }
-    let kind = expected.algorithm.map(|_| crate::checksum::kind_name(false));
+    let kind = expected.algorithm.map(|_| crate::protocol::checksum::kind_name(false));
     let commit = async |context: &Context<'_, D>,
                         Stored {
                             content,

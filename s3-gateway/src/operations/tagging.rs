@@ -7,11 +7,11 @@ use serde::Deserialize;
 
 use crate::config::Access;
 use crate::context::Context;
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::metadata::Metadata;
-use crate::request::{Request, parse_query};
-use crate::xml::{self, Xml};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::{Request, parse_query};
+use crate::protocol::xml::{self, Xml};
 
 const OBJECT_TAGS_MAX: usize = 10;
 const BUCKET_TAGS_MAX: usize = 50;

@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use crc_fast::CrcAlgorithm;
 use sha2::Digest;
 
-use crate::error::{Code, Result};
+use crate::protocol::error::{Code, Result};
 
 /// The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

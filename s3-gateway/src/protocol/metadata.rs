@@ -4,8 +4,8 @@ use std::fmt;
 
 use bytes::{Buf, BufMut};
 
-use crate::checksum::{Algorithm, Checksum};
-use crate::error::{Code, Result};
+use crate::protocol::checksum::{Algorithm, Checksum};
+use crate::protocol::error::{Code, Result};
 
 const ETAG: u8 = 1;
 const CHECKSUM: u8 = 2;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::error::{Code, Result};
+use crate::protocol::error::{Code, Result};
 
 /// Digits only. A number too large to hold is as good as the largest.
 pub fn decimal(text: &str) -> Option<u64> {

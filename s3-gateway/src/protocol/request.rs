@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str};
 
-use crate::error::{Code, Result};
+use crate::protocol::error::{Code, Result};
 
 /// The request line and all headers.
 const HEAD_BYTES_MAX: usize = 24 << 10;
@@ -160,7 +160,7 @@ pub fn is_amz(name: &str) -> bool {
 }
 
 fn number(name: &str, text: &str) -> Result<u64> {
-    crate::range::decimal(text)
+    crate::protocol::range::decimal(text)
         .ok_or_else(|| Code::InvalidArgument.because(format!("{name} must be a whole number that is not negative")))
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use kantele_runtime::Helper;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Code, Result};
+use crate::protocol::error::{Code, Result};
 
 const INLINE_BYTES_MAX: usize = 16 << 10;
 

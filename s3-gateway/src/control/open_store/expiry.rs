@@ -65,7 +65,7 @@ impl SteadyClock {
     fn cutoff_ms(&self, age: Duration) -> u64 {
         self.steps
             .borrow_mut()
-            .cutoff_ms(self.began.elapsed(), crate::time::now_ms(), age)
+            .cutoff_ms(self.began.elapsed(), crate::protocol::time::now_ms(), age)
     }
 }
 

@@ -8,10 +8,10 @@ use percent_encoding::utf8_percent_encode;
 use sha2::{Digest, Sha256};
 
 use super::{User, Users};
-use crate::error::{Code, Result, S3Error};
-use crate::rdma::STATUS_ONLY_HEADER;
-use crate::request::{ESCAPED, ESCAPED_IN_PATH, Request, is_amz};
-use crate::time;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::request::{ESCAPED, ESCAPED_IN_PATH, Request, is_amz};
+use crate::protocol::time;
+use crate::transport::window::STATUS_ONLY_HEADER;
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 const SKEW_MAX_MS: u64 = 15 * 60 * 1000;

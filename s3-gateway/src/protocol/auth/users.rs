@@ -132,7 +132,7 @@ impl Users {
 
     pub fn grant(&mut self, Grant { bucket, user, access }: Grant) -> Result<(), UserError> {
         self.named(&user)?;
-        if !crate::request::is_bucket_name(&bucket) {
+        if !crate::protocol::request::is_bucket_name(&bucket) {
             return Err(UserError::BadBucket(bucket));
         }
         self.grants.entry(user).or_default().insert(bucket, access);

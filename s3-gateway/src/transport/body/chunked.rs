@@ -3,8 +3,8 @@
 use bytes::{Buf, Bytes};
 use sha2::{Digest, Sha256};
 
-use crate::auth::ChunkVerifier;
-use crate::error::{Code, Result};
+use crate::protocol::auth::ChunkVerifier;
+use crate::protocol::error::{Code, Result};
 
 const LINE_BYTES_MAX: usize = 256;
 /// A checksum, a signature, and the empty lines that clients put around them.

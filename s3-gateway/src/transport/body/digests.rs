@@ -6,11 +6,11 @@ use kantele_runtime::{Buffer, yield_now};
 use twox_hash::XxHash3_128;
 
 use super::md5::Md5;
-use crate::checksum::{Algorithm, Checksum, Hasher};
 use crate::config;
-use crate::error::{Code, Result};
-use crate::metadata::Etag;
-use crate::request::Request;
+use crate::protocol::checksum::{Algorithm, Checksum, Hasher};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Etag;
+use crate::protocol::request::Request;
 
 const SLICE_BYTES: usize = 64 << 10;
 const PREFIX: &str = "x-amz-checksum-";

@@ -9,9 +9,9 @@ use kantele_store::limits::CHUNK_BYTES;
 use kantele_store::{Content, Writer};
 
 use super::Digests;
-use crate::checksum::Checksum;
-use crate::error::{Code, Result};
-use crate::metadata::Etag;
+use crate::protocol::checksum::Checksum;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Etag;
 
 /// How long a client may take to fill an I/O buffer. After that, what it has sent is written, and the buffer is free.
 const FILL_TIME_MAX: Duration = Duration::from_millis(5);

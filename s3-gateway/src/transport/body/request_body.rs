@@ -12,11 +12,11 @@ use sha2::{Digest, Sha256};
 
 use super::chunked::Decoder;
 use super::{Digests, Expected};
-use crate::auth::PayloadMode;
 use crate::budget::{Budget, Charge};
 use crate::config::Etag;
-use crate::error::{Code, Result, S3Error};
-use crate::request::Request;
+use crate::protocol::auth::PayloadMode;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::request::Request;
 
 /// A list of 10,000 parts with SHA-256 checksums takes about half.
 const DOCUMENT_BYTES_MAX: usize = 4 << 20;

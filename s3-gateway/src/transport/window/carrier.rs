@@ -3,8 +3,8 @@
 use kantele_rdma::token::{self, Token};
 
 use super::unsupported;
-use crate::error::{Code, Result};
-use crate::request::Request;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::Request;
 
 /// Where NIXL's ObjectScale engine puts cuObject's token.
 pub const STATUS_ONLY_HEADER: &str = "x-rdma-info";

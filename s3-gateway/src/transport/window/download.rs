@@ -12,8 +12,8 @@ use kantele_store::{Content, Reader};
 
 use super::{Declined, Offer};
 use crate::context::Context;
-use crate::error::Result;
 use crate::http::Response;
+use crate::protocol::error::Result;
 
 /// What the client now has, from the start of its window.
 pub struct Sent {

@@ -14,7 +14,7 @@ use std::fmt::Display;
 
 use kantele_rdma::token::TokenError;
 
-use crate::error::{Code, S3Error};
+use crate::protocol::error::{Code, S3Error};
 
 fn unsupported(reason: impl Display) -> S3Error {
     Code::NotImplemented

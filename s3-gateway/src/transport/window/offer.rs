@@ -10,10 +10,10 @@ use kantele_runtime::Device;
 use super::carrier::Carrier;
 use super::{malformed, unsupported};
 use crate::context::Context;
-use crate::error::{Code, Result, S3Error};
 use crate::http::Response;
-use crate::payload::Expected;
-use crate::request::Request;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::request::Request;
+use crate::transport::body::Expected;
 
 /// A request's wish to move its payload by RDMA.
 pub struct Offer {

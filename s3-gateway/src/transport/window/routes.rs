@@ -7,9 +7,9 @@ use kantele_rdma::token::{self, Endpoint, REPLY, discovery, hex_field};
 use kantele_rdma::{Refusal, Shard};
 
 use super::{malformed, unsupported};
-use crate::error::{Code, Result};
 use crate::http::Response;
-use crate::request::Request;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::Request;
 
 pub fn is_discovery(request: &Request) -> bool {
     request.bucket == discovery::BUCKET && request.key == discovery::KEY
@@ -18,7 +18,10 @@ pub fn is_discovery(request: &Request) -> bool {
 pub fn describe_transports(shard: &Shard) -> Response {
     let socket = shard.shared_memory_socket();
     let socket = socket.as_ref().map(|path| {
-        percent_encoding::percent_encode(path.as_os_str().as_encoded_bytes(), crate::request::ESCAPED_IN_PATH)
+        percent_encoding::percent_encode(
+            path.as_os_str().as_encoded_bytes(),
+            crate::protocol::request::ESCAPED_IN_PATH,
+        )
     });
     let mtus: Vec<_> = shard.mtus().iter().map(u32::to_string).collect();
     Response::ok()
