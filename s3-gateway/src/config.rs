@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::protocol::auth::{Access, Grant, UserConfig};
+
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct StoreConfig {
@@ -24,18 +26,6 @@ pub struct StoreConfig {
     pub allow_unsafe_mirror: bool,
 }
 
-/// It has no `Debug`, so that the secret cannot end up in a log.
-#[derive(Clone, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct UserConfig {
-    pub name: String,
-    pub access_key: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secret_key: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub secret_key_file: Option<PathBuf>,
-}
-
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListenerConfig {
@@ -44,24 +34,6 @@ pub struct ListenerConfig {
     pub tls_cert: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls_key: Option<PathBuf>,
-}
-
-/// Each includes those before it. `Own` cannot be granted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Access {
-    Read,
-    Write,
-    #[serde(skip)]
-    Own,
-}
-
-#[derive(Clone, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct Grant {
-    pub bucket: String,
-    pub user: String,
-    pub access: Access,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]

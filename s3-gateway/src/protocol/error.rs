@@ -153,6 +153,8 @@ impl From<StoreError> for S3Error {
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
             StoreError::ReadOnly => Code::AccessDenied,
             StoreError::Halted(_) | StoreError::Displaced { .. } | StoreError::Closed => Code::ServiceUnavailable,
+            #[allow(unreachable_patterns)]
+            _ => Code::ServiceUnavailable,
         };
         code.because(error.to_string())
     }

@@ -8,6 +8,10 @@ use crate::protocol::error::{Code, Result};
 /// The request line and all headers.
 const HEAD_BYTES_MAX: usize = 24 << 10;
 
+/// The header in which NIXL's ObjectScale engine sends cuObject's token. Although it is no `x-amz-*` header, the
+/// signature must cover it.
+pub const STATUS_ONLY_HEADER: &str = "x-rdma-info";
+
 const SIGNATURE_PARAMETERS: [&str; 6] = [
     "X-Amz-Algorithm",
     "X-Amz-Credential",

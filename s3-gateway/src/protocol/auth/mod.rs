@@ -4,4 +4,4 @@ mod sigv4;
 mod users;
 
 pub use sigv4::{ChunkVerifier, PayloadMode, verify};
-pub use users::{User, UserError, Users};
+pub use users::{Access, Grant, User, UserConfig, UserError, Users};

@@ -9,9 +9,8 @@ use sha2::{Digest, Sha256};
 
 use super::{User, Users};
 use crate::protocol::error::{Code, Result, S3Error};
-use crate::protocol::request::{ESCAPED, ESCAPED_IN_PATH, Request, is_amz};
+use crate::protocol::request::{ESCAPED, ESCAPED_IN_PATH, Request, STATUS_ONLY_HEADER, is_amz};
 use crate::protocol::time;
-use crate::transport::window::STATUS_ONLY_HEADER;
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 const SKEW_MAX_MS: u64 = 15 * 60 * 1000;
@@ -348,7 +347,7 @@ mod tests {
     use aws_sigv4::http_request::*;
 
     use super::*;
-    use crate::UserConfig;
+    use crate::protocol::auth::UserConfig;
 
     const NOW_MS: u64 = 1_790_000_000_000;
 

@@ -4,11 +4,42 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 use super::sigv4::SigningKey;
-use crate::config::{Access, Grant, UserConfig};
 
 const NAME_BYTES_MAX: usize = 128;
 const SECRET_BYTES_MAX: usize = 1024;
+
+/// It has no `Debug`, so that the secret cannot end up in a log.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct UserConfig {
+    pub name: String,
+    pub access_key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_key_file: Option<PathBuf>,
+}
+
+/// Each includes those before it. `Own` cannot be granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    Read,
+    Write,
+    #[serde(skip)]
+    Own,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    pub bucket: String,
+    pub user: String,
+    pub access: Access,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum UserError {
