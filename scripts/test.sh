@@ -1,5 +1,8 @@
 #!/bin/bash
-# Installs what is missing, and runs the lints and every test. Arguments go to pytest.
+# Installs what is missing, and runs the lints and every test.
+#
+#   --quick      the lints, the Rust tests, and a smoke test of the programs
+#   ARGUMENTS    the lints, the Rust tests, and pytest with these arguments
 set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 . "$(dirname "$0")/lib/common.sh"
@@ -7,6 +10,10 @@ set -euo pipefail
 . "$root/scripts/lib/test-tools.sh"
 cd "$root"
 export AWS_EC2_METADATA_DISABLED=true
+
+if [ "$*" = --quick ]; then
+    set -- tests/test_structure.py tests/test_smoke.py
+fi
 
 scripts/setup.sh
 install_test_tools
@@ -23,6 +30,14 @@ cargo clippy --locked --workspace --all-targets -- -D warnings
 step "Running the Rust tests"
 cargo test --locked --workspace
 
-step "Running the tests of the programs, with other people's clients and in the VM"
+step "Running the tests of the programs"
 cargo build --locked --workspace --lib --bins --examples
 "$venv/bin/pytest" "$@"
+
+# What users run differs: it is optimised across crates, has no debug assertions, and aborts on a panic.
+if [ $# -eq 0 ]; then
+    step "Building the release profile, and smoke-testing it"
+    cargo build --release --locked
+    KANTELE_PROGRAMS=$(realpath "${CARGO_TARGET_DIR:-target}/release") \
+        "$venv/bin/pytest" tests/test_smoke.py tests/test_store_image.py
+fi
