@@ -1,92 +1,21 @@
 //! The state that requests run against: the gateway's, the thread's, and their own.
 
-use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, RwLock};
-use std::time::Duration;
+use std::sync::Arc;
 
-use kantele_runtime::{BufferPool, Device, PerThread, Remote};
+use kantele_runtime::Device;
 use kantele_store::{Bucket, Error as StoreError, LocalStore, Object, Snapshot, Store};
 
 use crate::budget::Budget;
-use crate::config::{Access, Options};
+use crate::config::Access;
 use crate::http::Connection;
-use crate::protocol::auth::{User, Users};
+use crate::protocol::auth::User;
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::Metadata;
 use crate::protocol::request::Request;
 use crate::transport::body::{Collected, Expected, RequestBody};
 
-/// Replaced whole on every change, so that a request sees one version.
-#[derive(Clone, Default)]
-pub struct Settings {
-    pub options: Options,
-    pub users: Users,
-    pub access_log: Option<Arc<crate::access_log::AccessLog>>,
-    /// Why requests find no store, if that is not the operator's doing.
-    pub store_outage: Option<String>,
-}
-
-impl Settings {
-    pub fn idle_timeout(&self) -> Duration {
-        Duration::from_secs(self.options.idle_timeout_seconds.into())
-    }
-}
-
-pub struct Shared<D: Device> {
-    pub settings: RwLock<Arc<Settings>>,
-    pub budget: Arc<Budget>,
-    pub strangers: crate::http::Strangers,
-    pub workers: Vec<Remote>,
-    pub shards: PerThread<Shard<D>>,
-    pub rdma: kantele_rdma::Engine,
-    pub next_request_id: AtomicU64,
-}
-
-impl<D: Device> Shared<D> {
-    pub fn settings(&self) -> Arc<Settings> {
-        self.settings.read().unwrap().clone()
-    }
-
-    /// Runs work on the store that is open, which must see to it that the work has stopped before the store closes.
-    pub fn start_chore(self: &Arc<Self>, work: impl AsyncFnOnce(LocalStore<D>) + Send + 'static) {
-        let shared = self.clone();
-        // The last worker is the least likely to be the one that commits.
-        drop(self.workers[self.workers.len() - 1].run(async move || {
-            let local = shared.shards.get().and_then(|shard| shard.store.borrow().clone());
-            work(local.expect("the store stays open until its chores have stopped")).await;
-        }));
-    }
-
-    /// Runs on every worker that has a shard, all at once.
-    pub async fn on_each_shard<T, F>(
-        self: &Arc<Self>,
-        work: impl FnOnce(Rc<Shard<D>>) -> F + Clone + Send + 'static,
-    ) -> Vec<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = T> + 'static,
-    {
-        let run = |worker: &Remote| {
-            let (shared, work) = (self.clone(), work.clone());
-            worker.run(move || futures_util::future::OptionFuture::from(shared.shards.get().map(work)))
-        };
-        futures_util::future::join_all(self.workers.iter().map(run))
-            .await
-            .into_iter()
-            .flatten()
-            .collect()
-    }
-}
-
-/// What belongs to one worker thread.
-pub struct Shard<D: Device> {
-    pub pool: BufferPool,
-    pub store: RefCell<Option<LocalStore<D>>>,
-    pub rdma: kantele_rdma::Shard,
-    pub stats: RefCell<crate::Stats>,
-}
+pub use crate::state::{GatewayState as Shared, Settings, Shard};
 
 /// One authenticated request.
 pub struct Context<'a, D: Device> {

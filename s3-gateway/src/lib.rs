@@ -11,6 +11,8 @@ mod operations;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod parsers;
 mod protocol;
+#[allow(dead_code)]
+mod state;
 mod stats;
 mod transport;
 

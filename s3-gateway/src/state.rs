@@ -1,0 +1,174 @@
+//! What outlives a request: the state of the whole gateway, and each worker thread's shard of it.
+//!
+//! Invariants:
+//! - There is at least one worker.
+//! - [`Settings`] are replaced whole and never changed in place, so a request sees one version of them.
+//! - The budget's limit is that of the current settings.
+//! - A [`Shard`] is used only on the thread that made it.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, RwLock};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote};
+use kantele_store::{Error as StoreError, LocalStore, Store};
+
+use crate::access_log::AccessLog;
+use crate::budget::Budget;
+use crate::config::Options;
+use crate::http::Strangers;
+use crate::protocol::auth::Users;
+use crate::protocol::time;
+use crate::stats::Stats;
+
+/// The size of each I/O buffer. The bdevs and the NICs share these buffers.
+const BUFFER_BYTES: usize = 256 << 10;
+const BUFFERS_PER_WORKER: usize = 256;
+/// Request ids start at the time in milliseconds, shifted by this many bits, so that a restart repeats none.
+const REQUEST_ID_COUNTER_BITS: u32 = 20;
+
+/// Everything that the operator can change while requests run.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub options: Options,
+    pub users: Users,
+    pub access_log: Option<Arc<AccessLog>>,
+    /// Why requests find no store, if that is not the operator's doing.
+    pub store_outage: Option<String>,
+}
+
+impl Settings {
+    pub fn idle_timeout(&self) -> Duration {
+        Duration::from_secs(self.options.idle_timeout_seconds.into())
+    }
+}
+
+/// The state that all threads of the gateway share.
+pub struct GatewayState<D: Device> {
+    pub settings: RwLock<Arc<Settings>>,
+    pub budget: Arc<Budget>,
+    pub strangers: Strangers,
+    /// The threads that serve connections.
+    pub workers: Vec<Remote>,
+    pub shards: PerThread<Shard<D>>,
+    pub rdma: kantele_rdma::Engine,
+    pub next_request_id: AtomicU64,
+}
+
+impl<D: Device> GatewayState<D> {
+    pub fn new(workers: Vec<Remote>) -> Self {
+        assert!(!workers.is_empty());
+        let state = Self {
+            settings: RwLock::default(),
+            budget: Arc::default(),
+            strangers: Strangers::default(),
+            workers,
+            shards: PerThread::default(),
+            rdma: kantele_rdma::Engine::default(),
+            next_request_id: AtomicU64::new(time::now_ms() << REQUEST_ID_COUNTER_BITS),
+        };
+        state.replace_settings(Settings::default());
+        state
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().unwrap().clone()
+    }
+
+    /// Makes new settings current. Requests that are running keep the old ones.
+    pub fn replace_settings(&self, settings: Settings) {
+        let budget_bytes = (settings.options.connection_memory_mib as usize) << 20;
+        self.budget.set_limit(budget_bytes);
+        *self.settings.write().unwrap() = Arc::new(settings);
+    }
+
+    pub fn new_request_id(&self) -> u64 {
+        self.next_request_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Gives the calling worker its shard, with its I/O buffers, unless it has one.
+    pub fn start_shard(&self) -> Result<(), OutOfMemory> {
+        if self.shards.get().is_some() {
+            return Ok(());
+        }
+        let memory = D::allocate(BUFFERS_PER_WORKER * BUFFER_BYTES)?;
+        let pool = BufferPool::new(memory, BUFFER_BYTES);
+        self.shards.set(Rc::new(Shard {
+            rdma: kantele_rdma::Shard::new(pool.clone(), &self.rdma),
+            pool,
+            store: RefCell::default(),
+            stats: RefCell::default(),
+        }));
+        Ok(())
+    }
+
+    /// The calling worker's way into the store, if a store is open.
+    pub fn local_store(&self) -> Option<LocalStore<D>> {
+        self.shards.get()?.local_store()
+    }
+
+    /// Runs background work on the open store. The caller must stop that work before the store closes.
+    pub fn start_chore(self: &Arc<Self>, work: impl AsyncFnOnce(LocalStore<D>) + Send + 'static) {
+        // The last worker is the least likely to be the one that commits.
+        let worker = self.workers.last().expect("there is a worker");
+        let state = self.clone();
+        let chore = worker.run(async move || {
+            let local = state.local_store();
+            work(local.expect("the store stays open until its chores have stopped")).await;
+        });
+        // The chore runs to its end although nobody awaits it.
+        drop(chore);
+    }
+
+    /// Runs `work` on every worker that has a shard, all at once, and returns the results.
+    pub async fn on_each_shard<T, F>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Rc<Shard<D>>) -> F + Clone + Send + 'static,
+    ) -> Vec<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + 'static,
+    {
+        let start_on = |worker: &Remote| {
+            let state = self.clone();
+            let work = work.clone();
+            worker.run(async move || {
+                let shard = state.shards.get()?;
+                Some(work(shard).await)
+            })
+        };
+        let results = join_all(self.workers.iter().map(start_on)).await;
+        results.into_iter().flatten().collect()
+    }
+}
+
+/// The part of the gateway's state that belongs to one worker thread.
+pub struct Shard<D: Device> {
+    pub pool: BufferPool,
+    pub store: RefCell<Option<LocalStore<D>>>,
+    pub rdma: kantele_rdma::Shard,
+    pub stats: RefCell<Stats>,
+}
+
+impl<D: Device> Shard<D> {
+    /// Lets this thread's requests find the store.
+    pub fn attach_store(&self, store: &Store<D>) -> Result<(), StoreError> {
+        let local = store.local(self.pool.clone())?;
+        self.store.replace(Some(local));
+        Ok(())
+    }
+
+    /// Takes the store away from this thread's requests, and waits for their I/O.
+    pub async fn detach_store(&self) {
+        if let Some(local) = self.store.take() {
+            local.close().await;
+        }
+    }
+
+    pub fn local_store(&self) -> Option<LocalStore<D>> {
+        self.store.borrow().clone()
+    }
+}
