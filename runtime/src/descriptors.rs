@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::{Resource, getrlimit};
 
-/// For management alone, which includes 64 connections of scrapers. As many again are for local clients.
+/// The descriptors for management alone, which includes 64 connections of scrapers. As many again are for local clients.
 const RESERVE: u64 = 128;
 
+/// Who is at the other end of a connection.
 #[derive(Clone, Copy)]
 pub enum Peer {
-    /// On this machine, and let in by a socket's permissions.
+    /// A process on this machine, which a socket's permissions have let in.
     Local,
     Remote,
 }
@@ -19,10 +20,12 @@ pub enum Peer {
 /// Whether a new connection has taken a descriptor that such a peer may not keep.
 pub fn is_reserved(socket: impl AsFd, peer: Peer) -> bool {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    // Under a very low limit, clients still get most descriptors.
     let reserve = RESERVE.min(limit / 8);
-    let kept = match peer {
-        Peer::Local => reserve,
-        Peer::Remote => 2 * reserve,
+    let first_reserved = match peer {
+        Peer::Local => limit - reserve,
+        Peer::Remote => limit - 2 * reserve,
     };
-    u64::from(socket.as_fd().as_raw_fd().cast_unsigned()) >= limit - kept
+    let number = socket.as_fd().as_raw_fd().cast_unsigned();
+    u64::from(number) >= first_reserved
 }

@@ -1,8 +1,9 @@
 //! Block devices. An operation is handed over whole, so whatever it owns outlives the DMA.
 #![expect(unsafe_code)]
 
-use crate::{OutOfMemory, Region};
+use crate::buffer::{OutOfMemory, Region};
 
+/// The facts about a device that stay the same while it is open.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     pub name: String,
@@ -16,6 +17,7 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    /// The size of the device.
     pub fn bytes(&self) -> u64 {
         self.blocks.saturating_mul(self.block_bytes.into())
     }
@@ -26,16 +28,18 @@ impl DeviceInfo {
 pub enum Durability {
     /// Every write that had completed survives a power cut.
     Flushed,
-    /// It may not, for the reason given.
+    /// A completed write may be lost in a power cut, for the reason given.
     Unproven(&'static str),
     /// The device is memory: nothing survives, and a flush is pointless.
     Volatile,
 }
 
+/// Why an operation on a device has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
     #[error("the device reported an error")]
     Failed,
+    /// The operation was never started. The number is an `errno`.
     #[error("the device refused the request: {}", std::io::Error::from_raw_os_error(*.0))]
     Refused(i32),
     #[error("the device is gone")]
@@ -53,24 +57,28 @@ pub enum IoError {
 /// A step in holding storage that can shut other hosts out. Every owner of one store uses the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reserve {
-    /// Gets leave to write, beside whoever has it already.
+    /// Gets permission to write, beside the hosts that have that permission already.
     Join,
-    /// Shuts out all others with this key, and every host that has not joined.
+    /// Shuts out every other host with this key, and every host that has not joined.
     Seize,
-    /// Fails with [`IoError::Reserved`] unless this host still holds it.
+    /// Fails with [`IoError::Reserved`] unless this host still holds the reservation.
     Confirm,
+    /// Gives up this host's permission to write.
     Leave,
 }
 
 /// How far a device keeps a former owner's writes out, from the weakest to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fencing {
+    /// The device has no reservations.
     None,
+    /// The device forgets its reservation when it restarts.
     UntilItRestarts,
+    /// The reservation survives a restart of the device.
     Lasting,
 }
 
-/// A span of memory that a device may access. Others may share it, so it is only ever copied.
+/// A span of memory that a device may access. Another process may share the span, so its bytes are only ever copied.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     start: *mut u8,
@@ -93,6 +101,8 @@ impl Memory {
         self.len
     }
 
+    /// Overwrites the whole span with `source`, which has the same length.
+    ///
     /// # Safety
     /// The operation that named this memory has not completed.
     pub unsafe fn fill_from(self, source: &[u8]) {
@@ -101,6 +111,8 @@ impl Memory {
         unsafe { self.start.copy_from_nonoverlapping(source.as_ptr(), self.len) }
     }
 
+    /// Copies the whole span to `target`, which has the same length.
+    ///
     /// # Safety
     /// The operation that named this memory has not completed.
     pub unsafe fn copy_to(self, target: &mut [u8]) {
@@ -110,7 +122,7 @@ impl Memory {
     }
 }
 
-/// Offsets and lengths are in bytes, and are multiples of the block size.
+/// What an operation asks of a device. Offsets and lengths are in bytes, and are multiples of the block size.
 #[derive(Clone, Copy, Debug)]
 pub enum Command {
     Read {
@@ -140,13 +152,14 @@ pub enum Command {
 /// # Safety
 /// The memory in the command stays valid until the operation is completed or dropped.
 pub unsafe trait Operation: 'static {
+    /// What the device is to do. A channel may ask more than once.
     fn command(&self) -> Command;
 
-    /// Runs once, on the submitting thread, possibly before `submit` has returned.
+    /// Ends the operation. It runs once, on the submitting thread, possibly before `submit` has returned.
     fn complete(self: Box<Self>, result: Result<(), IoError>);
 
-    /// Runs at most once, when the device is past its deadline. Whoever waits should be told, but the device still has
-    /// the memory, and `complete` may follow at any time. It must not submit anything.
+    /// Tells the operation, at most once, that the device is past its deadline. Whoever waits should be told, but the
+    /// device still has the memory, and `complete` may follow at any time. This method must not submit anything.
     ///
     /// A channel gives up all its operations together, and takes no other until each of them has completed.
     fn give_up(&self) {}
@@ -159,14 +172,16 @@ pub unsafe trait Operation: 'static {
 
 /// One thread's way into a device.
 pub trait Channel: 'static {
+    /// Starts an operation. Every outcome, even a refusal, arrives through [`Operation::complete`].
     fn submit<O: Operation>(&self, operation: Box<O>);
 }
 
+/// How much of another process's memory a device can use without a copy.
 #[derive(Default)]
 pub struct Reach {
-    /// From the start of the memory.
+    /// The length of the usable part, which begins at the start of the memory.
     pub bytes: usize,
-    /// Dropping it takes the memory from the device again, and can block.
+    /// Dropping the registration takes the memory from the device again, and can block.
     pub registration: Option<Box<dyn Send + Sync>>,
     /// Whether the kernel holds the pages of an I/O until it ends, so that nothing can take them back earlier.
     pub kernel_pins: bool,
@@ -189,15 +204,12 @@ pub trait Device: Clone + Send + Sync + 'static {
     /// # Safety
     /// The memory stays mapped until the result has been dropped.
     unsafe fn reach(&self, memory: Memory, _cannot_shrink: bool) -> Reach {
-        let bytes = if self.info().takes_any_memory {
-            memory.bytes()
-        } else {
-            0
-        };
+        if !self.info().takes_any_memory {
+            return Reach::default();
+        }
         Reach {
-            bytes,
-            registration: None,
-            kernel_pins: false,
+            bytes: memory.bytes(),
+            ..Reach::default()
         }
     }
 
@@ -206,7 +218,7 @@ pub trait Device: Clone + Send + Sync + 'static {
         false
     }
 
-    /// Reserves the storage under this device, where it can be. Only for the thread that opened the device.
+    /// Reserves the storage under this device, if it has reservations. Only for the thread that opened the device.
     fn reserve(&self, _step: Reserve, _key: u64) -> impl Future<Output = Result<Fencing, IoError>> {
         async { Ok(Fencing::None) }
     }
@@ -221,7 +233,7 @@ pub trait Device: Clone + Send + Sync + 'static {
         None
     }
 
-    /// Whether it is past its deadline, and fails all I/O until it has let go of what it was given.
+    /// Whether the device is past its deadline. All new I/O then fails, until the device has completed the old.
     fn is_stalled(&self) -> bool {
         false
     }

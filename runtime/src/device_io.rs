@@ -1,4 +1,11 @@
 //! Device I/O as a future that is safe to drop: the operations, not the future, own the buffer.
+//!
+//! One [`DeviceIo`] is made of *steps*, each of which is one operation on one channel.
+//!
+//! Invariants:
+//! - The buffer and the guard are held until every step has completed, even past the deadline.
+//! - The overdue steps are among the unfinished ones.
+//! - The future is ready once no step is left that may still be on time.
 #![expect(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
@@ -7,53 +14,86 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use crate::{Buffer, Channel, Command, IoError, Memory, Operation};
+use crate::buffer::Buffer;
+use crate::device::{Channel, Command, IoError, Memory, Operation};
 
-/// One part of a buffer, and where it lies on a device.
+/// One part of a buffer, and where that part lies on a device.
 pub struct Piece<'a, C> {
     pub channel: &'a C,
     pub device_offset: u64,
     pub within_buffer: Range<usize>,
 }
 
-/// What a transfer holds until the device is done with it, such as a pin on the extents.
+/// What a [`DeviceIo`] holds until the device is done with it, such as a pin on the extents.
 pub trait Guard: 'static {
-    /// The device is past its deadline with all that is left of the transfer.
+    /// Tells the guard that every unfinished step is past the device's deadline.
     fn give_up(&mut self) {}
 }
 
-struct State<G> {
+/// What becomes of the buffer after a success.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Afterwards {
+    ReturnBuffer,
+    ReleaseBuffer,
+}
+
+/// What the future and its steps share.
+struct Progress<G> {
     unfinished: usize,
     /// Those of the unfinished steps that are past their deadline.
     overdue: usize,
     failure: Option<IoError>,
     buffer: Option<Buffer>,
-    returns_buffer: bool,
+    afterwards: Afterwards,
     guard: Option<G>,
     waker: Option<Waker>,
 }
 
-impl<G: Guard> State<G> {
+impl<G> Progress<G> {
+    /// Whether some step may still complete on time.
+    fn is_pending(&self) -> bool {
+        debug_assert!(self.overdue <= self.unfinished);
+        self.unfinished > self.overdue
+    }
+}
+
+impl<G: Guard> Progress<G> {
     /// Applies a step's news, and ends the wait when no step is left that may still be on time.
-    fn update(state: &RefCell<Self>, change: impl FnOnce(&mut Self)) {
-        let mut this = state.borrow_mut();
-        change(&mut this);
-        if this.unfinished > this.overdue {
+    fn update(shared: &RefCell<Self>, change: impl FnOnce(&mut Self)) {
+        let mut progress = shared.borrow_mut();
+        change(&mut progress);
+        if progress.is_pending() {
             return;
         }
-        let mut released = (None, None);
-        if this.unfinished == 0 {
-            let returns_buffer = this.returns_buffer && this.failure.is_none();
-            released = (this.guard.take(), this.buffer.take_if(|_| !returns_buffer));
+
+        let mut released_guard = None;
+        let mut released_buffer = None;
+        if progress.unfinished > 0 {
+            progress.give_up();
         } else {
-            this.guard.iter_mut().for_each(G::give_up);
-            this.buffer.iter().for_each(Buffer::strand);
+            released_guard = progress.guard.take();
+            if progress.afterwards == Afterwards::ReleaseBuffer || progress.failure.is_some() {
+                released_buffer = progress.buffer.take();
+            }
         }
-        let waker = this.waker.take();
-        drop(this);
-        drop(released);
+        let waker = progress.waker.take();
+
+        // Releasing runs other modules' code, so the borrow ends first.
+        drop(progress);
+        drop(released_guard);
+        drop(released_buffer);
         if let Some(waker) = waker {
             waker.wake();
+        }
+    }
+
+    /// Tells the guard and the buffer's pool that the device keeps them past its deadline.
+    fn give_up(&mut self) {
+        if let Some(guard) = &mut self.guard {
+            guard.give_up();
+        }
+        if let Some(buffer) = &self.buffer {
+            buffer.strand();
         }
     }
 }
@@ -61,119 +101,123 @@ impl<G: Guard> State<G> {
 struct Step<G> {
     command: Command,
     is_overdue: Cell<bool>,
-    state: Rc<RefCell<State<G>>>,
+    progress: Rc<RefCell<Progress<G>>>,
 }
 
-// SAFETY: the memory lies in the buffer, which the shared state keeps, untouched, until every step has completed.
+// SAFETY: the memory lies in the buffer, which `Progress` keeps, untouched, until every step has completed.
 unsafe impl<G: Guard> Operation for Step<G> {
     fn command(&self) -> Command {
         self.command
     }
 
     fn complete(self: Box<Self>, result: Result<(), IoError>) {
-        State::update(&self.state, |state| {
-            state.failure = state.failure.or(result.err());
-            state.unfinished -= 1;
-            state.overdue -= usize::from(self.is_overdue.get());
+        Progress::update(&self.progress, |progress| {
+            if progress.failure.is_none() {
+                progress.failure = result.err();
+            }
+            progress.unfinished -= 1;
+            if self.is_overdue.get() {
+                progress.overdue -= 1;
+            }
         });
     }
 
     fn give_up(&self) {
+        debug_assert!(!self.is_overdue.get(), "an operation is given up at most once");
         self.is_overdue.set(true);
-        State::update(&self.state, |state| {
-            state.failure = Some(IoError::TimedOut);
-            state.overdue += 1;
+        Progress::update(&self.progress, |progress| {
+            progress.failure = Some(IoError::TimedOut);
+            progress.overdue += 1;
         });
     }
 }
 
 /// I/O that has been submitted. It fails at the device's deadline, but keeps its guard until the device is done.
-/// A read gives its buffer back; a write releases it at once, whether or not the future is polled.
 #[must_use]
-pub struct DeviceIo<G>(Rc<RefCell<State<G>>>);
+pub struct DeviceIo<G>(Rc<RefCell<Progress<G>>>);
 
 impl<G: Guard> DeviceIo<G> {
+    /// Reads each piece into the buffer. The future gives the buffer back.
     pub fn read<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
         let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Read { offset, memory });
-        Self::start(Some(buffer), true, commands, guard)
+        Self::start(Some(buffer), Afterwards::ReturnBuffer, commands, guard)
     }
 
+    /// Writes each piece of the buffer. The last completion releases the buffer, whether or not the future is polled.
     pub fn write<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
         let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Write { offset, memory });
-        Self::start(Some(buffer), false, commands, guard)
+        Self::start(Some(buffer), Afterwards::ReleaseBuffer, commands, guard)
     }
 
-    /// For commands that name no memory.
+    /// Submits commands that name no memory, such as flushes.
     pub fn without_data<'a, C: Channel>(commands: impl Iterator<Item = (&'a C, Command)>, guard: G) -> Self {
         let commands = commands.inspect(|(_, command)| {
             assert!(!matches!(command, Command::Read { .. } | Command::Write { .. }));
         });
-        Self::start(None, false, commands, guard)
+        Self::start(None, Afterwards::ReleaseBuffer, commands, guard)
     }
 
+    /// Turns each piece of a buffer into a command for its channel.
     fn commands<'a, C: Channel, P: IntoIterator<Item = Piece<'a, C>>>(
         buffer: &Buffer,
         pieces: P,
-        command: fn(u64, Memory) -> Command,
+        make_command: fn(u64, Memory) -> Command,
     ) -> impl Iterator<Item = (&'a C, Command)> + use<'a, C, P, G> {
-        let (start, bytes) = (buffer.start(), buffer.bytes());
-        pieces.into_iter().map(
-            move |Piece {
-                      channel,
-                      device_offset,
-                      within_buffer: span,
-                  }| {
-                assert!(span.start < span.end && span.end <= bytes);
-                // SAFETY: the span is inside the buffer, which `start` moves into the state before it takes a command.
-                (
-                    channel,
-                    command(device_offset, unsafe { Memory::new(start.add(span.start), span.len()) }),
-                )
-            },
-        )
+        let buffer_start = buffer.start();
+        let buffer_bytes = buffer.bytes();
+        pieces.into_iter().map(move |piece| {
+            let span = piece.within_buffer;
+            assert!(span.start < span.end);
+            assert!(span.end <= buffer_bytes);
+            // SAFETY: the span is inside the buffer, which `start` moves into `Progress` before it takes a command.
+            let memory = unsafe { Memory::new(buffer_start.add(span.start), span.len()) };
+            (piece.channel, make_command(piece.device_offset, memory))
+        })
     }
 
     fn start<'a, C: Channel>(
         buffer: Option<Buffer>,
-        returns_buffer: bool,
+        afterwards: Afterwards,
         commands: impl Iterator<Item = (&'a C, Command)>,
         guard: G,
     ) -> Self {
-        // The extra count keeps a step that completes inside `submit` from ending the transfer early.
-        let state = State {
+        let progress = Rc::new(RefCell::new(Progress {
+            // This extra count keeps a step that completes inside `submit` from ending the whole I/O early.
             unfinished: 1,
             overdue: 0,
             failure: None,
             buffer,
-            returns_buffer,
+            afterwards,
             guard: Some(guard),
             waker: None,
-        };
-        let state = Rc::new(RefCell::new(state));
+        }));
         for (channel, command) in commands {
-            state.borrow_mut().unfinished += 1;
+            progress.borrow_mut().unfinished += 1;
             channel.submit(Box::new(Step {
                 command,
                 is_overdue: Cell::new(false),
-                state: state.clone(),
+                progress: progress.clone(),
             }));
         }
-        State::update(&state, |state| state.unfinished -= 1);
-        Self(state)
+        Progress::update(&progress, |progress| progress.unfinished -= 1);
+        Self(progress)
     }
 }
 
 impl<G> Future for DeviceIo<G> {
-    /// The buffer, for a read.
+    /// A read that has succeeded gives its buffer.
     type Output = Result<Option<Buffer>, IoError>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.0.borrow_mut();
-        if state.unfinished > state.overdue {
-            state.waker = Some(context.waker().clone());
+        let mut progress = self.0.borrow_mut();
+        if progress.is_pending() {
+            progress.waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        Poll::Ready(state.failure.map_or_else(|| Ok(state.buffer.take()), Err))
+        match progress.failure {
+            Some(cause) => Poll::Ready(Err(cause)),
+            None => Poll::Ready(Ok(progress.buffer.take())),
+        }
     }
 }
 
@@ -186,6 +230,7 @@ mod tests {
 
     impl Guard for Rc<()> {}
 
+    /// A channel whose operations complete only when the test says so.
     #[derive(Default)]
     struct Stalled {
         gives_up: bool,
@@ -214,36 +259,37 @@ mod tests {
 
     fn assert_held_until_the_last_completion(channel: &Stalled, pool: &BufferPool, guard: &Rc<()>) {
         for complete in channel.completions.take() {
-            assert_eq!((pool.available(), Rc::strong_count(guard)), (0, 2));
+            assert_eq!(pool.available(), 0);
+            assert_eq!(Rc::strong_count(guard), 2);
             complete();
         }
-        assert_eq!((pool.available(), Rc::strong_count(guard)), (1, 1));
+        assert_eq!(pool.available(), 1);
+        assert_eq!(Rc::strong_count(guard), 1);
     }
 
     #[test]
-    fn a_dropped_transfer_keeps_its_buffer_and_guard_until_the_device_is_done() {
+    fn a_dropped_read_keeps_its_buffer_and_guard_until_the_device_is_done() {
         let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
-        let (channel, guard) = (Stalled::default(), Rc::new(()));
+        let channel = Stalled::default();
+        let guard = Rc::new(());
         drop(read_in_two_pieces(&channel, pool.try_acquire().unwrap(), &guard));
         assert_held_until_the_last_completion(&channel, &pool, &guard);
     }
 
     #[test]
-    fn an_overdue_transfer_fails_with_those_who_wait_for_its_buffer() {
+    fn an_overdue_read_fails_with_those_who_wait_for_its_buffer() {
         let pool = BufferPool::new(Region::heap(PAGE_BYTES).unwrap(), PAGE_BYTES);
-        let (channel, guard) = (
-            Stalled {
-                gives_up: true,
-                ..Stalled::default()
-            },
-            Rc::new(()),
-        );
+        let channel = Stalled {
+            gives_up: true,
+            ..Stalled::default()
+        };
+        let guard = Rc::new(());
         let buffer = pool.try_acquire().unwrap();
         let mut waiter = Box::pin(pool.acquire());
         assert!((&mut waiter).now_or_never().is_none());
 
-        let mut transfer = read_in_two_pieces(&channel, buffer, &guard);
-        assert_eq!((&mut transfer).now_or_never().unwrap().err(), Some(IoError::TimedOut));
+        let mut read = read_in_two_pieces(&channel, buffer, &guard);
+        assert_eq!((&mut read).now_or_never().unwrap().err(), Some(IoError::TimedOut));
         assert_eq!(waiter.now_or_never().unwrap().err(), Some(Stranded));
         assert_eq!(pool.acquire().now_or_never().unwrap().err(), Some(Stranded));
         assert_held_until_the_last_completion(&channel, &pool, &guard);

@@ -9,8 +9,11 @@ mod device;
 mod device_io;
 mod executor;
 mod helper;
+#[cfg(feature = "hyper")]
+mod hyper_adapter;
 mod latency;
 mod per_thread;
+mod platform;
 mod ram_disk;
 mod readiness;
 mod stop;
@@ -22,25 +25,16 @@ pub use device::{
     Channel, Command, Device, DeviceInfo, Durability, Fencing, IoError, Memory, Operation, Reach, Reserve,
 };
 pub use device_io::{DeviceIo, Guard, Piece};
-pub use executor::{Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, yield_now};
+pub use executor::{
+    Direction, Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, spawn_ahead, yield_now,
+};
 pub use helper::{Helper, reserve_helper_cpus};
+#[cfg(feature = "hyper")]
+pub use hyper_adapter::{HyperStream, HyperTimer};
 pub use latency::Latencies;
 pub use per_thread::PerThread;
+pub use platform::{is_in_memory, to_usize};
 pub use ram_disk::RamDisk;
-pub use readiness::{Async, Direction};
+pub use readiness::Async;
 pub use stop::{Stop, StopToken};
 pub use timer::{Sleep, TimedOut, sleep, sleep_until, timeout};
-
-const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
-
-/// Lossless, since only 64-bit processors are supported.
-#[expect(clippy::cast_possible_truncation)]
-pub const fn to_usize(value: u64) -> usize {
-    value as usize
-}
-
-/// Whether a file is in ordinary pages of memory: on tmpfs, or a memfd without huge pages.
-pub fn is_in_memory(file: impl std::os::fd::AsFd) -> bool {
-    const TMPFS_MAGIC: u64 = 0x0102_1994;
-    rustix::fs::fstatfs(file).is_ok_and(|system| u64::try_from(system.f_type) == Ok(TMPFS_MAGIC))
-}

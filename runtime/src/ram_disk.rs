@@ -3,8 +3,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::{Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region, to_usize};
+use crate::buffer::{OutOfMemory, Region};
+use crate::device::{Channel, Command, Device, DeviceInfo, Durability, IoError, Memory, Operation};
+use crate::platform::to_usize;
 
+/// A device in a vector. Its operations complete inside `submit`, and its clones share the vector.
 #[derive(Clone)]
 pub struct RamDisk {
     info: Arc<DeviceInfo>,
@@ -27,6 +30,7 @@ impl RamDisk {
         }
     }
 
+    /// Lets the caller read or change the disk's bytes, while no I/O runs.
     pub fn with_contents<T>(&self, inspect: impl FnOnce(&mut [u8]) -> T) -> T {
         inspect(&mut self.bytes.lock().unwrap())
     }
@@ -48,24 +52,31 @@ impl Device for RamDisk {
     }
 }
 
+/// The part of the disk that a read or a write names. It fails beyond the disk's end.
+fn span_of(disk: &mut [u8], offset: u64, memory: Memory) -> Result<&mut [u8], IoError> {
+    let rest = disk.get_mut(to_usize(offset)..).ok_or(IoError::Failed)?;
+    rest.get_mut(..memory.bytes()).ok_or(IoError::Failed)
+}
+
 impl Channel for RamDisk {
     fn submit<O: Operation>(&self, operation: Box<O>) {
         let command = operation.command();
-        let done = self.with_contents(|bytes| {
-            let (Command::Read { offset, memory } | Command::Write { offset, memory }) = command else {
-                return Some(());
-            };
-            let span = bytes.get_mut(to_usize(offset)..)?.get_mut(..memory.bytes())?;
-            // SAFETY: the operation is completed only below.
-            unsafe {
-                if matches!(command, Command::Read { .. }) {
-                    memory.fill_from(span)
-                } else {
-                    memory.copy_to(span)
+        let result = self.with_contents(|disk| {
+            match command {
+                Command::Read { offset, memory } => {
+                    let span = span_of(disk, offset, memory)?;
+                    // SAFETY: the operation is completed only below.
+                    unsafe { memory.fill_from(span) };
                 }
-            };
-            Some(())
+                Command::Write { offset, memory } => {
+                    let span = span_of(disk, offset, memory)?;
+                    // SAFETY: the operation is completed only below.
+                    unsafe { memory.copy_to(span) };
+                }
+                Command::Flush | Command::Unmap { .. } | Command::Provision { .. } => {}
+            }
+            Ok(())
         });
-        operation.complete(done.ok_or(IoError::Failed));
+        operation.complete(result);
     }
 }

@@ -1,4 +1,6 @@
 //! Asking a group of tasks, on any threads, to stop, and waiting until they have.
+//!
+//! Nothing is ever sent on the two channels: each says what it has to say by closing.
 
 use std::pin::pin;
 
@@ -6,18 +8,20 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::future::{Either, Shared, select};
 use futures_util::{FutureExt, StreamExt};
 
-/// Dropping it asks the holders of its tokens to stop, without waiting for them.
+/// The right to stop a group of tasks. Dropping it asks them to stop, without waiting for them.
 pub struct Stop {
+    /// Dropping this sender is the request to stop.
     request: oneshot::Sender<()>,
+    /// This channel ends when the last token has been dropped.
     holders: mpsc::UnboundedReceiver<()>,
     token: StopToken,
 }
 
+/// A task's membership of the group. [`Stop::stop`] waits for as long as any token lives.
 #[derive(Clone)]
 pub struct StopToken {
     request: Shared<oneshot::Receiver<()>>,
-    /// Nothing is sent: the channel ends when the last token goes.
-    holder: mpsc::UnboundedSender<()>,
+    _holder: mpsc::UnboundedSender<()>,
 }
 
 impl Default for Stop {
@@ -29,7 +33,7 @@ impl Default for Stop {
             holders,
             token: StopToken {
                 request: requested.shared(),
-                holder,
+                _holder: holder,
             },
         }
     }
@@ -40,25 +44,21 @@ impl Stop {
         self.token.clone()
     }
 
-    /// Returns when every token has been dropped.
-    pub async fn stop(self) {
-        let Self {
-            request,
-            mut holders,
-            token: StopToken { holder, .. },
-        } = self;
-        drop((request, holder));
-        holders.next().await;
+    /// Asks the tasks to stop, and returns when every token has been dropped.
+    pub async fn stop(mut self) {
+        drop(self.token);
+        drop(self.request);
+        self.holders.next().await;
     }
 }
 
 impl StopToken {
+    /// Returns when the group has been asked to stop.
     pub async fn stopped(&self) {
-        // The request is the sender's end.
-        let _ = self.request.clone().await;
+        let _closed = self.request.clone().await;
     }
 
-    /// Runs the future, or drops it when told to stop.
+    /// Runs a future to its end, or drops it and gives `None` when the group is asked to stop.
     pub async fn or_stop<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         match select(self.request.clone(), pin!(future)).await {
             Either::Left(_) => None,

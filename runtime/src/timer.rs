@@ -1,38 +1,20 @@
-//! Timers of the current thread's executor, good to about two milliseconds.
+//! Waiting for a time, on the current thread's executor. Timers are good to about two milliseconds.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, select};
 
-use crate::executor::{current, try_current};
+use crate::executor::local::Local;
+use crate::executor::timer_queue::{TimerId, TimerKey};
 
-#[derive(Default)]
-pub(crate) struct Timers {
-    waiting: RefCell<BTreeMap<(Instant, u64), Waker>>,
-    last_id: Cell<u64>,
-}
-
-impl Timers {
-    pub fn fire(&self, now: Instant) {
-        let due = || {
-            self.waiting
-                .borrow_mut()
-                .first_entry()
-                .filter(|next| next.key().0 <= now)
-                .map(|next| next.remove())
-        };
-        std::iter::from_fn(due).for_each(Waker::wake);
-    }
-}
-
+/// A future that is ready at its deadline. Dropping it cancels its timer.
 #[must_use]
 pub struct Sleep {
     deadline: Instant,
-    id: Option<u64>,
+    /// Set by the first poll that has to wait.
+    id: Option<TimerId>,
 }
 
 pub fn sleep(duration: Duration) -> Sleep {
@@ -47,26 +29,24 @@ impl Future for Sleep {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        if Instant::now() >= self.deadline {
+        let deadline = self.deadline;
+        if Instant::now() >= deadline {
             return Poll::Ready(());
         }
-        let timers = &current().timers;
-        let id = *self
-            .id
-            .get_or_insert_with(|| timers.last_id.replace(timers.last_id.get() + 1));
-        timers
-            .waiting
-            .borrow_mut()
-            .insert((self.deadline, id), context.waker().clone());
+        let local = Local::current();
+        let id = *self.id.get_or_insert_with(|| local.timers.new_id());
+        local.timers.set(TimerKey { deadline, id }, context.waker().clone());
         Poll::Pending
     }
 }
 
 impl Drop for Sleep {
     fn drop(&mut self) {
-        if let (Some(id), Some(local)) = (self.id, try_current()) {
-            let waker = local.timers.waiting.borrow_mut().remove(&(self.deadline, id));
-            drop(waker);
+        let deadline = self.deadline;
+        if let Some(id) = self.id
+            && let Some(local) = Local::try_current()
+        {
+            local.timers.cancel(TimerKey { deadline, id });
         }
     }
 }
@@ -75,7 +55,7 @@ impl Drop for Sleep {
 #[error("timed out")]
 pub struct TimedOut;
 
-/// Drops the future if it has not finished in time.
+/// Runs a future, and drops it if it has not finished within `limit`.
 pub async fn timeout<T>(limit: Duration, future: impl Future<Output = T>) -> Result<T, TimedOut> {
     match select(pin!(future), sleep(limit)).await {
         Either::Left((result, _)) => Ok(result),

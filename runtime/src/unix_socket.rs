@@ -1,11 +1,13 @@
 //! Listening on a Unix socket's path.
 
-use std::io::{self, ErrorKind};
+use std::fs::Permissions;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const BACKLOG: i32 = 1024;
@@ -14,56 +16,65 @@ const BACKLOG: i32 = 1024;
 #[error("socket_mode {0:?} is not an octal number up to 777")]
 pub struct BadMode(String);
 
+/// Reads a socket's permissions from octal digits, such as `660`.
 pub fn parse_mode(text: &str) -> Result<u32, BadMode> {
-    u32::from_str_radix(text, 8)
-        .ok()
-        .filter(|&mode| mode <= 0o777)
-        .ok_or_else(|| BadMode(text.into()))
+    match u32::from_str_radix(text, 8) {
+        Ok(mode) if mode <= 0o777 => Ok(mode),
+        _ => Err(BadMode(text.into())),
+    }
 }
 
-/// Without links or dots, so that two spellings of a path are one socket.
+/// A socket's path without links or dots, so that two spellings of a path are one socket. Only its folder must exist.
 pub fn canonical(path: &Path) -> io::Result<PathBuf> {
-    let name = path
-        .file_name()
-        .ok_or_else(|| io::Error::other("it is not a file name"))?;
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
+    let Some(name) = path.file_name() else {
+        return Err(io::Error::other("it is not a file name"));
+    };
+    let folder = match path.parent() {
+        Some(folder) if !folder.as_os_str().is_empty() => folder,
+        _ => Path::new("."),
+    };
     Ok(folder.canonicalize()?.join(name))
 }
 
-fn new_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::STREAM,
-        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
-        None,
-    )?)
-}
-
-/// Takes over a socket that a killed server left behind, and nothing else.
+/// Listens on a path. It takes over a socket that a killed server left behind, and replaces nothing else.
 pub fn listen(path: &Path, mode: Option<u32>) -> io::Result<UnixListener> {
-    let (socket, address) = (new_socket()?, SocketAddrUnix::new(path)?);
-    match net::bind(&socket, &address).map_err(io::Error::from) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            if !path.symlink_metadata()?.file_type().is_socket() {
-                return Err(io::Error::other("a file that is not a socket has that name"));
-            } else if net::connect(new_socket()?, &address) != Err(rustix::io::Errno::CONNREFUSED) {
-                return Err(io::Error::other("something is listening there already"));
-            }
-            std::fs::remove_file(path)?;
+    let socket = new_socket()?;
+    let address = SocketAddrUnix::new(path)?;
+    match net::bind(&socket, &address) {
+        Ok(()) => {}
+        Err(Errno::ADDRINUSE) => {
+            remove_abandoned(path, &address)?;
             net::bind(&socket, &address)?;
         }
-        result => result?,
+        Err(errno) => return Err(errno.into()),
     }
-    // Nobody can connect before it listens.
-    mode.map(|mode| std::fs::set_permissions(path, PermissionsExt::from_mode(mode)))
-        .transpose()?;
+    // Nobody can connect before the socket listens, so nobody gets in under the default mode.
+    if let Some(mode) = mode {
+        std::fs::set_permissions(path, Permissions::from_mode(mode))?;
+    }
     net::listen(&socket, BACKLOG)?;
     Ok(socket.into())
 }
 
+/// Removes a socket's path. A failure is only logged.
 pub fn remove(path: &Path) {
-    std::fs::remove_file(path).unwrap_or_else(|error| log::warn!("cannot remove {path:?}: {error}"));
+    if let Err(error) = std::fs::remove_file(path) {
+        log::warn!("cannot remove {path:?}: {error}");
+    }
+}
+
+fn new_socket() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
+}
+
+/// Removes what has a path, if it is a socket on which nobody listens.
+fn remove_abandoned(path: &Path, address: &SocketAddrUnix) -> io::Result<()> {
+    if !path.symlink_metadata()?.file_type().is_socket() {
+        return Err(io::Error::other("a file that is not a socket has that name"));
+    }
+    if net::connect(new_socket()?, address) != Err(Errno::CONNREFUSED) {
+        return Err(io::Error::other("something is listening there already"));
+    }
+    std::fs::remove_file(path)
 }

@@ -1,0 +1,20 @@
+//! What Kantele assumes of the machine, and asks of it.
+
+use std::os::fd::AsFd;
+
+const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
+
+/// Converts a size or an offset. No bits are lost, since only 64-bit processors are supported.
+#[expect(clippy::cast_possible_truncation)]
+pub const fn to_usize(value: u64) -> usize {
+    value as usize
+}
+
+/// Whether a file is in ordinary pages of memory: on tmpfs, or a memfd without huge pages.
+pub fn is_in_memory(file: impl AsFd) -> bool {
+    const TMPFS_MAGIC: u64 = 0x0102_1994;
+    match rustix::fs::fstatfs(file) {
+        Ok(file_system) => u64::try_from(file_system.f_type) == Ok(TMPFS_MAGIC),
+        Err(_) => false,
+    }
+}
