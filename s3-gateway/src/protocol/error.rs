@@ -1,13 +1,13 @@
-//! S3's errors.
+//! S3's errors: a code, which decides the HTTP status, and a message that names the cause.
 
 use std::borrow::Cow;
 
 use http::StatusCode;
-use kantele_runtime::IoError;
-use kantele_store::Error as StoreError;
 
+/// Declares [`Code`] from a table of names and HTTP statuses.
 macro_rules! codes {
     ($($name:ident = $status:literal,)*) => {
+        /// The `Code` of an error document. A variant's name is the text that clients see.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
         pub enum Code {
             $($name,)*
@@ -15,7 +15,10 @@ macro_rules! codes {
 
         impl Code {
             pub fn status(self) -> StatusCode {
-                StatusCode::from_u16(match self { $(Self::$name => $status,)* }).expect("they are all valid")
+                let number = match self {
+                    $(Self::$name => $status,)*
+                };
+                StatusCode::from_u16(number).expect("the table has only valid statuses")
             }
         }
     };
@@ -77,18 +80,21 @@ codes! {
     XAmzContentSHA256Mismatch = 400,
 }
 
+/// Why a request is refused, as its client is told.
 #[derive(Clone, Debug)]
 pub struct S3Error {
     pub code: Code,
     pub message: Cow<'static, str>,
+    /// The name and value of a further header of the response.
     pub header: Option<(&'static str, String)>,
-    /// A further element of the error document, for clients that act on it.
+    /// The name and text of a further element of the error document, for clients that act on it.
     pub detail: Option<(&'static str, String)>,
 }
 
 pub type Result<T, E = S3Error> = std::result::Result<T, E>;
 
 impl Code {
+    /// An error with this code.
     pub fn because(self, message: impl Into<Cow<'static, str>>) -> S3Error {
         S3Error {
             code: self,
@@ -98,6 +104,7 @@ impl Code {
         }
     }
 
+    /// The `Err` of an error with this code.
     pub fn fail<T>(self, message: impl Into<Cow<'static, str>>) -> Result<T> {
         Err(self.because(message))
     }
@@ -126,44 +133,16 @@ impl S3Error {
         Code::PreconditionFailed.because("At least one of the pre-conditions you specified did not hold")
     }
 
+    /// The answer to a request that would take connections past `connection_memory_mib`.
     pub fn over_budget() -> Self {
         Code::SlowDown.because("The target's memory for connections is used up")
-    }
-}
-
-impl From<StoreError> for S3Error {
-    fn from(error: StoreError) -> Self {
-        let code = match error {
-            StoreError::Full | StoreError::HostFull { .. } => Code::StorageFull,
-            StoreError::Halted(_) if error.is_host_full() => Code::StorageFull,
-            StoreError::Limit { .. } => Code::EntityTooLarge,
-            StoreError::TooManyEntries(_) | StoreError::Fragmented => Code::StorageFull,
-            StoreError::NoSuchBucket => Code::NoSuchBucket,
-            StoreError::BucketExists => Code::BucketAlreadyExists,
-            StoreError::BucketNotEmpty => Code::BucketNotEmpty,
-            StoreError::NoSuchUpload => Code::NoSuchUpload,
-            StoreError::Changed => Code::OperationAborted,
-            StoreError::ConditionFailed { object_exists: true } => return Self::precondition_failed(),
-            StoreError::ConditionFailed { object_exists: false } => return Self::no_such_key(),
-            StoreError::Io {
-                cause: IoError::TimedOut,
-                ..
-            }
-            | StoreError::Stranded(_) => Code::ServiceUnavailable,
-            StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
-            StoreError::ReadOnly => Code::AccessDenied,
-            StoreError::Halted(_) | StoreError::Displaced { .. } | StoreError::Closed => Code::ServiceUnavailable,
-            #[allow(unreachable_patterns)]
-            _ => Code::ServiceUnavailable,
-        };
-        code.because(error.to_string())
     }
 }
 
 impl From<kantele_rdma::Error> for S3Error {
     fn from(error: kantele_rdma::Error) -> Self {
         match error {
-            kantele_rdma::Error::Stranded(cause) => StoreError::from(cause).into(),
+            kantele_rdma::Error::Stranded(cause) => kantele_store::Error::from(cause).into(),
             error => Code::RDMATransferFailed.because(error.to_string()),
         }
     }

@@ -1,4 +1,7 @@
-//! What the gateway stores beside a bucket, an object, an upload or a part. `docs/store-format.md` gives the bytes.
+//! What the gateway stores beside a bucket, an object, an upload or a part. To the store these are opaque attributes.
+//!
+//! The attributes are a list of fields. A field is a byte for its kind, two bytes for its length, and its value.
+//! Numbers are little-endian. `docs/store-format.md` gives the value of each kind.
 
 use std::fmt;
 
@@ -6,7 +9,9 @@ use bytes::{Buf, BufMut};
 
 use crate::protocol::checksum::{Algorithm, Checksum};
 use crate::protocol::error::{Code, Result};
+use crate::protocol::request::HEAD_BYTES_MAX;
 
+// The kinds of field.
 const ETAG: u8 = 1;
 const CHECKSUM: u8 = 2;
 const HEADER: u8 = 3;
@@ -16,14 +21,22 @@ const OWNER: u8 = 6;
 const CHECKSUM_PLAN: u8 = 7;
 const UPLOAD_ID: u8 = 8;
 
+const _: () = assert!(
+    HEAD_BYTES_MAX + size_of::<u16>() <= u16::MAX as usize,
+    "the longest field is a header with the length of its name, and a field's length has two bytes"
+);
+
+/// The entity tag of an object or of a part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Etag {
     pub digest: [u8; 16],
-    /// Written behind a hyphen unless zero. It tells clients that the digest is not the content's MD5.
+    /// The number that follows the digest after a hyphen, unless it is zero. The hyphen tells clients that the digest
+    /// is not the content's MD5.
     pub parts: u16,
 }
 
 impl Etag {
+    /// The ETag's text without the quotes that `Display` puts around it.
     pub fn unquoted(&self) -> String {
         let digest = hex::encode(self.digest);
         if self.parts == 0 {
@@ -33,7 +46,7 @@ impl Etag {
         }
     }
 
-    /// Against a header's list of tags. Clients do not all quote them.
+    /// Whether the list of ETags in a header such as `If-Match` includes this one. Not all clients quote ETags.
     pub fn is_in(&self, list: &str) -> bool {
         let own = self.unquoted();
         list.split(',')
@@ -41,19 +54,20 @@ impl Etag {
             .any(|tag| tag == "*" || tag == own)
     }
 
-    /// Without decoding the rest, which a listing does not need.
-    pub fn of(attributes: &[u8]) -> Self {
-        fields(attributes)
-            .find_map(|field| field.filter(|(kind, _)| *kind == ETAG))
-            .and_then(|(_, value)| Self::decode(value))
-            .unwrap_or_default()
+    /// The ETag in stored attributes, or zeros if they have none. It decodes no other field: a listing needs none.
+    pub fn of(mut attributes: &[u8]) -> Self {
+        while let Some(field) = Field::take_from(&mut attributes) {
+            if field.kind == ETAG {
+                return Self::decode(field.value).unwrap_or_default();
+            }
+        }
+        Self::default()
     }
 
     fn decode(mut value: &[u8]) -> Option<Self> {
-        Some(Self {
-            parts: value.try_get_u16_le().ok()?,
-            digest: value.try_into().ok()?,
-        })
+        let parts = value.try_get_u16_le().ok()?;
+        let digest = value.try_into().ok()?;
+        Some(Self { digest, parts })
     }
 }
 
@@ -63,122 +77,111 @@ impl fmt::Display for Etag {
     }
 }
 
+/// The attributes of a bucket, an object, an upload or a part. Each of those leaves empty what it does not have.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {
     pub etag: Option<Etag>,
     pub checksum: Option<Checksum>,
-    /// Content headers and user metadata, with names in lower case.
+    /// The names and values of content headers and of user metadata. The names are in lower case.
     pub headers: Vec<(String, Vec<u8>)>,
+    /// The keys and values of tags.
     pub tags: Vec<(String, String)>,
-    /// Of a multipart object, by the algorithm of `checksum`.
+    /// The checksum of each part of a multipart object, by the algorithm of `checksum`.
     pub part_checksums: Vec<Vec<u8>>,
-    /// Of a bucket; or who began an upload.
+    /// The name of the user who created a bucket, or who began an upload.
     pub owner: String,
-    /// Of an upload: the algorithm, and whether the object's checksum is to be composite.
+    /// The checksum algorithm of an upload, and whether the checksum of its object is to be composite.
     pub checksum_plan: Option<(Algorithm, bool)>,
-    /// Of a multipart object: the upload that made it, so that a repeated completion can be recognised.
+    /// The upload that made a multipart object, so that a repeated completion can be recognised.
     pub upload_id: Option<u64>,
 }
 
-/// `None` for a field that is cut short.
-fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Option<(u8, &[u8])>> {
-    std::iter::from_fn(move || {
-        let kind = bytes.try_get_u8().ok()?;
-        let value = bytes
-            .try_get_u16_le()
-            .ok()
-            .and_then(|length| bytes.split_off(..usize::from(length)));
-        Some(value.map(|value| (kind, value)))
-    })
-}
-
-fn algorithm(number: u8) -> Option<Algorithm> {
-    Algorithm::ALL.into_iter().find(|&algorithm| algorithm as u8 == number)
-}
-
-fn text(bytes: &[u8]) -> Option<String> {
-    String::from_utf8(bytes.to_vec()).ok()
-}
-
-fn pair(mut value: &[u8]) -> Option<(String, &[u8])> {
-    let length = value.try_get_u16_le().ok()?;
-    Some((text(value.split_off(..usize::from(length))?)?, value))
-}
-
 impl Metadata {
+    /// The attributes that the store is to keep.
     pub fn encode(&self) -> Vec<u8> {
-        let length = |bytes: usize| u16::try_from(bytes).expect("a request's head is smaller").to_le_bytes();
         let mut output = Vec::new();
-        let mut field = |kind, pieces: &[&[u8]]| {
-            output.put_u8(kind);
-            output.put_slice(&length(pieces.iter().map(|piece| piece.len()).sum()));
-            pieces.iter().for_each(|piece| output.put_slice(piece));
-        };
-        self.etag
-            .iter()
-            .for_each(|etag| field(ETAG, &[&etag.parts.to_le_bytes(), &etag.digest]));
-        self.checksum.iter().for_each(|sum| {
-            field(
-                CHECKSUM,
-                &[&[sum.algorithm as u8], &sum.parts.to_le_bytes(), &sum.value],
-            )
-        });
-        self.headers
-            .iter()
-            .for_each(|(name, value)| field(HEADER, &[&length(name.len()), name.as_bytes(), value]));
-        self.tags
-            .iter()
-            .for_each(|(key, value)| field(TAG, &[&length(key.len()), key.as_bytes(), value.as_bytes()]));
-        self.part_checksums
-            .iter()
-            .for_each(|value| field(PART_CHECKSUM, &[value]));
-        if !self.owner.is_empty() {
-            field(OWNER, &[self.owner.as_bytes()]);
+        if let Some(etag) = &self.etag {
+            put_field(&mut output, ETAG, &[&etag.parts.to_le_bytes(), &etag.digest]);
         }
-        self.checksum_plan
-            .iter()
-            .for_each(|&(algorithm, composite)| field(CHECKSUM_PLAN, &[&[algorithm as u8, composite.into()]]));
-        self.upload_id
-            .iter()
-            .for_each(|id| field(UPLOAD_ID, &[&id.to_le_bytes()]));
+        if let Some(checksum) = &self.checksum {
+            let algorithm = [checksum.algorithm as u8];
+            let parts = checksum.parts.to_le_bytes();
+            put_field(&mut output, CHECKSUM, &[&algorithm, &parts, &checksum.value]);
+        }
+        for (name, value) in &self.headers {
+            put_named_value(&mut output, HEADER, name, value);
+        }
+        for (key, value) in &self.tags {
+            put_named_value(&mut output, TAG, key, value.as_bytes());
+        }
+        for value in &self.part_checksums {
+            put_field(&mut output, PART_CHECKSUM, &[value]);
+        }
+        if !self.owner.is_empty() {
+            put_field(&mut output, OWNER, &[self.owner.as_bytes()]);
+        }
+        if let Some((algorithm, is_composite)) = self.checksum_plan {
+            put_field(&mut output, CHECKSUM_PLAN, &[&[algorithm as u8, is_composite.into()]]);
+        }
+        if let Some(id) = self.upload_id {
+            put_field(&mut output, UPLOAD_ID, &[&id.to_le_bytes()]);
+        }
         output
     }
 
+    /// Reads the attributes that the store has kept.
     pub fn decode(attributes: &[u8]) -> Result<Self> {
-        let mut this = Self::default();
-        let decoded =
-            fields(attributes).try_for_each(|field| field.and_then(|(kind, value)| this.decode_field(kind, value)));
-        decoded
-            .map(|()| this)
-            .ok_or(Code::InternalError.because("The stored metadata is malformed"))
+        match Self::decode_fields(attributes) {
+            Some(metadata) => Ok(metadata),
+            None => Code::InternalError.fail("The stored metadata is malformed"),
+        }
     }
 
-    fn decode_field(&mut self, kind: u8, mut value: &[u8]) -> Option<()> {
-        match kind {
+    fn decode_fields(mut attributes: &[u8]) -> Option<Self> {
+        let mut metadata = Self::default();
+        while !attributes.is_empty() {
+            let field = Field::take_from(&mut attributes)?;
+            metadata.adopt(field)?;
+        }
+        Some(metadata)
+    }
+
+    /// Adds what a field says. Returns `None` if the field is malformed, or of an unknown kind.
+    fn adopt(&mut self, field: Field) -> Option<()> {
+        let mut value = field.value;
+        match field.kind {
             ETAG => self.etag = Some(Etag::decode(value)?),
             CHECKSUM => {
-                let (algorithm, parts) = (algorithm(value.try_get_u8().ok()?)?, value.try_get_u16_le().ok()?);
+                let algorithm = take_algorithm(&mut value)?;
+                let parts = value.try_get_u16_le().ok()?;
                 self.checksum = Some(Checksum {
                     algorithm,
                     parts,
                     value: value.to_vec(),
                 });
             }
-            HEADER => self
-                .headers
-                .push(pair(value).map(|(name, value)| (name, value.to_vec()))?),
-            TAG => self
-                .tags
-                .push(pair(value).and_then(|(key, value)| Some((key, text(value)?)))?),
+            HEADER => {
+                let name = to_text(take_counted(&mut value)?)?;
+                self.headers.push((name, value.to_vec()));
+            }
+            TAG => {
+                let key = to_text(take_counted(&mut value)?)?;
+                self.tags.push((key, to_text(value)?));
+            }
             PART_CHECKSUM => self.part_checksums.push(value.to_vec()),
-            OWNER => self.owner = text(value)?,
-            CHECKSUM_PLAN => self.checksum_plan = Some((algorithm(*value.first()?)?, *value.get(1)? != 0)),
+            OWNER => self.owner = to_text(value)?,
+            CHECKSUM_PLAN => {
+                let algorithm = take_algorithm(&mut value)?;
+                let is_composite = value.try_get_u8().ok()? != 0;
+                self.checksum_plan = Some((algorithm, is_composite));
+            }
             UPLOAD_ID => self.upload_id = Some(value.try_get_u64_le().ok()?),
             _ => return None,
         }
         Some(())
     }
 
+    /// The checksum of one part of a multipart object. The first part has the index 0.
     pub fn part_checksum(&self, index: usize) -> Option<Checksum> {
         Some(Checksum {
             algorithm: self.checksum.as_ref()?.algorithm,
@@ -186,4 +189,54 @@ impl Metadata {
             parts: 0,
         })
     }
+}
+
+/// One field of stored attributes.
+struct Field<'a> {
+    kind: u8,
+    value: &'a [u8],
+}
+
+impl<'a> Field<'a> {
+    /// Takes the first field from the input. Returns `None` if the input is empty, or ends inside the field.
+    fn take_from(input: &mut &'a [u8]) -> Option<Self> {
+        let kind = input.try_get_u8().ok()?;
+        let value = take_counted(input)?;
+        Some(Self { kind, value })
+    }
+}
+
+/// Takes a length of two bytes from the input, and then that many bytes, which it returns.
+fn take_counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = input.try_get_u16_le().ok()?;
+    input.split_off(..usize::from(length))
+}
+
+fn take_algorithm(input: &mut &[u8]) -> Option<Algorithm> {
+    let number = input.try_get_u8().ok()?;
+    Algorithm::ALL.into_iter().find(|&algorithm| algorithm as u8 == number)
+}
+
+fn to_text(bytes: &[u8]) -> Option<String> {
+    String::from_utf8(bytes.to_vec()).ok()
+}
+
+fn encode_length(bytes: usize) -> [u8; 2] {
+    let length = u16::try_from(bytes).expect("no field is longer than a request's head");
+    length.to_le_bytes()
+}
+
+/// Appends a field whose value is the pieces, one after the other.
+fn put_field(output: &mut Vec<u8>, kind: u8, pieces: &[&[u8]]) {
+    let value_bytes = pieces.iter().map(|piece| piece.len()).sum();
+    output.put_u8(kind);
+    output.put_slice(&encode_length(value_bytes));
+    for piece in pieces {
+        output.put_slice(piece);
+    }
+}
+
+/// Appends a field that holds a name's length, the name, and a value.
+fn put_named_value(output: &mut Vec<u8>, kind: u8, name: &str, value: &[u8]) {
+    put_field(output, kind, &[&encode_length(name.len()), name.as_bytes(), value]);
 }

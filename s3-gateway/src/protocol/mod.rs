@@ -1,4 +1,5 @@
-//! S3's language, apart from any store or socket: requests, signatures, XML, ranges, checksums and errors.
+//! S3's language: requests, signatures, XML, ranges, checksums and errors. It knows no socket, and only `store_terms`
+//! knows the store.
 
 pub mod auth;
 pub mod checksum;
@@ -6,5 +7,6 @@ pub mod error;
 pub mod metadata;
 pub mod range;
 pub mod request;
+mod store_terms;
 pub mod time;
 pub mod xml;

@@ -1,45 +1,73 @@
-//! Byte ranges.
+//! Byte ranges, as headers write them: `bytes=FIRST-LAST`, where `LAST` is included.
 
 use std::ops::Range;
 
 use crate::protocol::error::{Code, Result};
 
-/// Digits only. A number too large to hold is as good as the largest.
+/// Reads a number that is written in digits alone. A number too large for a `u64` is as good as the largest.
 pub fn decimal(text: &str) -> Option<u64> {
-    (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.parse().unwrap_or(u64::MAX))
+    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some(text.parse().unwrap_or(u64::MAX))
 }
 
-fn bounds(header: &str) -> Option<(&str, &str)> {
-    header.trim().strip_prefix("bytes=")?.split_once('-')
+/// The one range that a header asks for.
+enum Wanted {
+    /// `bytes=FIRST-LAST`, where `first <= last`.
+    Between { first: u64, last: u64 },
+    /// `bytes=FIRST-`
+    From { first: u64 },
+    /// `bytes=-COUNT`
+    Suffix { count: u64 },
 }
 
-/// `None` for a header that is to be ignored, as S3 ignores malformed ones and lists of ranges.
+impl Wanted {
+    /// Returns `None` for a header that is malformed, or that lists several ranges.
+    fn parse(header: &str) -> Option<Self> {
+        let bounds = header.trim().strip_prefix("bytes=")?;
+        match bounds.split_once('-')? {
+            ("", count) => Some(Self::Suffix { count: decimal(count)? }),
+            (first, "") => Some(Self::From { first: decimal(first)? }),
+            (first, last) => {
+                let first = decimal(first)?;
+                let last = decimal(last)?;
+                (first <= last).then_some(Self::Between { first, last })
+            }
+        }
+    }
+}
+
+/// The bytes that a `Range` header selects from an object of `size` bytes. The range is never empty.
+///
+/// Returns `None` for a header that is to be ignored, as S3 ignores malformed ones and lists of ranges.
 pub fn for_read(header: &str, size: u64) -> Result<Option<Range<u64>>> {
-    let range = bounds(header).and_then(|bounds| match bounds {
-        ("", suffix) => Some(size.saturating_sub(decimal(suffix)?)..size),
-        (first, "") => Some(decimal(first)?..size),
-        (first, last) => Some((decimal(first)?, decimal(last)?))
-            .filter(|(first, last)| first <= last)
-            .map(|(first, last)| first..size.min(last.saturating_add(1))),
-    });
-    if range.as_ref().is_some_and(Range::is_empty) {
+    let range = match Wanted::parse(header) {
+        None => return Ok(None),
+        Some(Wanted::Between { first, last }) => first..size.min(last.saturating_add(1)),
+        Some(Wanted::From { first }) => first..size,
+        Some(Wanted::Suffix { count }) => size.saturating_sub(count)..size,
+    };
+    if range.is_empty() {
         // AWS's CRT clients ask for a range first, and learn from the detail that an object is empty.
         let error = Code::InvalidRange
             .because("The requested range is not satisfiable")
-            .with_detail("ActualObjectSize", size);
-        return Err(error.with_header("content-range", format_args!("bytes */{size}")));
+            .with_detail("ActualObjectSize", size)
+            .with_header("content-range", format_args!("bytes */{size}"));
+        return Err(error);
     }
-    Ok(range)
+    Ok(Some(range))
 }
 
+/// The bytes that `x-amz-copy-source-range` selects from a source of `size` bytes. Such a range is never clipped.
 pub fn for_copy(header: &str, size: u64) -> Result<Range<u64>> {
-    match bounds(header).map(|(first, last)| (decimal(first), decimal(last))) {
-        Some((Some(first), Some(last))) if first <= last && last < size => Ok(first..last + 1),
-        Some((Some(first), Some(last))) if first <= last => {
-            Code::InvalidRange.fail(format!("The range is not inside the source, which has {size} bytes"))
-        }
-        _ => Code::InvalidArgument.fail("x-amz-copy-source-range must be of the form bytes=first-last"),
+    let Some(Wanted::Between { first, last }) = Wanted::parse(header) else {
+        return Code::InvalidArgument.fail("x-amz-copy-source-range must be of the form bytes=first-last");
+    };
+    if last >= size {
+        return Code::InvalidRange.fail(format!("The range is not inside the source, which has {size} bytes"));
     }
+    Ok(first..last + 1)
 }
 
 #[cfg(test)]

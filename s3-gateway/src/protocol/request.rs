@@ -1,17 +1,23 @@
 //! A request's head, and the bucket, key and parameters that it names.
 
+use std::net::Ipv4Addr;
+
+use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str};
 
 use crate::protocol::error::{Code, Result};
+use crate::protocol::range::decimal;
 
-/// The request line and all headers.
-const HEAD_BYTES_MAX: usize = 24 << 10;
+/// The limit on a request's URI and headers together.
+pub const HEAD_BYTES_MAX: usize = 24 << 10;
+pub const KEY_BYTES_MAX: usize = 1024;
 
 /// The header in which NIXL's ObjectScale engine sends cuObject's token. Although it is no `x-amz-*` header, the
 /// signature must cover it.
 pub const STATUS_ONLY_HEADER: &str = "x-rdma-info";
 
+/// The parameters that make up a presigned URL's signature.
 const SIGNATURE_PARAMETERS: [&str; 6] = [
     "X-Amz-Algorithm",
     "X-Amz-Credential",
@@ -21,87 +27,51 @@ const SIGNATURE_PARAMETERS: [&str; 6] = [
     "X-Amz-Signature",
 ];
 
-/// What SigV4 escapes: all but the unreserved characters.
+/// What SigV4 escapes in a parameter: all but the unreserved characters.
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// What SigV4 escapes in a path.
 pub const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED.remove(b'/');
 
-pub fn decode(text: &str) -> Result<String> {
-    if !text.contains('%') {
-        return Ok(text.into());
-    }
-    Ok(percent_decode_str(text)
-        .decode_utf8()
-        .map_err(|_| Code::InvalidURI.because("The URI is not UTF-8"))?
-        .into_owned())
-}
-
-pub fn parse_query(query: &str) -> Result<Vec<(String, String)>> {
-    let pairs = query
-        .split('&')
-        .filter(|pair| !pair.is_empty())
-        .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    let field = |text: &str| {
-        if text.contains('+') {
-            decode(&text.replace('+', " "))
-        } else {
-            decode(text)
-        }
-    };
-    pairs.map(|(name, value)| Ok((field(name)?, field(value)?))).collect()
-}
-
+/// A request without its body. Nobody has vouched for it until its signature has been checked.
 pub struct Request {
     pub method: Method,
+    /// The URI as it was sent.
     pub uri: Uri,
     pub headers: HeaderMap,
-    /// Decoded, as are the parameters.
+    /// The URI's path, without its escapes.
     pub path: String,
+    /// The names and values of the URI's parameters, without their escapes, in the order in which they were sent.
     pub query: Vec<(String, String)>,
-    /// Empty for a request to the service.
+    /// The bucket's name. It is empty in a request to the service.
     pub bucket: String,
-    /// Empty for a request to a bucket.
+    /// The object's key. It is empty in a request to the service or to a bucket.
     pub key: String,
 }
 
 impl Request {
-    pub fn parse(
-        http::request::Parts {
-            method, uri, headers, ..
-        }: http::request::Parts,
-        domain: &str,
-    ) -> Result<Self> {
-        let header_bytes: usize = headers
-            .iter()
-            .map(|(name, value)| name.as_str().len() + value.len())
-            .sum();
-        if header_bytes + uri.path_and_query().map_or(0, |target| target.as_str().len()) > HEAD_BYTES_MAX {
-            return Code::RequestHeaderSectionTooLarge
-                .fail(format!("The URI and the headers may have {HEAD_BYTES_MAX} bytes"));
-        }
-        let (path, query) = (decode(uri.path())?, parse_query(uri.query().unwrap_or_default())?);
-        let rest = path
-            .strip_prefix('/')
-            .ok_or(Code::InvalidURI.because("The path must start with a slash"))?;
-        let host = headers
-            .get("host")
-            .and_then(|host| host.to_str().ok())
-            .unwrap_or_default();
-        let (bucket, key) = match hosted_bucket(host, domain) {
-            Some(bucket) => (bucket, rest.to_owned()),
-            None => rest
-                .split_once('/')
-                .map_or((rest.into(), String::new()), |(bucket, key)| {
-                    (bucket.into(), key.into())
-                }),
+    /// Reads an HTTP head as S3. A host of the form `BUCKET.domain` names a bucket, unless `domain` is empty.
+    pub fn parse(head: Parts, domain: &str) -> Result<Self> {
+        check_size(&head)?;
+        let path = decode(head.uri.path())?;
+        let query = parse_query(head.uri.query().unwrap_or_default())?;
+        let Some(resource) = path.strip_prefix('/') else {
+            return Code::InvalidURI.fail("The path must start with a slash");
+        };
+        let (bucket, key) = match bucket_in_host(&head.headers, domain) {
+            Some(bucket) => (bucket, resource.to_owned()),
+            None => {
+                let (bucket, key) = resource.split_once('/').unwrap_or((resource, ""));
+                (bucket.to_owned(), key.to_owned())
+            }
         };
         if bucket.is_empty() && !key.is_empty() {
             return Code::InvalidBucketName.fail("The bucket's name is empty");
         }
         check_key(&key)?;
         Ok(Self {
-            method,
-            uri,
-            headers,
+            method: head.method,
+            uri: head.uri,
+            headers: head.headers,
             path,
             query,
             bucket,
@@ -109,88 +79,143 @@ impl Request {
         })
     }
 
-    /// A presigned URL may carry `x-amz-*` headers as parameters. Call this once the signature has been checked.
+    /// Adds the `x-amz-*` headers that a presigned URL carries as parameters. A header that was sent as one stays.
+    /// Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
-        for (name, value) in self
-            .query
-            .iter()
-            .filter(|(name, _)| is_amz(name) && !SIGNATURE_PARAMETERS.contains(&name.as_str()))
-        {
-            let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
-                return Code::InvalidArgument.fail(format!("The parameter {name} is not a valid header"));
-            };
-            self.headers.entry(name).or_insert(value);
+        for (name, value) in &self.query {
+            if !is_amz(name) || SIGNATURE_PARAMETERS.contains(&name.as_str()) {
+                continue;
+            }
+            let invalid = || Code::InvalidArgument.because(format!("The parameter {name} is not a valid header"));
+            let header_name = HeaderName::try_from(name).map_err(|_| invalid())?;
+            let header_value = HeaderValue::try_from(value).map_err(|_| invalid())?;
+            self.headers.entry(header_name).or_insert(header_value);
         }
         Ok(())
     }
 
+    /// The value of the first parameter with this name.
     pub fn parameter(&self, name: &str) -> Option<&str> {
-        self.query
-            .iter()
-            .find(|(own, _)| own == name)
-            .map(|(_, value)| value.as_str())
+        let (_, value) = self.query.iter().find(|(sent, _)| sent == name)?;
+        Some(value)
     }
 
+    /// Whether the URI has a parameter with this name, with or without a value.
     pub fn has(&self, parameter: &str) -> bool {
         self.parameter(parameter).is_some()
     }
 
+    /// The value of a parameter that must be a whole number if it is there.
     pub fn number(&self, parameter: &str) -> Result<Option<u64>> {
-        self.parameter(parameter)
-            .map(|text| number(parameter, text))
-            .transpose()
+        optional_number(parameter, self.parameter(parameter))
     }
 
+    /// The value of the first header with this name, which is given in lower case.
+    ///
     /// A value that is not UTF-8 reads as a replacement character, which means nothing and so is refused.
     pub fn header(&self, name: &str) -> Option<&str> {
-        // Most names are absent, and comparing lengths is much cheaper than parsing and hashing one.
-        let found = self.headers.iter().find(|(own, _)| own.as_str() == name);
-        found.map(|(_, value)| str::from_utf8(value.as_bytes()).unwrap_or("\u{fffd}"))
+        // Most names are absent, and comparing lengths is much cheaper than parsing and hashing a name.
+        let (_, value) = self.headers.iter().find(|(sent, _)| sent.as_str() == name)?;
+        Some(str::from_utf8(value.as_bytes()).unwrap_or("\u{fffd}"))
     }
 
+    /// The value of a header that must be a whole number if it is there.
     pub fn header_number(&self, name: &str) -> Result<Option<u64>> {
-        self.header(name).map(|text| number(name, text)).transpose()
+        optional_number(name, self.header(name))
     }
 
-    /// Clients differ in the case of such values.
+    /// Whether a header has this value, in upper or lower case. Clients differ in the case of keywords.
     pub fn header_is(&self, name: &str, value: &str) -> bool {
-        self.header(name).is_some_and(|own| own.eq_ignore_ascii_case(value))
+        self.header(name).is_some_and(|sent| sent.eq_ignore_ascii_case(value))
     }
 }
 
-/// SDKs differ in the case of the headers that they move into a URL.
-pub fn is_amz(name: &str) -> bool {
-    name.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("x-amz-"))
-}
-
-fn number(name: &str, text: &str) -> Result<u64> {
-    crate::protocol::range::decimal(text)
-        .ok_or_else(|| Code::InvalidArgument.because(format!("{name} must be a whole number that is not negative")))
-}
-
-pub fn check_key(key: &str) -> Result<()> {
-    let limit = kantele_store::limits::KEY_BYTES_MAX;
-    if key.len() <= limit {
-        Ok(())
-    } else {
-        Code::KeyTooLongError.fail(format!("A key may have {limit} bytes"))
+fn check_size(head: &Parts) -> Result<()> {
+    let mut bytes = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+    for (name, value) in &head.headers {
+        bytes += name.as_str().len() + value.len();
     }
+    if bytes > HEAD_BYTES_MAX {
+        return Code::RequestHeaderSectionTooLarge
+            .fail(format!("The URI and the headers may have {HEAD_BYTES_MAX} bytes"));
+    }
+    Ok(())
 }
 
-fn hosted_bucket(host: &str, domain: &str) -> Option<String> {
+/// The bucket that a virtual-hosted request names, by a `Host` of the form `BUCKET.domain[:PORT]`.
+fn bucket_in_host(headers: &HeaderMap, domain: &str) -> Option<String> {
     if domain.is_empty() {
         return None;
     }
-    let host = host.split(':').next()?.to_ascii_lowercase();
-    Some(host.strip_suffix(domain)?.strip_suffix('.')?.to_owned()).filter(|bucket| !bucket.is_empty())
+    let host_and_port = headers.get("host")?.to_str().ok()?;
+    let host = host_and_port.split(':').next()?.to_ascii_lowercase();
+    let bucket = host.strip_suffix(domain)?.strip_suffix('.')?;
+    if bucket.is_empty() { None } else { Some(bucket.to_owned()) }
 }
 
-pub fn is_bucket_name(name: &str) -> bool {
-    let is_label = |label: &str| {
-        let allowed = label
-            .bytes()
-            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
-        allowed && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
+/// Reads the text of the parameter or header `name` as a number, if the request has that text.
+fn optional_number(name: &str, text: Option<&str>) -> Result<Option<u64>> {
+    let Some(text) = text else {
+        return Ok(None);
     };
-    (3..=63).contains(&name.len()) && name.split('.').all(is_label) && name.parse::<std::net::Ipv4Addr>().is_err()
+    match decimal(text) {
+        Some(number) => Ok(Some(number)),
+        None => Code::InvalidArgument.fail(format!("{name} must be a whole number that is not negative")),
+    }
+}
+
+/// Replaces the `%XX` escapes in a piece of a URI.
+pub fn decode(text: &str) -> Result<String> {
+    if !text.contains('%') {
+        return Ok(text.into());
+    }
+    match percent_decode_str(text).decode_utf8() {
+        Ok(decoded) => Ok(decoded.into_owned()),
+        Err(_) => Code::InvalidURI.fail("The URI is not UTF-8"),
+    }
+}
+
+/// Decodes a parameter's name or value. There, unlike in a path, a plus stands for a space.
+fn decode_in_query(text: &str) -> Result<String> {
+    if text.contains('+') {
+        decode(&text.replace('+', " "))
+    } else {
+        decode(text)
+    }
+}
+
+/// The names and values in a text of the form `NAME=VALUE&NAME`. A name that stands alone has an empty value.
+pub fn parse_query(query: &str) -> Result<Vec<(String, String)>> {
+    let mut parameters = Vec::new();
+    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
+        let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
+        parameters.push((decode_in_query(name)?, decode_in_query(value)?));
+    }
+    Ok(parameters)
+}
+
+/// Whether a name starts with `x-amz-`, in any case. SDKs differ in the case of the headers that they move into a URL.
+pub fn is_amz(name: &str) -> bool {
+    const PREFIX: &str = "x-amz-";
+    name.get(..PREFIX.len())
+        .is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
+}
+
+/// Refuses a key that is too long.
+pub fn check_key(key: &str) -> Result<()> {
+    if key.len() > KEY_BYTES_MAX {
+        return Code::KeyTooLongError.fail(format!("A key may have {KEY_BYTES_MAX} bytes"));
+    }
+    Ok(())
+}
+
+/// Whether a bucket may have this name: a host name in lower case, of 3 to 63 bytes, that is not an IP address.
+pub fn is_bucket_name(name: &str) -> bool {
+    (3..=63).contains(&name.len()) && name.split('.').all(is_host_label) && name.parse::<Ipv4Addr>().is_err()
+}
+
+/// Whether a text may stand between the dots of a host name in lower case.
+fn is_host_label(label: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    !label.is_empty() && !label.starts_with('-') && !label.ends_with('-') && label.bytes().all(is_allowed)
 }

@@ -1,6 +1,6 @@
 //! Writing and reading S3's XML documents.
 
-use std::fmt::{Display, Write};
+use std::fmt::{self, Display, Write};
 use std::sync::LazyLock;
 
 use kantele_runtime::Helper;
@@ -8,17 +8,78 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::error::{Code, Result};
 
+/// A document up to this size is parsed on the reactor. A large one would hold the reactor for milliseconds.
 const INLINE_BYTES_MAX: usize = 16 << 10;
+const DECLARATION: &str = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
+const NAMESPACE_ATTRIBUTE: &str = r#" xmlns="http://s3.amazonaws.com/doc/2006-03-01/""#;
 
+/// A document that is being written. Values are escaped. Tags are not, so a tag never comes from a client.
 pub struct Xml {
     text: String,
     root: &'static str,
 }
 
-struct Escaped<'a>(&'a mut String);
+impl Xml {
+    /// Begins a document, and opens its root element.
+    pub fn new(root: &'static str) -> Self {
+        // Clients look for an error document without a namespace.
+        let namespace = if root == "Error" { "" } else { NAMESPACE_ATTRIBUTE };
+        Self {
+            text: format!("{DECLARATION}\n<{root}{namespace}>"),
+            root,
+        }
+    }
 
-impl Write for Escaped<'_> {
-    fn write_str(&mut self, text: &str) -> std::fmt::Result {
+    /// Writes a value into the element that is open.
+    pub fn text(&mut self, value: impl Display) -> &mut Self {
+        write!(Escaper(&mut self.text), "{value}").expect("writing to a string cannot fail");
+        self
+    }
+
+    /// Writes an element around what `contents` writes. In `tag`, attributes may follow the element's name.
+    pub fn element(&mut self, tag: &str, contents: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
+        let name = tag.split(' ').next().unwrap_or(tag);
+        self.text.extend(["<", tag, ">"]);
+        contents(self);
+        self.text.extend(["</", name, ">"]);
+        self
+    }
+
+    /// Writes an element that holds a value.
+    pub fn field(&mut self, tag: &str, value: impl Display) -> &mut Self {
+        self.element(tag, |xml| xml.text(value))
+    }
+
+    /// Writes an element that holds a value, if there is a value.
+    pub fn optional(&mut self, tag: &str, value: Option<impl Display>) -> &mut Self {
+        match value {
+            Some(value) => self.field(tag, value),
+            None => self,
+        }
+    }
+
+    /// Writes a `Key` that only echoes the request's key, unless that would make strict parsers refuse the document.
+    pub fn key(&mut self, key: &str) -> &mut Self {
+        if is_legal(key) { self.field("Key", key) } else { self }
+    }
+
+    /// Writes an element that names a user, such as `Owner`.
+    pub fn person(&mut self, tag: &str, name: &str) -> &mut Self {
+        self.element(tag, |xml| xml.field("ID", name).field("DisplayName", name))
+    }
+
+    /// Closes the root element, and takes the document's text.
+    pub fn finish(&mut self) -> String {
+        self.text.extend(["</", self.root, ">"]);
+        std::mem::take(&mut self.text)
+    }
+}
+
+/// Appends text to a document, with references in place of the characters that XML would not read as text.
+struct Escaper<'a>(&'a mut String);
+
+impl Write for Escaper<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
         for character in text.chars() {
             match character {
                 '<' => self.0.push_str("&lt;"),
@@ -34,86 +95,53 @@ impl Write for Escaped<'_> {
     }
 }
 
-/// Whether XML 1.0 can carry this text at all.
+/// Whether XML 1.0 can carry this text at all, even with escapes.
 pub fn is_legal(text: &str) -> bool {
     text.chars()
         .all(|character| matches!(character, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..))
 }
 
-impl Xml {
-    pub fn new(root: &'static str) -> Self {
-        // Clients look for an error document without a namespace.
-        let namespace = if root == "Error" {
-            ""
-        } else {
-            r#" xmlns="http://s3.amazonaws.com/doc/2006-03-01/""#
-        };
-        Self {
-            text: format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<{root}{namespace}>"),
-            root,
-        }
-    }
-
-    pub fn text(&mut self, value: impl Display) -> &mut Self {
-        write!(Escaped(&mut self.text), "{value}").expect("a string takes anything");
-        self
-    }
-
-    /// `tag` may carry attributes.
-    pub fn element(&mut self, tag: &str, contents: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
-        self.text.extend(["<", tag, ">"]);
-        contents(self)
-            .text
-            .extend(["</", tag.split(' ').next().unwrap_or(tag), ">"]);
-        self
-    }
-
-    pub fn field(&mut self, tag: &str, value: impl Display) -> &mut Self {
-        self.element(tag, |xml| xml.text(value))
-    }
-
-    pub fn optional(&mut self, tag: &str, value: Option<impl Display>) -> &mut Self {
-        match value {
-            Some(value) => self.field(tag, value),
-            None => self,
-        }
-    }
-
-    /// A key that only echoes the request's. It is left out where it would make strict parsers refuse the document.
-    pub fn key(&mut self, key: &str) -> &mut Self {
-        self.optional("Key", is_legal(key).then_some(key))
-    }
-
-    pub fn person(&mut self, tag: &str, name: &str) -> &mut Self {
-        self.element(tag, |xml| xml.field("ID", name).field("DisplayName", name))
-    }
-
-    pub fn finish(&mut self) -> String {
-        self.text.extend(["</", self.root, ">"]);
-        std::mem::take(&mut self.text)
-    }
-}
-
+/// Reads a document on the calling thread. Elements that `T` does not know are passed over.
 pub fn parse<T: DeserializeOwned>(document: &[u8]) -> Result<T> {
-    let text = str::from_utf8(document).map_err(|_| Code::MalformedXML.because("The XML is not UTF-8"))?;
+    let Ok(text) = str::from_utf8(document) else {
+        return Code::MalformedXML.fail("The XML is not UTF-8");
+    };
     quick_xml::de::from_str(text).map_err(|error| {
-        Code::MalformedXML.because(format!("The XML is not valid: {error:.200}", error = error.to_string()))
+        // The parser's message may quote any amount of the document, so it is cut short.
+        let cause = error.to_string();
+        Code::MalformedXML.because(format!("The XML is not valid: {cause:.200}"))
     })
 }
 
-/// A large document would hold the reactor for milliseconds, so a helper parses those, one at a time.
+/// Reads a request's document without holding the reactor: a helper thread parses large documents, one at a time.
 pub async fn parse_body<T: DeserializeOwned + Send + 'static>(document: &[u8]) -> Result<T> {
+    /// `None` if the thread could not be started.
     static HELPER: LazyLock<Option<Helper>> = LazyLock::new(|| Helper::new("xml-parser").ok());
-    static TURN: async_lock::Mutex<()> = async_lock::Mutex::new(());
-    let Some(helper) = (document.len() > INLINE_BYTES_MAX).then(|| HELPER.as_ref()).flatten() else {
+    /// Held for as long as the helper has a copy of a document. No budget counts that copy, so there is only one.
+    static HELPER_TURN: async_lock::Mutex<()> = async_lock::Mutex::new(());
+
+    if document.len() <= INLINE_BYTES_MAX {
+        return parse(document);
+    }
+    let Some(helper) = HELPER.as_ref() else {
         return parse(document);
     };
-    let (turn, copy) = (TURN.lock().await, document.to_vec());
-    helper.run(move || (parse(&copy), turn).0).await
+    let turn = HELPER_TURN.lock().await;
+    let copy = document.to_vec();
+    // The call owns the turn, since the helper goes on if this future is dropped.
+    let parse_copy = move || {
+        let parsed = parse(&copy);
+        drop(copy);
+        drop(turn);
+        parsed
+    };
+    helper.run(parse_copy).await
 }
 
 #[cfg(test)]
 mod tests {
+    use kantele_runtime::Executor;
+
     use super::*;
 
     #[derive(serde::Deserialize)]
@@ -122,18 +150,50 @@ mod tests {
         key: String,
     }
 
+    fn key_in(document: &str) -> Result<String, Code> {
+        match parse::<Document>(document.as_bytes()) {
+            Ok(document) => Ok(document.key),
+            Err(error) => Err(error.code),
+        }
+    }
+
+    /// A document whose key, `k`, follows unknown elements that are nested `depth` deep.
+    fn with_nesting(depth: usize) -> String {
+        format!("<a>{}{}<Key>k</Key></a>", "<b>".repeat(depth), "</b>".repeat(depth))
+    }
+
     #[test]
     fn text_stays_text() {
         for key in ["</Key><Key>x", " padded ", " ", "a\r\nb\tc", "&amp;\"']]>", "\u{1}é"] {
-            let text = Xml::new("Document").field("Key", key).finish();
-            assert_eq!(parse::<Document>(text.as_bytes()).unwrap().key, key);
+            let document = Xml::new("Document").field("Key", key).finish();
+            assert_eq!(key_in(&document), Ok(key.into()));
         }
     }
 
     #[test]
-    fn entities_are_not_expanded_and_depth_is_harmless() {
-        assert!(parse::<Document>(b"<!DOCTYPE a [<!ENTITY e 'x'>]><a><Key>&e;</Key></a>").is_err());
-        let deep = format!("<a>{}{}<Key>k</Key></a>", "<b>".repeat(200_000), "</b>".repeat(200_000));
-        assert!(parse::<Document>(deep.as_bytes()).map_or(true, |document| document.key == "k"));
+    fn a_documents_own_entities_are_not_expanded() {
+        let with_key = |key| format!("<!DOCTYPE a [<!ENTITY e 'x'>]><a><Key>{key}</Key></a>");
+        assert_eq!(key_in(&with_key("&amp;")), Ok("&".into()));
+        assert_eq!(key_in(&with_key("&e;")), Err(Code::MalformedXML));
+    }
+
+    #[test]
+    fn nesting_is_passed_over_or_refused_without_using_up_the_stack() {
+        assert_eq!(key_in(&with_nesting(100)), Ok("k".into()));
+        assert_eq!(key_in(&with_nesting(200_000)), Err(Code::MalformedXML));
+    }
+
+    #[test]
+    fn the_helper_reads_a_large_document_and_gives_its_turn_back() {
+        Executor::new().unwrap().block_on(async {
+            let key = "k".repeat(INLINE_BYTES_MAX);
+            let document = Xml::new("Document").field("Key", &key).finish();
+            let cut_short = &document.as_bytes()[..document.len() - 1];
+
+            let refusal = parse_body::<Document>(cut_short).await.err().unwrap();
+            assert_eq!(refusal.code, Code::MalformedXML);
+            let parsed = parse_body::<Document>(document.as_bytes()).await.unwrap();
+            assert_eq!(parsed.key, key);
+        });
     }
 }

@@ -1,17 +1,27 @@
 //! The users, their keys, and the buckets that they have been granted.
+//!
+//! Invariants:
+//! - No two users have the same name, or the same access key.
+//! - Every grant is to a user who exists. Its bucket need not exist.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::sigv4::SigningKey;
+use super::signing_key::SigningKey;
+use crate::protocol::request::is_bucket_name;
 
+/// The limit on a user's name, and on an access key.
 const NAME_BYTES_MAX: usize = 128;
 const SECRET_BYTES_MAX: usize = 1024;
+/// How much of a secret's file is read. It leaves room for a byte order mark and white space.
+const SECRET_FILE_BYTES_MAX: u64 = 2 * SECRET_BYTES_MAX as u64;
 
-/// It has no `Debug`, so that the secret cannot end up in a log.
+/// The parameters of `s3_add_user`. They have no `Debug`, so that the secret cannot end up in a log.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct UserConfig {
@@ -23,16 +33,18 @@ pub struct UserConfig {
     pub secret_key_file: Option<PathBuf>,
 }
 
-/// Each includes those before it. `Own` cannot be granted.
+/// What a user may do with a bucket. Each level includes the levels before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
     Read,
     Write,
+    /// The level of the bucket's creator. It cannot be granted.
     #[serde(skip)]
     Own,
 }
 
+/// A user's access to another user's bucket: the parameters of `s3_add_grant`.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
@@ -41,6 +53,7 @@ pub struct Grant {
     pub access: Access,
 }
 
+/// Why a change to the users or to their grants is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum UserError {
     #[error("a user's name must have 1 to {NAME_BYTES_MAX} bytes and no control characters")]
@@ -65,11 +78,17 @@ pub enum UserError {
     NoSuchGrant { bucket: String, user: String },
 }
 
+/// Someone who can sign requests.
 pub struct User {
     pub config: UserConfig,
     secret: String,
-    /// With the scope that it is for, which changes once a day.
-    signing_key: Mutex<Option<(String, SigningKey)>>,
+    /// The key of the user's last request. Deriving a key takes four HMACs, and the scope changes only once a day.
+    last_key: Mutex<Option<ScopedKey>>,
+}
+
+struct ScopedKey {
+    scope: String,
+    key: SigningKey,
 }
 
 impl User {
@@ -77,124 +96,159 @@ impl User {
         &self.config.name
     }
 
+    /// The key with which the user signs for a scope.
     pub(super) fn signing_key(&self, scope: &str) -> SigningKey {
-        let mut cached = self.signing_key.lock().unwrap();
-        cached.take_if(|(own, _)| own != scope);
-        cached
-            .get_or_insert_with(|| (scope.into(), SigningKey::derive(&self.secret, scope)))
-            .1
-            .clone()
+        let mut last_key = self.last_key.lock().unwrap();
+        if let Some(last) = &*last_key
+            && last.scope == scope
+        {
+            return last.key.clone();
+        }
+        let key = SigningKey::derive(&self.secret, scope);
+        *last_key = Some(ScopedKey {
+            scope: scope.into(),
+            key: key.clone(),
+        });
+        key
     }
 }
 
-fn read_secret(path: &PathBuf) -> std::io::Result<String> {
-    // Anything else could block the reactor, or never end.
+/// Whether a text has 1 to `bytes_max` bytes, and no control character.
+fn is_one_line(text: &str, bytes_max: usize) -> bool {
+    (1..=bytes_max).contains(&text.len()) && !text.chars().any(char::is_control)
+}
+
+/// Whether a text can be an access key. In a signature, commas and slashes separate the fields around the key.
+fn is_access_key(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_graphic() && byte != b',' && byte != b'/';
+    (1..=NAME_BYTES_MAX).contains(&text.len()) && text.bytes().all(is_allowed)
+}
+
+/// The secret that a config gives, inline or in a file.
+fn secret_of(config: &UserConfig) -> Result<String, UserError> {
+    let secret = match (&config.secret_key, &config.secret_key_file) {
+        (Some(secret), None) => secret.clone(),
+        (None, Some(path)) => read_secret(path).map_err(|cause| UserError::SecretFile(path.clone(), cause))?,
+        _ => return Err(UserError::NotOneSecret),
+    };
+    if !is_one_line(&secret, SECRET_BYTES_MAX) {
+        return Err(UserError::BadSecret);
+    }
+    Ok(secret)
+}
+
+fn read_secret(path: &Path) -> io::Result<String> {
+    // Any other kind of file could block the reactor, or never end.
     if !std::fs::metadata(path)?.is_file() {
-        return Err(std::io::Error::other("it is not a regular file"));
+        return Err(io::Error::other("it is not a regular file"));
     }
-    let text = std::io::read_to_string(std::io::Read::take(
-        std::fs::File::open(path)?,
-        2 * SECRET_BYTES_MAX as u64,
-    ))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    let text = io::read_to_string(File::open(path)?.take(SECRET_FILE_BYTES_MAX))?;
+    let without_byte_order_mark = text.trim_start_matches('\u{feff}');
+    Ok(without_byte_order_mark.trim().to_owned())
 }
 
+/// All users, and their grants.
 #[derive(Clone, Default)]
 pub struct Users {
     by_access_key: BTreeMap<String, Arc<User>>,
-    /// By user, and then by bucket.
+    /// By the user's name, and then by the bucket's name.
     grants: BTreeMap<String, BTreeMap<String, Access>>,
 }
 
 impl Users {
+    /// Adds a user. A secret's file is read now, and never again.
     pub fn add(&mut self, config: UserConfig) -> Result<(), UserError> {
-        let is_key_byte = |byte: u8| byte.is_ascii_graphic() && !b",/".contains(&byte);
-        if !(1..=NAME_BYTES_MAX).contains(&config.name.len()) || config.name.chars().any(char::is_control) {
+        if !is_one_line(&config.name, NAME_BYTES_MAX) {
             return Err(UserError::BadName);
-        } else if !(1..=NAME_BYTES_MAX).contains(&config.access_key.len())
-            || !config.access_key.bytes().all(is_key_byte)
-        {
+        }
+        if !is_access_key(&config.access_key) {
             return Err(UserError::BadAccessKey);
-        } else if self.named(&config.name).is_ok() {
+        }
+        if self.named(&config.name).is_ok() {
             return Err(UserError::Exists(config.name));
-        } else if let Some(other) = self.by_access_key.get(&config.access_key) {
+        }
+        if let Some(other) = self.with_access_key(&config.access_key) {
             return Err(UserError::AccessKeyTaken(other.name().into()));
         }
-        let secret = match (&config.secret_key, &config.secret_key_file) {
-            (Some(secret), None) => secret.clone(),
-            (None, Some(path)) => read_secret(path).map_err(|cause| UserError::SecretFile(path.clone(), cause))?,
-            _ => return Err(UserError::NotOneSecret),
-        };
-        if !(1..=SECRET_BYTES_MAX).contains(&secret.len()) || secret.chars().any(char::is_control) {
-            return Err(UserError::BadSecret);
-        }
-        self.by_access_key.insert(
-            config.access_key.clone(),
-            Arc::new(User {
-                config,
-                secret,
-                signing_key: Mutex::default(),
-            }),
+        assert!(
+            !self.grants.contains_key(&config.name),
+            "grants are removed with their user"
         );
+        let user = User {
+            secret: secret_of(&config)?,
+            config,
+            last_key: Mutex::default(),
+        };
+        self.by_access_key.insert(user.config.access_key.clone(), Arc::new(user));
         Ok(())
     }
 
-    /// Its grants go with it. Its buckets stay, for a user who is given the name again.
+    /// Removes a user and the user's grants. The user's buckets stay, for a user who is given the name again.
     pub fn remove(&mut self, name: &str) -> Result<(), UserError> {
-        self.by_access_key.remove(&self.named(name)?.config.access_key.clone());
+        let access_key = self.named(name)?.config.access_key.clone();
+        self.by_access_key.remove(&access_key);
         self.grants.remove(name);
+        assert!(self.named(name).is_err(), "no two users have the same name");
         Ok(())
     }
 
     fn named(&self, name: &str) -> Result<&Arc<User>, UserError> {
-        self.by_access_key
-            .values()
-            .find(|user| user.name() == name)
-            .ok_or_else(|| UserError::NoSuchUser(name.into()))
+        let found = self.by_access_key.values().find(|user| user.name() == name);
+        found.ok_or_else(|| UserError::NoSuchUser(name.into()))
     }
 
     pub fn with_access_key(&self, access_key: &str) -> Option<&Arc<User>> {
         self.by_access_key.get(access_key)
     }
 
+    /// The configs that would add these users again, with any secret that was given inline.
     pub fn configs(&self) -> Vec<UserConfig> {
         self.by_access_key.values().map(|user| user.config.clone()).collect()
     }
 
-    pub fn grant(&mut self, Grant { bucket, user, access }: Grant) -> Result<(), UserError> {
-        self.named(&user)?;
-        if !crate::protocol::request::is_bucket_name(&bucket) {
-            return Err(UserError::BadBucket(bucket));
+    /// Adds a grant, in place of any that its user has on its bucket.
+    pub fn grant(&mut self, grant: Grant) -> Result<(), UserError> {
+        self.named(&grant.user)?;
+        if !is_bucket_name(&grant.bucket) {
+            return Err(UserError::BadBucket(grant.bucket));
         }
-        self.grants.entry(user).or_default().insert(bucket, access);
+        let buckets = self.grants.entry(grant.user).or_default();
+        buckets.insert(grant.bucket, grant.access);
         Ok(())
     }
 
+    /// Takes back a user's grant on a bucket.
     pub fn revoke(&mut self, bucket: &str, user: &str) -> Result<(), UserError> {
-        let removed = self.grants.get_mut(user).and_then(|buckets| buckets.remove(bucket));
-        removed.map(drop).ok_or_else(|| UserError::NoSuchGrant {
-            bucket: bucket.into(),
-            user: user.into(),
-        })
+        let revoked = self.grants.get_mut(user).and_then(|buckets| buckets.remove(bucket));
+        if revoked.is_none() {
+            return Err(UserError::NoSuchGrant {
+                bucket: bucket.into(),
+                user: user.into(),
+            });
+        }
+        Ok(())
     }
 
+    /// All grants, ordered by user and then by bucket.
     pub fn grants(&self) -> Vec<Grant> {
-        let grant = |user: &String, (bucket, &access): (&String, &Access)| Grant {
-            bucket: bucket.clone(),
-            user: user.clone(),
-            access,
-        };
-        self.grants
-            .iter()
-            .flat_map(|(user, buckets)| buckets.iter().map(move |entry| grant(user, entry)))
-            .collect()
+        let mut grants = Vec::new();
+        for (user, buckets) in &self.grants {
+            for (bucket, &access) in buckets {
+                grants.push(Grant {
+                    bucket: bucket.clone(),
+                    user: user.clone(),
+                    access,
+                });
+            }
+        }
+        grants
     }
 
+    /// What `user` may do with a bucket that `owner` has created, if anything.
     pub fn access(&self, user: &str, bucket: &str, owner: &str) -> Option<Access> {
         if user == owner {
-            Some(Access::Own)
-        } else {
-            self.grants.get(user)?.get(bucket).copied()
+            return Some(Access::Own);
         }
+        self.grants.get(user)?.get(bucket).copied()
     }
 }

@@ -1,0 +1,216 @@
+//! What a request says about its own signature, in its `Authorization` header or in a presigned URL.
+
+use http::HeaderName;
+
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::{Request, STATUS_ONLY_HEADER, is_amz};
+use crate::protocol::time;
+
+pub(super) const ALGORITHM: &str = "AWS4-HMAC-SHA256";
+pub(super) const UNSIGNED_PAYLOAD: &str = "UNSIGNED-PAYLOAD";
+/// How far a request's time may be from ours.
+pub(super) const SKEW_MAX_MS: u64 = 15 * 60 * 1000;
+/// How long a presigned URL may last.
+const LIFETIME_MAX_SECONDS: i64 = 7 * 24 * 3600;
+const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
+/// A date starts with its day, as `YYYYMMDD`.
+const DAY_DIGITS: usize = 8;
+
+/// The fields of a request's signature. The date has been checked against the clock, and nothing else has been checked.
+pub(super) struct Claim<'a> {
+    /// `ACCESS-KEY/DAY/REGION/s3/aws4_request`.
+    credential: &'a str,
+    /// The names of the headers that the signature covers, with semicolons between them.
+    pub signed_headers: &'a str,
+    /// In hex.
+    pub signature: &'a str,
+    /// `YYYYMMDDTHHMMSSZ`.
+    pub date: String,
+    /// The body's SHA-256 in hex, or the name of another payload mode.
+    pub payload: &'a str,
+    pub is_presigned: bool,
+}
+
+/// The two halves of a claim's credential.
+pub(super) struct Credential<'a> {
+    pub access_key: &'a str,
+    /// `DAY/REGION/s3/aws4_request`.
+    pub scope: &'a str,
+}
+
+impl<'a> Claim<'a> {
+    /// Finds the request's one claim, and refuses a claim that is not valid at `now_ms`.
+    pub fn of(request: &'a Request, now_ms: u64) -> Result<Self> {
+        let is_presigned = request.has("X-Amz-Algorithm");
+        match request.header("authorization") {
+            Some(_) if is_presigned => Code::InvalidArgument.fail("Only one authorization mechanism is allowed"),
+            Some(authorization) => Self::from_header(request, authorization, now_ms),
+            None if is_presigned => Self::from_query(request, now_ms),
+            None if request.has("AWSAccessKeyId") => refuse_mechanism(),
+            None => Code::AccessDenied.fail("Anonymous access is not allowed"),
+        }
+    }
+
+    fn from_header(request: &'a Request, authorization: &'a str, now_ms: u64) -> Result<Self> {
+        let Some(fields) = authorization.strip_prefix(ALGORITHM) else {
+            return refuse_mechanism();
+        };
+        let date = date_in_headers(request).unwrap_or_default();
+        check_skew(&date, now_ms)?;
+        let credential = authorization_field(fields, "Credential")?;
+        let signed_headers = authorization_field(fields, "SignedHeaders")?;
+        let signature = authorization_field(fields, "Signature")?;
+        let Some(payload) = request.header(PAYLOAD_HEADER) else {
+            return Code::InvalidRequest.fail("Missing required header for this request: x-amz-content-sha256");
+        };
+        Ok(Self {
+            credential,
+            signed_headers,
+            signature,
+            date,
+            payload,
+            is_presigned: false,
+        })
+    }
+
+    fn from_query(request: &'a Request, now_ms: u64) -> Result<Self> {
+        if query_field(request, "X-Amz-Algorithm")? != ALGORITHM {
+            return refuse_mechanism();
+        }
+        let date = query_field(request, "X-Amz-Date")?;
+        let Some(signed_ms) = time::parse_amz_date(date) else {
+            return refuse_parameter("X-Amz-Date");
+        };
+        let Ok(lifetime_seconds) = query_field(request, "X-Amz-Expires")?.parse() else {
+            return refuse_parameter("X-Amz-Expires");
+        };
+        check_lifetime(signed_ms, lifetime_seconds, now_ms)?;
+        let payload = request
+            .parameter("X-Amz-Content-Sha256")
+            .or(request.header(PAYLOAD_HEADER));
+        Ok(Self {
+            credential: query_field(request, "X-Amz-Credential")?,
+            signed_headers: query_field(request, "X-Amz-SignedHeaders")?,
+            signature: query_field(request, "X-Amz-Signature")?,
+            date: date.into(),
+            payload: payload.unwrap_or(UNSIGNED_PAYLOAD),
+            is_presigned: true,
+        })
+    }
+
+    /// The claim's credential, if it is for S3, the claim's day and `required_region`. An empty region accepts any.
+    pub fn credential(&self, required_region: &str) -> Result<Credential<'a>> {
+        let code = if self.is_presigned {
+            Code::AuthorizationQueryParametersError
+        } else {
+            Code::AuthorizationHeaderMalformed
+        };
+        let (access_key, scope) = self.credential.split_once('/').unwrap_or_default();
+        let steps: Vec<&str> = scope.split('/').collect();
+        let region = match steps[..] {
+            [day, region, "s3", "aws4_request"] if day == &self.date[..DAY_DIGITS] => region,
+            _ => {
+                return code.fail(
+                    "The credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request, \
+                     for the day of the request",
+                );
+            }
+        };
+        if !required_region.is_empty() && region != required_region {
+            let error = code
+                .because(format!("The region '{region}' is wrong; expecting '{required_region}'"))
+                .with_header("x-amz-bucket-region", required_region)
+                .with_detail("Region", required_region);
+            return Err(error);
+        }
+        Ok(Credential { access_key, scope })
+    }
+
+    /// Refuses a list of signed headers that is out of order, or that leaves out a header that matters.
+    pub fn check_signed_headers(&self, request: &Request) -> Result<()> {
+        let signed_names = self.signed_headers.split(';');
+        // Each name is looked up and hashed, so a long list of repeats would cost far more than it takes to send.
+        if !signed_names.clone().is_sorted_by(|before, after| before < after) {
+            return Code::AuthorizationHeaderMalformed.fail("The signed headers must be sorted, and none repeated");
+        }
+        let sent_names = request.headers.keys().map(HeaderName::as_str);
+        for name in sent_names.filter(|name| must_be_signed(name)).chain(["host"]) {
+            if !signed_names.clone().any(|signed| signed == name) {
+                return Code::AccessDenied.fail(format!(
+                    "There were headers present in the request which were not signed: {name}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the signature must cover a header. Whoever could add one of these to a signed request could turn the request
+/// into a copy, or aim its RDMA.
+fn must_be_signed(header: &str) -> bool {
+    // The payload's hash is part of the signature whether or not its header is.
+    (is_amz(header) && header != PAYLOAD_HEADER) || header == STATUS_ONLY_HEADER
+}
+
+/// The time of a request that is signed in a header, as `YYYYMMDDTHHMMSSZ`.
+fn date_in_headers(request: &Request) -> Option<String> {
+    if let Some(date) = request.header("x-amz-date") {
+        return Some(date.to_owned());
+    }
+    let ms = time::parse_http_date(request.header("date")?)?;
+    Some(time::amz_date(ms))
+}
+
+/// Refuses a request that is signed in a header, unless its date is close to `now_ms`.
+fn check_skew(date: &str, now_ms: u64) -> Result<()> {
+    let Some(signed_ms) = time::parse_amz_date(date) else {
+        return Code::AccessDenied.fail("A valid x-amz-date or Date header is required");
+    };
+    if signed_ms.abs_diff(now_ms) > SKEW_MAX_MS {
+        let now = time::amz_date(now_ms);
+        return Code::RequestTimeTooSkewed.fail(format!("The request's time is more than 15 minutes from {now}"));
+    }
+    Ok(())
+}
+
+/// Refuses a presigned URL outside the time for which it was signed.
+fn check_lifetime(signed_ms: u64, lifetime_seconds: i64, now_ms: u64) -> Result<()> {
+    if lifetime_seconds > LIFETIME_MAX_SECONDS {
+        return Code::AuthorizationQueryParametersError
+            .fail(format!("X-Amz-Expires may be at most {LIFETIME_MAX_SECONDS}"));
+    }
+    let expiry_ms = signed_ms.saturating_add_signed(lifetime_seconds.saturating_mul(1000));
+    if now_ms >= expiry_ms {
+        return Code::AccessDenied.fail("Request has expired");
+    }
+    if signed_ms > now_ms + SKEW_MAX_MS {
+        return Code::AccessDenied.fail("Request is not valid yet");
+    }
+    Ok(())
+}
+
+/// The value of one of the `NAME=VALUE` fields of an `Authorization` header.
+fn authorization_field<'a>(fields: &'a str, name: &str) -> Result<&'a str> {
+    let value_of = |field: &'a str| field.trim().strip_prefix(name)?.strip_prefix('=');
+    match fields.split(',').find_map(value_of) {
+        Some(value) => Ok(value),
+        None => Code::AuthorizationHeaderMalformed.fail(format!("The authorization header has no {name}")),
+    }
+}
+
+/// The value of a parameter that every presigned URL has.
+fn query_field<'a>(request: &'a Request, name: &str) -> Result<&'a str> {
+    match request.parameter(name) {
+        Some(value) => Ok(value),
+        None => refuse_parameter(name),
+    }
+}
+
+fn refuse_parameter<T>(name: &str) -> Result<T> {
+    Code::AuthorizationQueryParametersError.fail(format!("{name} is missing or not valid"))
+}
+
+fn refuse_mechanism<T>() -> Result<T> {
+    Code::InvalidRequest
+        .fail("The authorization mechanism you have provided is not supported. Please use AWS4-HMAC-SHA256.")
+}

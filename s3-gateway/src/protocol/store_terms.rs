@@ -1,0 +1,48 @@
+//! The store's errors and limits, in S3's terms. No other file of this folder knows the store.
+
+use kantele_runtime::IoError;
+use kantele_store::Error as StoreError;
+
+use super::error::{Code, S3Error};
+use super::request::KEY_BYTES_MAX;
+
+const _: () = assert!(
+    KEY_BYTES_MAX <= kantele_store::limits::KEY_BYTES_MAX,
+    "the store must take every key that a request may name"
+);
+
+impl From<StoreError> for S3Error {
+    fn from(error: StoreError) -> Self {
+        let code = match error {
+            // The request does not fit what is stored.
+            StoreError::NoSuchBucket => Code::NoSuchBucket,
+            StoreError::BucketExists => Code::BucketAlreadyExists,
+            StoreError::BucketNotEmpty => Code::BucketNotEmpty,
+            StoreError::NoSuchUpload => Code::NoSuchUpload,
+            StoreError::Changed => Code::OperationAborted,
+            StoreError::ConditionFailed { object_exists: true } => return Self::precondition_failed(),
+            StoreError::ConditionFailed { object_exists: false } => return Self::no_such_key(),
+            StoreError::Limit { .. } => Code::EntityTooLarge,
+            StoreError::ReadOnly => Code::AccessDenied,
+
+            // There is no room until something is deleted.
+            StoreError::Full | StoreError::Fragmented | StoreError::TooManyEntries(_) => Code::StorageFull,
+            StoreError::HostFull { .. } => Code::StorageFull,
+            StoreError::Halted(_) if error.is_host_full() => Code::StorageFull,
+
+            // The same request may work later.
+            StoreError::Io {
+                cause: IoError::TimedOut,
+                ..
+            } => Code::ServiceUnavailable,
+            StoreError::Stranded(_) | StoreError::Halted(_) => Code::ServiceUnavailable,
+            StoreError::Displaced { .. } | StoreError::Closed => Code::ServiceUnavailable,
+
+            // A device has failed.
+            StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
+            #[allow(unreachable_patterns)]
+            _ => Code::ServiceUnavailable,
+        };
+        code.because(error.to_string())
+    }
+}
