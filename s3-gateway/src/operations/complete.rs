@@ -239,7 +239,9 @@ async fn complete<D: Device>(context: &Context<'_, D>, document: &[u8], claimed:
         parts.iter().map(|part| part.content.bytes()).sum(),
     )?;
 
-    let (headers, tags, part_checksums) = (begun.headers, begun.tags, part_checksums.unwrap_or_default());
+    let (headers, tags, values) = (begun.headers, begun.tags, part_checksums.unwrap_or_default());
+    let mut part_checksums = crate::protocol::metadata::PartChecksums::default();
+    values.iter().for_each(|value| part_checksums.push(value));
     let metadata = Metadata {
         etag,
         checksum,

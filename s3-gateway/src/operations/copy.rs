@@ -139,7 +139,7 @@ pub async fn object<D: Device>(context: &Context<'_, D>) -> Result<Response> {
             Metadata {
                 etag: Some(etag),
                 checksum,
-                part_checksums: Vec::new(),
+                part_checksums: Default::default(),
                 upload_id: None,
                 ..metadata
             },

@@ -2,13 +2,17 @@
 //!
 //! The attributes are a list of fields. A field is a byte for its kind, two bytes for its length, and its value.
 //! Numbers are little-endian. `docs/store-format.md` gives the value of each kind.
+//!
+//! Invariants:
+//! - Attributes have a checksum for no part, or for as many parts as their ETag counts. Those fields are of one size,
+//!   follow each other, and come after the ETag. So a reader steps over all of them at once, however many there are.
 
 use std::fmt;
 
 use bytes::{Buf, BufMut};
 
 use crate::protocol::checksum::{Algorithm, Checksum};
-use crate::protocol::error::{Code, Result};
+use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::request::HEAD_BYTES_MAX;
 
 // The kinds of field.
@@ -20,6 +24,9 @@ const PART_CHECKSUM: u8 = 5;
 const OWNER: u8 = 6;
 const CHECKSUM_PLAN: u8 = 7;
 const UPLOAD_ID: u8 = 8;
+
+/// A field's kind and length.
+const FIELD_HEAD_BYTES: usize = 3;
 
 const _: () = assert!(
     HEAD_BYTES_MAX + size_of::<u16>() <= u16::MAX as usize,
@@ -77,6 +84,37 @@ impl fmt::Display for Etag {
     }
 }
 
+/// The checksums of a multipart object's parts. They are kept as they are stored, in one allocation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PartChecksums {
+    fields: Vec<u8>,
+}
+
+impl PartChecksums {
+    /// Adds the checksum of the next part. All parts have checksums by the same algorithm.
+    pub fn push(&mut self, value: &[u8]) {
+        put_field(&mut self.fields, PART_CHECKSUM, &[value]);
+    }
+}
+
+/// The values of fields that are all of one size.
+fn values_of_equal_fields(fields: &[u8]) -> impl Iterator<Item = &[u8]> {
+    // Where there is no field, any size will do.
+    let field_bytes = Field::size_of_first(fields).unwrap_or(FIELD_HEAD_BYTES);
+    fields.chunks_exact(field_bytes).map(|field| &field[FIELD_HEAD_BYTES..])
+}
+
+/// The checksums of the parts in stored attributes, in order. Attributes that are malformed have none.
+pub fn part_checksums(mut attributes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let etag = Etag::of(attributes);
+    while attributes.first() != Some(&PART_CHECKSUM) {
+        if Field::take_from(&mut attributes).is_none() {
+            return values_of_equal_fields(&[]);
+        }
+    }
+    values_of_equal_fields(take_part_checksums(&mut attributes, etag).unwrap_or_default())
+}
+
 /// The attributes of a bucket, an object, an upload or a part. Each of those leaves empty what it does not have.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {
@@ -87,7 +125,7 @@ pub struct Metadata {
     /// The keys and values of tags.
     pub tags: Vec<(String, String)>,
     /// The checksum of each part of a multipart object, by the algorithm of `checksum`.
-    pub part_checksums: Vec<Vec<u8>>,
+    pub part_checksums: PartChecksums,
     /// The name of the user who created a bucket, or who began an upload.
     pub owner: String,
     /// The checksum algorithm of an upload, and whether the checksum of its object is to be composite.
@@ -99,6 +137,7 @@ pub struct Metadata {
 impl Metadata {
     /// The attributes that the store is to keep.
     pub fn encode(&self) -> Vec<u8> {
+        debug_assert!(self.has_checksums_of_all_parts_or_none());
         let mut output = Vec::new();
         if let Some(etag) = &self.etag {
             put_field(&mut output, ETAG, &[&etag.parts.to_le_bytes(), &etag.digest]);
@@ -114,9 +153,7 @@ impl Metadata {
         for (key, value) in &self.tags {
             put_named_value(&mut output, TAG, key, value.as_bytes());
         }
-        for value in &self.part_checksums {
-            put_field(&mut output, PART_CHECKSUM, &[value]);
-        }
+        output.put_slice(&self.part_checksums.fields);
         if !self.owner.is_empty() {
             put_field(&mut output, OWNER, &[self.owner.as_bytes()]);
         }
@@ -129,31 +166,49 @@ impl Metadata {
         output
     }
 
-    /// Reads the attributes that the store has kept.
+    fn has_checksums_of_all_parts_or_none(&self) -> bool {
+        let count = values_of_equal_fields(&self.part_checksums.fields).count();
+        count == 0 || self.etag.is_some_and(|etag| usize::from(etag.parts) == count)
+    }
+
+    /// Reads the attributes that the store has kept, all of them. Use this for metadata that is to be stored again.
     pub fn decode(attributes: &[u8]) -> Result<Self> {
-        match Self::decode_fields(attributes) {
-            Some(metadata) => Ok(metadata),
-            None => Code::InternalError.fail("The stored metadata is malformed"),
-        }
+        let (mut metadata, part_fields) = Self::decode_fields(attributes).ok_or_else(malformed)?;
+        metadata.part_checksums.fields = part_fields.to_vec();
+        Ok(metadata)
     }
 
-    fn decode_fields(mut attributes: &[u8]) -> Option<Self> {
+    /// Reads the attributes without the parts' checksums, at a cost that does not depend on the number of parts.
+    pub fn decode_summary(attributes: &[u8]) -> Result<Self> {
+        let (metadata, _) = Self::decode_fields(attributes).ok_or_else(malformed)?;
+        Ok(metadata)
+    }
+
+    /// Returns the metadata without the parts' checksums, and the fields of those checksums as they are stored.
+    fn decode_fields(mut attributes: &[u8]) -> Option<(Self, &[u8])> {
         let mut metadata = Self::default();
-        while !attributes.is_empty() {
-            let field = Field::take_from(&mut attributes)?;
-            metadata.adopt(field)?;
+        let mut part_fields: &[u8] = &[];
+        while let Some(&kind) = attributes.first() {
+            if kind == PART_CHECKSUM && part_fields.is_empty() {
+                part_fields = take_part_checksums(&mut attributes, metadata.etag?)?;
+            } else {
+                metadata.adopt(Field::take_from(&mut attributes)?)?;
+            }
         }
-        Some(metadata)
+        Some((metadata, part_fields))
     }
 
-    /// Adds what a field says. Returns `None` if the field is malformed, or of an unknown kind.
+    /// Adds what a field says. Returns `None` if the field is malformed, out of place, or of an unknown kind.
     fn adopt(&mut self, field: Field) -> Option<()> {
         let mut value = field.value;
         match field.kind {
-            ETAG => self.etag = Some(Etag::decode(value)?),
+            ETAG if self.etag.is_none() => self.etag = Some(Etag::decode(value)?),
             CHECKSUM => {
                 let algorithm = take_algorithm(&mut value)?;
                 let parts = value.try_get_u16_le().ok()?;
+                if value.len() != algorithm.bytes() {
+                    return None;
+                }
                 self.checksum = Some(Checksum {
                     algorithm,
                     parts,
@@ -168,7 +223,6 @@ impl Metadata {
                 let key = to_text(take_counted(&mut value)?)?;
                 self.tags.push((key, to_text(value)?));
             }
-            PART_CHECKSUM => self.part_checksums.push(value.to_vec()),
             OWNER => self.owner = to_text(value)?,
             CHECKSUM_PLAN => {
                 let algorithm = take_algorithm(&mut value)?;
@@ -183,9 +237,10 @@ impl Metadata {
 
     /// The checksum of one part of a multipart object. The first part has the index 0.
     pub fn part_checksum(&self, index: usize) -> Option<Checksum> {
+        let value = values_of_equal_fields(&self.part_checksums.fields).nth(index)?;
         Some(Checksum {
             algorithm: self.checksum.as_ref()?.algorithm,
-            value: self.part_checksums.get(index)?.clone(),
+            value: value.to_vec(),
             parts: 0,
         })
     }
@@ -204,6 +259,26 @@ impl<'a> Field<'a> {
         let value = take_counted(input)?;
         Some(Self { kind, value })
     }
+
+    /// The size of the first field in the input, with its kind and length.
+    fn size_of_first(mut input: &[u8]) -> Option<usize> {
+        let field = Field::take_from(&mut input)?;
+        Some(FIELD_HEAD_BYTES + field.value.len())
+    }
+}
+
+fn malformed() -> S3Error {
+    Code::InternalError.because("The stored metadata is malformed")
+}
+
+/// Takes from the input a field for each part that the ETag counts. It looks only at the first and the last of them:
+/// the store's own checksums vouch for the bytes between.
+fn take_part_checksums<'a>(input: &mut &'a [u8], etag: Etag) -> Option<&'a [u8]> {
+    let field_bytes = Field::size_of_first(input)?;
+    let fields = input.split_off(..field_bytes * usize::from(etag.parts))?;
+    let last = fields.rchunks_exact(field_bytes).next()?;
+    let are_alike = last[..FIELD_HEAD_BYTES] == fields[..FIELD_HEAD_BYTES];
+    are_alike.then_some(fields)
 }
 
 /// Takes a length of two bytes from the input, and then that many bytes, which it returns.
@@ -239,4 +314,59 @@ fn put_field(output: &mut Vec<u8>, kind: u8, pieces: &[&[u8]]) {
 /// Appends a field that holds a name's length, the name, and a value.
 fn put_named_value(output: &mut Vec<u8>, kind: u8, name: &str, value: &[u8]) {
     put_field(output, kind, &[&encode_length(name.len()), name.as_bytes(), value]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PARTS: u16 = 10_000;
+
+    fn checksum_of_part(index: u16) -> [u8; 4] {
+        u32::from(index).to_be_bytes()
+    }
+
+    fn multipart_object() -> Metadata {
+        let mut part_checksums = PartChecksums::default();
+        for index in 0..PARTS {
+            part_checksums.push(&checksum_of_part(index));
+        }
+        Metadata {
+            etag: Some(Etag {
+                digest: [7; 16],
+                parts: PARTS,
+            }),
+            checksum: Some(Checksum::parse(Algorithm::Crc32, "AAAAAA==").unwrap()),
+            part_checksums,
+            upload_id: Some(9),
+            ..Metadata::default()
+        }
+    }
+
+    #[test]
+    fn the_checksums_of_parts_come_back() {
+        let attributes = multipart_object().encode();
+        assert_eq!(Metadata::decode(&attributes).unwrap(), multipart_object());
+        let expected: Vec<_> = (0..PARTS).map(checksum_of_part).collect();
+        assert_eq!(part_checksums(&attributes).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn a_summary_neither_visits_nor_copies_the_checksums_of_parts() {
+        let mut attributes = multipart_object().encode();
+        // A reader that went from field to field would lose its way here.
+        attributes[1000..60_000].fill(0xff);
+        let summary = Metadata::decode_summary(&attributes).unwrap();
+        assert_eq!(summary.upload_id, Some(9));
+        assert_eq!(summary.part_checksums.fields.capacity(), 0);
+    }
+
+    #[test]
+    fn checksums_of_more_or_fewer_parts_than_the_etag_counts_are_malformed() {
+        for parts in [0, PARTS - 1, PARTS + 1] {
+            let mut attributes = multipart_object().encode();
+            attributes[FIELD_HEAD_BYTES..][..2].copy_from_slice(&parts.to_le_bytes());
+            assert_eq!(Metadata::decode(&attributes).unwrap_err().code, Code::InternalError);
+        }
+    }
 }

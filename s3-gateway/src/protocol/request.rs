@@ -150,7 +150,11 @@ fn bucket_in_host(headers: &HeaderMap, domain: &str) -> Option<String> {
     let host_and_port = headers.get("host")?.to_str().ok()?;
     let host = host_and_port.split(':').next()?.to_ascii_lowercase();
     let bucket = host.strip_suffix(domain)?.strip_suffix('.')?;
-    if bucket.is_empty() { None } else { Some(bucket.to_owned()) }
+    if bucket.is_empty() {
+        None
+    } else {
+        Some(bucket.to_owned())
+    }
 }
 
 /// Reads the text of the parameter or header `name` as a number, if the request has that text.

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Write};
 use std::sync::LazyLock;
 
+use bytes::Bytes;
 use kantele_runtime::Helper;
 use serde::de::DeserializeOwned;
 
@@ -30,6 +31,27 @@ impl Xml {
         }
     }
 
+    /// Begins a piece from the middle of a document, which is ended with [`Xml::take`].
+    pub fn fragment(capacity: usize) -> Self {
+        Self {
+            text: String::with_capacity(capacity),
+            root: "",
+        }
+    }
+
+    /// Opens an element. In `tag`, attributes may follow the element's name.
+    pub fn open(&mut self, tag: &str) -> &mut Self {
+        self.text.extend(["<", tag, ">"]);
+        self
+    }
+
+    /// Closes the element that was opened with this `tag`.
+    pub fn close(&mut self, tag: &str) -> &mut Self {
+        let name = tag.split(' ').next().unwrap_or(tag);
+        self.text.extend(["</", name, ">"]);
+        self
+    }
+
     /// Writes a value into the element that is open.
     pub fn text(&mut self, value: impl Display) -> &mut Self {
         write!(Escaper(&mut self.text), "{value}").expect("writing to a string cannot fail");
@@ -38,11 +60,9 @@ impl Xml {
 
     /// Writes an element around what `contents` writes. In `tag`, attributes may follow the element's name.
     pub fn element(&mut self, tag: &str, contents: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
-        let name = tag.split(' ').next().unwrap_or(tag);
-        self.text.extend(["<", tag, ">"]);
+        self.open(tag);
         contents(self);
-        self.text.extend(["</", name, ">"]);
-        self
+        self.close(tag)
     }
 
     /// Writes an element that holds a value.
@@ -68,10 +88,20 @@ impl Xml {
         self.element(tag, |xml| xml.field("ID", name).field("DisplayName", name))
     }
 
-    /// Closes the root element, and takes the document's text.
-    pub fn finish(&mut self) -> String {
-        self.text.extend(["</", self.root, ">"]);
+    /// The size of the text that has been written and not taken.
+    pub fn bytes(&self) -> usize {
+        self.text.len()
+    }
+
+    /// Takes the text that has been written so far. Writing may go on, so a long document can be sent in pieces.
+    pub fn take(&mut self) -> String {
         std::mem::take(&mut self.text)
+    }
+
+    /// Closes the root element, and takes the rest of the document's text.
+    pub fn finish(&mut self) -> String {
+        debug_assert!(!self.root.is_empty(), "a fragment has no root to close");
+        self.close(self.root).take()
     }
 }
 
@@ -114,28 +144,30 @@ pub fn parse<T: DeserializeOwned>(document: &[u8]) -> Result<T> {
 }
 
 /// Reads a request's document without holding the reactor: a helper thread parses large documents, one at a time.
-pub async fn parse_body<T: DeserializeOwned + Send + 'static>(document: &[u8]) -> Result<T> {
+pub async fn parse_document<T: DeserializeOwned + Send + 'static>(document: Bytes) -> Result<T> {
     /// `None` if the thread could not be started.
     static HELPER: LazyLock<Option<Helper>> = LazyLock::new(|| Helper::new("xml-parser").ok());
-    /// Held for as long as the helper has a copy of a document. No budget counts that copy, so there is only one.
+    /// Held for as long as the helper has a document. So the helper's queue holds no document whose request has gone.
     static HELPER_TURN: async_lock::Mutex<()> = async_lock::Mutex::new(());
 
     if document.len() <= INLINE_BYTES_MAX {
-        return parse(document);
+        return parse(&document);
     }
     let Some(helper) = HELPER.as_ref() else {
-        return parse(document);
+        return parse(&document);
     };
     let turn = HELPER_TURN.lock().await;
-    let copy = document.to_vec();
     // The call owns the turn, since the helper goes on if this future is dropped.
-    let parse_copy = move || {
-        let parsed = parse(&copy);
-        drop(copy);
+    let parse_in_turn = move || {
+        let parsed = parse(&document);
         drop(turn);
         parsed
     };
-    helper.run(parse_copy).await
+    helper.run(parse_in_turn).await
+}
+
+pub async fn parse_body<T: DeserializeOwned + Send + 'static>(document: &[u8]) -> Result<T> {
+    parse_document(Bytes::copy_from_slice(document)).await
 }
 
 #[cfg(test)]
@@ -187,12 +219,12 @@ mod tests {
     fn the_helper_reads_a_large_document_and_gives_its_turn_back() {
         Executor::new().unwrap().block_on(async {
             let key = "k".repeat(INLINE_BYTES_MAX);
-            let document = Xml::new("Document").field("Key", &key).finish();
-            let cut_short = &document.as_bytes()[..document.len() - 1];
+            let document = Bytes::from(Xml::new("Document").field("Key", &key).finish());
+            let cut_short = document.slice(..document.len() - 1);
 
-            let refusal = parse_body::<Document>(cut_short).await.err().unwrap();
+            let refusal = parse_document::<Document>(cut_short).await.err().unwrap();
             assert_eq!(refusal.code, Code::MalformedXML);
-            let parsed = parse_body::<Document>(document.as_bytes()).await.unwrap();
+            let parsed = parse_document::<Document>(document).await.unwrap();
             assert_eq!(parsed.key, key);
         });
     }

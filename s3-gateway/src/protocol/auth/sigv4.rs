@@ -162,7 +162,10 @@ mod tests {
 
             let mut other_key = head.clone();
             other_key.uri = head.uri.to_string().replace("/bucket/", "/bucket/x").parse().unwrap();
-            assert_eq!(verdict(&other_key, ANY_REGION, NOW_MS), Err(Code::SignatureDoesNotMatch));
+            assert_eq!(
+                verdict(&other_key, ANY_REGION, NOW_MS),
+                Err(Code::SignatureDoesNotMatch)
+            );
 
             let more_metadata = with_header(&head, "x-amz-meta-a", "more");
             assert_eq!(

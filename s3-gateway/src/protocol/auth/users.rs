@@ -179,7 +179,8 @@ impl Users {
             config,
             last_key: Mutex::default(),
         };
-        self.by_access_key.insert(user.config.access_key.clone(), Arc::new(user));
+        self.by_access_key
+            .insert(user.config.access_key.clone(), Arc::new(user));
         Ok(())
     }
 
