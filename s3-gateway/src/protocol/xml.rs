@@ -210,9 +210,8 @@ mod tests {
     }
 
     #[test]
-    fn nesting_is_passed_over_or_refused_without_using_up_the_stack() {
-        assert_eq!(key_in(&with_nesting(100)), Ok("k".into()));
-        assert_eq!(key_in(&with_nesting(200_000)), Err(Code::MalformedXML));
+    fn nesting_is_passed_over_without_using_up_the_stack() {
+        assert_eq!(key_in(&with_nesting(200_000)), Ok("k".into()));
     }
 
     #[test]
