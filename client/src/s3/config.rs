@@ -1,11 +1,11 @@
-//! A client's settings, and reading them as AWS's tools do.
+//! A client's settings.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{DownloadCheck, Error};
+use crate::s3::error::Error;
+use crate::s3::limits::{IN_FLIGHT_MAX, PART_BYTES_MAX};
 
 /// How payloads move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,23 +13,43 @@ use super::{DownloadCheck, Error};
 pub enum Transport {
     /// The best that a Kantele target says it has: shared memory, then RDMA, then HTTP. With other servers, HTTP.
     Auto,
+    /// The bodies of requests and responses.
     Http,
+    /// Memory that the client shares with a Kantele target on the same machine.
     SharedMemory,
     /// `Dc` where both ends have it and their MTUs are equal, and else `Rc`.
     Rdma,
     /// cuObject's dialect, which needs ConnectX NICs. Untested on hardware.
     Dc,
-    /// hipobj-rc-v3.
+    /// The dialect hipobj-rc-v3, in which the server connects to the client.
     Rc,
-    /// elbencho's dialect.
+    /// elbencho's dialect, in which the two ends pair their queue pairs over HTTP.
     Shim,
 }
 
-/// It has no `Debug`, so that the secret cannot end up in a log.
+/// How much of a download by RDMA is compared with the digest that a Kantele target makes of what it sent.
+///
+/// Bytes that differ count as a declined transfer: they are fetched again by HTTP, or the call fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DownloadCheck {
+    /// `All` for host memory, and `Ends` for GPU memory that the NIC writes to.
+    Auto,
+    /// Every byte. GPU memory is copied to the host for that.
+    All,
+    /// The first and the last 8 KiB of each part, which shows a link that delivers nothing.
+    Ends,
+    /// Nothing is compared.
+    Off,
+}
+
+/// The settings of a [`Client`](super::Client).
+///
+/// The type has no `Debug`, so that the secret cannot end up in a log.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
-    /// As `http://host:port`. Buckets are addressed by path.
+    /// The server's address, as `http://host:port`. Buckets are addressed by path.
     pub endpoint: String,
     pub region: String,
     pub access_key: String,
@@ -40,28 +60,33 @@ pub struct Config {
     pub transport: Transport,
     /// Whether a payload that cannot go by its transport goes by HTTP. A [`Report`](super::Report) says so.
     pub allows_fallback: bool,
-    /// What one request moves. Uploads use at least 5 MiB, and as much as keeps them within 10,000 parts.
+    /// The bytes that one request moves. Uploads use at least 5 MiB, and as much as keeps them within 10,000 parts.
     pub part_bytes: usize,
-    /// Requests that one call has running at once.
+    /// The number of requests that one call has running at once.
     pub in_flight: usize,
-    /// Whether uploads carry a CRC64NVME. Those straight from GPU memory never do.
+    /// Whether uploads carry a CRC64NVME. Uploads straight from GPU memory never do.
     pub sends_checksums: bool,
     pub download_check: DownloadCheck,
-    /// For a request that makes no progress. It is tried three times.
+    /// How long a request may make no progress. A request is tried three times.
     pub timeout: Duration,
-    /// By default the one that has `rdma_address`, or else the first.
+    /// The name of the RDMA device. By default the device that has `rdma_address`, or else the first.
     pub rdma_device: Option<String>,
     /// The local address for RDMA. By default the one that reaches the endpoint.
     pub rdma_address: Option<IpAddr>,
+    /// The place of the source GID in the port's table. By default the RoCE v2 GID nearest to `rdma_address`.
     pub gid_index: Option<u8>,
+    /// The traffic class of RDMA packets. On RoCE it is the DSCP times 4.
     pub traffic_class: u8,
-    /// With `pkey_index`, for `Dc` and `Shim`. The connection manager chooses both for `Rc`.
+    /// The service level, for `Dc` and `Shim`. For `Rc` the connection manager chooses it.
     pub service_level: u8,
+    /// The place of InfiniBand's partition in the port's table, for `Dc` and `Shim`.
     pub pkey_index: u16,
+    /// The key of the client's DC target, which must equal the server's `dc_key`.
     pub dc_key: u64,
 }
 
 impl Config {
+    /// The default settings, for this server and these keys.
     pub fn new(endpoint: impl Into<String>, access_key: impl Into<String>, secret_key: impl Into<String>) -> Self {
         Self {
             endpoint: endpoint.into(),
@@ -87,69 +112,14 @@ impl Config {
         }
     }
 
-    /// From the `AWS_*` variables, and then from the profile in AWS's credentials and config files.
-    pub fn from_environment() -> Result<Self, Error> {
-        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let profile = variable("AWS_PROFILE").unwrap_or_else(|| "default".into());
-        let mut saved = HashMap::new();
-        for (name, file) in [
-            ("AWS_CONFIG_FILE", "config"),
-            ("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
-        ] {
-            let path = variable(name).or_else(|| Some(format!("{}/.aws/{file}", variable("HOME")?)));
-            let bytes = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-            saved.extend(profile_settings(&String::from_utf8_lossy(&bytes), &profile));
+    /// Refuses sizes and counts that no transfer could work with.
+    pub(super) fn check_limits(&self) -> Result<(), Error> {
+        let part_fits = (1..=PART_BYTES_MAX).contains(&self.part_bytes);
+        let count_fits = (1..=IN_FLIGHT_MAX).contains(&self.in_flight);
+        if part_fits && count_fits {
+            return Ok(());
         }
-        let setting =
-            |names: &[&str], key: &str| names.iter().find_map(|name| variable(name)).or(saved.get(key).cloned());
-        let required = |names: &[&str], key: &str| {
-            setting(names, key).ok_or_else(|| {
-                Error::Config(format!(
-                    "set {}, or {key} in the AWS profile {profile:?}",
-                    names[names.len() - 1]
-                ))
-            })
-        };
-        let mut this = Self::new(
-            required(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")?,
-            required(&["AWS_ACCESS_KEY_ID"], "aws_access_key_id")?,
-            required(&["AWS_SECRET_ACCESS_KEY"], "aws_secret_access_key")?,
-        );
-        this.region = setting(&["AWS_REGION", "AWS_DEFAULT_REGION"], "region").unwrap_or(this.region);
-        // A token belongs to the keys that it came with.
-        this.session_token = match variable("AWS_ACCESS_KEY_ID") {
-            Some(_) => variable("AWS_SESSION_TOKEN"),
-            None => saved.get("aws_session_token").cloned(),
-        };
-        this.ca_bundle = setting(&["AWS_CA_BUNDLE"], "ca_bundle").map(PathBuf::from);
-        Ok(this)
-    }
-}
-
-fn profile_settings(text: &str, profile: &str) -> HashMap<String, String> {
-    let (mut settings, mut is_inside) = (HashMap::new(), false);
-    for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
-        if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            is_inside = section.strip_prefix("profile ").unwrap_or(section).trim() == profile;
-        } else if let Some((key, value)) = line
-            .split_once('=')
-            .filter(|_| is_inside && !line.starts_with(['#', ';']))
-        {
-            settings.insert(key.trim().to_ascii_lowercase(), value.trim().to_owned());
-        }
-    }
-    settings
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_chosen_profile_is_read() {
-        let text = "\u{feff}[default]\r\nregion = a\r\n[profile two] # note\r\n# region = x\r\nRegion=b\r\nkey = c=\r\n[three]\nregion=d";
-        let expected = [("region", "b"), ("key", "c=")].map(|(key, value)| (key.to_owned(), value.to_owned()));
-        assert_eq!(profile_settings(text, "two"), expected.into());
-        assert_eq!(profile_settings(text, "default")["region"], "a");
+        let message = format!("a part has 1 byte to 2 GiB, and 1 to {IN_FLIGHT_MAX} may be in flight");
+        Err(Error::Config(message))
     }
 }

@@ -1,30 +1,42 @@
+//! The ways in which a call of the S3 client fails.
+
 use std::io;
 
+/// Why a call of the S3 client has failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// A setting or an argument is wrong.
     #[error("{0}")]
     Config(String),
+    /// The server has refused the request, with this HTTP status and S3 error code.
     #[error("the server answered {status} {code}: {}", .message.replace(char::is_control, " "))]
     Service { status: u16, code: String, message: String },
+    /// The server could not be reached, or its answer broke off. It may have acted on the request.
     #[error("no answer from {endpoint}: {cause}")]
     Unanswered { endpoint: String, cause: String },
+    /// The server's answer breaks the rules of S3 or of the transport.
     #[error("the server's answer makes no sense: {0}")]
     Protocol(&'static str),
-    /// And falling back to HTTP is forbidden.
+    /// The chosen transport cannot move the payload, and falling back to HTTP is forbidden.
     #[error("the payload cannot bypass HTTP: {0}")]
     Declined(String),
+    /// This machine's RDMA device or library has failed.
     #[error("{0}")]
     Rdma(String),
+    /// CUDA has failed, or there is no such GPU.
     #[error("{0}")]
     Gpu(String),
+    /// A range reaches beyond its memory, or ends before it starts.
     #[error("the range is not inside the memory")]
     BadRange,
+    /// A system call has failed.
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
 }
 
 impl Error {
+    /// For `map_err`: makes an [`Error::System`] that names what was being done.
     pub(super) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::System { action, cause }
     }
@@ -33,15 +45,23 @@ impl Error {
         Self::Rdma(cause.to_string())
     }
 
-    /// Whether the same request may succeed if it is sent again.
+    /// Whether the failed request may succeed if it is sent again.
     pub(super) fn is_transient(&self) -> bool {
-        matches!(
-            self,
-            Self::Unanswered { .. }
-                | Self::Service {
-                    status: 500 | 502..=504,
-                    ..
-                }
-        )
+        self.leaves_request_running() || self.has_status(500)
+    }
+
+    /// Whether the server may still act on the failed request. 502 to 504 can be a proxy's answers, which say
+    /// nothing of what the server behind the proxy is doing.
+    pub(super) fn leaves_request_running(&self) -> bool {
+        match self {
+            Self::Unanswered { .. } => true,
+            Self::Service { status, .. } => (502..=504).contains(status),
+            _ => false,
+        }
+    }
+
+    /// Whether the server has refused the request with this HTTP status.
+    pub(super) fn has_status(&self, wanted: u16) -> bool {
+        matches!(self, Self::Service { status, .. } if *status == wanted)
     }
 }

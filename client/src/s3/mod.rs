@@ -12,21 +12,30 @@
 //! # Ok::<(), kantele_client::s3::Error>(())
 //! ```
 
-mod check;
+// The layers, from the ground. Each imports only those before it.
+//
+// error, limits    what every layer shares
+// config           the settings; `environment` reads them as AWS's tools do
+// http/            signed requests and their answers
+// gpu/             CUDA
+// transport/       the choice of a route for payloads, and the link to one server
+// memory/          memory, the keys with which a server reaches it, and borrowed spans of it
+// transfer/        uploads and downloads, in parts
+// client           the public calls
+
 mod client;
 mod config;
+mod environment;
 mod error;
 mod gpu;
 mod http;
+mod limits;
 mod memory;
-mod part;
-mod rdma;
-mod route;
 mod transfer;
+mod transport;
 
-pub use check::DownloadCheck;
 pub use client::Client;
-pub use config::{Config, Transport};
+pub use config::{Config, DownloadCheck, Transport};
 pub use error::Error;
 pub use gpu::gpu_names;
 pub use memory::Memory;

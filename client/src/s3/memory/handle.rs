@@ -1,0 +1,146 @@
+//! [`Memory`], by which a caller holds host or GPU memory.
+//!
+//! Invariants:
+//! - The registration and the pin are dropped before the backing, and the backing is never replaced without them.
+//! - A server writes to the memory only during a call that borrows it exclusively. If the server cannot be made to
+//!   confirm that, the call ends by moving the memory to new pages.
+#![expect(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::backing::{Backing, MemoryKind};
+use super::registration::Registration;
+use crate::s3::error::Error;
+use crate::s3::gpu::{GpuMemory, HostPin};
+use crate::s3::transport::{PayloadRoute, ServerLink};
+
+/// Host or GPU memory of one [`Client`](crate::s3::Client). It is registered when first used, which is slow: keep it.
+pub struct Memory {
+    // Fields are dropped in this order.
+    pub(super) registration: Registration,
+    /// For staging memory: what lets a GPU copy straight to and from it.
+    gpu_pin: Option<HostPin>,
+    pub(super) backing: Backing,
+    pub(super) link: Arc<ServerLink>,
+}
+
+impl Memory {
+    fn new(link: &Arc<ServerLink>, backing: Backing) -> Self {
+        Self {
+            registration: Registration::default(),
+            gpu_pin: None,
+            backing,
+            link: link.clone(),
+        }
+    }
+
+    pub(in crate::s3) fn allocate(link: &Arc<ServerLink>, bytes: usize) -> Result<Self, Error> {
+        Ok(Self::new(link, Backing::allocate(bytes)?))
+    }
+
+    pub(in crate::s3) fn on_gpu(link: &Arc<ServerLink>, memory: GpuMemory, bytes: usize) -> Self {
+        Self::new(link, Backing::on_gpu(memory, bytes))
+    }
+
+    /// # Safety
+    /// The span is initialised and writable for as long as the result lives, and is used as the result's borrows allow.
+    pub(in crate::s3) unsafe fn adopt(link: &Arc<ServerLink>, start: *mut u8, bytes: usize) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self::new(link, unsafe { Backing::adopt(start, bytes) })
+    }
+
+    /// The size of the memory, in bytes.
+    pub fn len(&self) -> usize {
+        self.backing.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes of host memory, or `None` for GPU memory.
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: the memory is written to only under an exclusive borrow.
+        unsafe { self.backing.slice(&(0..self.len())) }
+    }
+
+    /// The bytes of host memory, or `None` for GPU memory.
+    pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: the borrow is exclusive.
+        unsafe { self.backing.slice_mut(&(0..self.len())) }
+    }
+
+    /// The device pointer of GPU memory, or `None` for host memory.
+    pub fn gpu_address(&self) -> Option<u64> {
+        self.backing.gpu().map(GpuMemory::address)
+    }
+
+    /// Copies out of host or GPU memory.
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
+        // SAFETY: the memory is written to only under an exclusive borrow.
+        unsafe { self.backing.read(offset, target) }
+    }
+
+    /// Copies into host or GPU memory.
+    pub fn write(&mut self, offset: usize, source: &[u8]) -> Result<(), Error> {
+        // SAFETY: the borrow is exclusive.
+        unsafe { self.backing.write(offset, source) }
+    }
+
+    /// Whether payloads go straight to and from this memory. Otherwise they pass through host memory of the client's.
+    pub fn is_direct(&self) -> bool {
+        self.staging_reason().is_none()
+    }
+
+    /// Why this memory is not [direct](Self::is_direct). To find out, GPU memory is registered if it is not yet.
+    pub fn staging_reason(&self) -> Option<String> {
+        let reason = match (&self.link.route, self.backing.kind()) {
+            (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure(),
+            (PayloadRoute::Http { .. }, MemoryKind::Gpu(_)) => "HTTP cannot reach GPU memory",
+            (PayloadRoute::Shm { .. }, MemoryKind::Gpu(_)) => "GPU memory cannot be shared with the server",
+            (PayloadRoute::Shm { .. }, MemoryKind::Adopted { .. }) => "adopted memory cannot be shared with the server",
+            _ => return None,
+        };
+        Some(reason.into())
+    }
+
+    fn registration_failure(&self) -> Option<String> {
+        // SAFETY: the backing is this registration's, and is dropped after it.
+        match unsafe { self.registration.register(&self.link, &self.backing) } {
+            Ok(()) => None,
+            Err(cause) => Some(cause.to_string()),
+        }
+    }
+
+    pub(in crate::s3) fn belongs_to(&self, link: &Arc<ServerLink>) -> bool {
+        Arc::ptr_eq(&self.link, link)
+    }
+
+    /// Lets a GPU copy straight to and from this host memory, if CUDA allows that.
+    pub(in crate::s3) fn pin_for(&mut self, gpu: &GpuMemory) {
+        if self.gpu_pin.is_none()
+            && let Some(start) = self.backing.host_start()
+        {
+            // SAFETY: the pin is dropped before the backing.
+            self.gpu_pin = unsafe { gpu.pin_host_memory(start, self.len()) };
+        }
+    }
+
+    /// Whether a stalled server may still write to the memory.
+    pub(in crate::s3) fn is_in_doubt(&self) -> bool {
+        self.registration.is_in_doubt()
+    }
+
+    /// Moves the bytes to new pages, if a stalled server may still write to the present ones.
+    pub(in crate::s3) fn leave_doubtful_pages(&mut self) -> Result<(), Error> {
+        if !self.is_in_doubt() {
+            return Ok(());
+        }
+        // Only shared memory can be in doubt, and only the client's own memory is shared.
+        assert!(matches!(self.backing.kind(), MemoryKind::Own(_)));
+        let mut fresh = Self::allocate(&self.link, self.len())?;
+        self.read(0, fresh.as_mut_slice().expect("it is on the host"))?;
+        *self = fresh;
+        Ok(())
+    }
+}

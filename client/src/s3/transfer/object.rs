@@ -1,0 +1,61 @@
+//! One call about one object.
+
+use http::Method;
+
+use super::report::Report;
+use super::staging::StagingPool;
+use crate::s3::error::Error;
+use crate::s3::http::S3Request;
+use crate::s3::transport::ServerLink;
+
+/// The object that a call is about, and what the call's requests need from their client.
+pub struct ObjectCall<'a> {
+    pub(super) link: &'a ServerLink,
+    pub(super) staging: &'a StagingPool,
+    bucket: &'a str,
+    key: &'a str,
+    /// Is told the size of each part that has been moved, and the size of the whole transfer.
+    pub(super) progress: &'a (dyn Fn(u64, u64) + Sync),
+}
+
+impl<'a> ObjectCall<'a> {
+    pub fn new(link: &'a ServerLink, staging: &'a StagingPool, bucket: &'a str, key: &'a str) -> Result<Self, Error> {
+        // Without a key, a request would be one to the bucket.
+        if bucket.is_empty() || key.is_empty() {
+            return Err(Error::Config("an object needs a bucket and a key".into()));
+        }
+        Ok(Self {
+            link,
+            staging,
+            bucket,
+            key,
+            progress: &|_, _| {},
+        })
+    }
+
+    pub fn with_progress(self, progress: &'a (dyn Fn(u64, u64) + Sync)) -> Self {
+        Self { progress, ..self }
+    }
+
+    pub(super) fn request(&self, method: Method) -> S3Request {
+        S3Request::new(method, self.bucket, self.key)
+    }
+
+    /// Asks for the object's size and ETag.
+    pub fn head(&self) -> Result<Report, Error> {
+        let response = self.link.http.call(&self.request(Method::HEAD))?;
+        let Some(object_bytes) = response.content_length() else {
+            return Err(Error::Protocol("an object has no length"));
+        };
+        Ok(Report {
+            object_bytes,
+            etag: response.header("etag").unwrap_or_default().into(),
+            ..Report::default()
+        })
+    }
+
+    pub fn delete(&self) -> Result<(), Error> {
+        self.link.http.call(&self.request(Method::DELETE))?;
+        Ok(())
+    }
+}

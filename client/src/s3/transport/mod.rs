@@ -1,0 +1,13 @@
+//! How a client's payloads reach its server: what the server offers, the route that is chosen from that, and the
+//! client's end of each RDMA dialect.
+
+mod discovery;
+mod link;
+mod rdma;
+mod route;
+mod shim;
+
+pub use discovery::discover;
+pub use link::ServerLink;
+pub use route::PayloadRoute;
+pub use shim::ShimPairing;
