@@ -1,4 +1,4 @@
-//! What an operator can set. These are the parameters of the RPC methods, as they are.
+//! What an operator can set. Each struct holds the parameters of an RPC method, under the names that they have there.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,45 +7,60 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::protocol::auth::{Access, Grant, UserConfig};
 
+/// The parameters of `s3_open_store`.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct StoreConfig {
+    /// All of the store's bdevs, in any order.
     pub bdev_names: Vec<String>,
+    /// Whether to format the bdevs that are blank.
     #[serde(default)]
     pub create_if_blank: bool,
-    /// Read-only, and past damaged metadata.
+    /// Whether to open the store read-only, and pass over damaged metadata.
     #[serde(default)]
     pub salvage: bool,
+    /// The limit on objects, buckets, uploads and parts together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_objects: Option<u64>,
-    /// Displaces an owner that is alive.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// Whether to displace an owner of the store that is alive.
+    #[serde(default, skip_serializing_if = "is_false")]
     pub takeover: bool,
-    /// Formats a raid1 although it has no superblock.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// Whether to format a raid1 although it has no superblock.
+    #[serde(default, skip_serializing_if = "is_false")]
     pub allow_unsafe_mirror: bool,
 }
 
+fn is_false(switch: &bool) -> bool {
+    !switch
+}
+
+/// The parameters of `s3_add_listener`. A listener with a certificate and a key speaks TLS.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListenerConfig {
     pub address: SocketAddr,
+    /// A file with the certificate chain, in PEM form.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls_cert: Option<PathBuf>,
+    /// A file with the certificate's private key, in PEM form.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls_key: Option<PathBuf>,
 }
 
+/// How the ETag of an HTTP body is made.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Etag {
+    /// The body's MD5, as S3 makes it. MD5 bounds the speed of a single upload.
     Md5,
+    /// A 128-bit XXH3, marked so that clients do not take it for an MD5.
     Fast,
 }
 
-/// Declares the options once, as the full set and as a change to some of them.
+/// Declares [`Options`] and [`OptionsChange`] from one list of `name: type = default`.
 macro_rules! options {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+        /// All options of the gateway: the answer to `s3_get_options`.
         #[derive(Clone, Serialize)]
         pub struct Options {
             $($(#[$doc])* pub $name: $type,)*
@@ -57,6 +72,7 @@ macro_rules! options {
             }
         }
 
+        /// New values for some of the options: the parameters of `s3_set_options`.
         #[derive(Default, Deserialize)]
         #[serde(deny_unknown_fields)]
         pub struct OptionsChange {
@@ -64,6 +80,7 @@ macro_rules! options {
         }
 
         impl Options {
+            /// These options, with the new value of each option that `change` names.
             pub(crate) fn changed(&self, change: OptionsChange) -> Self {
                 Self { $($name: change.$name.unwrap_or_else(|| self.$name.clone()),)* }
             }
@@ -72,17 +89,21 @@ macro_rules! options {
 }
 
 options! {
-    /// For virtual-hosted requests. Empty for none.
+    /// The host name under which buckets are virtual hosts. Empty for none.
     domain: String = String::new(),
-    /// Empty to accept signatures for any.
+    /// The only region that requests may be signed for. Empty to accept any.
     region: String = String::new(),
     etag: Etag = Etag::Md5,
-    /// For all connections together, beside the I/O buffers.
+    /// The heap memory of all connections together. The I/O buffers are not part of it.
     connection_memory_mib: u32 = 2048,
+    /// How long a connection may wait for a request's head, or move no byte of a body.
     idle_timeout_seconds: u32 = 60,
+    /// How long a multipart upload is kept when it gets no part.
     upload_expiry_seconds: u32 = 7 * 24 * 3600,
+    /// Whether what a GET sends by RDMA is first checked against the store's checksums.
     verify_rdma_reads: bool = true,
+    /// Whether the devices are told which space has been freed.
     unmap_freed_space: bool = true,
-    /// A file. Empty for none.
+    /// The file that gets a line for each request. Empty for none.
     access_log: String = String::new(),
 }

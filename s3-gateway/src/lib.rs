@@ -17,9 +17,7 @@ mod stats;
 mod transport;
 
 pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig};
-pub use control::gateway::{Error, Gateway};
-pub use control::open_store::{Host, ScrubStatus, StoreStatus};
-pub use control::pinned_object::PinnedObject;
+pub use control::{Error, Gateway, Host, PinnedObject, ScrubStatus, StoreStatus};
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
 pub use kantele_store::Process;

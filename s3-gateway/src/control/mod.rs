@@ -1,5 +1,19 @@
-//! What the operator manages: listeners, users, RDMA devices and the open store.
+//! What the operator manages: options, users, listeners, RDMA devices and the open store. This is the crate's top layer.
+//!
+//! [`Gateway`] has a method for each RPC. `gateway` defines the type, and `settings`, `listeners`, `rdma_devices` and
+//! `store` each add the methods of one topic.
 
-pub mod gateway;
-pub mod open_store;
-pub mod pinned_object;
+mod error;
+mod gateway;
+mod listeners;
+mod memory;
+mod open_store;
+mod pinned_object;
+mod rdma_devices;
+mod settings;
+mod store;
+
+pub use error::Error;
+pub use gateway::Gateway;
+pub use open_store::{Host, ScrubStatus, StoreStatus};
+pub use pinned_object::PinnedObject;

@@ -1,47 +1,49 @@
-//! One version of an object, held for reading outside S3.
+//! One version of an object, held for reading outside S3. An object bdev is made of one.
+//!
+//! Invariants:
+//! - While `is_pinned` is set, `pin` holds the version in the current mount, so the version's space is not reused.
+//! - `pin` lies exactly where `content` lies. So `content` answers where a byte is, and reads take no lock.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use kantele_runtime::{Device, spawn, yield_now};
+use kantele_runtime::{Device, Remote, spawn, yield_now};
 use kantele_store::{Content, Error as StoreError, Lease, Location, Object, Store};
 
-use crate::Error;
-use crate::context::Shared;
+use super::error::Error;
 use crate::protocol::metadata::Etag;
+use crate::state::GatewayState;
 
-/// Its space is not reused while it lives. Drop it before the store is closed.
+/// A version of an object that stays readable when its key is overwritten or deleted. Drop it before the store closes.
 pub struct PinnedObject<D: Device> {
     bucket: String,
     key: String,
-    /// As the first mount found it.
+    /// The version's bytes, as the first mount found them.
     content: Content,
     /// The same version in the current mount.
     pin: Mutex<Content>,
-    /// Cleared between two mounts, when nothing keeps its space from being reused.
+    /// False between two mounts, when nothing keeps the version's space from being reused.
     is_pinned: AtomicBool,
     lease: Arc<Lease>,
-    /// Without quotes.
+    /// The version's ETag, without quotes.
     pub etag: String,
-    /// What a [`Location`] counts in.
+    /// The store's devices. The `device` of a [`Location`] is an index into this list.
     pub devices: Vec<D>,
-    shared: Arc<Shared<D>>,
-    next_worker: AtomicUsize,
-}
-
-fn current_version<D: Device>(store: &Store<D>, bucket: &str, key: &str) -> Option<Object> {
-    let snapshot = store.snapshot();
-    snapshot.object(&snapshot.bucket(bucket)?, key)
+    state: Arc<GatewayState<D>>,
+    /// Counts the verified reads, so that the workers take them in turn.
+    reads_begun: AtomicUsize,
 }
 
 impl<D: Device> PinnedObject<D> {
-    pub(crate) fn find(shared: Arc<Shared<D>>, store: &Store<D>, bucket: &str, key: &str) -> Result<Self, Error> {
-        let object = current_version(store, bucket, key);
-        let object = object.ok_or_else(|| Error::NoSuchObject {
-            bucket: bucket.into(),
-            key: key.into(),
-        })?;
+    /// Pins the version that a key has now.
+    pub(super) fn find(state: Arc<GatewayState<D>>, store: &Store<D>, bucket: &str, key: &str) -> Result<Self, Error> {
+        let Some(object) = current_version(store, bucket, key) else {
+            return Err(Error::NoSuchObject {
+                bucket: bucket.into(),
+                key: key.into(),
+            });
+        };
         Ok(Self {
             bucket: bucket.into(),
             key: key.into(),
@@ -51,61 +53,94 @@ impl<D: Device> PinnedObject<D> {
             is_pinned: AtomicBool::new(true),
             lease: store.lease().clone(),
             devices: store.devices(),
-            shared,
-            next_worker: AtomicUsize::new(0),
+            state,
+            reads_begun: AtomicUsize::new(0),
         })
     }
 
-    /// Call this before the store is mounted anew.
+    /// Notes that the pin no longer protects the version's space. Call this before the store is mounted anew.
     pub fn lapse(&self) {
         self.is_pinned.store(false, Ordering::Release);
     }
 
-    pub(crate) fn renew(&self, store: &Store<D>) -> bool {
-        let current = current_version(store, &self.bucket, &self.key);
-        let Some(same) = current.filter(|object| object.content.lies_like(&self.content)) else {
+    /// Pins the version in a new mount. Returns false if the key has no version there, or has another.
+    pub(super) fn renew(&self, store: &Store<D>) -> bool {
+        let Some(current) = current_version(store, &self.bucket, &self.key) else {
             return false;
         };
-        *self.pin.lock().unwrap() = same.content;
+        if !current.content.lies_like(&self.content) {
+            return false;
+        }
+        *self.pin.lock().unwrap() = current.content;
         self.is_pinned.store(true, Ordering::Release);
         true
     }
 
-    /// Whether [`PinnedObject::locate`] can be trusted now. Otherwise [`PinnedObject::read`] waits, or says why not.
+    /// Whether [`PinnedObject::locate`] can be trusted now. If not, [`PinnedObject::read`] waits, or says why not.
     #[inline]
     pub fn is_in_place(&self) -> bool {
         self.is_pinned.load(Ordering::Acquire) && self.lease.is_valid()
     }
 
+    /// The object's size.
     #[inline]
     pub fn bytes(&self) -> u64 {
         self.content.bytes()
     }
 
-    /// For a byte of the object. What is read from there has not been verified.
+    /// Where on a device a byte of the object lies. What is read from there has not been verified.
     #[inline]
     pub fn locate(&self, offset: u64) -> Location {
+        debug_assert!(offset < self.bytes());
         self.content.locate(offset)
     }
 
-    /// Any thread may call it. On a worker, `deliver` gets the verified bytes in order, and then `done` the outcome.
+    /// Reads a range of the object through the store's checksums. Any thread may call this. On one of the workers,
+    /// `deliver` gets the verified bytes in order, and then `done` gets the outcome.
     pub fn read(
         &self,
         range: Range<u64>,
-        mut deliver: impl FnMut(&[u8]) + Send + 'static,
+        deliver: impl FnMut(&[u8]) + Send + 'static,
         done: impl FnOnce(Result<(), StoreError>) + Send + 'static,
     ) {
-        let (shared, content) = (self.shared.clone(), self.content.clone());
-        let read = async move || {
-            let local = shared.shards.get().and_then(|shard| shard.store.borrow().clone());
-            let mut reader = local.ok_or(StoreError::Closed)?.reader(content, range);
-            while reader.next().await?.map(|chunk| deliver(&chunk)).is_some() {
-                yield_now().await;
-            }
-            Ok(())
-        };
-        let workers = &self.shared.workers;
-        let worker = &workers[self.next_worker.fetch_add(1, Ordering::Relaxed) % workers.len()];
-        worker.call(|| spawn(async { done(read().await) }).detach());
+        let state = self.state.clone();
+        let content = self.content.clone();
+        self.next_worker().call(move || {
+            let reading = async move {
+                let outcome = read_verified(&state, content, range, deliver).await;
+                done(outcome);
+            };
+            spawn(reading).detach();
+        });
     }
+
+    fn next_worker(&self) -> &Remote {
+        let workers = &self.state.workers;
+        let turn = self.reads_begun.fetch_add(1, Ordering::Relaxed);
+        &workers[turn % workers.len()]
+    }
+}
+
+fn current_version<D: Device>(store: &Store<D>, bucket: &str, key: &str) -> Option<Object> {
+    let snapshot = store.snapshot();
+    let bucket = snapshot.bucket(bucket)?;
+    snapshot.object(&bucket, key)
+}
+
+/// Runs on a worker, and lets the worker's other tasks run after each chunk.
+async fn read_verified<D: Device>(
+    state: &GatewayState<D>,
+    content: Content,
+    range: Range<u64>,
+    mut deliver: impl FnMut(&[u8]),
+) -> Result<(), StoreError> {
+    let local = state.local_store().ok_or(StoreError::Closed)?;
+    let mut reader = local.reader(content, range);
+    while let Some(chunk) = reader.next().await? {
+        deliver(&chunk);
+        // Its buffer is not to be held while others run.
+        drop(chunk);
+        yield_now().await;
+    }
+    Ok(())
 }

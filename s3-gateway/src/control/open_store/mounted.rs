@@ -1,95 +1,78 @@
-//! One mount of the store: its owner, each worker's way into it, and the chores that run beside requests.
+//! One mount of the store: the task that commits, each worker's way into the store, and the chores beside requests.
+//!
+//! Invariants:
+//! - Chores run only while every worker has the store attached.
+//! - The committing task outlives everything that could ask it for a commit.
 
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use kantele_runtime::{Device, Stop, Task, sleep, spawn};
-use kantele_store::{Error as StoreError, LocalStore, Options, Store};
+use kantele_runtime::{Device, Stop, Task, spawn};
+use kantele_store::{Options as MountOptions, Store};
 
-use super::expiry::{SteadyClock, expire_uploads};
+use super::expiry::expire_uploads;
 use super::scrub::Scrubber;
-use crate::Error;
-use crate::context::Shared;
+use super::steady_clock::SteadyClock;
+use super::unmapping::unmap_freed_space;
+use crate::control::error::Error;
+use crate::state::{GatewayState, Shard};
 
-/// Space is unmapped when it has been free for one or two of these.
-const UNMAP_ROUND: Duration = Duration::from_secs(1);
-
+/// A store whose index is in memory. End it with [`Mounted::close`].
 pub struct Mounted<D: Device> {
-    shared: Arc<Shared<D>>,
+    state: Arc<GatewayState<D>>,
     pub store: Store<D>,
-    owner: Task<()>,
+    committing: Task<()>,
+    /// `None` until the mount serves requests.
     expiry: Option<Task<()>>,
     unmapping: Stop,
     pub scrubber: Scrubber,
 }
 
 impl<D: Device> Mounted<D> {
-    /// Requests find the store only after [`Mounted::serve`].
-    pub async fn open(shared: Arc<Shared<D>>, devices: &[D], options: Options) -> Result<Self, Error> {
+    /// Reads the store from its devices. Requests find the store only after [`Mounted::serve`].
+    pub async fn open(state: Arc<GatewayState<D>>, devices: &[D], options: MountOptions) -> Result<Self, Error> {
         let (store, owner) = Store::open(devices, options).await?;
-        let (unmapping, scrubber) = Default::default();
         Ok(Self {
-            shared,
+            state,
             store,
-            owner: spawn(owner.run()),
+            committing: spawn(owner.run()),
             expiry: None,
-            unmapping,
-            scrubber,
+            unmapping: Stop::default(),
+            scrubber: Scrubber::default(),
         })
     }
 
+    /// Lets requests find the store, and starts the chores.
     pub async fn serve(&mut self, clock: SteadyClock) -> Result<(), Error> {
+        assert!(self.expiry.is_none(), "a mount begins to serve once");
         let store = self.store.clone();
-        let attached = self.shared.on_each_shard(async move |shard| {
-            store
-                .local(shard.pool.clone())
-                .map(|local| drop(shard.store.replace(Some(local))))
-        });
-        attached.await.into_iter().collect::<Result<(), _>>()?;
-        self.expiry = Some(spawn(expire_uploads(self.shared.clone(), self.store.clone(), clock)));
-        let (shared, token) = (self.shared.clone(), self.unmapping.token());
-        self.shared
-            .start_chore(async move |local| _ = token.or_stop(unmap_freed_space(&shared, &local)).await);
+        let attach = async move |shard: Rc<Shard<D>>| shard.attach_store(&store);
+        for outcome in self.state.on_each_shard(attach).await {
+            outcome?;
+        }
+        self.expiry = Some(spawn(expire_uploads(self.state.clone(), self.store.clone(), clock)));
+        self.start_unmapping();
         Ok(())
     }
 
+    fn start_unmapping(&self) {
+        let state = self.state.clone();
+        let token = self.unmapping.token();
+        self.state.start_chore(async move |local| {
+            token.or_stop(unmap_freed_space(&state, &local)).await;
+        });
+    }
+
+    /// Stops the chores, takes the store away from requests, and waits for the commits that are queued.
     pub async fn close(mut self) {
         self.scrubber.stop().await;
         self.unmapping.stop().await;
         if let Some(expiry) = self.expiry {
             expiry.cancel().await;
         }
-        self.shared
-            .on_each_shard(async |shard| {
-                if let Some(local) = shard.store.take() {
-                    local.close().await;
-                }
-            })
-            .await;
+        let detach = async |shard: Rc<Shard<D>>| shard.detach_store().await;
+        self.state.on_each_shard(detach).await;
         self.store.close();
-        self.owner.await;
-    }
-}
-
-async fn unmap_freed_space<D: Device>(shared: &Shared<D>, local: &LocalStore<D>) {
-    loop {
-        sleep(UNMAP_ROUND).await;
-        local.begin_unmap_round();
-        if shared.settings().options.unmap_freed_space {
-            // The device logs its own errors, and space that was not unmapped is only not trimmed.
-            let _ = unmap_for_a_round(local).await;
-        }
-    }
-}
-
-/// It takes at most half of the devices' time.
-async fn unmap_for_a_round<D: Device>(local: &LocalStore<D>) -> Result<(), StoreError> {
-    let end = Instant::now() + UNMAP_ROUND;
-    loop {
-        let began = Instant::now();
-        if began >= end || !local.unmap_batch().await? {
-            return Ok(());
-        }
-        sleep(began.elapsed()).await;
+        self.committing.await;
     }
 }

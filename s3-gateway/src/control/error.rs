@@ -1,0 +1,56 @@
+//! Why a management call fails.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use kantele_runtime::OutOfMemory;
+
+use crate::http::TlsError;
+use crate::protocol::auth::UserError;
+
+/// The failure of a management call. Its message is what the operator reads.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("a store is already open; close it first")]
+    StoreOpen,
+    #[error("no store is open")]
+    NoStore,
+    #[error("no store is open: {0}")]
+    StoreOutage(String),
+    #[error("the store will be opened anew when its bdevs work: {0}")]
+    Remounting(String),
+    #[error("there is no object {key:?} in a bucket {bucket:?}")]
+    NoSuchObject { bucket: String, key: String },
+    #[error("a scrub is already running")]
+    ScrubRunning,
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, std::io::Error),
+    #[error("there is no listener on {0}")]
+    NoSuchListener(SocketAddr),
+    #[error("cannot listen on {0:?}: {1}")]
+    ListenForMemory(PathBuf, std::io::Error),
+    #[error("there is no listener on {0:?}")]
+    NoSuchShmListener(PathBuf),
+    #[error("RDMA device {0:?} has already been added")]
+    RdmaDeviceExists(String),
+    #[error("RDMA device {0:?} has not been added")]
+    NoSuchRdmaDevice(String),
+    #[error("{0}")]
+    BadOption(&'static str),
+    #[error("cannot open the access log {0:?}: {1}")]
+    AccessLog(String, std::io::Error),
+    #[error("cannot get random bytes: {0}")]
+    Random(getrandom::Error),
+    #[error(transparent)]
+    Open(#[from] kantele_store::OpenError),
+    #[error(transparent)]
+    Store(#[from] kantele_store::Error),
+    #[error(transparent)]
+    User(#[from] UserError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Rdma(#[from] kantele_rdma::Error),
+    #[error(transparent)]
+    Memory(#[from] OutOfMemory),
+}

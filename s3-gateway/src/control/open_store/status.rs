@@ -1,0 +1,94 @@
+//! What the operator is told about an open store.
+
+use kantele_runtime::{Device, Durability, Fencing};
+use kantele_store::{Store, Tenure};
+use serde::Serialize;
+
+/// The answer to `s3_get_store`.
+#[derive(Serialize)]
+pub struct StoreStatus {
+    /// The store's id, in hex.
+    pub id: String,
+    /// The store's bdevs, in the store's own order.
+    pub bdev_names: Vec<String>,
+    pub capacity_bytes: u64,
+    pub free_bytes: u64,
+    pub objects: u64,
+    pub writable: bool,
+    /// Why the store is not writable, what a salvage passed over, and what is amiss with the store's bdevs.
+    pub warnings: Vec<String>,
+}
+
+impl StoreStatus {
+    pub(super) fn of<D: Device>(store: &Store<D>, devices: &[D], tenure: &Tenure<D>) -> Self {
+        let status = store.status();
+        let mut warnings = Vec::new();
+        if let Some(refusal) = &status.refusal {
+            warnings.push(refusal.to_string());
+        }
+        for device in devices.iter().filter(|device| device.is_stalled()) {
+            warnings.push(format!("bdev {:?} does not answer", device.info().name));
+        }
+        // The warnings so far are those that stop writes.
+        let writable = warnings.is_empty();
+        for loss in &status.losses {
+            warnings.push(format!("the salvage passed over damage: {loss}"));
+        }
+        for device in devices {
+            warnings.extend(risks_of(device, tenure));
+        }
+        Self {
+            id: hex::encode(status.id),
+            bdev_names: devices.iter().map(|device| device.info().name.clone()).collect(),
+            capacity_bytes: status.capacity_bytes,
+            free_bytes: status.free_bytes,
+            objects: status.objects,
+            writable,
+            warnings,
+        }
+    }
+
+    /// Says in the log that the store is open, and what is amiss with it.
+    pub(super) fn log_opening(&self) {
+        log::info!(
+            "the store on {:?} is open: {} objects, {} MiB free",
+            self.bdev_names,
+            self.objects,
+            self.free_bytes >> 20
+        );
+        for warning in &self.warnings {
+            log::warn!("{warning}");
+        }
+    }
+}
+
+/// A warning for each way in which a device that works now could lose data.
+pub fn risks_of<D: Device>(device: &D, tenure: &Tenure<D>) -> Vec<String> {
+    let name = &device.info().name;
+    let mut warnings = Vec::new();
+    let doubt = match device.info().durability {
+        Durability::Flushed => None,
+        Durability::Unproven(reason) => Some(reason),
+        Durability::Volatile => Some("it is memory, and is lost when the target stops"),
+    };
+    if let Some(reason) = doubt {
+        warnings.push(format!("bdev {name:?} cannot promise durability: {reason}"));
+    }
+    if let Some(mirror) = device.forgetful_mirror() {
+        warnings.push(format!(
+            "raid1 {mirror:?} has no superblock, so it takes back a leg that has missed writes"
+        ));
+    }
+    if let Some(mirror) = device.degraded_mirror() {
+        warnings.push(format!(
+            "raid1 {mirror:?} is short of a leg, until one has been added and rebuilt"
+        ));
+    }
+    if tenure.fencing(device) == Some(Fencing::UntilItRestarts) {
+        warnings.push(format!(
+            "bdev {name:?} loses its reservation when its storage restarts; \
+             set ptpl_file there, on a bdev with a fixed uuid"
+        ));
+    }
+    warnings
+}

@@ -1,0 +1,103 @@
+//! Managing what requests read as they run: the options, the users and the grants. A change that fails changes nothing.
+
+use std::sync::Arc;
+
+use kantele_runtime::Device;
+
+use super::error::Error;
+use super::gateway::Gateway;
+use crate::access_log::AccessLog;
+use crate::config::{Options, OptionsChange};
+use crate::protocol::auth::{Grant, UserConfig, UserError, Users};
+
+const HOST_NAME_BYTES_MAX: usize = 253;
+
+impl<D: Device> Gateway<D> {
+    pub fn options(&self) -> Options {
+        self.state.settings().options.clone()
+    }
+
+    /// Changes the options that `change` names. An access log that it names is opened anew, even if it is the same.
+    pub fn set_options(&self, change: OptionsChange) -> Result<(), Error> {
+        let names_access_log = change.access_log.is_some();
+        let mut settings = self.draft_settings();
+        settings.options = settings.options.changed(change);
+        settings.options.domain.make_ascii_lowercase();
+        check_options(&settings.options)?;
+        if names_access_log {
+            settings.access_log = open_access_log(&settings.options.access_log)?;
+        }
+        self.state.replace_settings(settings);
+        Ok(())
+    }
+
+    /// The configs of all users, with any secret that was given inline.
+    pub fn users(&self) -> Vec<UserConfig> {
+        self.state.settings().users.configs()
+    }
+
+    pub fn add_user(&self, config: UserConfig) -> Result<(), Error> {
+        self.change_users(|users| users.add(config))
+    }
+
+    /// Removes a user and the user's grants. The user's buckets stay.
+    pub fn remove_user(&self, name: &str) -> Result<(), Error> {
+        self.change_users(|users| users.remove(name))
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        self.state.settings().users.grants()
+    }
+
+    pub fn add_grant(&self, grant: Grant) -> Result<(), Error> {
+        self.change_users(|users| users.grant(grant))
+    }
+
+    pub fn remove_grant(&self, bucket: &str, user: &str) -> Result<(), Error> {
+        self.change_users(|users| users.revoke(bucket, user))
+    }
+
+    fn change_users(&self, change: impl FnOnce(&mut Users) -> Result<(), UserError>) -> Result<(), Error> {
+        let mut settings = self.draft_settings();
+        change(&mut settings.users)?;
+        self.state.replace_settings(settings);
+        Ok(())
+    }
+}
+
+fn check_options(options: &Options) -> Result<(), Error> {
+    let refuse = |rule| Err(Error::BadOption(rule));
+    if !is_plain_name(&options.domain) || options.domain.starts_with('.') {
+        return refuse("domain must be a host name, without a scheme or a port");
+    }
+    if !is_plain_name(&options.region) {
+        return refuse("region may have letters, digits, hyphens, underscores and dots");
+    }
+    if options.connection_memory_mib < 16 {
+        return refuse("connection_memory_mib must be at least 16");
+    }
+    if options.idle_timeout_seconds == 0 {
+        return refuse("idle_timeout_seconds must be at least 1");
+    }
+    if options.upload_expiry_seconds == 0 {
+        return refuse("upload_expiry_seconds must be at least 1");
+    }
+    Ok(())
+}
+
+/// Whether a text has the length and the characters that a host name may have. It may be empty.
+fn is_plain_name(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    text.len() <= HOST_NAME_BYTES_MAX && text.bytes().all(is_allowed)
+}
+
+/// An empty path stands for no log.
+fn open_access_log(path: &str) -> Result<Option<Arc<AccessLog>>, Error> {
+    if path.is_empty() {
+        return Ok(None);
+    }
+    match AccessLog::open(path) {
+        Ok(log) => Ok(Some(log)),
+        Err(cause) => Err(Error::AccessLog(path.into(), cause)),
+    }
+}
