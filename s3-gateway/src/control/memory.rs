@@ -1,7 +1,7 @@
 //! How much memory the process may use, and how much of that the store's index gets by default.
 #![allow(dead_code)]
 
-use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::config::Options;
 
@@ -13,15 +13,20 @@ const WORKER_BYTES: u64 = 128 * MIB;
 
 /// The memory that the process may use: the machine's RAM, or the limit of the process's cgroup if that is lower.
 pub fn usable_bytes() -> u64 {
+    cgroup_limit_bytes().unwrap_or_else(|| {
+        let machine = rustix::system::sysinfo();
+        machine.totalram * u64::from(machine.mem_unit)
+    })
+}
+
+/// The lowest limit of the process's cgroup and of those above it, if that is below the machine's RAM.
+fn cgroup_limit_bytes() -> Option<u64> {
     let own_id = Pid::from_u32(std::process::id());
-    let mut system = System::default();
-    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let only_existence = ProcessRefreshKind::nothing().without_tasks();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own_id]), false, only_existence);
-    match system.process(own_id).and_then(|process| process.cgroup_limits()) {
-        Some(limits) => limits.total_memory,
-        None => system.total_memory(),
-    }
+    let mut system = System::new().ok()?;
+    let no_details = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own_id]), false, no_details);
+    let limits = system.process(own_id)?.cgroup_limits()?;
+    Some(limits.total_memory)
 }
 
 /// The limit on the index of a store that is opened without `index_memory_mib`.
