@@ -10,6 +10,11 @@ pub enum Error {
     Limit { what: &'static str, limit: u64 },
     #[error("the store is full: it has its limit of {0} objects, buckets, uploads and parts")]
     TooManyEntries(u64),
+    #[error(
+        "the store is full: its index has reached its limit of {} MiB of RAM; delete something, or raise index_memory_mib",
+        .limit_bytes >> 20
+    )]
+    IndexFull { limit_bytes: u64 },
     #[error("the store is too full for an upload of this size: its free space is in too many fragments")]
     Fragmented,
     #[error("the host's file system is full, under bdev {device:?}")]
@@ -44,6 +49,14 @@ pub enum Error {
     ReadOnly,
     #[error("the store is closed")]
     Closed,
+}
+
+/// Fails with an error that names the limit, if the value is beyond it.
+pub(crate) fn require_within(what: &'static str, value: u64, limit: u64) -> Result<(), Error> {
+    if value > limit {
+        return Err(Error::Limit { what, limit });
+    }
+    Ok(())
 }
 
 impl Error {

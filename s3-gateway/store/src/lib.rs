@@ -4,49 +4,53 @@
 //! One thread runs the [`Owner`], which commits. Any thread looks things up in a [`Snapshot`], and moves data through
 //! a [`LocalStore`] of its own. Apart from its [`Tenure`], the store knows no clock and no source of randomness, so a
 //! seed replays any run.
+//!
+//! The modules are floors. Each imports only from those that come before it here:
+//!
+//! | Floor      | Job                                                           |
+//! |------------|---------------------------------------------------------------|
+//! | `limits`   | What a store holds at most                                    |
+//! | `slice`    | Cutting long work into slices                                 |
+//! | `memory`   | What an allocation takes in RAM                               |
+//! | `format`   | The bytes on disk, as plain data                              |
+//! | `error`    | What can go wrong                                             |
+//! | `health`   | Whether the store may be written to                           |
+//! | `space`    | Free blocks, and the contents that hold the others            |
+//! | `disks`    | I/O to the devices, and reading and writing contents          |
+//! | `metadata` | The journal, the checkpoint, and recovery from both           |
+//! | `index`    | The ordered map of buckets, objects, uploads and parts        |
+//! | `commit`   | Changes, the committer and the checkpointer                   |
+//! | `mount`    | Reading a store from its devices, and settling it for writes  |
+//! | `tenure`   | Being a store's only owner                                    |
+//! | `store`    | The public handles                                            |
 
-mod catalog;
-mod changes;
-mod checkpoint;
-mod content;
+mod commit;
 mod disks;
 mod error;
 mod format;
-mod free_list;
+mod health;
 mod index;
-mod journal;
-mod lease;
 pub mod limits;
-mod local;
-mod members;
-mod mirror;
+mod memory;
+mod metadata;
 mod mount;
-mod owner;
-mod reader;
-mod recovery;
-mod scrub;
 #[cfg(test)]
 mod simulator;
+mod slice;
 mod space;
 mod store;
 mod tenure;
 #[cfg(test)]
 mod tests;
-mod unmap;
-mod writer;
 
-pub use catalog::{Bucket, Object, Part, Snapshot, Upload};
-pub use changes::{Condition, Description};
-pub use content::{Content, Location};
+pub use commit::{Owner, Precondition};
+pub use disks::members::probe;
+pub use disks::{Chunk, Reader, Writer};
 pub use error::{Error, OpenError};
 pub use format::Process;
-pub use lease::Lease;
-pub use local::LocalStore;
-pub use members::probe;
+pub use health::lease::Lease;
+pub use index::{Bucket, Object, Part, Snapshot, Upload};
 pub use mount::{Mode, Options};
-pub use owner::Owner;
-pub use reader::{Chunk, Reader};
-pub use scrub::{Damage, ScrubReport};
-pub use store::{Status, Store};
+pub use space::{Content, Location};
+pub use store::{Condition, Damage, Description, LocalStore, ScrubReport, Status, Store, condition_holds};
 pub use tenure::{Applicant, Lock, Tenure};
-pub use writer::Writer;

@@ -4,10 +4,11 @@ use std::fmt;
 
 use bytes::{Buf, BufMut};
 
-use super::{StoreId, checksum, narrow};
+use super::codec::{SECTOR_BYTES, is_sector_intact, narrow, seal_sector, take_array};
+use super::layout::StoreId;
 
 const MAGIC: &[u8; 8] = b"KOWNER\0\0";
-const CHECKSUM_OFFSET: usize = 508;
+/// A longer name of a host is cut short, since one byte holds its length.
 const HOST_BYTES_MAX: usize = 255;
 
 /// A process, as it is named to those that it keeps out of a store.
@@ -23,10 +24,11 @@ impl fmt::Display for Process {
     }
 }
 
+/// A claim or a heartbeat. Both have the same fields, and the block says which one a mark is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub store_id: StoreId,
-    /// Random for each open.
+    /// Tells owners apart: it is random for each open.
     pub token: [u8; 16],
     /// Makes each heartbeat differ from the last.
     pub beats: u64,
@@ -38,8 +40,8 @@ pub struct Mark {
 }
 
 impl Mark {
-    pub fn encode(&self) -> [u8; CHECKSUM_OFFSET + 4] {
-        let mut sector = [0; CHECKSUM_OFFSET + 4];
+    pub fn encode(&self) -> [u8; SECTOR_BYTES] {
+        let mut sector = [0; SECTOR_BYTES];
         let mut fields = &mut sector[..];
         let host = &self.owner.host[..self.owner.host.floor_char_boundary(HOST_BYTES_MAX)];
         fields.put_slice(MAGIC);
@@ -51,22 +53,21 @@ impl Mark {
         fields.put_u32_le(self.owner.id);
         fields.put_u8(narrow(host.len()));
         fields.put_slice(host.as_bytes());
-        let sum = checksum(&sector[..CHECKSUM_OFFSET]);
-        sector[CHECKSUM_OFFSET..].copy_from_slice(&sum.to_le_bytes());
+        seal_sector(&mut sector);
         sector
     }
 
+    /// The mark that a block starts with, if it starts with an intact one.
     pub fn decode(block: &[u8]) -> Option<Self> {
         let mut fields = block.strip_prefix(MAGIC)?;
-        if checksum(&block[..CHECKSUM_OFFSET]) != (&block[CHECKSUM_OFFSET..]).get_u32_le() {
+        if !is_sector_intact(block) {
             return None;
         }
-        let store_id = fields.get_u128_le().to_le_bytes();
-        let token = fields.get_u128_le().to_le_bytes();
+        let store_id = take_array(&mut fields);
+        let token = take_array(&mut fields);
         let beats = fields.get_u64_le();
         let lease_ms = fields.get_u32_le();
-        let mut lock_scope = [0; 24];
-        fields.copy_to_slice(&mut lock_scope);
+        let lock_scope = take_array(&mut fields);
         let id = fields.get_u32_le();
         let host_bytes = usize::from(fields.get_u8());
         let host = String::from_utf8_lossy(&fields[..host_bytes]).into_owned();

@@ -1,212 +1,199 @@
 //! Records: the changes to the index that the log and the checkpoint are made of.
-
-use std::borrow::Borrow;
-use std::cmp::Ordering;
-use std::sync::Arc;
+//!
+//! A record is the length of what follows, a kind, and the fields of that kind.
 
 use bytes::{Buf, BufMut};
 
-use super::{Extent, Malformed, checksum, narrow, take};
-use crate::content::{Allocation, Blob, Content};
-use crate::limits::PART_BYTES_MAX;
-use crate::space::Space;
+use super::blob::{self, BlobFields, Fingerprint, PlainBlob};
+use super::codec::{Malformed, narrow, take};
+use super::head::Head;
 
-/// An entry's key, time and attributes in one allocation, in their on-disk form. It is ordered by the key alone.
-#[derive(Clone, Debug)]
-pub struct Head(triomphe::Arc<[u8]>);
+const PUT: u8 = 1;
+const REMOVE: u8 = 2;
+const REMOVE_PREFIX: u8 = 3;
+const JOIN: u8 = 4;
+const RELABEL: u8 = 5;
+const PIECE: u8 = 6;
+const GATHER: u8 = 7;
 
-impl Head {
-    const FIXED_BYTES: usize = 2 + 8;
+const LENGTH_BYTES: usize = 4;
+/// The length and the kind.
+const FRAMING_BYTES: usize = LENGTH_BYTES + 1;
 
-    pub fn new(key: &[u8], modified_ms: u64, attributes: &[u8]) -> Self {
-        let key_bytes = narrow::<u16, _>(key.len()).to_le_bytes();
-        Self(
-            [&key_bytes, key, &modified_ms.to_le_bytes(), attributes]
-                .concat()
-                .into(),
-        )
-    }
-
-    fn key_bytes(&self) -> usize {
-        u16::from_le_bytes([self.0[0], self.0[1]]).into()
-    }
-
-    pub fn key(&self) -> &[u8] {
-        &self.0[2..2 + self.key_bytes()]
-    }
-
-    pub fn modified_ms(&self) -> u64 {
-        (&self.0[2 + self.key_bytes()..]).get_u64_le()
-    }
-
-    pub fn attributes(&self) -> &[u8] {
-        &self.0[Self::FIXED_BYTES + self.key_bytes()..]
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        triomphe::Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    fn encoded_bytes(&self) -> usize {
-        4 + self.0.len()
-    }
-
-    fn encode(&self, output: &mut Vec<u8>) {
-        output.put_u32_le(narrow(self.0.len()));
-        output.put_slice(&self.0);
-    }
-
-    fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let bytes = input.try_get_u32_le()? as usize;
-        let head = Self(take(input, bytes)?.into());
-        let whole = bytes >= Self::FIXED_BYTES && bytes >= Self::FIXED_BYTES + head.key_bytes();
-        (whole && crate::catalog::is_well_formed(&head))
-            .then_some(head)
-            .ok_or(Malformed("an entry has no valid key"))
-    }
-}
-
-impl Borrow<[u8]> for Head {
-    fn borrow(&self) -> &[u8] {
-        self.key()
-    }
-}
-
-impl Ord for Head {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.key().cmp(other.key())
-    }
-}
-
-impl PartialOrd for Head {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Head {
-    fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
-    }
-}
-
-impl Eq for Head {}
-
-/// Says which content a record means. A salvage that has lost a record may hold an older one under the same key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fingerprint(u32);
-
-impl Fingerprint {
-    pub fn of<'a>(contents: impl IntoIterator<Item = &'a Content>) -> Self {
-        let mut summary = Vec::new();
-        for blob in contents.into_iter().flat_map(Content::blobs) {
-            summary.put_u64_le(blob.bytes);
-            blob.checksums.iter().for_each(|&checksum| summary.put_u32_le(checksum));
-        }
-        Self(checksum(&summary))
-    }
-}
-
-/// The content in `Put` and `Piece` is one blob, never a joined one.
-pub enum Record {
-    Put(Head, Content),
+/// A change to the index. `B` is one blob: a plain one after decoding, and one that owns its extents in a store.
+pub enum Record<B = PlainBlob> {
+    /// Sets an entry.
+    Put(Head, B),
+    /// Removes the entry with this key.
     Remove(Vec<u8>),
+    /// Removes the entries whose keys start with these bytes.
     RemovePrefix(Vec<u8>),
-    /// An entry whose content is that of the named entries, one after the other.
-    Join(Head, Fingerprint, Vec<Vec<u8>>),
-    /// A new head for the content that its key already has.
+    /// Sets an entry to the blobs of the named entries, one after the other.
+    Join(Head, Fingerprint, KeyList),
+    /// Gives a new head to the content that the head's key already has.
     Relabel(Head, Fingerprint),
-    /// In a checkpoint, a joined entry is its pieces and then a `Gather` with their number.
-    Piece(Content),
+    /// In a checkpoint: one blob of the next `Gather`.
+    Piece(B),
+    /// In a checkpoint: sets an entry to the pieces before it, and says how many those are.
     Gather(Head, u32),
 }
 
-impl Record {
-    /// The length and the kind.
-    const FRAMING_BYTES: usize = 5;
-
-    /// What an entry takes in a checkpoint.
-    pub fn checkpoint_bytes(head: &Head, content: Option<&Content>) -> u64 {
-        let blobs = content
-            .into_iter()
-            .flat_map(Content::blobs)
-            .map(|blob| Self::FRAMING_BYTES + blob_bytes(blob));
-        let gather = if content.is_none_or(Content::is_joined) {
-            Self::FRAMING_BYTES + 4
-        } else {
-            0
-        };
-        (head.encoded_bytes() + gather + blobs.sum::<usize>()) as u64
-    }
-
+impl<B: BlobFields> Record<B> {
     pub fn encode(&self, output: &mut Vec<u8>) {
         let start = output.len();
+        // The length is filled in last.
         output.put_u32_le(0);
+        self.encode_body(output);
+        let (length, body) = output[start..].split_at_mut(LENGTH_BYTES);
+        length.copy_from_slice(&u32::to_le_bytes(narrow(body.len())));
+    }
+
+    fn encode_body(&self, output: &mut Vec<u8>) {
         match self {
-            Self::Put(head, content) => {
-                output.put_u8(1);
+            Self::Put(head, blob) => {
+                output.put_u8(PUT);
                 head.encode(output);
-                encode_blob(content, output);
+                blob::encode(blob, output);
             }
             Self::Remove(key) => {
-                output.put_u8(2);
+                output.put_u8(REMOVE);
                 encode_key(key, output);
             }
             Self::RemovePrefix(prefix) => {
-                output.put_u8(3);
+                output.put_u8(REMOVE_PREFIX);
                 encode_key(prefix, output);
             }
             Self::Join(head, fingerprint, sources) => {
-                output.put_u8(4);
+                output.put_u8(JOIN);
                 head.encode(output);
                 output.put_u32_le(fingerprint.0);
-                output.put_u32_le(narrow(sources.len()));
-                sources.iter().for_each(|key| encode_key(key, output));
+                sources.encode(output);
             }
             Self::Relabel(head, fingerprint) => {
-                output.put_u8(5);
+                output.put_u8(RELABEL);
                 head.encode(output);
                 output.put_u32_le(fingerprint.0);
             }
-            Self::Piece(content) => {
-                output.put_u8(6);
-                encode_blob(content, output);
+            Self::Piece(blob) => {
+                output.put_u8(PIECE);
+                blob::encode(blob, output);
             }
-            Self::Gather(head, pieces) => {
-                output.put_u8(7);
+            Self::Gather(head, piece_count) => {
+                output.put_u8(GATHER);
                 head.encode(output);
-                output.put_u32_le(*pieces);
+                output.put_u32_le(*piece_count);
             }
         }
-        let bytes: u32 = narrow(output.len() - start - 4);
-        output[start..start + 4].copy_from_slice(&bytes.to_le_bytes());
     }
 
-    /// The size of the record that `input` starts with, if its length field is there.
+    /// The same record, with its blob in another form if it has one.
+    pub fn map_blob<C>(self, convert: impl FnOnce(B) -> C) -> Record<C> {
+        match self {
+            Self::Put(head, blob) => Record::Put(head, convert(blob)),
+            Self::Remove(key) => Record::Remove(key),
+            Self::RemovePrefix(prefix) => Record::RemovePrefix(prefix),
+            Self::Join(head, fingerprint, sources) => Record::Join(head, fingerprint, sources),
+            Self::Relabel(head, fingerprint) => Record::Relabel(head, fingerprint),
+            Self::Piece(blob) => Record::Piece(convert(blob)),
+            Self::Gather(head, piece_count) => Record::Gather(head, piece_count),
+        }
+    }
+}
+
+impl Record {
+    /// The size of a `Piece` with this blob.
+    pub fn piece_bytes(blob: &impl BlobFields) -> u64 {
+        (FRAMING_BYTES + blob.encoded_bytes()) as u64
+    }
+
+    /// The size of a `Put` with this head and this blob.
+    pub fn put_bytes(head: &Head, blob: &impl BlobFields) -> u64 {
+        (FRAMING_BYTES + head.encoded_bytes() + blob.encoded_bytes()) as u64
+    }
+
+    /// The size of a `Gather` with this head.
+    pub fn gather_bytes(head: &Head) -> u64 {
+        (FRAMING_BYTES + head.encoded_bytes() + size_of::<u32>()) as u64
+    }
+
+    /// The size of the record that `input` starts with, if the record's length field is there.
     pub fn size(mut input: &[u8]) -> Option<usize> {
-        Some(4 + input.try_get_u32_le().ok()? as usize)
+        let body_bytes = input.try_get_u32_le().ok()?;
+        Some(LENGTH_BYTES + body_bytes as usize)
     }
 
-    pub fn decode(input: &mut &[u8], space: &Arc<Space>) -> Result<Self, Malformed> {
-        let bytes = input.try_get_u32_le()? as usize;
-        let body = &mut take(input, bytes)?;
-        let record = match body.try_get_u8()? {
-            1 => Self::Put(Head::decode(body)?, decode_blob(body, space)?),
-            2 => Self::Remove(decode_key(body)?),
-            3 => Self::RemovePrefix(decode_key(body)?),
-            4 => {
-                let (head, fingerprint) = (Head::decode(body)?, Fingerprint(body.try_get_u32_le()?));
-                let sources = (0..body.try_get_u32_le()?).map(|_| decode_key(body));
-                Self::Join(head, fingerprint, sources.collect::<Result<_, _>>()?)
+    /// Takes one record off the front of the input.
+    pub fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let body_bytes = input.try_get_u32_le()? as usize;
+        let mut body = take(input, body_bytes)?;
+        let record = Self::decode_body(&mut body)?;
+        if !body.is_empty() {
+            return Err(Malformed("a record is longer than its fields"));
+        }
+        Ok(record)
+    }
+
+    fn decode_body(body: &mut &[u8]) -> Result<Self, Malformed> {
+        match body.try_get_u8()? {
+            PUT => {
+                let head = Head::decode(body)?;
+                Ok(Self::Put(head, PlainBlob::decode(body)?))
             }
-            5 => Self::Relabel(Head::decode(body)?, Fingerprint(body.try_get_u32_le()?)),
-            6 => Self::Piece(decode_blob(body, space)?),
-            7 => Self::Gather(Head::decode(body)?, body.try_get_u32_le()?),
-            _ => return Err(Malformed("a record is of an unknown kind")),
-        };
-        body.is_empty()
-            .then_some(record)
-            .ok_or(Malformed("a record is longer than its fields"))
+            REMOVE => Ok(Self::Remove(decode_key(body)?.to_vec())),
+            REMOVE_PREFIX => Ok(Self::RemovePrefix(decode_key(body)?.to_vec())),
+            JOIN => {
+                let head = Head::decode(body)?;
+                let fingerprint = Fingerprint(body.try_get_u32_le()?);
+                Ok(Self::Join(head, fingerprint, KeyList::decode(body)?))
+            }
+            RELABEL => {
+                let head = Head::decode(body)?;
+                Ok(Self::Relabel(head, Fingerprint(body.try_get_u32_le()?)))
+            }
+            PIECE => Ok(Self::Piece(PlainBlob::decode(body)?)),
+            GATHER => {
+                let head = Head::decode(body)?;
+                Ok(Self::Gather(head, body.try_get_u32_le()?))
+            }
+            _ => Err(Malformed("a record is of an unknown kind")),
+        }
+    }
+}
+
+/// The keys that a `Join` names. They stay in their on-disk form, so that thousands of them take one allocation.
+#[derive(Default)]
+pub struct KeyList {
+    count: u32,
+    encoded: Vec<u8>,
+}
+
+impl KeyList {
+    pub fn push(&mut self, key: &[u8]) {
+        self.count += 1;
+        encode_key(key, &mut self.encoded);
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        let mut rest = &self.encoded[..];
+        (0..self.count).map(move |_| decode_key(&mut rest).expect("the list holds whole keys"))
+    }
+
+    fn encode(&self, output: &mut Vec<u8>) {
+        output.put_u32_le(self.count);
+        output.put_slice(&self.encoded);
+    }
+
+    fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let count = input.try_get_u32_le()?;
+        let from_first_key = *input;
+        for _ in 0..count {
+            decode_key(input)?;
+        }
+        let encoded_bytes = from_first_key.len() - input.len();
+        Ok(Self {
+            count,
+            encoded: from_first_key[..encoded_bytes].to_vec(),
+        })
     }
 }
 
@@ -215,46 +202,7 @@ fn encode_key(key: &[u8], output: &mut Vec<u8>) {
     output.put_slice(key);
 }
 
-fn decode_key(input: &mut &[u8]) -> Result<Vec<u8>, Malformed> {
-    let bytes = input.try_get_u16_le()?;
-    Ok(take(input, bytes.into())?.to_vec())
-}
-
-fn blob_bytes(blob: &Blob) -> usize {
-    8 + 4 + blob.allocation.extents().len() * Extent::ENCODED_BYTES + blob.checksums.len() * 4
-}
-
-fn encode_blob(content: &Content, output: &mut Vec<u8>) {
-    let blob = content.blob();
-    output.put_u64_le(blob.bytes);
-    output.put_u32_le(narrow(blob.allocation.extents().len()));
-    blob.allocation.extents().for_each(|extent| extent.encode(output));
-    blob.checksums.iter().for_each(|&checksum| output.put_u32_le(checksum));
-}
-
-fn decode_blob(input: &mut &[u8], space: &Arc<Space>) -> Result<Content, Malformed> {
-    let bytes = input.try_get_u64_le()?;
-    if bytes > PART_BYTES_MAX {
-        return Err(Malformed("a blob is too long"));
-    }
-    let (mut allocation, mut missing_blocks) = (Allocation::empty(space.clone()), Blob::blocks(bytes));
-    for _ in 0..input.try_get_u32_le()? {
-        let extent = Extent::decode(input)?;
-        missing_blocks = missing_blocks
-            .checked_sub(extent.blocks)
-            .ok_or(Malformed("a blob has too many blocks"))?;
-        allocation.push(extent);
-    }
-    if missing_blocks > 0 {
-        return Err(Malformed("a blob has too few blocks"));
-    }
-    let checksums = (0..Blob::checksum_count(bytes))
-        .map(|_| input.try_get_u32_le())
-        .collect::<Result<_, _>>()?;
-    Ok(Blob {
-        bytes,
-        allocation,
-        checksums,
-    }
-    .into())
+fn decode_key<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
+    let key_bytes = input.try_get_u16_le()?;
+    take(input, key_bytes.into())
 }

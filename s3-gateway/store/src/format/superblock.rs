@@ -2,18 +2,22 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{COUNTER_MAX, Link, RESERVED_BLOCKS, StoreId, VERSION, checksum, narrow};
-use crate::journal;
+use super::address::Address;
+use super::codec::{SECTOR_BYTES, SECTOR_CHECKSUM_OFFSET, is_sector_intact, narrow, seal_sector, take_array};
+use super::directory::Link;
+use super::layout::{COUNTER_MAX, LOG_BLOCKS_MAX, LOG_BLOCKS_MIN, RESERVED_BLOCKS, StoreId, VERSION};
 use crate::limits::DEVICES_MAX;
 
 const MAGIC: &[u8; 8] = b"KANTELE\0";
 const TAGS_OFFSET: usize = 252;
-const CHECKSUM_OFFSET: usize = 508;
 
+const _: () = assert!(TAGS_OFFSET + DEVICES_MAX * size_of::<u32>() <= SECTOR_CHECKSUM_OFFSET);
+
+/// Names a batch of the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LogPosition {
     pub sequence: u64,
-    /// Counted from the start of the log's ring.
+    /// The batch's first block, counted from the start of the log's ring.
     pub block: u32,
 }
 
@@ -21,38 +25,52 @@ pub struct LogPosition {
 pub struct Superblock {
     /// Catches a device of another store.
     pub store_id: StoreId,
+    /// This device's place among the store's devices.
     pub device_index: usize,
-    /// Catches a device that has shrunk.
+    /// The blocks of this device that the store uses. It catches a device that has shrunk.
     pub device_blocks: u64,
-    /// Picks the newer copy after a crash between the two writes.
+    /// Counts the superblock's versions. It picks the newer copy after a crash between the two writes.
     pub generation: u64,
     /// Counts mounts.
     pub epoch: u32,
+    /// The size of the log's ring. Only device 0 has a log.
     pub log_blocks: u32,
+    /// The first batch that the checkpoint does not include.
     pub log_start: LogPosition,
+    /// The first block of the checkpoint's directory. An empty index has none.
     pub checkpoint: Option<Link>,
     /// Every batch below this sequence was durable. It catches damage that runs to the end of the log.
     pub log_reached: u64,
     /// Whether the store was closed with all its free space unmapped.
     pub is_trimmed: bool,
-    /// One for each device, as far as this one knows. They catch a device whose addition never finished.
+    /// A tag for each device, as far as this device knows. Tags catch a device whose addition never finished.
     pub tags: Vec<u32>,
 }
 
+/// What the block of a superblock holds.
 pub enum Found {
     Valid(Superblock),
+    /// A superblock of this later version of the format.
     Newer(u32),
+    /// The magic number, and then something that fails its checksum or makes no sense.
     Damaged,
+    /// Not even the magic number.
     Nothing,
 }
 
 impl Superblock {
+    /// The first block of this device that may hold data or a checkpoint.
     pub fn first_data_block(&self) -> u64 {
         RESERVED_BLOCKS + u64::from(self.log_blocks)
     }
 
-    pub fn encode(&self) -> [u8; CHECKSUM_OFFSET + 4] {
-        let mut sector = [0; CHECKSUM_OFFSET + 4];
+    /// The tag of the device that this superblock is on.
+    pub fn own_tag(&self) -> u32 {
+        self.tags[self.device_index]
+    }
+
+    pub fn encode(&self) -> [u8; SECTOR_BYTES] {
+        let mut sector = [0; SECTOR_BYTES];
         let (mut fields, mut tags) = sector.split_at_mut(TAGS_OFFSET);
         fields.put_slice(MAGIC);
         fields.put_u32_le(VERSION);
@@ -68,9 +86,10 @@ impl Superblock {
         Link::encode(self.checkpoint, &mut fields);
         fields.put_u64_le(self.log_reached);
         fields.put_u8(self.is_trimmed.into());
-        self.tags.iter().for_each(|&tag| tags.put_u32_le(tag));
-        let sum = checksum(&sector[..CHECKSUM_OFFSET]);
-        sector[CHECKSUM_OFFSET..].copy_from_slice(&sum.to_le_bytes());
+        for &tag in &self.tags {
+            tags.put_u32_le(tag);
+        }
+        seal_sector(&mut sector);
         sector
     }
 
@@ -78,17 +97,22 @@ impl Superblock {
         let Some(mut fields) = block.strip_prefix(MAGIC) else {
             return Found::Nothing;
         };
-        if checksum(&block[..CHECKSUM_OFFSET]) != (&block[CHECKSUM_OFFSET..]).get_u32_le() {
+        if !is_sector_intact(block) {
             return Found::Damaged;
         }
         let version = fields.get_u32_le();
         if version > VERSION {
             return Found::Newer(version);
         }
-        let (device_index, devices) = (usize::from(fields.get_u16_le()), usize::from(fields.get_u16_le()));
+        let device_index = usize::from(fields.get_u16_le());
+        let tag_count = usize::from(fields.get_u16_le());
+        if version != VERSION || tag_count > DEVICES_MAX {
+            return Found::Damaged;
+        }
+
         let mut tags = &block[TAGS_OFFSET..];
-        let this = Self {
-            store_id: fields.get_u128_le().to_le_bytes(),
+        let superblock = Self {
+            store_id: take_array(&mut fields),
             device_index,
             device_blocks: fields.get_u64_le(),
             generation: fields.get_u64_le(),
@@ -101,17 +125,24 @@ impl Superblock {
             checkpoint: Link::decode(&mut fields),
             log_reached: fields.get_u64_le(),
             is_trimmed: fields.get_u8() == 1,
-            tags: (0..devices.min(DEVICES_MAX)).map(|_| tags.get_u32_le()).collect(),
+            tags: (0..tag_count).map(|_| tags.get_u32_le()).collect(),
         };
-        let log_fits = (journal::BLOCKS_MIN..=journal::BLOCKS_MAX).contains(&this.log_blocks)
-            && this.log_start.block < this.log_blocks;
-        let sane = version == VERSION
-            && device_index < devices
-            && devices <= DEVICES_MAX
-            && this.generation.max(this.log_start.sequence) < COUNTER_MAX
-            && this.epoch < u32::MAX
-            && (this.first_data_block()..super::Address::BLOCKS_MAX).contains(&this.device_blocks)
-            && (device_index > 0 || log_fits);
-        if sane { Found::Valid(this) } else { Found::Damaged }
+        if superblock.makes_sense() {
+            Found::Valid(superblock)
+        } else {
+            Found::Damaged
+        }
+    }
+
+    /// Whether the fields agree with each other, so that a mount can compute with them.
+    fn makes_sense(&self) -> bool {
+        let has_own_tag = self.device_index < self.tags.len();
+        let counters_have_room =
+            self.generation < COUNTER_MAX && self.log_start.sequence < COUNTER_MAX && self.epoch < u32::MAX;
+        let size_is_possible = (self.first_data_block()..Address::BLOCKS_MAX).contains(&self.device_blocks);
+        let needs_log = self.device_index == 0;
+        let has_log =
+            (LOG_BLOCKS_MIN..=LOG_BLOCKS_MAX).contains(&self.log_blocks) && self.log_start.block < self.log_blocks;
+        has_own_tag && counters_have_room && size_is_possible && (has_log || !needs_log)
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use kantele_runtime::{Device, Fencing, IoError, Reserve, StopToken, sleep};
 
 use crate::disks::Disks;
+use crate::disks::members::{block_disks, name};
 use crate::format::{Address, BLOCK_BYTES, CLAIM_BLOCK, Extent, HEARTBEAT_BLOCK, Mark, StoreId, narrow};
-use crate::lease::{self, Lease};
-use crate::members::{block_disks, name};
+use crate::health::lease::{self, Lease};
 use crate::{Error, OpenError};
 
 /// The pause between two beats.

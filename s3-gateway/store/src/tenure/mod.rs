@@ -18,9 +18,9 @@ use std::sync::Arc;
 
 use kantele_runtime::{Device, Fencing, Reserve, Stop, sleep, spawn};
 
+use crate::disks::members::name;
 use crate::format::{Mark, Process, StoreId};
-use crate::members::name;
-use crate::{Error, Lease, Mode, OpenError, Options, mirror};
+use crate::{Error, Lease, Mode, OpenError, Options};
 use heartbeat::{BEAT, Heart, Keeper};
 
 /// Locks the store with this id against other processes nearby, or fails if one of them has.
@@ -132,7 +132,7 @@ impl<D: Device> Tenure<D> {
         }
         // The claim is a write, and a mirror with a stale leg gets none. A living owner's legs differ all the time.
         if !(has_rival && takeover) {
-            mirror::require_equal_legs(devices, options).await?;
+            crate::mount::require_equal_legs(devices, options).await?;
         }
         if !takeover {
             heart.require_no_change(&sign).await?;
@@ -206,7 +206,7 @@ impl<D: Device> Tenure<D> {
             return add.await;
         }
         self.lease.confirm().await?;
-        crate::members::require_blank(device).await?;
+        crate::disks::members::require_blank(device).await?;
         let keeper = Rc::new(Keeper::new(device, self.store_id)?);
         let added = async {
             keeper.reserve(Reserve::Seize).await?;

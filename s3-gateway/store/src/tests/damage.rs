@@ -4,10 +4,10 @@ use std::sync::Mutex;
 
 use super::*;
 use crate::ScrubReport;
-use crate::content::Blob;
 use crate::format::{Directory, Found, Frame, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
 use crate::limits::CHUNK_BYTES;
 use crate::simulator::disk::Fault;
+use crate::space::Blob;
 
 fn block(disks: &[Disk], address: Address) -> Vec<u8> {
     disks[address.device()].state().medium.read(address.block(), 0).to_vec()

@@ -27,7 +27,6 @@ fn seal(bytes: &mut [u8], offset: usize) {
 
 #[test]
 fn arbitrary_bytes_are_refused() {
-    let space = std::sync::Arc::default();
     for seed in 0..20_000 {
         fastrand::seed(seed);
         let mut block = [0; BLOCK_BYTES];
@@ -40,7 +39,7 @@ fn arbitrary_bytes_are_refused() {
         let (bytes, kind) = (fastrand::u8(..), fastrand::u8(..9));
         block[..5].copy_from_slice(&[bytes, 0, 0, 0, kind]);
         let given = &block[..fastrand::usize(..300)];
-        if let Ok(record) = Record::decode(&mut &given[..], &space) {
+        if let Ok(record) = Record::decode(&mut &given[..]) {
             let mut encoded = Vec::new();
             record.encode(&mut encoded);
             assert!(given.starts_with(&encoded), "seed {seed}");

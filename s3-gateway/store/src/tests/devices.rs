@@ -179,7 +179,8 @@ fn no_flush_succeeds_beside_or_after_one_that_fails() {
         let devices = vec![disk("a", MIB), disk("b", MIB)];
         devices[0].state().fault = Some((Fault::FailedFlush, 0));
         let disks =
-            crate::members::metadata_disks(Arc::new(devices.into()), Arc::new(crate::Lease::unlimited())).unwrap();
+            crate::disks::members::metadata_disks(Arc::new(devices.into()), Arc::new(crate::Lease::unlimited()))
+                .unwrap();
         let flushes =
             futures_util::future::join(disks.flush(Barrier::Checkpoint, [0, 1]), disks.flush(Barrier::Log, [0]));
         assert!(matches!(block_on(flushes), (Err(_), Err(_))));

@@ -4,8 +4,8 @@ use kantele_runtime::to_usize;
 
 use super::*;
 use crate::Content;
-use crate::content::Blob;
 use crate::limits::*;
+use crate::space::Blob;
 
 #[test]
 fn objects_of_every_awkward_size_come_back_whole_and_in_ranges() {
@@ -62,7 +62,7 @@ fn unwritten(rig: &Rig, bytes: u64) -> Content {
     Blob {
         bytes,
         allocation,
-        checksums: (0..Blob::checksum_count(bytes)).collect(),
+        checksums: (0..crate::format::blob::checksum_count(bytes)).collect(),
     }
     .into()
 }

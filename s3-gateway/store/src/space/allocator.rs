@@ -6,11 +6,16 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::Error;
-use crate::content::Allocation;
+use smallvec::SmallVec;
+
+use super::free_list::FreeList;
+use super::litter::Litter;
+use crate::error::Error;
 use crate::format::{Address, Directory, Extent, blocks_for, narrow};
-use crate::free_list::FreeList;
+use crate::health::Health;
 use crate::limits::EXTENTS_MAX;
+use crate::memory::heap_bytes;
+use crate::slice::Work;
 
 /// Kept from data, so that an upload that got its blocks also finds room for its record.
 const RECORD_SLACK_BLOCKS: u64 = 32;
@@ -18,8 +23,6 @@ const STRIPE_BLOCKS_MIN: u32 = 256;
 /// Large blobs get wider stripes, which keeps their records small.
 const STRIPES_MAX: u32 = 256;
 const UNMAP_EXTENTS_MAX: usize = 64;
-/// After a write has found the host full, freed space goes back to it at once for this many rounds of unmapping.
-const HOST_FULL_ROUNDS: u32 = 60;
 
 fn extent_of(device: usize, blocks: Range<u64>) -> Extent {
     Extent {
@@ -48,12 +51,8 @@ struct State {
     unmapping_blocks: u64,
     /// Set when someone needs those, until the next round.
     is_unmap_paused: bool,
-    host_full_rounds: u32,
-    /// Why the last checkpoint was given up. Nothing may grow until one has fitted on the host.
-    checkpoint_failure: Option<Error>,
     /// Until a mount has derived the free space, extents come and go unaccounted.
     accounting: bool,
-    refusal: Option<Error>,
 }
 
 impl State {
@@ -65,18 +64,18 @@ impl State {
     }
 
     /// Whether data and an index of these sizes fit beside the checkpoints.
-    fn admit(&mut self, data_blocks: u64, index_blocks: u64) -> Result<(), Shortage> {
-        if let Some(refusal) = &self.refusal {
-            return Err(Shortage::Lasting(refusal.clone()));
-        }
+    fn admit(&mut self, space: &Space, data_blocks: u64, index_blocks: u64) -> Result<(), Shortage> {
+        space.health.require_writable()?;
         let needed = self.needed_blocks(data_blocks, index_blocks);
-        if self.checkpoint_failure.is_some() {
+        if space.health.is_checkpoint_owed() {
             Err(Shortage::UntilCheckpoint)
         } else if needed + self.unmapping_blocks <= self.total_blocks {
             Ok(())
         } else if needed <= self.total_blocks {
             self.is_unmap_paused = true;
             Err(Shortage::UntilUnmapped)
+        } else if !space.litter.is_empty() {
+            Err(Shortage::UntilSwept)
         } else if self.running_checkpoint_blocks.is_some() || data_blocks + 2 * index_blocks <= self.total_blocks {
             // A running checkpoint also pins whatever was deleted since it began.
             Err(Shortage::UntilCheckpoint)
@@ -99,9 +98,9 @@ impl State {
         extent
     }
 
-    fn give(&mut self, extent: Extent) {
+    fn give(&mut self, health: &Health, extent: Extent) {
         // After a failure nothing is reused, for the disk may hold either side of the write that failed.
-        if self.refusal.is_none() {
+        if health.is_writable() {
             self.devices[extent.start.device()].give(blocks_of(extent));
         }
     }
@@ -113,6 +112,8 @@ pub enum Shortage {
     UntilCheckpoint,
     /// The room is being unmapped.
     UntilUnmapped,
+    /// Large contents have been let go, and are still being freed.
+    UntilSwept,
     Lasting(Error),
 }
 
@@ -130,6 +131,8 @@ pub fn checkpoint_blocks(bytes: u64) -> u64 {
 #[derive(Default)]
 pub struct Space {
     state: Mutex<State>,
+    pub health: Arc<Health>,
+    pub litter: Arc<Litter>,
     /// Held while a batch is being unmapped.
     pub unmap_turn: futures_util::lock::Mutex<()>,
 }
@@ -163,15 +166,6 @@ impl Space {
         state.accounting = true;
     }
 
-    /// From now on every allocation fails with this error, or with an earlier one.
-    pub fn refuse(&self, error: Error) {
-        self.state().refusal.get_or_insert(error);
-    }
-
-    pub fn refusal(&self) -> Option<Error> {
-        self.state().refusal.clone()
-    }
-
     /// All blocks, and those that data can still take.
     pub fn blocks(&self) -> (u64, u64) {
         let state = self.state();
@@ -185,7 +179,7 @@ impl Space {
         let mut state = self.state();
         let slack = if blocks == 0 { 0 } else { RECORD_SLACK_BLOCKS };
         let (data_blocks, index_blocks) = (state.data_blocks + u64::from(blocks) + slack, state.index_blocks);
-        state.admit(data_blocks, index_blocks)?;
+        state.admit(self, data_blocks, index_blocks)?;
         let stripe = if state.devices.len() == 1 {
             blocks
         } else {
@@ -209,7 +203,7 @@ impl Space {
         if state.accounting {
             for extent in extents {
                 state.data_blocks -= u64::from(extent.blocks);
-                state.give(extent);
+                state.give(&self.health, extent);
             }
         }
     }
@@ -220,7 +214,7 @@ impl Space {
         let mut state = self.state();
         let index_blocks = checkpoint_blocks(bytes).max(state.index_blocks);
         let data_blocks = state.data_blocks;
-        state.admit(data_blocks, index_blocks)?;
+        state.admit(self, data_blocks, index_blocks)?;
         state.index_blocks = index_blocks;
         Ok(())
     }
@@ -236,55 +230,40 @@ impl Space {
     /// One extent of at most this size.
     pub fn allocate_checkpoint(&self, blocks: u32) -> Result<Extent, Error> {
         let mut state = self.state();
-        state.refusal.clone().map_or_else(|| Ok(state.take(blocks)), Err)
+        self.health.require_writable()?;
+        Ok(state.take(blocks))
     }
 
     /// Two blocks that one bad spot is unlikely to take together.
     pub fn allocate_directory(&self) -> Result<[Address; 2], Error> {
         let mut state = self.state();
-        state.refusal.clone().map_or(Ok(()), Err)?;
+        self.health.require_writable()?;
         Ok([FreeList::take_first, FreeList::take_last].map(|take| state.take_from_next_device(take).start))
     }
 
     pub fn release_checkpoint(&self, extents: &[Extent]) {
         let mut state = self.state();
-        extents.iter().for_each(|&extent| state.give(extent));
+        extents.iter().for_each(|&extent| state.give(&self.health, extent));
     }
 
-    pub fn end_checkpoint(&self, stored_blocks: u64, failure: Option<Error>) {
+    pub fn end_checkpoint(&self, stored_blocks: u64) {
         let mut state = self.state();
         state.stored_checkpoint_blocks = stored_blocks;
         state.running_checkpoint_blocks = None;
-        state.checkpoint_failure = failure;
-    }
-
-    pub fn checkpoint_failure(&self) -> Option<Error> {
-        self.state().checkpoint_failure.clone()
-    }
-
-    /// Takes note of a write's error.
-    pub fn note_failure(&self, error: &Error) {
-        if error.is_host_full() {
-            self.state().host_full_rounds = HOST_FULL_ROUNDS;
-        }
-    }
-
-    pub fn is_host_full(&self) -> bool {
-        self.state().host_full_rounds > 0
     }
 
     pub fn begin_unmap_round(&self) {
         let mut state = self.state();
         state.devices.iter_mut().for_each(FreeList::begin_round);
         state.is_unmap_paused = false;
-        state.host_full_rounds = state.host_full_rounds.saturating_sub(1);
+        self.health.count_unmap_round();
     }
 
     /// Takes extents out of the free space until [`Space::end_unmap`], but none that a checkpoint may need.
     pub fn begin_unmap(&self, blocks_max: u64, is_urgent: bool) -> Vec<Extent> {
         let mut state = self.state();
         let mut extents = Vec::new();
-        if state.refusal.is_some() || (state.is_unmap_paused && !is_urgent) {
+        if !self.health.is_writable() || (state.is_unmap_paused && !is_urgent) {
             return extents;
         }
         let needed = state.needed_blocks(state.data_blocks, state.index_blocks) + state.unmapping_blocks;
@@ -312,5 +291,111 @@ impl Space {
 
     pub fn is_trimmed(&self) -> bool {
         self.state().devices.iter().all(FreeList::is_trimmed)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Run {
+    start: Address,
+    blocks: u32,
+    /// The blocks before this run, so that a block is found by bisection.
+    before: u32,
+}
+
+impl Run {
+    fn extent(self) -> Extent {
+        Extent {
+            start: self.start,
+            blocks: self.blocks,
+        }
+    }
+}
+
+/// A sequence of extents that goes back to the free space when dropped.
+pub struct Allocation {
+    space: Arc<Space>,
+    runs: SmallVec<[Run; 1]>,
+}
+
+impl Allocation {
+    pub fn empty(space: Arc<Space>) -> Self {
+        Self {
+            space,
+            runs: SmallVec::new(),
+        }
+    }
+
+    pub fn space(&self) -> &Arc<Space> {
+        &self.space
+    }
+
+    pub fn push(&mut self, Extent { start, blocks }: Extent) {
+        let before = self.runs.last().map_or(0, |run| run.before + run.blocks);
+        self.runs.push(Run { start, blocks, before });
+    }
+
+    pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
+        self.runs.iter().copied().map(Run::extent)
+    }
+
+    /// The RAM that the list of extents takes outside this struct.
+    pub fn heap_bytes(&self) -> u64 {
+        heap_bytes(&self.runs)
+    }
+
+    /// Where a range of this allocation's blocks lies.
+    pub fn map(&self, blocks: Range<u32>) -> impl Iterator<Item = Extent> {
+        let first = self.runs.partition_point(|run| run.before + run.blocks <= blocks.start);
+        self.runs[first..]
+            .iter()
+            .take_while(move |run| run.before.max(blocks.start) < blocks.end)
+            .map(move |run| {
+                let (from, to) = (blocks.start.max(run.before), blocks.end.min(run.before + run.blocks));
+                Extent {
+                    start: run.start.plus((from - run.before).into()),
+                    blocks: to - from,
+                }
+            })
+    }
+
+    pub fn address(&self, block: u32) -> Address {
+        self.map(block..block + 1)
+            .next()
+            .expect("the block is inside the allocation")
+            .start
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if Work::EXTENT.times(self.runs.len()).is_too_much_at_once() {
+            let space = self.space.clone();
+            let runs = std::mem::take(&mut self.runs).into_iter();
+            self.space.litter.leave(Crumbs { space, runs });
+        } else if !self.runs.is_empty() {
+            self.space.release_data(self.extents());
+        }
+    }
+}
+
+/// The extents of a dropped allocation that has too many to free at once. Each step frees one.
+struct Crumbs {
+    space: Arc<Space>,
+    runs: smallvec::IntoIter<[Run; 1]>,
+}
+
+impl Iterator for Crumbs {
+    type Item = Work;
+
+    fn next(&mut self) -> Option<Work> {
+        let extent = self.runs.next()?.extent();
+        self.space.release_data(std::iter::once(extent));
+        Some(Work::EXTENT)
+    }
+}
+
+impl Drop for Crumbs {
+    fn drop(&mut self) {
+        self.space.release_data(self.runs.by_ref().map(Run::extent));
     }
 }

@@ -3,13 +3,14 @@
 use futures_util::{StreamExt, stream};
 use kantele_runtime::{Device, yield_now};
 
+use super::recovery::{RecordSink, Recovery};
 use crate::disks::Disks;
+use crate::format::Head;
 use crate::format::{Address, BLOCK_BYTES, Directory, Extent, Frame, Link, Malformed, Record, checksum, narrow};
-use crate::index::{ENTRIES_PER_SLICE, Index};
-use crate::recovery::Recovery;
-use crate::space::Space;
+use crate::space::{Content, Space};
 use crate::{Error, OpenError};
 
+const ENTRIES_PER_SLICE: usize = 64;
 const BYTES_PER_SLICE: usize = 32 << 10;
 const READS_IN_FLIGHT: usize = 4;
 
@@ -25,7 +26,12 @@ impl Checkpoint {
     }
 
     /// Writes into an empty checkpoint, but does not flush. After a failure it lists the extents that it had taken.
-    pub async fn write<D: Device>(&mut self, disks: &Disks<D>, space: &Space, index: &mut Index) -> Result<(), Error> {
+    pub async fn write<D: Device>(
+        &mut self,
+        disks: &Disks<D>,
+        space: &Space,
+        entries: impl Iterator<Item = (Head, Content)>,
+    ) -> Result<(), Error> {
         let extents = &mut self.extents;
         let mut stream = Stream {
             disks,
@@ -36,7 +42,7 @@ impl Checkpoint {
             frames: Vec::new(),
             slice: (0, 0),
         };
-        while let Some((head, content)) = index.pop_first() {
+        for (head, content) in entries {
             if content.is_joined() {
                 for piece in content.pieces() {
                     stream.push(Record::Piece(piece.clone())).await?;
@@ -77,7 +83,7 @@ impl Checkpoint {
     pub async fn load<D: Device>(
         disks: &Disks<D>,
         root: Option<Link>,
-        recovery: &mut Recovery,
+        recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<Self, OpenError> {
         let mut this = Self {
             root,
@@ -108,14 +114,14 @@ impl Checkpoint {
                     }
                     continue;
                 }
-                Ok(_) => recovery.damaged(disks, "checkpoint", address, "a frame fails its checksum")?,
+                Ok(_) => recovery.report_damage(disks, "checkpoint", address, "a frame fails its checksum")?,
                 Err(error) => recovery.tolerate(error.clone().into())?,
             }
             pending = None;
-            recovery.pieces.clear();
+            recovery.sink.note_gap();
         }
         if let (Some(last), Some([_, ..])) = (frames.last(), pending.as_deref()) {
-            recovery.damaged(disks, "checkpoint", last.extent.start, "its last record ends early")?;
+            recovery.report_damage(disks, "checkpoint", last.extent.start, "its last record ends early")?;
         }
         Ok(this)
     }
@@ -123,13 +129,13 @@ impl Checkpoint {
     async fn load_directory<D: Device>(
         &mut self,
         disks: &Disks<D>,
-        recovery: &mut Recovery,
+        recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<Vec<Frame>, OpenError> {
         let (mut frames, mut next) = (Vec::new(), self.root);
         while let Some(link) = next.take() {
             let copies = link.copies.map(Extent::block);
             if self.extents.contains(&copies[0]) {
-                recovery.damaged(disks, "checkpoint", link.copies[0], "its directory runs in a circle")?;
+                recovery.report_damage(disks, "checkpoint", link.copies[0], "its directory runs in a circle")?;
                 break;
             }
             self.extents.extend(copies);
@@ -147,7 +153,7 @@ impl Checkpoint {
                     next = directory.next;
                 }
                 Err(error) => {
-                    recovery.note_damage_on(link.copies);
+                    link.copies.into_iter().for_each(|copy| recovery.note_damage_at(copy));
                     recovery.tolerate(error)?;
                 }
             }
@@ -194,7 +200,7 @@ struct Stream<'a, D: Device> {
 }
 
 impl<D: Device> Stream<'_, D> {
-    async fn push(&mut self, record: Record) -> Result<(), Error> {
+    async fn push(&mut self, record: Record<Content>) -> Result<(), Error> {
         let before = self.pending.len();
         record.encode(&mut self.pending);
         self.slice = (self.slice.0 + 1, self.slice.1 + self.pending.len() - before);

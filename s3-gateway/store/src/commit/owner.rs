@@ -11,41 +11,26 @@ use futures_util::future::{self, FutureExt};
 use futures_util::lock::Mutex;
 use kantele_runtime::{Device, yield_now};
 
-use crate::changes::within;
-use crate::checkpoint::Checkpoint;
-use crate::disks::{Barrier, Disks};
+use super::state::{Decide, Done, Reply, Request, StoreState as Shared};
+use crate::disks::members::{self, Member};
+use crate::disks::{Barrier, Disks, unmap};
+use crate::error::require_within as within;
 use crate::format::{LogPosition, Record, Superblock, narrow};
-use crate::index::Index;
-use crate::journal::Journal;
+use crate::index::{Footprint, Index, Trail};
 use crate::limits::DEVICES_MAX;
-use crate::members::{self, Member};
-use crate::space::Shortage;
-use crate::store::Shared;
-use crate::{Error, OpenError, unmap};
+use crate::metadata::{Checkpoint, Journal};
+use crate::slice::{Slice, Work};
+use crate::space::{Shortage, Sweeper};
+use crate::{Error, OpenError};
 
-const GROUP_COMMITS_MAX: usize = 64;
-/// Deciding a commit takes longest during a checkpoint, when it copies nodes of the index. The simulator's groups are
-/// small, and should be interrupted too.
-const COMMITS_PER_SLICE: usize = if cfg!(test) { 2 } else { 8 };
+pub const GROUP_COMMITS_MAX: usize = 64;
 /// Replaying a record costs several times as much as loading it from a checkpoint. To keep restarts quick, the log
 /// may grow to this fraction of the index, or to `REPLAY_BYTES_FLOOR`, before a checkpoint is due.
 const REPLAY_FRACTION: u64 = 16;
 const REPLAY_BYTES_FLOOR: u64 = 4 << 20;
 
-type Decide = Arc<dyn Fn(&Index) -> Result<Vec<Record>, Error> + Send + Sync>;
-type Reply = oneshot::Sender<Result<(), Shortage>>;
-/// Ends when a checkpoint has.
-type Done = future::Shared<oneshot::Receiver<()>>;
-
-pub(crate) enum Request<D> {
-    Commit(Decide, Reply),
-    /// The reply also says whether the checkpoint was already running.
-    Checkpoint(oneshot::Sender<(Done, bool)>),
-    AddDevice(D, oneshot::Sender<Result<(), OpenError>>),
-}
-
 /// What a mount found.
-pub(crate) struct Durable {
+pub struct Durable {
     pub superblock: Superblock,
     pub checkpoint: Checkpoint,
     pub journal: Journal,
@@ -65,20 +50,11 @@ struct Common<D: Device> {
 impl<D: Device> Common<D> {
     /// After a failed write or flush, nobody knows what the disk holds; only a mount can find out.
     fn halt(&self, cause: Error) -> Error {
-        if self.shared.space.refusal().is_none() {
-            // A store that has been taken over is closed, and does not wait for its bdevs.
-            let is_displaced = matches!(cause, Error::Displaced { .. });
-            let halted = Error::Halted(Arc::new(cause));
-            if !is_displaced {
-                log::error!("{halted}");
-            }
-            self.shared.space.refuse(halted);
-        }
-        self.shared.space.refusal().expect("a refusal is never lifted")
+        self.shared.health.halt(cause)
     }
 
     fn require_writable(&self) -> Result<(), Error> {
-        self.shared.space.refusal().map_or(Ok(()), Err)
+        self.shared.health.require_writable()
     }
 
     async fn update_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), Error> {
@@ -154,10 +130,13 @@ impl<D: Device> Common<D> {
             unmap::all_if_host_is_full(&self.disks, space).await;
             let mut checkpoint = Checkpoint::default();
             let mut failure = None;
-            let unneeded = match checkpoint.write(&self.disks, space, &mut index).await {
+            let unneeded = match checkpoint
+                .write(&self.disks, space, std::iter::from_fn(|| index.pop_first()))
+                .await
+            {
                 // Nothing points to it yet, and the log still has everything.
                 Err(cause) if cause.is_host_full() => {
-                    space.note_failure(&cause);
+                    space.health.note_failure(&cause);
                     failure = Some(cause);
                     checkpoint
                 }
@@ -174,8 +153,9 @@ impl<D: Device> Common<D> {
                 space.release_checkpoint(extents);
                 yield_now().await;
             }
-            index.drop_in_slices().await;
-            space.end_checkpoint(stored.blocks(), failure);
+            index.drop_in_slices(space).await;
+            space.health.end_checkpoint(failure);
+            space.end_checkpoint(stored.blocks());
         }
     }
 }
@@ -189,6 +169,8 @@ struct Job {
 #[derive(Default)]
 struct Group {
     payload: Vec<u8>,
+    slice: Slice,
+    trail: Trail,
     devices_with_data: BTreeSet<usize>,
     /// Refusals wait too, since they may rest on a commit that is not durable yet.
     replies: Vec<(Reply, Result<(), Shortage>)>,
@@ -220,16 +202,14 @@ impl<D: Device> Committer<'_, D> {
                 Request::Commit(decide, reply) => {
                     self.top_up_log().await;
                     let mut group = Group::default();
-                    self.admit(&mut group, decide, reply);
+                    self.admit(&mut group, decide, reply).await;
                     while held_over.is_none()
                         && group.replies.len() < GROUP_COMMITS_MAX
                         && group.payload.len() <= self.commit_bytes_max()
                     {
-                        if group.replies.len().is_multiple_of(COMMITS_PER_SLICE) {
-                            yield_now().await;
-                        }
+                        group.slice.spend(Work::CHANGE).await;
                         match inbox.try_recv() {
-                            Ok(Request::Commit(decide, reply)) => self.admit(&mut group, decide, reply),
+                            Ok(Request::Commit(decide, reply)) => self.admit(&mut group, decide, reply).await,
                             Ok(other) => held_over = Some(other),
                             Err(_) => break,
                         }
@@ -265,7 +245,9 @@ impl<D: Device> Committer<'_, D> {
         let (disks, space) = (&self.common.disks, &self.common.shared.space);
         unmap::all_if_host_is_full(disks, space).await;
         self.log_shortage = self.journal.provision_reserve(disks).await.err();
-        self.log_shortage.iter().for_each(|cause| space.note_failure(cause));
+        self.log_shortage
+            .iter()
+            .for_each(|cause| space.health.note_failure(cause));
     }
 
     /// A group stops growing at half a batch, so one more commit always fits.
@@ -273,15 +255,16 @@ impl<D: Device> Committer<'_, D> {
         self.journal.payload_bytes_max() / 2
     }
 
-    fn admit(&mut self, group: &mut Group, decide: Decide, reply: Reply) {
+    async fn admit(&mut self, group: &mut Group, decide: Decide, reply: Reply) {
         let before = group.payload.len();
         let outcome = self
             .stage(group, &decide)
+            .await
             .inspect_err(|_| group.payload.truncate(before));
         group.replies.push((reply, outcome));
     }
 
-    fn stage(&mut self, group: &mut Group, decide: &Decide) -> Result<(), Shortage> {
+    async fn stage(&mut self, group: &mut Group, decide: &Decide) -> Result<(), Shortage> {
         self.common.require_writable()?;
         let records = decide(&self.index)?;
         let before = group.payload.len();
@@ -290,15 +273,17 @@ impl<D: Device> Committer<'_, D> {
             record.encode(&mut group.payload);
             match record {
                 Record::Put(head, content) => {
-                    if self.index.len() as u64 >= self.entries_max && self.index.get(head.key()).is_none() {
+                    if self.index.entries() >= self.entries_max && self.index.get(head.key()).is_none() {
                         return Err(Error::TooManyEntries(self.entries_max).into());
                     }
                     group
                         .devices_with_data
                         .extend(content.extents().map(|extent| extent.start.device()));
-                    growth += Record::checkpoint_bytes(head, Some(content));
+                    growth += Footprint::of(head, content).checkpoint_bytes;
                 }
-                Record::Join(head, ..) | Record::Relabel(head, _) => growth += Record::checkpoint_bytes(head, None),
+                Record::Join(head, ..) | Record::Relabel(head, _) => {
+                    growth += Footprint::of_head(head).checkpoint_bytes
+                }
                 _ => {}
             }
         }
@@ -310,17 +295,18 @@ impl<D: Device> Committer<'_, D> {
         let space = &self.common.shared.space;
         if growth > 0 {
             self.log_shortage.clone().map_or(Ok(()), Err)?;
-            space.grow_index(self.index.bytes + growth)?;
+            space.grow_index(self.index.checkpoint_bytes() + growth)?;
         }
         for record in records {
             self.index
-                .apply(record, &mut Vec::new())
+                .apply(record, &mut group.slice, Some(&mut group.trail))
+                .await
                 .expect("the records were decided against this index");
         }
         Ok(())
     }
 
-    async fn commit(&mut self, group: Group) {
+    async fn commit(&mut self, mut group: Group) {
         let mut failure = None;
         if !group.payload.is_empty() {
             let shared = &self.common.shared;
@@ -329,20 +315,22 @@ impl<D: Device> Committer<'_, D> {
                     let replaced = std::mem::replace(&mut *shared.published.write().unwrap(), self.index.clone());
                     // Only now can the extents of what was overwritten or deleted become free.
                     drop(replaced);
+                    group.trail.drop_oldest_first(&mut group.slice).await;
                 }
                 Err(cause) => {
                     failure = Some(cause);
                     self.index = shared.published.read().unwrap().clone();
+                    group.trail.drop_newest_first(&mut group.slice).await;
                 }
             }
-            shared.space.shrink_index(self.index.bytes);
+            shared.space.shrink_index(self.index.checkpoint_bytes());
         }
         for (reply, outcome) in group.replies {
             drop(reply.send(failure.clone().map_or(outcome, |failure| Err(failure.into()))));
         }
-        let long_replay =
-            self.journal.bytes_since_checkpoint > REPLAY_BYTES_FLOOR.max(self.index.bytes / REPLAY_FRACTION);
-        let is_owed = self.common.shared.space.checkpoint_failure().is_some();
+        let long_replay = self.journal.bytes_since_checkpoint
+            > REPLAY_BYTES_FLOOR.max(self.index.checkpoint_bytes() / REPLAY_FRACTION);
+        let is_owed = self.common.shared.health.is_checkpoint_owed();
         if long_replay || is_owed || self.journal.is_half_full(self.log_start()) {
             drop(self.start_checkpoint());
         }
@@ -357,7 +345,8 @@ impl<D: Device> Committer<'_, D> {
         let (disks, space) = (&self.common.disks, &self.common.shared.space);
         while !self.journal.has_room(self.log_start(), payload.len()) {
             let _ = self.start_checkpoint().await;
-            space.refusal().or(space.checkpoint_failure()).map_or(Ok(()), Err)?;
+            space.health.require_writable()?;
+            space.health.require_last_checkpoint()?;
         }
         self.journal.provision_batch(disks, payload.len()).await?;
         let durable = async {
@@ -390,7 +379,7 @@ impl<D: Device> Committer<'_, D> {
         let (sender, done) = oneshot::channel();
         if self.common.require_writable().is_ok() {
             let index = self.common.shared.published.read().unwrap().clone();
-            self.common.shared.space.begin_checkpoint(index.bytes);
+            self.common.shared.space.begin_checkpoint(index.checkpoint_bytes());
             self.journal.bytes_since_checkpoint = 0;
             let job = Job {
                 index,
@@ -472,13 +461,17 @@ impl<D: Device> Owner<D> {
         let commits = async {
             let index = committer.run(inbox).await;
             // This also makes a running checkpoint give up.
-            common.shared.space.refuse(Error::Closed);
+            common.shared.health.refuse(Error::Closed);
             index
         };
-        let (index, ()) = future::join(commits, common.write_checkpoints(checkpoint, queued_jobs)).await;
+        let sweeper = Sweeper::new(common.shared.space.litter.clone());
+        let work = std::pin::pin!(future::join(commits, common.write_checkpoints(checkpoint, queued_jobs)));
+        let future::Either::Left(((index, ()), _)) = future::select(work, std::pin::pin!(sweeper.run())).await else {
+            unreachable!("sweeping never ends")
+        };
         common.disks.close().await;
         common.shared.devices.write().unwrap().clear();
         *common.shared.published.write().unwrap() = Index::default();
-        index.drop_in_slices().await;
+        index.drop_in_slices(&common.shared.space).await;
     }
 }

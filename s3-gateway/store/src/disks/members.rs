@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 use futures_util::{StreamExt, stream};
 use kantele_runtime::{BufferPool, Device, yield_now};
 
-use crate::disks::{Barrier, Devices, Disks};
+use super::io::{Barrier, Devices, Disks};
 use crate::format::{
     Address, BLOCK_BYTES, Extent, Found, Frame, PROBE_BLOCK, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock, narrow,
 };

@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use kantele_runtime::{BufferPool, Device};
 
-use crate::changes::within;
-use crate::content::Blob;
-use crate::disks::Disks;
+use crate::disks::{Disks, unmap};
+use crate::error::require_within;
 use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
-use crate::{Content, Error, Reader, Store, Writer, unmap};
+use crate::space::Blob;
+use crate::{Content, Error, Reader, Store, Writer};
 
 #[derive(Clone)]
 pub struct LocalStore<D: Device> {
@@ -17,8 +17,15 @@ pub struct LocalStore<D: Device> {
     disks: Rc<Disks<D>>,
 }
 
+impl<D: Device> Store<D> {
+    /// The calling thread's way to the data.
+    pub fn local(&self, pool: BufferPool) -> Result<LocalStore<D>, Error> {
+        LocalStore::new(self.clone(), pool)
+    }
+}
+
 impl<D: Device> LocalStore<D> {
-    pub(crate) fn new(store: Store<D>, pool: BufferPool) -> Result<Self, Error> {
+    fn new(store: Store<D>, pool: BufferPool) -> Result<Self, Error> {
         assert!(pool.buffer_bytes().is_multiple_of(CHUNK_BYTES));
         let disks = Disks::new(store.shared.devices.clone(), pool, store.shared.lease.clone())?;
         Ok(Self {
@@ -37,7 +44,7 @@ impl<D: Device> LocalStore<D> {
 
     /// Takes all the space at once, so that a full store says so before any data has moved.
     pub async fn writer(&self, bytes: u64) -> Result<Writer<D>, Error> {
-        within("bytes in one upload", bytes, PART_BYTES_MAX)?;
+        require_within("bytes in one upload", bytes, PART_BYTES_MAX)?;
         let space = &self.store.shared.space;
         unmap::all_if_host_is_full(&self.disks, space).await;
         let allocation = self

@@ -8,10 +8,11 @@ use futures_util::FutureExt;
 use kantele_runtime::{Buffer, Device, to_usize, yield_now};
 use smallvec::SmallVec;
 
-use crate::content::{Blob, CHUNKS_PER_TABLE};
-use crate::disks::{Disks, Io};
+use super::io::{Disks, Io};
+use crate::format::blob::CHUNKS_PER_TABLE;
 use crate::format::{Address, BLOCK_BYTES, Extent, checksum, narrow};
 use crate::limits::CHUNK_BYTES;
+use crate::space::Blob;
 use crate::{Content, Error};
 
 const READS_IN_FLIGHT_DEFAULT: usize = 4;

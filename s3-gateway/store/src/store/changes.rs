@@ -1,17 +1,32 @@
 //! The changes that a store commits. Each is decided at the owner, against an index that includes pending commits,
 //! and returns once it is durable. One whose future is dropped may still happen.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use kantele_runtime::Device;
 
-use crate::format::{Fingerprint, Head, Record};
+use crate::commit::{Precondition, Request};
+use crate::error::require_within as within;
+use crate::format::{Fingerprinter, Head, KeyList};
 use crate::index::Index;
 use crate::limits::{ATTRIBUTE_BYTES_MAX, KEY_BYTES_MAX, OBJECT_BYTES_MAX, PARTS_MAX};
 use crate::{Bucket, Content, Error, Object, Part, Store, Upload};
 
 /// Says whether a change may go ahead, given the object that the key has at that moment.
 pub type Condition = Option<Box<dyn Fn(Option<&Object>) -> bool + Send + Sync>>;
+
+type Record = crate::format::Record<Content>;
+
+impl Precondition {
+    pub fn into_condition(self) -> Condition {
+        Some(Box::new(move |current| self.holds(current)))
+    }
+}
+
+pub fn condition_holds(condition: &Condition, current: Option<&Object>) -> bool {
+    condition.as_ref().is_none_or(|holds| holds(current))
+}
 
 /// What is stored beside content. The store does not interpret it.
 #[derive(Clone, Copy)]
@@ -36,16 +51,8 @@ impl Description<'_> {
     }
 }
 
-pub(crate) fn within(what: &'static str, value: u64, limit: u64) -> Result<(), Error> {
-    if value <= limit {
-        Ok(())
-    } else {
-        Err(Error::Limit { what, limit })
-    }
-}
-
 fn require_bucket(index: &Index, bucket: &Bucket) -> Result<(), Error> {
-    let current = index.get(bucket.0.key()).map(|(head, _)| Bucket(head.clone()).id());
+    let current = index.get(bucket.head.key()).map(|entry| Bucket::of_entry(entry).id());
     if current == Some(bucket.id()) {
         Ok(())
     } else {
@@ -54,20 +61,20 @@ fn require_bucket(index: &Index, bucket: &Bucket) -> Result<(), Error> {
 }
 
 fn require_upload(index: &Index, upload: &Upload) -> Result<(), Error> {
-    index.get(upload.0.key()).map(drop).ok_or(Error::NoSuchUpload)
+    index.get(upload.head.key()).map(drop).ok_or(Error::NoSuchUpload)
 }
 
 fn require_unchanged(index: &Index, head: &Head) -> Result<(), Error> {
     index
         .get(head.key())
-        .filter(|(current, _)| current.is(head))
+        .filter(|(current, _)| current.is_same_version(head))
         .map(drop)
         .ok_or(Error::Changed)
 }
 
 fn require_condition(index: &Index, key: &[u8], condition: &Condition) -> Result<(), Error> {
     let Some(condition) = condition else { return Ok(()) };
-    let current = index.get(key).map(Object::new);
+    let current = index.get(key).map(Object::of_entry);
     if condition(current.as_ref()) {
         Ok(())
     } else {
@@ -80,11 +87,21 @@ fn require_condition(index: &Index, key: &[u8], condition: &Condition) -> Result
 fn end_upload(upload: &Upload) -> [Record; 2] {
     [
         Record::RemovePrefix(upload.part_prefix()),
-        Record::Remove(upload.0.key().to_vec()),
+        Record::Remove(upload.head.key().to_vec()),
     ]
 }
 
 impl<D: Device> Store<D> {
+    pub(crate) async fn commit(
+        &self,
+        decide: impl Fn(&Index) -> Result<Vec<Record>, Error> + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let place = self.shared.places.acquire_arc().await;
+        let decide = Arc::new(move |index: &Index| (&place, decide(index)).1);
+        self.with_room(async || self.ask(|reply| Request::Commit(decide.clone(), reply)).await?)
+            .await
+    }
+
     fn new_id(&self) -> u64 {
         self.shared.next_id.fetch_add(1, Ordering::Relaxed)
     }
@@ -100,8 +117,8 @@ impl<D: Device> Store<D> {
 
     pub async fn create_bucket(&self, name: &str, description: Description<'_>) -> Result<Bucket, Error> {
         let Description { time_ms, attributes } = description.check(name)?;
-        let bucket = Bucket(Bucket::head(name, self.new_id(), time_ms, attributes));
-        let (head, empty) = (bucket.0.clone(), Content::empty(&self.shared.space));
+        let bucket = Bucket::new(name, self.new_id(), time_ms, attributes);
+        let (head, empty) = (bucket.head.clone(), Content::empty(&self.shared.space));
         self.commit(move |index| match index.get(head.key()) {
             Some(_) => Err(Error::BucketExists),
             None => Ok(vec![Record::Put(head.clone(), empty.clone())]),
@@ -113,14 +130,14 @@ impl<D: Device> Store<D> {
     /// Fails with [`Error::Changed`] if the bucket's attributes are no longer those of `bucket`.
     pub async fn describe_bucket(&self, bucket: &Bucket, attributes: &[u8]) -> Result<(), Error> {
         Description { time_ms: 0, attributes }.check("")?;
-        let empty = Fingerprint::of([&Content::empty(&self.shared.space)]);
+        let empty = Content::empty(&self.shared.space).fingerprint();
         let (head, bucket) = (
-            Bucket::head(bucket.name(), bucket.id(), bucket.created_ms(), attributes),
+            Bucket::new(bucket.name(), bucket.id(), bucket.created_ms(), attributes).head,
             bucket.clone(),
         );
         self.commit(move |index| {
             require_bucket(index, &bucket)?;
-            require_unchanged(index, &bucket.0)?;
+            require_unchanged(index, &bucket.head)?;
             Ok(vec![Record::Relabel(head.clone(), empty)])
         })
         .await
@@ -134,10 +151,10 @@ impl<D: Device> Store<D> {
             if index.within(bucket.object_key(""), &[]).next().is_some() {
                 return Err(Error::BucketNotEmpty);
             }
-            let uploads = bucket.upload_prefixes().map(Record::RemovePrefix);
+            let uploads = [bucket.upload_prefix(), bucket.part_prefix()].map(Record::RemovePrefix);
             Ok(uploads
                 .into_iter()
-                .chain([Record::Remove(bucket.0.key().to_vec())])
+                .chain([Record::Remove(bucket.head.key().to_vec())])
                 .collect())
         })
         .await
@@ -165,7 +182,7 @@ impl<D: Device> Store<D> {
     /// Gives an object a new description and keeps its content. Fails with [`Error::Changed`] if it is not current.
     pub async fn describe_object(&self, object: &Object, description: Description<'_>) -> Result<(), Error> {
         let (old, new) = (object.head.clone(), description.check("")?.head(object.head.key()));
-        let fingerprint = Fingerprint::of([&object.content]);
+        let fingerprint = object.content.fingerprint();
         self.commit(move |index| {
             require_unchanged(index, &old).map(|()| vec![Record::Relabel(new.clone(), fingerprint)])
         })
@@ -193,8 +210,10 @@ impl<D: Device> Store<D> {
         key: &str,
         description: Description<'_>,
     ) -> Result<Upload, Error> {
-        let upload = Upload(description.check(key)?.head(&bucket.upload_key(key, self.new_id())));
-        let (head, bucket, empty) = (upload.0.clone(), bucket.clone(), Content::empty(&self.shared.space));
+        let upload = Upload {
+            head: description.check(key)?.head(&bucket.upload_key(key, self.new_id())),
+        };
+        let (head, bucket, empty) = (upload.head.clone(), bucket.clone(), Content::empty(&self.shared.space));
         self.commit(move |index| {
             require_bucket(index, &bucket).map(|()| vec![Record::Put(head.clone(), empty.clone())])
         })
@@ -237,17 +256,17 @@ impl<D: Device> Store<D> {
             OBJECT_BYTES_MAX,
         )?;
         let (head, upload) = (description.check("")?.head(&upload.object_key()), upload.clone());
-        let fingerprint = Fingerprint::of(parts.iter().map(|part| &part.content));
+        let mut fingerprinter = Fingerprinter::default();
+        parts.iter().for_each(|part| fingerprinter.add(&part.content));
+        let fingerprint = fingerprinter.finish();
         let parts: Vec<Head> = parts.iter().map(|part| part.head.clone()).collect();
         self.commit(move |index| {
             require_upload(index, &upload)?;
             parts.iter().try_for_each(|part| require_unchanged(index, part))?;
             require_condition(index, head.key(), &condition)?;
-            let join = Record::Join(
-                head.clone(),
-                fingerprint,
-                parts.iter().map(|part| part.key().to_vec()).collect(),
-            );
+            let mut keys = KeyList::default();
+            parts.iter().for_each(|part| keys.push(part.key()));
+            let join = Record::Join(head.clone(), fingerprint, keys);
             Ok([join].into_iter().chain(end_upload(&upload)).collect())
         })
         .await

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use kantele_runtime::{Buffer, Device};
 use smallvec::SmallVec;
 
-use crate::content::{Allocation, Blob, CHUNKS_PER_TABLE};
-use crate::disks::{Disks, Io};
+use super::io::{Disks, Io};
+use crate::format::blob::CHUNKS_PER_TABLE;
 use crate::format::{BLOCK_BYTES, Extent, checksum};
 use crate::limits::CHUNK_BYTES;
+use crate::space::{Allocation, Blob};
 use crate::{Content, Error};
 
 const WRITES_IN_FLIGHT_MAX: usize = 8;
@@ -72,7 +73,7 @@ impl<D: Device> Writer<D> {
         self.in_flight[0]
             .done(&self.disks)
             .await
-            .inspect_err(|error| self.allocation.space().note_failure(error))?;
+            .inspect_err(|error| self.allocation.space().health.note_failure(error))?;
         self.in_flight.pop_front();
         Ok(())
     }
@@ -106,7 +107,7 @@ impl<D: Device> Writer<D> {
                 .disks
                 .write(self.allocation.address(block), &table, self.allocation.clone())
                 .await;
-            written.inspect_err(|error| self.allocation.space().note_failure(error))?;
+            written.inspect_err(|error| self.allocation.space().health.note_failure(error))?;
         }
         Ok(checksums)
     }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use kantele_runtime::Device;
 
+use super::io::Disks;
 use crate::Error;
-use crate::disks::Disks;
 use crate::format::Extent;
 use crate::space::Space;
 
@@ -51,5 +51,5 @@ pub async fn some<D: Device>(disks: &Disks<D>, space: &Arc<Space>) -> Result<boo
 
 /// Gives all freed space back now, if the host has lately been full. A failure shows in the write that follows.
 pub async fn all_if_host_is_full<D: Device>(disks: &Disks<D>, space: &Arc<Space>) {
-    while space.is_host_full() && unmap_batch(disks, space, true).await == Ok(true) {}
+    while space.health.is_host_full() && unmap_batch(disks, space, true).await == Ok(true) {}
 }

@@ -11,14 +11,12 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 use kantele_runtime::{Device, yield_now};
 
-use crate::checkpoint::Checkpoint;
 use crate::disks::Disks;
+use crate::disks::members::{self, Member, name, unleased_disks};
 use crate::format::{BLOCK_BYTES, Superblock};
 use crate::index::{ENTRIES_PER_SLICE, Index};
-use crate::journal::Journal;
-use crate::members::{self, Member, name, unleased_disks};
-use crate::recovery::Recovery;
-use crate::{Content, Error, OpenError, Options, Reader};
+use crate::metadata::{Checkpoint, Journal, Recovery};
+use crate::{Content, Error, OpenError, Reader};
 
 /// A leg that has missed any data has missed the newest. A batch has no more commits than this.
 const NEWEST_CHECKED: usize = 64;
@@ -212,16 +210,6 @@ pub async fn compare_data<D: Device>(members: &[Member<D>], index: &Index) -> Re
         // A reader that has met damage leaves its reads ahead behind.
         join_all(views.iter().map(|disks| disks.close())).await;
         outcome?;
-    }
-    Ok(())
-}
-
-/// The comparison alone, for whoever must write before the mount does.
-pub async fn require_equal_legs<D: Device>(devices: &[D], options: &Options) -> Result<(), OpenError> {
-    for device in devices {
-        if !members::legs(device)?.is_empty() {
-            return crate::mount::rehearse(devices, options).await;
-        }
     }
     Ok(())
 }

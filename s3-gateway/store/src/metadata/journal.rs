@@ -3,24 +3,22 @@
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use kantele_runtime::{Device, yield_now};
 
+use super::recovery::{RecordSink, Recovery};
 use crate::disks::{Barrier, Disks};
 use crate::format::{
-    Address, BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LogPosition, RESERVED_BLOCKS, StoreId, Superblock,
-    checksum, narrow,
+    Address, BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LOG_BLOCKS_MAX, LogPosition, RESERVED_BLOCKS, StoreId,
+    Superblock, checksum, narrow,
 };
-use crate::recovery::Recovery;
 use crate::{Error, OpenError};
 
-pub const BLOCKS_MIN: u32 = 16;
-pub const BLOCKS_MAX: u32 = 65_536;
 const BATCH_BYTES_MAX: usize = 2 << 20;
 const READS_IN_FLIGHT: usize = 4;
 /// On a file, this much of the log ahead is kept allocated, so that a full host still has room for deletes.
 const RESERVE_BLOCKS: u32 = if cfg!(test) { 8 } else { 1024 };
 
 /// A larger log means fewer checkpoints, but every mount reads all of it.
-pub fn default_blocks(device_blocks: u64) -> u32 {
-    narrow((device_blocks / 64).clamp(2048, BLOCKS_MAX.into()))
+pub fn default_log_blocks(device_blocks: u64) -> u32 {
+    narrow((device_blocks / 64).clamp(2048, LOG_BLOCKS_MAX.into()))
 }
 
 #[derive(Clone, Copy)]
@@ -192,7 +190,7 @@ impl Journal {
     pub async fn replay<D: Device>(
         disks: &Disks<D>,
         superblock: &Superblock,
-        recovery: &mut Recovery,
+        recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<(Self, Option<Tail>), OpenError> {
         let ring = Ring {
             blocks: superblock.log_blocks,
@@ -224,7 +222,7 @@ impl Journal {
                 continue;
             };
             if header.sequence > journal.end.sequence {
-                recovery.damaged(
+                recovery.report_damage(
                     disks,
                     "log",
                     ring.address(journal.end.block),
@@ -257,7 +255,7 @@ impl Journal {
             }
         }
         if journal.end.sequence < superblock.log_reached {
-            recovery.damaged(
+            recovery.report_damage(
                 disks,
                 "log",
                 ring.address(journal.end.block),
@@ -270,22 +268,18 @@ impl Journal {
     /// Makes the verdict stick by writing the last batch again, and a blank block behind it: the legs of a mirror can
     /// hold different tails, and the next mount may read the other. That batch may have been acknowledged, and a power
     /// cut may garble what is being written, so a copy of it is made durable first.
-    pub async fn settle<D: Device>(&self, disks: &Disks<D>, tail: Option<Tail>) -> Result<(), Error> {
-        let batch = tail
-            .as_ref()
-            .map(|tail| self.encode(self.end.sequence - 1, &tail.payload))
-            .unwrap_or_default();
-        let copy = if tail.as_ref().is_some_and(|tail| tail.is_from_copy) {
-            &[][..]
-        } else {
-            &batch
-        };
-        self.ring
-            .write(disks, self.end.block, &[&[0; BLOCK_BYTES], copy].concat())
-            .await?;
-        disks.flush(Barrier::TailCopy, [0]).await?;
-        let Some(Tail { block, .. }) = tail else { return Ok(()) };
-        self.ring.write(disks, block, &batch).await?;
+    pub async fn close_off_end<D: Device>(&self, disks: &Disks<D>, tail: Option<&Tail>) -> Result<(), Error> {
+        let mut blocks = vec![0; BLOCK_BYTES];
+        if let Some(tail) = tail.filter(|tail| !tail.is_from_copy) {
+            blocks.extend(self.encode(self.end.sequence - 1, &tail.payload));
+        }
+        self.ring.write(disks, self.end.block, &blocks).await?;
+        disks.flush(Barrier::TailCopy, [0]).await
+    }
+
+    pub async fn rewrite_tail<D: Device>(&self, disks: &Disks<D>, tail: &Tail) -> Result<(), Error> {
+        let batch = self.encode(self.end.sequence - 1, &tail.payload);
+        self.ring.write(disks, tail.block, &batch).await?;
         disks.flush(Barrier::Tail, [0]).await
     }
 }
@@ -322,7 +316,11 @@ impl<'a> Window<'a> {
         }
     }
 
-    async fn peek(&mut self, blocks: u32, recovery: &mut Recovery) -> Result<Option<&[u8]>, OpenError> {
+    async fn peek(
+        &mut self,
+        blocks: u32,
+        recovery: &mut Recovery<impl RecordSink>,
+    ) -> Result<Option<&[u8]>, OpenError> {
         let wanted = blocks as usize * BLOCK_BYTES;
         while self.bytes.len() - self.consumed < wanted {
             yield_now().await;

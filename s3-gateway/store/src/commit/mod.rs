@@ -1,0 +1,9 @@
+//! Changing the index, and making that durable.
+
+mod owner;
+mod precondition;
+mod state;
+
+pub use owner::{Durable, Owner};
+pub use precondition::Precondition;
+pub use state::{COMMITS_QUEUED_MAX, Request, StoreState};

@@ -1,0 +1,55 @@
+//! What an entry takes, in a checkpoint and in RAM.
+
+use std::ops::{AddAssign, SubAssign};
+
+use crate::format::{Head, Record};
+use crate::memory::allocated_bytes;
+use crate::space::Content;
+
+/// An entry's share of the tree's nodes. A leaf has room for 16 entries, and is half full when keys arrive in order.
+const TREE_BYTES_PER_ENTRY: u64 = 56;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub checkpoint_bytes: u64,
+    pub memory_bytes: u64,
+}
+
+impl Footprint {
+    /// The footprint of an entry. It takes no longer for a joined content than for any other.
+    pub fn of(head: &Head, content: &Content) -> Self {
+        let checkpoint_bytes = if content.is_joined() {
+            content.piece_record_bytes() + Record::gather_bytes(head)
+        } else {
+            Record::put_bytes(head, content)
+        };
+        Self {
+            checkpoint_bytes,
+            memory_bytes: Self::of_head(head).memory_bytes + content.memory_bytes(),
+        }
+    }
+
+    /// The footprint of an entry without its content: what a new head adds to content that the index has already.
+    pub fn of_head(head: &Head) -> Self {
+        // The head's allocation starts with a reference count.
+        let head_bytes = allocated_bytes(size_of::<usize>() + head.bytes());
+        Self {
+            checkpoint_bytes: Record::gather_bytes(head),
+            memory_bytes: head_bytes + TREE_BYTES_PER_ENTRY,
+        }
+    }
+}
+
+impl AddAssign for Footprint {
+    fn add_assign(&mut self, other: Self) {
+        self.checkpoint_bytes += other.checkpoint_bytes;
+        self.memory_bytes += other.memory_bytes;
+    }
+}
+
+impl SubAssign for Footprint {
+    fn sub_assign(&mut self, other: Self) {
+        self.checkpoint_bytes -= other.checkpoint_bytes;
+        self.memory_bytes -= other.memory_bytes;
+    }
+}

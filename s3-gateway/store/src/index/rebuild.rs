@@ -1,0 +1,183 @@
+//! Rebuilding the index from the records that a mount reads, and the free space from the index.
+//!
+//! Invariants:
+//! - Contents come and go without account while records are applied. So each content that is not in the final index
+//!   is gone before accounting starts: it would otherwise free extents that a later record has used again.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use kantele_runtime::Device;
+
+use super::catalog::{self, Bucket};
+use super::tree::Index;
+use crate::disks::Disks;
+use crate::error::OpenError;
+use crate::format::{Extent, Malformed, Record};
+use crate::metadata::{Checkpoint, RecordSink, Recovery};
+use crate::slice::{Slice, Work};
+use crate::space::{Content, Joiner, Space, Sweeper};
+
+/// Extents are sorted a region at a time, so that no sort takes long.
+const REGION_BLOCKS: u64 = 4096;
+/// A salvage lists this many buckets whose names are lost.
+const LOST_BUCKETS_LISTED_MAX: usize = 100;
+
+/// The index as it is rebuilt.
+pub struct Rebuild {
+    index: Index,
+    space: Arc<Space>,
+    /// The pieces that a checkpoint has given for its next `Gather`.
+    pieces: Joiner,
+    /// Lets large contents be freed in slices. `take` does the sweeping.
+    _sweeper: Sweeper,
+}
+
+impl RecordSink for Rebuild {
+    async fn take(&mut self, record: Record, slice: &mut Slice) -> Result<(), Malformed> {
+        let record = record.map_blob(|blob| Content::of_record(blob, &self.space));
+        match record {
+            Record::Piece(piece) => {
+                self.pieces.push(piece);
+                slice.spend(Work::APPEND).await;
+                return Ok(());
+            }
+            Record::Gather(head, piece_count) => {
+                let content = std::mem::take(&mut self.pieces).finish();
+                if content.part_count() != piece_count as usize {
+                    return Err(Malformed("an object lacks some of its parts"));
+                }
+                let work = self.index.insert(head, content);
+                slice.spend(work).await;
+            }
+            record => self.index.apply(record, slice, None).await?,
+        }
+        self.space.litter.sweep(slice).await;
+        Ok(())
+    }
+
+    fn note_gap(&mut self) {
+        self.pieces = Joiner::default();
+    }
+}
+
+impl Rebuild {
+    pub fn new(space: Arc<Space>) -> Self {
+        Self {
+            index: Index::default(),
+            pieces: Joiner::default(),
+            _sweeper: Sweeper::new(space.litter.clone()),
+            space,
+        }
+    }
+
+    /// Derives the free space once all records have been read: whatever the index and the checkpoint do not use is
+    /// free. Returns the index, and what a salvage has lost.
+    pub async fn finish<D: Device>(
+        mut recovery: Recovery<Self>,
+        disks: &Disks<D>,
+        checkpoint: &Checkpoint,
+    ) -> Result<(Index, Vec<String>), OpenError> {
+        let mut slice = std::mem::take(&mut recovery.slice);
+        let space = recovery.sink.space.clone();
+        let mut lost_buckets = Vec::new();
+        if recovery.is_salvage() {
+            lost_buckets = recovery.sink.name_lost_buckets(&mut slice).await;
+        }
+        // Pieces that no record has gathered belong to no entry.
+        recovery.sink.note_gap();
+        space.litter.sweep(&mut slice).await;
+
+        let mut used = UsedExtents::default();
+        for &extent in &checkpoint.extents {
+            used.add(extent);
+            slice.spend(Work::VISIT).await;
+        }
+        let data_blocks = used.add_data(&recovery.sink.index, &mut slice).await;
+        for region in used.regions.into_values() {
+            if let Err(extent) = claim(&space, region, &mut slice).await {
+                let cause = "an extent is used twice, or lies outside the data area";
+                recovery.report_damage(disks, "index", extent.start, cause)?;
+            }
+        }
+
+        let (rebuild, mut losses) = recovery.into_parts();
+        losses.append(&mut lost_buckets);
+        assert!(space.litter.is_empty());
+        space.start_accounting(data_blocks, rebuild.index.checkpoint_bytes(), checkpoint.blocks());
+        Ok((rebuild.index, losses))
+    }
+
+    /// Makes up an entry for each bucket whose own entry is lost, since its objects would otherwise be hidden.
+    /// Returns a message for each.
+    async fn name_lost_buckets(&mut self, slice: &mut Slice) -> Vec<String> {
+        let mut messages = Vec::new();
+        for id in catalog::lost_buckets(&self.index, slice).await {
+            let name = format!("lost-{id:x}");
+            let bucket = Bucket::new(&name, id, 0, &[]);
+            let work = self.index.insert(bucket.head, Content::empty(&self.space));
+            slice.spend(work).await;
+            if messages.len() < LOST_BUCKETS_LISTED_MAX {
+                messages.push(format!("a bucket's name is lost; its objects are in bucket {name:?}"));
+            }
+        }
+        messages
+    }
+}
+
+/// The extents that are in use, by the region that each starts in. Regions are numbered within their device.
+#[derive(Default)]
+struct UsedExtents {
+    regions: BTreeMap<(usize, u64), Vec<Extent>>,
+}
+
+impl UsedExtents {
+    fn add(&mut self, extent: Extent) {
+        let region = (extent.start.device(), extent.start.block() / REGION_BLOCKS);
+        self.regions.entry(region).or_default().push(extent);
+    }
+
+    /// Adds the extents of every entry, and returns how many blocks they have.
+    async fn add_data(&mut self, index: &Index, slice: &mut Slice) -> u64 {
+        let mut data_blocks = 0;
+        for (_, content) in index.after(Bound::Unbounded) {
+            for piece in content.pieces() {
+                for extent in piece.blob().allocation.extents() {
+                    data_blocks += u64::from(extent.blocks);
+                    self.add(extent);
+                    slice.spend(Work::VISIT).await;
+                }
+                slice.spend(Work::VISIT).await;
+            }
+        }
+        data_blocks
+    }
+}
+
+/// Takes the extents of one region out of the free space. Fails with the first extent that is not free.
+async fn claim(space: &Space, mut extents: Vec<Extent>, slice: &mut Slice) -> Result<(), Extent> {
+    extents.sort_unstable();
+    slice.spend(Work::VISIT.times(extents.len())).await;
+    // Claiming neighbours as one extent is far cheaper than claiming each.
+    extents.dedup_by(|next, run| extend_run(run, *next));
+    for extent in extents {
+        if !space.claim(extent) {
+            return Err(extent);
+        }
+        slice.spend(Work::EXTENT).await;
+    }
+    Ok(())
+}
+
+/// Adds an extent to a run if it follows the run directly. Returns whether it did.
+fn extend_run(run: &mut Extent, next: Extent) -> bool {
+    let follows = run.start.plus(run.blocks.into()) == next.start;
+    match run.blocks.checked_add(next.blocks) {
+        Some(blocks) if follows => {
+            run.blocks = blocks;
+            true
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,211 @@
+//! The ordered index. It is a persistent tree: a copy costs nothing and never changes, which is all that readers,
+//! pending commits and checkpoints need to stay out of each other's way.
+//!
+//! Invariants:
+//! - The totals are the sums over all entries, so they are zero in an empty index.
+//! - No extent belongs to two entries, except between a `Join` and the removal of its sources in the same commit.
+//! - The pieces of a joined content are not joined themselves.
+
+use std::collections::LinkedList;
+use std::ops::Bound;
+
+use imbl::OrdMap;
+
+use super::footprint::Footprint;
+use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
+use crate::slice::{Slice, Work};
+use crate::space::{Content, Joiner, Space, Sweeper};
+
+/// Entries that one slice of a long job handles before it lets others run.
+pub const ENTRIES_PER_SLICE: usize = 64;
+
+const NO_SUCH_ENTRY: Malformed = Malformed("a record names an entry that is not there");
+
+#[derive(Clone, Default)]
+pub struct Index {
+    entries: OrdMap<Head, Content>,
+    /// What all entries take, on disk and in RAM.
+    footprint: Footprint,
+    /// The entries that are objects.
+    objects: u64,
+}
+
+impl Index {
+    /// The number of buckets, objects, uploads and parts together.
+    pub fn entries(&self) -> u64 {
+        self.entries.len() as u64
+    }
+
+    pub fn objects(&self) -> u64 {
+        self.objects
+    }
+
+    /// The size of a checkpoint of this index.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.footprint.checkpoint_bytes
+    }
+
+    /// The RAM that this index takes.
+    pub fn memory_bytes(&self) -> u64 {
+        self.footprint.memory_bytes
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<(&Head, &Content)> {
+        self.entries.get_key_value(key)
+    }
+
+    /// The entries from `start` on, in the order of their keys.
+    pub fn after(&self, start: Bound<&[u8]>) -> impl Iterator<Item = (&Head, &Content)> + use<'_> {
+        self.entries.range::<_, [u8]>((start, Bound::Unbounded))
+    }
+
+    /// The entries whose keys start with `prefix` and go on with something that is not below `from`.
+    pub fn within(&self, prefix: Vec<u8>, from: &[u8]) -> impl Iterator<Item = (&Head, &Content)> + use<'_> {
+        let start = [&prefix, from].concat();
+        let entries = self.after(Bound::Included(&start));
+        entries.take_while(move |(head, _)| head.key().starts_with(&prefix))
+    }
+
+    /// Applies a record of the log, in slices if it is large. A record that fails changes nothing.
+    ///
+    /// Whoever keeps an earlier copy of this index gives a trail, and later drops the trail right after that copy.
+    pub async fn apply(
+        &mut self,
+        record: Record<Content>,
+        slice: &mut Slice,
+        trail: Option<&mut Trail>,
+    ) -> Result<(), Malformed> {
+        let work = match record {
+            Record::Put(head, content) => self.insert(head, content),
+            Record::Remove(key) => {
+                self.remove(&key);
+                Work::UPDATE
+            }
+            Record::RemovePrefix(prefix) => {
+                self.remove_prefix(prefix, slice, trail).await;
+                Work::LOOKUP
+            }
+            Record::Join(head, fingerprint, sources) => {
+                let content = self.join(&sources, slice).await?;
+                require_fingerprint(&content, fingerprint)?;
+                self.insert(head, content)
+            }
+            Record::Relabel(head, fingerprint) => {
+                let content = self.entries.get(head.key()).ok_or(NO_SUCH_ENTRY)?;
+                require_fingerprint(content, fingerprint)?;
+                self.insert(head, content.clone())
+            }
+            Record::Piece(_) | Record::Gather(..) => unreachable!("a checkpoint's reader gathers the pieces itself"),
+        };
+        slice.spend(work).await;
+        Ok(())
+    }
+
+    /// The contents of the named entries, one after the other.
+    async fn join(&self, sources: &KeyList, slice: &mut Slice) -> Result<Content, Malformed> {
+        let mut joiner = Joiner::with_capacity(sources.iter().len());
+        for key in sources.iter() {
+            let source = self.entries.get(key).ok_or(NO_SUCH_ENTRY)?;
+            if source.is_joined() {
+                return Err(Malformed("a record joins what is joined already"));
+            }
+            joiner.push(source.clone());
+            slice.spend(Work::LOOKUP).await;
+        }
+        Ok(joiner.finish())
+    }
+
+    async fn remove_prefix(&mut self, prefix: Vec<u8>, slice: &mut Slice, mut trail: Option<&mut Trail>) {
+        while let Some(head) = self.first_within(&prefix) {
+            self.remove(head.key());
+            let has_yielded = slice.spend(Work::SWEEP).await;
+            if has_yielded && let Some(trail) = &mut trail {
+                trail.copies.push_back(self.clone());
+            }
+        }
+    }
+
+    fn first_within(&self, prefix: &[u8]) -> Option<Head> {
+        let (head, _) = self.entries.get_next(prefix)?;
+        head.key().starts_with(prefix).then(|| head.clone())
+    }
+
+    /// Sets an entry, and returns how much work that was.
+    pub(super) fn insert(&mut self, head: Head, content: Content) -> Work {
+        // A checkpoint's entries come in order, and need no search for an older version.
+        let is_appended = self.entries.get_max().is_none_or(|(last, _)| *last < head);
+        // The map does not say which head it keeps for a key that it has, so a known key is put in afresh.
+        if !is_appended && self.entries.contains_key(&head) {
+            self.remove(head.key());
+        }
+        self.footprint += Footprint::of(&head, &content);
+        self.objects += u64::from(is_object(&head));
+        let replaced = self.entries.insert(head, content);
+        debug_assert!(replaced.is_none());
+        if is_appended { Work::APPEND } else { Work::UPDATE }
+    }
+
+    fn remove(&mut self, key: &[u8]) -> Option<(Head, Content)> {
+        let (head, content) = self.entries.remove_with_key(key)?;
+        self.footprint -= Footprint::of(&head, &content);
+        self.objects -= u64::from(is_object(&head));
+        debug_assert_eq!(self.entries.is_empty(), self.footprint == Footprint::default());
+        Some((head, content))
+    }
+
+    /// Removes the first entry. Taking a copy apart entry by entry spreads the cost of freeing that copy.
+    pub fn pop_first(&mut self) -> Option<(Head, Content)> {
+        let (first, _) = self.entries.get_min()?;
+        let first = first.clone();
+        self.remove(first.key())
+    }
+
+    /// Frees an index, of which this may be the last copy, without holding up the thread.
+    pub async fn drop_in_slices(mut self, space: &Space) {
+        let _sweeper = Sweeper::new(space.litter.clone());
+        let mut slice = Slice::default();
+        while self.pop_first().is_some() {
+            slice.spend(Work::UPDATE).await;
+            space.litter.sweep(&mut slice).await;
+        }
+    }
+}
+
+fn is_object(head: &Head) -> bool {
+    head.key()[0] == key::OBJECT
+}
+
+fn require_fingerprint(content: &Content, fingerprint: Fingerprint) -> Result<(), Malformed> {
+    if content.fingerprint() != fingerprint {
+        return Err(Malformed("a record names a version that is not there"));
+    }
+    Ok(())
+}
+
+/// The copies that an index went through in a large removal, one for each slice.
+///
+/// Dropping the copy from before the removal would free all that was removed, at once. While the trail exists it frees
+/// only the first slice's entries, since the trail's first copy holds the rest; and so on along the trail.
+#[derive(Default)]
+pub struct Trail {
+    /// The oldest comes first. A vector would be moved as it grows, which takes long when it is large.
+    copies: LinkedList<Index>,
+}
+
+impl Trail {
+    /// Frees what was removed, a slice at a time. The copy from before the removal has been dropped.
+    pub async fn drop_oldest_first(mut self, slice: &mut Slice) {
+        while !self.copies.is_empty() {
+            slice.spend(Work::WHOLE_SLICE).await;
+            self.copies.pop_front();
+        }
+    }
+
+    /// Undoes the removal, a slice at a time. The copy from after the removal has been dropped.
+    pub async fn drop_newest_first(mut self, slice: &mut Slice) {
+        while !self.copies.is_empty() {
+            slice.spend(Work::WHOLE_SLICE).await;
+            self.copies.pop_back();
+        }
+    }
+}

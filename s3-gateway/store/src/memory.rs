@@ -1,0 +1,19 @@
+//! What an allocation really takes in RAM.
+
+/// The bytes that mimalloc, the target's allocator, sets aside when it is asked for so many.
+///
+/// Its sizes are multiples of 16, with four steps from each power of two to the next. Other allocators waste about as
+/// much or less.
+pub fn allocated_bytes(wanted: usize) -> u64 {
+    let step = (wanted.next_power_of_two() / 8).max(16);
+    wanted.next_multiple_of(step) as u64
+}
+
+/// The RAM that a small vector takes outside itself.
+pub fn heap_bytes<A: smallvec::Array>(vector: &smallvec::SmallVec<A>) -> u64 {
+    if vector.spilled() {
+        allocated_bytes(vector.capacity() * size_of::<A::Item>())
+    } else {
+        0
+    }
+}

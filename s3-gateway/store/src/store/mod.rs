@@ -1,0 +1,13 @@
+//! The store as its users see it.
+
+mod changes;
+mod handle;
+mod local;
+mod open;
+mod room;
+mod scrub;
+
+pub use changes::{Condition, Description, condition_holds};
+pub use handle::{Status, Store};
+pub use local::LocalStore;
+pub use scrub::{Damage, ScrubReport};

@@ -1,0 +1,81 @@
+//! Opening a store. Everything is read and checked before the first write to a store that exists.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, RwLock};
+
+use futures_channel::mpsc;
+use kantele_runtime::Device;
+
+use super::handle::Store;
+use crate::commit::{COMMITS_QUEUED_MAX, Durable, Owner, StoreState};
+use crate::disks::members::{self, name};
+use crate::error::{Error, OpenError};
+use crate::mount::{Loaded, Mode, Options, Survey};
+use crate::tenure::Tenure;
+
+/// An id is the mount's epoch, followed by a counter of this many bits.
+const ID_COUNTER_BITS: u32 = 36;
+
+impl Options {
+    /// Opens only the store that the tenure holds, and uses that store only within the tenure's lease.
+    pub fn within<D: Device>(self, tenure: &Tenure<D>) -> Self {
+        Self {
+            owned: Some(tenure.store_id),
+            lease: tenure.lease.clone(),
+            ..self
+        }
+    }
+}
+
+impl<D: Device> Store<D> {
+    /// Opens the store on these devices, which may come in any order. Nothing commits until the returned owner runs,
+    /// on this thread.
+    pub async fn open(devices: &[D], options: Options) -> Result<(Self, Owner<D>), OpenError> {
+        let mut survey = Survey::of(devices, &options).await?;
+        let id = survey.store_id().unwrap_or(options.random);
+        if options.owned.is_some_and(|owned| owned != id) {
+            return Err(OpenError::InUse(name(&devices[0])));
+        }
+        if survey.members.is_empty() {
+            survey.create_store(&options).await?;
+        }
+        let mut loaded = Loaded::read(survey.members, options.mode).await?;
+
+        let in_order = loaded.members.iter().map(|member| member.device.clone()).collect();
+        let devices = Arc::new(RwLock::new(in_order));
+        let disks = members::metadata_disks(devices.clone(), options.lease.clone())?;
+        if options.mode != Mode::Salvage
+            && let Err(cause) = loaded.make_verdict_stick(&disks).await
+        {
+            if !options.may_open_halted && !cause.is_host_full() {
+                return Err(cause.into());
+            }
+            loaded.space.health.refuse(Error::Halted(Arc::new(cause)));
+        }
+
+        let (requests, inbox) = mpsc::unbounded();
+        let shared = Arc::new(StoreState {
+            id,
+            devices,
+            health: loaded.space.health.clone(),
+            space: loaded.space,
+            lease: options.lease,
+            published: RwLock::new(loaded.index.clone()),
+            next_id: AtomicU64::new(u64::from(loaded.superblock.epoch) << ID_COUNTER_BITS),
+            places: Arc::new(async_lock::Semaphore::new(COMMITS_QUEUED_MAX)),
+            requests,
+            losses: loaded.losses,
+        });
+        let durable = Durable {
+            superblock: loaded.superblock,
+            checkpoint: loaded.checkpoint,
+            journal: loaded.journal,
+            index: loaded.index,
+        };
+        let owner = Owner::new(shared.clone(), disks, durable, inbox, options.entries_max);
+        for device in survey.blank {
+            owner.add_device(device).await?;
+        }
+        Ok((Self { shared }, owner))
+    }
+}

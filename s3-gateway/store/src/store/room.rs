@@ -1,0 +1,59 @@
+//! Waiting for room. The store is called full only when nothing that is under way would make room.
+
+use kantele_runtime::Device;
+
+use super::handle::Store;
+use crate::error::Error;
+use crate::slice::Slice;
+use crate::space::Shortage;
+
+/// The first wait may be for a checkpoint that began before the deletes that make room.
+const CHECKPOINT_WAITS_MAX: usize = 2;
+/// Whoever waits pauses the unmapping, so only a host that is full can make it wait again.
+const UNMAP_WAITS_MAX: usize = 16;
+/// A sweep leaves no litter, so only further deletes can make a caller sweep again.
+const SWEEPS_MAX: usize = 16;
+
+/// How often one attempt to get room has waited so far, for each thing that can make room.
+#[derive(Default)]
+pub(super) struct Waits {
+    checkpoints: usize,
+    unmaps: usize,
+    sweeps: usize,
+}
+
+impl<D: Device> Store<D> {
+    /// Repeats an attempt to take space, until it succeeds or there is nothing left to wait for.
+    pub(super) async fn with_room<T>(&self, attempt: impl AsyncFn() -> Result<T, Shortage>) -> Result<T, Error> {
+        let mut waits = Waits::default();
+        loop {
+            match attempt().await {
+                Ok(result) => return Ok(result),
+                Err(shortage) => self.wait_out(shortage, &mut waits).await?,
+            }
+        }
+    }
+
+    /// Returns once another attempt is worth making, or fails with the reason why none is.
+    pub(super) async fn wait_out(&self, shortage: Shortage, waits: &mut Waits) -> Result<(), Error> {
+        let space = &self.shared.space;
+        match shortage {
+            Shortage::Lasting(error) => return Err(error),
+            Shortage::UntilSwept if waits.sweeps < SWEEPS_MAX => {
+                waits.sweeps += 1;
+                space.litter.sweep(&mut Slice::default()).await;
+            }
+            Shortage::UntilCheckpoint if waits.checkpoints < CHECKPOINT_WAITS_MAX => {
+                waits.checkpoints += 1;
+                self.wait_for_checkpoint().await?;
+            }
+            Shortage::UntilUnmapped if waits.unmaps < UNMAP_WAITS_MAX => {
+                waits.unmaps += 1;
+                // The turn is free once the batch that is being unmapped is back.
+                let _turn = space.unmap_turn.lock().await;
+            }
+            _ => return Err(Error::Full),
+        }
+        Ok(())
+    }
+}
