@@ -1,17 +1,18 @@
-//! The `kantele-client` command.
+//! The `kantele-client` command. Each subcommand has a folder; `options` and `pattern` are what they share.
+//!
+//! The doc comments on subcommands and on their arguments' fields are the command's help.
 
-mod bench_gusli;
-mod bench_s3;
+mod bench;
 mod copy;
 mod doctor;
 mod options;
 mod pattern;
-mod summary;
 mod top;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use kantele_client::s3::{Client, Config, Transport};
 
 /// Tools for Kantele's S3 and Gusli services. S3 settings come from AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID,
 /// AWS_SECRET_ACCESS_KEY and the other usual variables, or from the AWS profile.
@@ -19,7 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[command(name = "kantele-client", version)]
 enum Command {
     /// Copy a file to or from an object or a Gusli export
-    Cp(copy::Arguments),
+    Cp(copy::CopyArguments),
     /// Make a bucket
     Mb {
         /// As s3://BUCKET
@@ -27,43 +28,52 @@ enum Command {
     },
     /// Measure throughput and latency
     #[command(subcommand)]
-    Bench(Bench),
+    Bench(BenchCommand),
     /// Check this machine's RDMA devices and GPUs, and make a verified round trip by each transport
-    Doctor(doctor::Arguments),
+    Doctor(doctor::DoctorArguments),
     /// Watch a target's exports, sessions, S3 traffic and store
-    Top(top::Arguments),
+    Top(top::TopArguments),
     #[command(hide = true)]
     Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]
-enum Bench {
+enum BenchCommand {
     /// Block I/O on a Gusli export
-    Gusli(bench_gusli::Arguments),
+    Gusli(bench::GusliBenchArguments),
     /// Uploads and downloads of objects
-    S3(bench_s3::Arguments),
+    S3(bench::S3BenchArguments),
 }
 
 fn make_bucket(bucket: &str) -> anyhow::Result<()> {
-    let mut config = kantele_client::s3::Config::from_environment()?;
-    config.transport = kantele_client::s3::Transport::Http;
-    Ok(kantele_client::s3::Client::new(config)?.create_bucket(options::bucket_name(bucket))?)
+    let mut config = Config::from_environment()?;
+    config.transport = Transport::Http;
+    let client = Client::new(config)?;
+    client.create_bucket(options::bucket_name(bucket))?;
+    Ok(())
 }
 
-fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Cp(arguments) => copy::run(&arguments),
         Command::Mb { bucket } => make_bucket(&bucket),
-        Command::Bench(Bench::Gusli(arguments)) => bench_gusli::run(&arguments),
-        Command::Bench(Bench::S3(arguments)) => bench_s3::run(&arguments),
+        Command::Bench(BenchCommand::Gusli(arguments)) => bench::run_gusli(&arguments),
+        Command::Bench(BenchCommand::S3(arguments)) => bench::run_s3(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Completions { shell } => {
             clap_complete::generate(shell, &mut Command::command(), "kantele-client", &mut std::io::stdout());
             Ok(())
         }
-    };
-    outcome
-        .inspect_err(|error| eprintln!("kantele-client: {error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("kantele-client: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

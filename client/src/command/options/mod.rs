@@ -1,0 +1,9 @@
+//! Options that several subcommands share.
+
+mod gusli;
+mod s3;
+mod values;
+
+pub use gusli::{GusliOptions, Intent};
+pub use s3::{RdmaOptions, S3Options, TRANSPORTS, bucket_name, report_fallback, transport_name};
+pub use values::{parse_seconds, parse_size};
