@@ -1,38 +1,91 @@
+"""The command line of scripts/bench.sh."""
+
 import argparse
 import os
+from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import gusli, others, s3
+from . import compare, growth, gusli, isolation, rdma, s3, store
+from .machine import LOAD_CORE
 from .report import Report
-from .run import LOAD_CORE, Settings
+from .settings import Settings
 
-PARTS = {
+RESULTS: Path = PROGRAMS.parent / "bench"
+
+# These run when no part is named.
+USUAL_PARTS = {
     "gusli": gusli.against_bdevperf,
     "one-copy": gusli.one_copy,
     "s3": s3.in_memory,
     "disk": s3.on_disk,
-    "growth": others.growth,
-    "store": others.store,
-    "rdma": others.rdma,
+    "growth": growth.run,
+    "store": store.run,
+    "rdma": rdma.run,
 }
+PARTS = USUAL_PARTS | {"isolation": isolation.run}
+# With --against. The first runs when no part is named.
+COMPARISONS = {"speed": compare.speed, "isolation": isolation.compare}
+
+
+def other_build(text: str) -> Path:
+    # scripts/bench.sh has left the folder that it was called in.
+    folder = Path(os.environ.get("BENCH_CALLED_IN", "."), text).resolve()
+    for program in ("kantele", "kantele-client"):
+        if not (folder / program).is_file():
+            raise argparse.ArgumentTypeError(f"{folder} has no program {program}")
+    return folder
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench.sh")
+    parts_help = (
+        f"some of: {', '.join(PARTS)} (default: all but isolation). "
+        f"With --against, some of: {', '.join(COMPARISONS)} (default: speed)"
+    )
+    parser.add_argument("parts", nargs="*", help=parts_help)
+    parser.add_argument("--against", type=other_build, metavar="DIR", help="compare with the programs in this folder")
+    parser.add_argument("--seconds", type=int, default=2, help="the length of one measurement")
+    parser.add_argument("--repeats", type=int, default=5, help="the measurements that a median is taken of")
+    parser.add_argument("--no-peers", action="store_true", help="leave out MinIO, SeaweedFS and Garage")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the parts and objects of isolation")
+    arguments = parser.parse_args()
+
+    known = COMPARISONS if arguments.against else PARTS
+    for name in arguments.parts:
+        if name not in known:
+            parser.error(f"there is no part {name}; choose from {', '.join(known)}")
+    if arguments.seconds < 1 or arguments.repeats < 1 or arguments.scale <= 0:
+        parser.error("--seconds, --repeats and --scale must be above 0")
+    return arguments
+
+
+def run_parts(names: list[str], settings: Settings) -> None:
+    report = Report()
+    for name in names:
+        PARTS[name](settings, report)
+        # A later part that fails does not lose the results so far.
+        report.write(RESULTS)
+    print(f"\n{report.table()}\nThe table and the chart are in {RESULTS}")
+
+
+def run_comparisons(names: list[str], settings: Settings, other: Path) -> None:
+    for name in names:
+        table = COMPARISONS[name](settings, other)
+        RESULTS.mkdir(exist_ok=True)
+        path = RESULTS / f"against-{name}.md"
+        path.write_text(table)
+        print(f"\nThis build is {PROGRAMS}, and the other {other}.\n\n{table}\nThe table is in {path}", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench.sh")
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--seconds", type=int, default=2, help="of one measurement")
-    parser.add_argument("--repeats", type=int, default=5, help="measurements that a median is taken of")
-    parser.add_argument("--no-peers", action="store_true", help="leave out MinIO, SeaweedFS and Garage")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()}")
+    arguments = parse_arguments()
+    settings = Settings(arguments.seconds, arguments.repeats, has_peers=not arguments.no_peers, scale=arguments.scale)
     os.sched_setaffinity(0, {LOAD_CORE})
-    report = Report()
-    for name in arguments.parts or PARTS:
-        PARTS[name](Settings(arguments.seconds, arguments.repeats, not arguments.no_peers), report)
-        report.write(PROGRAMS.parent / "bench")
-    print(f"\n{report.table()}\nThe table and the chart are in {PROGRAMS.parent / 'bench'}")
+    if arguments.against:
+        run_comparisons(arguments.parts or ["speed"], settings, arguments.against)
+    else:
+        run_parts(arguments.parts or list(USUAL_PARTS), settings)
 
 
 main()

@@ -8,66 +8,82 @@ from functools import partial
 
 from harness import call, delayed, malloc, s3_service
 
-from .run import LOAD_CORE, MIB, SERVER_CORE, Settings, kantele, new_folder, number
+from .machine import LOAD_CORE, MIB, SERVER_CORE, find_number
+from .server import kantele
+from .settings import Measure, Settings
 
+DEVICE = "rxe0"
+# The VM's own address on that device.
+ADDRESS = "192.0.2.1"
+RDMA_SERVICE = call("s3_add_rdma_device", device=DEVICE)
+BUCKET = "bench"
+MESSAGE_BYTES = 8 * MIB
+MESSAGES = 24
 # Soft-RoCE sends a few MiB in this time, as a 400 Gb/s link does while a fast SSD answers.
 SLOW_DRIVE_US = 50_000
+QUICK_DRIVE_US = 1
 
 
 def perftest(program: str) -> float:
-    command = [program, "-d", "rxe0", "-x", "1", "-F", "-s", str(8 * MIB), "-n", "24", "-t", "4", "--report_gbits"]
+    """Runs both ends of one of perftest's programs, and returns its MB/s."""
+    command = f"{program} -d {DEVICE} -x 1 -F -s {MESSAGE_BYTES} -n {MESSAGES} -t 4 --report_gbits".split()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+        # The first end needs a moment before it listens.
         time.sleep(1)
-        output = subprocess.check_output([*command, "192.0.2.1"], text=True)
-    return number(rf"{8 * MIB}\s+24\s+[\d.]+\s+([\d.]+)", output) * 1000 / 8
+        output = subprocess.check_output([*command, ADDRESS], text=True)
+    # The columns are the size, the count, the peak and the average.
+    gigabits = find_number(rf"{MESSAGE_BYTES}\s+{MESSAGES}\s+[\d.]+\s+([\d.]+)", output)
+    return gigabits * 1000 / 8
 
 
-def measure(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
-    entries = [malloc("Ram0", 256), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0")]
-    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024, cores=cores) as target:
-        target.client("mb", "bench")
+def several_transfers(settings: Settings, cores: tuple[int, ...]) -> dict[str, float]:
+    """The figure of each work and of each limit, with a reactor on each of the cores."""
+    with kantele(malloc("Ram0", 256), *s3_service("Ram0"), RDMA_SERVICE, memory_mb=1024, cores=cores) as server:
+        server.client("mb", BUCKET)
 
-        def ours(phase: str, verifies: bool = True, check: str = "off") -> float:
-            target.rpc("s3_set_options", verify_rdma_reads=verifies)
-            flags = ["--threads", 2, "--objects", 4, "--seconds", settings.seconds, "--no-fallback"]
-            flags += ["--no-checksum", "--check", check]
-            result = json.loads(target.client("bench", "s3", "bench", f"--{phase}", *flags, "--json"))
-            return float(result[phase]["bytes_per_second"]) / 1e6
+        def ours(phase: str, server_verifies: bool = True, client_check: str = "off") -> float:
+            server.rpc("s3_set_options", verify_rdma_reads=server_verifies)
+            flags = ["--threads", 2, "--objects", 4, "--no-fallback", "--no-checksum", "--check", client_check]
+            return server.bench_s3(BUCKET, phase, settings.seconds, *flags) / 1e6
 
-        measures = {
+        # The PUT comes first, since it makes the objects.
+        measures: dict[str, Measure] = {
             "PUT": partial(ours, "write"),
             "GET": partial(ours, "read"),
-            "GET, checked by the client": partial(ours, "read", check="all"),
-            "GET, unverified": partial(ours, "read", False),
+            "GET, checked by the client": partial(ours, "read", client_check="all"),
+            "GET, unverified": partial(ours, "read", server_verifies=False),
+            "ib_write_bw": partial(perftest, "ib_write_bw"),
+            "ib_read_bw": partial(perftest, "ib_read_bw"),
         }
-        measures |= {program: partial(perftest, program) for program in ("ib_write_bw", "ib_read_bw")}
-        return dict(zip(measures, settings.medians(*measures.values()), strict=True))
+        medians = settings.medians(*measures.values())
+        return dict(zip(measures, medians, strict=True))
 
 
 def one_download(settings: Settings) -> dict[str, float]:
     """One GET at a time, from a drive that is slow to answer and from one that is not."""
-    entries = [*delayed("Drive", 1, mib=256), *s3_service("Drive"), call("s3_add_rdma_device", device="rxe0")]
-    work = ["bench", "s3", "bench", "--threads", 1, "--objects", 1, "--size", "128m", "--block", "128m"]
-    work += ["--no-fallback", "--no-checksum", "--check", "off", "--json"]
-    with new_folder() as folder, kantele(folder, *entries, memory_mb=1024) as target:
-        target.client("mb", "bench")
-        target.client(*work, "--write")
-        target.rpc("s3_set_options", verify_rdma_reads=False)
+    drive = delayed("Drive", QUICK_DRIVE_US, mib=256)
+    flags = ["--threads", 1, "--objects", 1, "--size", "128m", "--block", "128m"]
+    flags += ["--no-fallback", "--no-checksum", "--check", "off"]
+    with kantele(*drive, *s3_service("Drive"), RDMA_SERVICE, memory_mb=1024) as server:
+        server.client("mb", BUCKET)
+        server.client("bench", "s3", BUCKET, "--write", *flags)
+        server.rpc("s3_set_options", verify_rdma_reads=False)
 
         def read(latency_us: int) -> float:
-            target.delay_reads("Drive", latency_us)
-            result = json.loads(target.client(*work, "--read", "--seconds", settings.seconds))
-            return float(result["read"]["bytes_per_second"]) / 1e6
+            server.target.delay_reads("Drive", latency_us)
+            return server.bench_s3(BUCKET, "read", settings.seconds, *flags) / 1e6
 
-        slow, quick = settings.medians(partial(read, SLOW_DRIVE_US), partial(read, 1))
+        slow, quick = settings.medians(partial(read, SLOW_DRIVE_US), partial(read, QUICK_DRIVE_US))
         return {"slow": slow, "quick": quick}
 
 
 def main() -> None:
-    settings = Settings(int(sys.argv[1]), int(sys.argv[2]), has_peers=False)
-    layouts = {"1 reactor": (SERVER_CORE,), "2 reactors": (SERVER_CORE, LOAD_CORE)}
-    by_layout = {name: measure(settings, cores) for name, cores in layouts.items()}
-    print(json.dumps({"layouts": by_layout, "one download": one_download(settings)}))
+    settings = Settings(seconds=int(sys.argv[1]), repeats=int(sys.argv[2]), has_peers=False)
+    layouts = {
+        "1 reactor": several_transfers(settings, (SERVER_CORE,)),
+        "2 reactors": several_transfers(settings, (SERVER_CORE, LOAD_CORE)),
+    }
+    print(json.dumps({"layouts": layouts, "one download": one_download(settings)}))
 
 
 main()

@@ -1,0 +1,151 @@
+"""How long the heaviest single requests hold up a Gusli reader on the same reactor."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import PROGRAMS, call, export, malloc, s3_service
+
+from . import bulk, gusli
+from .compare import median_and_range
+from .machine import KIB, MIB
+from .report import Report, Row, table_text
+from .server import Entry, Server, kantele
+from .settings import Settings
+from .stall import Stall, StallMeter
+
+STALL_BOUND_US = 1000
+BUCKET_PARTS = 500_000
+UPLOAD_PARTS = 10_000
+STORE_OBJECTS = 2_000_000
+# The least size of a part that is not an object's last.
+PART_BYTES = 5 * MIB
+# Each repeat of a case that destroys its parts must upload them anew, so there are no more repeats than this.
+REPEATS_MAX = 3
+
+READER_EXPORT: list[Entry] = [malloc("Ram0"), export("Ram0")]
+STRIP_MIB = 512
+STRIPS = 128
+
+# The measurements of each row, by the row's name.
+Stalls = dict[str, list[Stall]]
+
+
+def forgetful_store() -> list[Entry]:
+    """A store of 64 GiB that keeps only its first 512 MiB, which hold the superblock and the log.
+
+    An object of 10,000 parts has 49 GiB, and these cases never read one. The device is a RAID 0 of one strip on each
+    member. The first member is RAM, and the others are null bdevs.
+    """
+    nulls = [f"Null{index}" for index in range(1, STRIPS)]
+    blocks = STRIP_MIB * MIB // gusli.BLOCK_BYTES
+    entries = [malloc("Head", STRIP_MIB)]
+    for name in nulls:
+        entries.append(call("bdev_null_create", name=name, num_blocks=blocks, block_size=gusli.BLOCK_BYTES))
+    members = ["Head", *nulls]
+    strip_kib = STRIP_MIB * MIB // KIB
+    entries.append(call("bdev_raid_create", name="Disk", raid_level="0", strip_size_kb=strip_kib, base_bdevs=members))
+    return [*entries, *s3_service("Disk"), gusli.SHM_LISTENER]
+
+
+@dataclass
+class Cases:
+    """The cases, for one build. Each yields the name of a row with a measurement of that row."""
+
+    programs: Path
+    settings: Settings
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.settings.scale))
+
+    def meter(self, server: Server) -> StallMeter:
+        return StallMeter(server, tail_seconds=self.settings.seconds)
+
+    def delete_bucket(self, server: Server) -> Iterator[tuple[str, Stall]]:
+        """The bucket has no objects, only open uploads with parts of one byte."""
+        part_count = self.scaled(BUCKET_PARTS)
+        bulk.send_one(server, bulk.signed("PUT", "/parts"))
+
+        def requests() -> Iterator[bytes]:
+            for first in range(0, part_count, UPLOAD_PARTS):
+                upload = bulk.create_upload(server, f"/parts/{first}")
+                for number in range(1, min(UPLOAD_PARTS, part_count - first) + 1):
+                    yield bulk.signed("PUT", f"{upload}&partNumber={number}", b"x")
+
+        bulk.put_all(server, requests())
+        stall = self.meter(server).during_s3(bulk.signed("DELETE", "/parts"), status=204)
+        yield f"DeleteBucket with {part_count:,} parts", stall
+
+    def complete_and_delete(self, server: Server) -> Iterator[tuple[str, Stall]]:
+        part_count = min(UPLOAD_PARTS, self.scaled(UPLOAD_PARTS))
+        numbers = range(1, part_count + 1)
+        bulk.send_one(server, bulk.signed("PUT", "/large"))
+        upload = bulk.create_upload(server, "/large/object")
+        with bulk.shm_token(server, PART_BYTES) as token:
+            requests = (bulk.signed("PUT", f"{upload}&partNumber={number}", headers=token) for number in numbers)
+            answers = bulk.put_all(server, requests)
+        # The parts have the same bytes, and so the same ETag.
+        (etag,) = set(re.findall(r'(?i)\netag: "(.*)"', answers.decode()))
+        listed = "".join(f"<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag></Part>" for number in numbers)
+        manifest = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>".encode()
+
+        meter = self.meter(server)
+        yield f"Complete of {part_count:,} parts", meter.during_s3(bulk.signed("POST", upload, manifest), status=200)
+        yield "Deleting that object", meter.during_s3(bulk.signed("DELETE", "/large/object"), status=204)
+
+    def with_parts(self) -> Iterator[tuple[str, Stall]]:
+        """One measurement of each case that needs parts, on a new target."""
+        with kantele(*READER_EXPORT, *forgetful_store(), programs=self.programs) as server:
+            yield from self.delete_bucket(server)
+            yield from self.complete_and_delete(server)
+
+    def open_store(self) -> Iterator[tuple[str, Stall]]:
+        """All measurements of opening a store, which is filled once. Its objects are empty, with keys of 40 bytes."""
+        object_count = self.scaled(STORE_OBJECTS)
+        with kantele(*READER_EXPORT, malloc("Disk", 2048), *s3_service("Disk"), programs=self.programs) as server:
+            bulk.send_one(server, bulk.signed("PUT", "/many"))
+            bulk.put_all(server, (bulk.signed("PUT", f"/many/{index:040}") for index in range(object_count)))
+            for _ in range(self.settings.repeats):
+                server.rpc("s3_close_store")
+                stall = self.meter(server).during_rpc("s3_open_store", bdev_names=["Disk"])
+                found = server.rpc("s3_get_store")["objects"]
+                if found != object_count:
+                    raise OSError(f"the store has opened with {found} of its {object_count} objects")
+                yield f"Opening a store of {object_count:,} objects", stall
+
+
+def measure(builds: list[Path], settings: Settings) -> list[Stalls]:
+    """The measurements of each build. The builds take turns."""
+    results: list[Stalls] = [defaultdict(list) for _ in builds]
+    steps = [Cases.with_parts] * min(settings.repeats, REPEATS_MAX) + [Cases.open_store]
+    for step in steps:
+        for programs, stalls in zip(builds, results, strict=True):
+            for row, stall in step(Cases(programs, settings)):
+                print(f"{programs}: {row}: {stall.busy_us:.0f} us, and idle {stall.idle_us:.0f} us", flush=True)
+                stalls[row].append(stall)
+    return results
+
+
+def run(settings: Settings, report: Report) -> None:
+    (measured,) = measure([PROGRAMS], settings)
+    for row, stalls in measured.items():
+        busy_us = statistics.median(stall.busy_us for stall in stalls)
+        idle_us = statistics.median(stall.idle_us for stall in stalls)
+        report.add(Row.bounded(f"Gusli's longest read: {row}", busy_us, "us", STALL_BOUND_US))
+        report.add(Row("The same", busy_us, "us", "an idle target", idle_us))
+
+
+def compare(settings: Settings, other_build: Path) -> str:
+    """Returns a table of both builds' longest reads."""
+    own, other = measure([PROGRAMS, other_build], settings)
+    rows = []
+    for row in own:
+        cells = [row]
+        for stalls in (own[row], other[row]):
+            cells.append(median_and_range([stall.busy_us for stall in stalls]))
+            cells.append(median_and_range([stall.idle_us for stall in stalls]))
+        rows.append(cells)
+    return table_text(["Gusli's longest read (us)", "This build", "Idle", "The other", "Idle"], rows)
