@@ -8,30 +8,51 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+SCRIPTS = Path(__file__).resolve().parent
+
+
+def pkg_config_prefixes() -> list[Path]:
+    """Where SPDK may be, judged by its pkg-config files, which lie two or three folders below its prefix."""
+    if not shutil.which("pkg-config"):
+        return []
+    query = ["pkg-config", "--variable=pcfiledir", "spdk_event"]
+    folder = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
+    if not folder:
+        return []
+    return list(Path(folder).parents[1:3])
+
 
 def spdk_prefixes() -> Iterator[Path]:
-    """The copy that the Debian package has, and then in the order in which the build looks for SPDK."""
-    yield Path(__file__).resolve().parent / "spdk"
+    """Where SPDK may be: the copy that the Debian package has, and then in the order in which the build looks."""
+    yield SCRIPTS / "spdk"
     if named := os.environ.get("SPDK_DIR"):
         yield Path(named)
         return
-    if shutil.which("pkg-config"):
-        query = ["pkg-config", "--variable=pcfiledir", "spdk_event"]
-        if folder := subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip():
-            yield from Path(folder).parents[1:3]
-    yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kantele/spdk-20.07"
+    yield from pkg_config_prefixes()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    yield cache / "kantele/spdk-20.07"
+
+
+def find_spdk_script() -> Path:
+    for prefix in spdk_prefixes():
+        # It has the first name in a source tree, and the second once it has been installed.
+        for name in ("scripts/rpc.py", "bin/spdk_rpc"):
+            if (prefix / name).is_file():
+                return prefix / name
+    sys.exit("rpc.py: SPDK's rpc.py was not found. Run scripts/setup.sh, or set SPDK_DIR")
 
 
 def main() -> None:
-    scripts = (prefix / name for prefix in spdk_prefixes() for name in ("scripts/rpc.py", "bin/spdk_rpc"))
-    script = next((script for script in scripts if script.is_file()), None)
-    if script is None:
-        sys.exit("rpc.py: SPDK's rpc.py was not found. Run scripts/setup.sh, or set SPDK_DIR")
-    if sys.argv[1:] == ["--spdk-script"]:
-        sys.exit(print(script))
-    paths = [str(Path(__file__).resolve().parent / "rpc_plugin"), os.environ.get("PYTHONPATH", "")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.execv(sys.executable, [sys.executable, str(script), "--plugin", "kantele_rpc", *sys.argv[1:]])
+    script = find_spdk_script()
+    arguments = sys.argv[1:]
+    if arguments == ["--spdk-script"]:
+        print(script)
+        return
+    module_folders = [str(SCRIPTS / "rpc_plugin")]
+    if inherited := os.environ.get("PYTHONPATH"):
+        module_folders.append(inherited)
+    os.environ["PYTHONPATH"] = os.pathsep.join(module_folders)
+    os.execv(sys.executable, [sys.executable, str(script), "--plugin", "kantele_rpc", *arguments])
 
 
 if __name__ == "__main__":

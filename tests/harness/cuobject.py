@@ -10,8 +10,11 @@ from .tokens import HEADER
 
 @functools.cache
 def library():
+    """The C functions of tests/stand_ins/cuobject.cc."""
     loaded = ctypes.CDLL(str(BUILT / "cuobject.so"))
-    pointer, size, flag = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    flag = ctypes.c_bool
     for name, arguments, result in [
         ("cuobject_is_connected", [], flag),
         ("cuobject_register", [pointer, size], flag),
@@ -20,7 +23,8 @@ def library():
         ("cuobject_put_token", [pointer], flag),
     ]:
         function = getattr(loaded, name)
-        function.argtypes, function.restype = arguments, result
+        function.argtypes = arguments
+        function.restype = result
     assert loaded.cuobject_is_connected()
     return loaded
 
@@ -34,7 +38,7 @@ def deregister(address):
 
 
 def token(address, size, offset, is_put):
-    """For memory that is registered at the address. A token is only text, and holds for as long as that is."""
+    """A token for memory that is registered at the address. It is only text, and holds while the registration does."""
     text = library().cuobject_get_token(address, size, offset, is_put)
     assert text, "cuObject gave no token"
     copy = ctypes.string_at(text).decode()
@@ -43,17 +47,21 @@ def token(address, size, offset, is_put):
 
 
 class CuObjectWindow:
+    """Memory of this process that is registered with NVIDIA's library."""
+
     def __init__(self, size):
-        self.size, self.memory = size, mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.size = size
+        self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         register(self.address, size)
 
     def token(self, offset=0, size=None):
+        """The header that names a window of the memory."""
         size = self.size if size is None else size
         if 0 < size <= self.size - offset:
-            return {HEADER: token(self.address, size, offset, True)}
+            return {HEADER: token(self.address, size, offset, is_put=True)}
         # The library names no window that is empty or too long, so one of its tokens is changed.
-        address, _, *rest = token(self.address, 1, offset, True).split(":")
+        address, _size, *rest = token(self.address, 1, offset, is_put=True).split(":")
         return {HEADER: ":".join([address, f"{size:08x}", *rest])}
 
     def close(self):

@@ -21,7 +21,7 @@ native.cuobj_deregister_buffer = cuobject.deregister
 native.cuobj_get_rdma_token = cuobject.token
 native.cuobj_put_rdma_token = lambda token: None
 
-# It looks for them as it is imported.
+# The package looks for those functions as it is imported.
 from multistorageclient import StorageClient, StorageClientConfig  # noqa: E402
 from multistorageclient.types import Range  # noqa: E402
 
@@ -31,7 +31,8 @@ options = {
     "rdma": {"multipart_chunksize": PART_BYTES},
 }
 profile = {"storage_provider": {"type": "s3_cuobject", "options": options}}
-client = StorageClient(StorageClientConfig.from_dict({"profiles": {"kantele": profile}}, "kantele"))
+config = StorageClientConfig.from_dict({"profiles": {"kantele": profile}}, "kantele")
+client = StorageClient(config)
 
 data = Path("up").read_bytes()
 client.write("whole", data)

@@ -16,9 +16,11 @@ LATENCY_MAX_SECONDS = 1.5
 @contextlib.contextmanager
 def healthy_neighbour(service, window, latency_max_seconds=LATENCY_MAX_SECONDS):
     """Downloads again and again while the block runs. Each download must be right, and none may be held up."""
-    key, is_over = service.stored(DATA[:BYTES]), threading.Event()
+    key = service.stored(DATA[:BYTES])
+    is_over = threading.Event()
 
     def download():
+        """Makes one download, checks it, and returns its seconds."""
         window.memory[:BYTES] = bytes(BYTES)
         began = time.monotonic()
         assert confirmed(service("GET", key, window.token())) == (200, BYTES)
@@ -32,6 +34,7 @@ def healthy_neighbour(service, window, latency_max_seconds=LATENCY_MAX_SECONDS):
             latencies.append(download())
         return latencies
 
+    # The first download makes the connection, and its time does not count.
     download()
     with ThreadPoolExecutor(1) as pool:
         working = pool.submit(work)
@@ -46,6 +49,7 @@ def healthy_neighbour(service, window, latency_max_seconds=LATENCY_MAX_SECONDS):
 
 @contextlib.contextmanager
 def within(seconds):
+    """Fails if the block takes this long."""
     began = time.monotonic()
     yield
     elapsed = time.monotonic() - began

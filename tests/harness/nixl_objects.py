@@ -22,7 +22,9 @@ agent.create_backend("OBJ", settings)
 memory = numpy.zeros(BYTES, numpy.uint8)
 local = agent.register_memory([(memory.ctypes.data, BYTES, 0, "")], "DRAM").trim()
 
-for number, (direction, key, offset) in enumerate([("READ", "theirs", 4096), ("WRITE", "ours", 0)]):
+
+def move(number, direction, key, offset):
+    """Moves the memory to or from an object. NIXL knows each registered object by a number."""
     remote = agent.register_memory([(offset, BYTES, number, key)], "OBJ").trim()
     transfer = agent.initialize_xfer(direction, local, remote, "test")
     state = agent.transfer(transfer)
@@ -32,5 +34,10 @@ for number, (direction, key, offset) in enumerate([("READ", "theirs", 4096), ("W
     assert state == "DONE"
     agent.release_xfer_handle(transfer)
 
-found = agent.query_memory([(0, 0, 0, "ours"), (0, 0, 0, "absent")], "OBJ", "OBJ")
-assert [answer is not None for answer in found] == [True, False]
+
+move(0, "READ", "theirs", offset=4096)
+move(1, "WRITE", "ours", offset=0)
+
+ours, absent = agent.query_memory([(0, 0, 0, "ours"), (0, 0, 0, "absent")], "OBJ", "OBJ")
+assert ours is not None
+assert absent is None

@@ -15,7 +15,8 @@ from pathlib import Path
 from nixl_cu13._api import nixl_agent, nixl_agent_config
 from nixl_cu13._bindings import nixlBackendError
 
-bucket, offset = sys.argv[1], int(sys.argv[2])
+bucket = sys.argv[1]
+offset = int(sys.argv[2])
 data = Path("up").read_bytes()
 
 agent = nixl_agent("test", nixl_agent_config(backends=[]))
@@ -37,6 +38,7 @@ local = agent.register_memory([(address, len(data), 0, "")], "DRAM").trim()
 
 
 def move(number, direction, key, start):
+    """Moves the memory to or from an object, and prints how that ended. NIXL knows each object by a number."""
     remote = agent.register_memory([(start, len(data), number, key)], "OBJ").trim()
     transfer = agent.initialize_xfer(direction, local, remote, "test")
     try:

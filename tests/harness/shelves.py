@@ -18,12 +18,13 @@ HUB = "10.77.0.1"
 
 
 class Shelf:
-    """Its namespace is the bdev NAMEn1 wherever `attach` is in the config."""
+    """A target that serves a file over NVMe/TCP. A target with `attach` in its config sees that as the bdev NAMEn1."""
 
     def __init__(self, launch, folder, name="Shelf", address="127.0.0.1", keeps_reservations=not IS_FALLBACK, mib=512):
         nqn = f"nqn.2016-06.io.spdk:{name.lower()}"
         where = {"trtype": "TCP", "adrfam": "IPv4", "traddr": address, "trsvcid": str(free_port())}
-        disk, namespace = aio(folder, name, mib), {"bdev_name": name}
+        disk = aio(folder, name, mib)
+        namespace = {"bdev_name": name}
         if keeps_reservations:
             disk["params"]["uuid"] = str(uuid.uuid4())
             namespace["ptpl_file"] = f"{name}.reservations"
@@ -40,11 +41,13 @@ class Shelf:
 
 
 def enter(namespace):
-    """For the calling thread, and those that it starts."""
+    """Moves the calling thread, and those that it starts, into a network namespace, which is given as an open file."""
     assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
 
 
 class Machine:
+    """A host name and a network namespace. `launch` takes `services` as entries, and `popen` as options."""
+
     def __init__(self, name, address, namespace):
         self.services = [
             call("s3_add_user", name="main", access_key="main", secret_key=SECRET),
@@ -60,31 +63,45 @@ class Machine:
         self.popen = {"preexec_fn": move_in}
 
 
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True)
+
+
+@contextlib.contextmanager
+def new_namespace(name):
+    """A network namespace with only its loopback, as an open file."""
+    ip(f"netns add {name}")
+    try:
+        ip(f"-n {name} link set lo up")
+        with Path("/run/netns", name).open() as namespace:
+            yield namespace
+    finally:
+        ip(f"netns delete {name}")
+
+
+def link_to_hub(name, number):
+    """Joins a namespace to the caller's. It gets the address 10.77.NUMBER.2, and routes everything to the caller's."""
+    ip(f"link add link{number} up type veth peer name uplink netns {name}")
+    ip(f"address add 10.77.{number}.1/24 dev link{number}")
+    ip(f"-n {name} address add 10.77.{number}.2/24 dev uplink")
+    ip(f"-n {name} link set uplink up")
+    ip(f"-n {name} route add default via 10.77.{number}.1")
+
+
 @contextlib.contextmanager
 def two_machines():
-    """Meanwhile the calling thread is in a third namespace, which has the address HUB and a link to each."""
-
-    def ip(command):
-        subprocess.run(["ip", *command.split()], check=True)
-
+    """Yields two machines. Meanwhile the calling thread is in a third namespace, with the address HUB and two links."""
     with contextlib.ExitStack() as stack:
-
-        def add_namespace(name):
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-            ip(f"-n {name} link set lo up")
-            return stack.enter_context(Path("/run/netns", name).open())
-
-        stack.callback(enter, stack.enter_context(Path("/proc/thread-self/ns/net").open()))
-        enter(add_namespace(f"kantele-{os.getpid()}-hub"))
+        own_namespace = stack.enter_context(Path("/proc/thread-self/ns/net").open())
+        stack.callback(enter, own_namespace)
+        hub = stack.enter_context(new_namespace(f"kantele-{os.getpid()}-hub"))
+        enter(hub)
         ip(f"address add {HUB}/32 dev lo")
+
         machines = []
-        for number, host in enumerate(["first", "second"], 1):
+        for number, host_name in enumerate(["first", "second"], 1):
             name = f"kantele-{os.getpid()}-{number}"
-            machines.append(Machine(host, f"10.77.{number}.2", add_namespace(name)))
-            ip(f"link add link{number} up type veth peer name uplink netns {name}")
-            ip(f"address add 10.77.{number}.1/24 dev link{number}")
-            ip(f"-n {name} address add 10.77.{number}.2/24 dev uplink")
-            ip(f"-n {name} link set uplink up")
-            ip(f"-n {name} route add default via 10.77.{number}.1")
+            namespace = stack.enter_context(new_namespace(name))
+            link_to_hub(name, number)
+            machines.append(Machine(host_name, f"10.77.{number}.2", namespace))
         yield machines

@@ -21,12 +21,13 @@ REFUSAL = "DC stand-in: refused"
 
 
 def build(*goals):
+    """Builds the stand-ins into BUILT, and any further goals of their Makefile."""
     folders = [f"OUT={BUILT}", f"CUOBJECT={CUOBJECT}"]
     subprocess.run(["make", "--silent", "-C", ROOT / "tests/stand_ins", *folders, "all", *goals], check=True)
 
 
 def why_cuobject_is_missing():
-    """None if it is installed."""
+    """The reason why NVIDIA's cuObject library cannot be used, or None if it is installed."""
     if (CUOBJECT / "installed").exists():
         return None
     note = CUOBJECT / "missing"
@@ -37,10 +38,13 @@ class Trace:
     """The calls that the DC stand-in has seen in the processes that were given `variables`."""
 
     def __init__(self, path):
-        self.path, self.variables = path, DC | {"DC_STAND_IN_TRACE": str(path)}
+        self.path = path
+        self.variables = DC | {"DC_STAND_IN_TRACE": str(path)}
         path.write_text("")
 
     def calls(self, *names):
+        """The calls so far that have one of these names."""
         # The last line may still be on its way.
-        *lines, _ = self.path.read_text().split("\n")
-        return [call for call in map(json.loads, lines) if call["call"] in names]
+        *whole_lines, _unfinished = self.path.read_text().split("\n")
+        calls = [json.loads(line) for line in whole_lines]
+        return [call for call in calls if call["call"] in names]

@@ -22,6 +22,8 @@ NEVER_EXPIRE = call("s3_set_options", upload_expiry_seconds=2**32 - 1)
 
 
 class Superblock(NamedTuple):
+    """The fields of a superblock that tests look at."""
+
     version: int
     log_blocks: int
     first_sequence: int
@@ -40,7 +42,9 @@ def write_at(path, offset, data):
 
 
 def flip(path, offset):
-    write_at(path, offset, bytes([read_at(path, offset, 1)[0] ^ 1]))
+    """Damages one bit of the byte at the offset."""
+    (byte,) = read_at(path, offset, 1)
+    write_at(path, offset, bytes([byte ^ 1]))
 
 
 def digest(path):
@@ -49,7 +53,9 @@ def digest(path):
 
 
 def superblock(path):
-    return Superblock(*struct.unpack("<8xI40xIQ8xQ", read_at(path, 0, 80)))
+    """Reads the first copy of the superblock."""
+    layout = struct.Struct("<8xI40xIQ8xQ")
+    return Superblock(*layout.unpack(read_at(path, 0, layout.size)))
 
 
 def unpack_format_1(folder):
@@ -78,6 +84,7 @@ def refused_open(target, *bdev_names, **params):
 
 
 def fill(s3, objects):
+    """Makes the bucket "bucket", which the functions below use too, with these bodies by their keys."""
     s3.create_bucket(Bucket="bucket")
     for key, body in objects.items():
         s3.put_object(Bucket="bucket", Key=key, Body=body)
@@ -88,14 +95,15 @@ def get(s3, key, **params):
 
 
 def try_put(s3, key, body):
-    """Returns whether it was acknowledged. A refusal must be the server's fault."""
+    """Returns whether the PUT was acknowledged. A refusal must be the server's fault."""
     try:
-        return bool(s3.put_object(Bucket="bucket", Key=key, Body=body))
+        s3.put_object(Bucket="bucket", Key=key, Body=body)
     except ClientError as refusal:
         assert refusal.response["ResponseMetadata"]["HTTPStatusCode"] >= 500, refusal
+        return False
     except (ConnectionError, HTTPClientError):
-        pass
-    return False
+        return False
+    return True
 
 
 def put_when_possible(s3, key, body):
@@ -103,25 +111,31 @@ def put_when_possible(s3, key, body):
 
 
 class Load:
-    """Uploads in the background, and goes on after failures."""
+    """Uploads in the background, on three threads, and goes on after failures. An object's key seeds its bytes."""
 
     def __init__(self, s3, prefix, sizes=(100, 9000, 300_001), pause=0.02):
-        self.sizes, self.failures, self.stopping = {}, 0, threading.Event()
-        self.threads = [
-            threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-", sizes, pause)) for index in range(3)
-        ]
-        for thread in self.threads:
+        # The size of each acknowledged object, by its key.
+        self.sizes = {}
+        self.failures = 0
+        self.stopping = threading.Event()
+        self.threads = []
+        for index in range(3):
+            thread = threading.Thread(target=self.upload, args=(s3, f"{prefix}{index}-", sizes, pause))
             thread.start()
+            self.threads.append(thread)
 
     def upload(self, s3, prefix, sizes, pause):
-        for number in itertools.takewhile(lambda _: not self.stopping.wait(pause), itertools.count()):
-            key, size = f"{prefix}{number}", sizes[number % len(sizes)]
+        for number, size in enumerate(itertools.cycle(sizes)):
+            if self.stopping.wait(pause):
+                return
+            key = f"{prefix}{number}"
             if try_put(s3, key, random_bytes(size, key)):
                 self.sizes[key] = size
             else:
                 self.failures += 1
 
     def wait_for_more(self):
+        """Waits until a dozen more uploads have been acknowledged."""
         goal = len(self.sizes) + 12
         wait_until(lambda: len(self.sizes) >= goal, "some uploads")
 
@@ -131,37 +145,45 @@ class Load:
             thread.join()
 
     def check(self, s3):
-        """Every acknowledged object is whole."""
+        """Stops the load, and checks that every acknowledged object is whole."""
         self.close()
         for key, size in self.sizes.items():
             assert get(s3, key) == random_bytes(size, key), key
 
 
 def contents(s3):
-    pages = s3.get_paginator("list_objects_v2").paginate(Bucket="bucket")
-    return {entry["Key"]: get(s3, entry["Key"]) for page in pages for entry in page.get("Contents", [])}
+    """The bytes of every object, by its key."""
+    bodies = {}
+    for page in s3.get_paginator("list_objects_v2").paginate(Bucket="bucket"):
+        for entry in page.get("Contents", []):
+            bodies[entry["Key"]] = get(s3, entry["Key"])
+    return bodies
 
 
 def scrub(target):
+    """Runs a scrub to its end, and returns its result."""
     target.rpc("s3_start_scrub")
     wait_until(lambda: target.rpc("s3_get_scrub")["state"] != "running", "the scrub's end")
     return target.rpc("s3_get_scrub")
 
 
 def plain(response, *names):
-    return {
-        name: str(response[name]) if name in ("LastModified", "Initiated") else response[name]
-        for name in names
-        if name in response
-    }
+    """Those of the named fields that the response has, with times as text so that JSON can hold them."""
+    fields = {}
+    for name in names:
+        if name in response:
+            is_time = name in ("LastModified", "Initiated")
+            fields[name] = str(response[name]) if is_time else response[name]
+    return fields
 
 
 def describe_object(s3, **where):
-    """A fixed set of fields, so that a later version may answer with more."""
+    """Describes an object by a fixed set of fields, so that a later version may answer with more."""
     response = s3.get_object(**where, ChecksumMode="ENABLED")
     checksums = [f"Checksum{name}" for name in ("CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256", "Type")]
     headers = ["ContentLength", "ContentType", "CacheControl", "ETag", "LastModified", "Metadata"]
-    parts = s3.get_object_attributes(**where, ObjectAttributes=["ObjectParts"]).get("ObjectParts", {}).get("Parts", [])
+    attributes = s3.get_object_attributes(**where, ObjectAttributes=["ObjectParts"])
+    parts = attributes.get("ObjectParts", {}).get("Parts", [])
     return plain(response, *headers, *checksums) | {
         "sha256": hashlib.sha256(response["Body"].read()).hexdigest(),
         "tags": s3.get_object_tagging(**where)["TagSet"],
@@ -183,4 +205,6 @@ def describe_bucket(s3, bucket):
 
 
 def describe_store(s3):
-    return {bucket["Name"]: describe_bucket(s3, bucket["Name"]) for bucket in s3.list_buckets()["Buckets"]}
+    """All that S3 tells of a store's buckets, objects and open uploads."""
+    names = [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
+    return {name: describe_bucket(s3, name) for name in names}

@@ -5,6 +5,11 @@
 //
 //   CUDA_STAND_IN_REACH     how a NIC reaches the GPU: dma-buf (the default), peermem, or none
 //   CUDA_STAND_IN_MANAGED   if it is set, all memory counts as managed
+//
+// Invariants:
+// - The list of allocations is read and changed only under its lock.
+// - An allocation's device pointers lie in a mapping that faults, so only `contents` reaches its bytes.
+#include <assert.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -27,11 +32,12 @@ enum result { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT
 #define GPU_PAGE_BYTES (2ul << 20)
 
 struct allocation {
-    // Inside `reserved`, at the start of a page of the GPU.
+    // The device pointer. It is inside `reserved`, at the start of a page of the GPU.
     uint64_t address;
     size_t bytes;
     // Addresses that fault, with room to align.
     void *reserved;
+    // The memfd that holds the bytes, and its mapping.
     int file;
     char *contents;
     bool has_sync_memops;
@@ -45,7 +51,10 @@ static __thread void *current_context;
 
 static bool is_reached_by(const char *way) {
     const char *chosen = getenv("CUDA_STAND_IN_REACH");
-    return strcmp(chosen ? chosen : "dma-buf", way) == 0;
+    if (!chosen) {
+        chosen = "dma-buf";
+    }
+    return strcmp(chosen, way) == 0;
 }
 
 // The allocation that holds the whole span, or NULL.
@@ -61,6 +70,7 @@ static struct allocation *find(uint64_t address, size_t bytes) {
     return found;
 }
 
+// Finds the span's allocation for a call that needs a current context.
 static enum result find_in_context(uint64_t address, size_t bytes, struct allocation **found) {
     if (!current_context) {
         return INVALID_CONTEXT;
@@ -70,6 +80,7 @@ static enum result find_in_context(uint64_t address, size_t bytes, struct alloca
 }
 
 static char *contents_at(const struct allocation *allocation, uint64_t address) {
+    assert(address >= allocation->address && address <= allocation->address + allocation->bytes);
     return allocation->contents + (address - allocation->address);
 }
 
@@ -113,7 +124,7 @@ enum result cuDeviceGetName(char *name, int room, int device) {
     return SUCCESS;
 }
 
-// It has every feature that is asked about.
+// The device has every feature that is asked about.
 enum result cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = 1;
     return SUCCESS;

@@ -22,7 +22,7 @@ bool cuobject_deregister(void *start) {
     return client().cuMemObjPutDescriptor(start) == CU_OBJ_SUCCESS;
 }
 
-// NULL if it fails.
+// Returns a token for a window of registered memory, or NULL.
 char *cuobject_get_token(void *start, size_t bytes, size_t offset, bool is_put) {
     char *token = nullptr;
     cuObjErr_t result = client().cuMemObjGetRDMAToken(start, bytes, offset, is_put ? CUOBJ_PUT : CUOBJ_GET, &token);

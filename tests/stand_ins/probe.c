@@ -15,6 +15,7 @@
 #define DC_KEY 0x1234
 #define BYTES 65536
 #define ROUNDS 40
+#define HANDLE_TYPE_DMA_BUF 1
 #define REMOTE_ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
 
 int cuDevicePrimaryCtxRetain(void **context, int device);
@@ -31,10 +32,12 @@ static struct ibv_cq *completions;
 static struct ibv_srq *receive_queue;
 static struct ibv_ah_attr vector = {.is_global = 1, .port_num = PORT, .grh = {.sgid_index = GID_INDEX, .hop_limit = 1}};
 
+// Whether this run makes the named mistake.
 static bool makes(const char *name) {
     return strcmp(mistake, name) == 0;
 }
 
+// Ends the run at a step that has failed. That is an outcome for the test to judge, and so no error of the program.
 static void expect(bool has_succeeded, const char *step) {
     if (!has_succeeded) {
         printf("failed: %s\n", step);
@@ -62,7 +65,9 @@ static struct ibv_qp *make_target(void) {
     expect(target, "target's creation");
 
     struct ibv_qp_attr port = {.qp_state = IBV_QPS_INIT, .port_num = PORT, .qp_access_flags = REMOTE_ACCESS};
-    port.qp_access_flags |= makes("target-with-relaxed-ordering") ? IBV_ACCESS_RELAXED_ORDERING : 0;
+    if (makes("target-with-relaxed-ordering")) {
+        port.qp_access_flags |= IBV_ACCESS_RELAXED_ORDERING;
+    }
     int access = makes("target-without-access-flags") ? 0 : IBV_QP_ACCESS_FLAGS;
     modify(target, port, IBV_QP_PKEY_INDEX | IBV_QP_PORT | access, "target to INIT");
 
@@ -97,7 +102,9 @@ static struct ibv_qp *make_initiator(void) {
 
     if (!makes("initiator-skips-rtr")) {
         struct ibv_qp_attr path = {.qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_4096, .ah_attr = vector};
-        path.path_mtu = makes("other-mtu") ? IBV_MTU_1024 : IBV_MTU_4096;
+        if (makes("other-mtu")) {
+            path.path_mtu = IBV_MTU_1024;
+        }
         int peer = makes("initiator-with-destination") ? IBV_QP_DEST_QPN : 0;
         modify(initiator, path, IBV_QP_PATH_MTU | IBV_QP_AV | peer, "initiator to RTR");
     }
@@ -113,7 +120,7 @@ static struct ibv_qp *make_initiator(void) {
 static struct ibv_mr *register_gpu_memory(uint64_t address) {
     int file;
     size_t exported = makes("export-part-of-a-page") ? BYTES - 1 : BYTES;
-    expect(cuMemGetHandleForAddressRange(&file, address, exported, 1, 0) == 0, "export");
+    expect(cuMemGetHandleForAddressRange(&file, address, exported, HANDLE_TYPE_DMA_BUF, 0) == 0, "export");
     uint64_t offset = makes("dma-buf-at-other-offset") ? 1 : 0;
     struct ibv_mr *region = ibv_reg_dmabuf_mr(domain, offset, BYTES - offset, address, file, REMOTE_ACCESS);
     expect(region, "registration");
@@ -135,7 +142,8 @@ static void write_by_dc(struct ibv_mr *source, struct ibv_mr *window, uint64_t a
     }
     ibv_wr_rdma_write(request, window->rkey, address);
     if (!makes("post-without-address")) {
-        mlx5dv_wr_set_dc_addr(mlx5, handle, target->qp_num, DC_KEY + makes("other-key"));
+        uint64_t key = makes("other-key") ? DC_KEY + 1 : DC_KEY;
+        mlx5dv_wr_set_dc_addr(mlx5, handle, target->qp_num, key);
     }
     ibv_wr_set_sge(request, source->lkey, (uint64_t)source->addr, BYTES);
     expect(ibv_wr_complete(request) == 0, "post");
@@ -151,7 +159,9 @@ static void write_by_dc(struct ibv_mr *source, struct ibv_mr *window, uint64_t a
 }
 
 static void move_bytes(void) {
-    static char sent[BYTES], arrived[BYTES];
+    static char sent[BYTES];
+    static char arrived[BYTES];
+    // Each round sends other bytes, so that stale ones are noticed.
     memset(sent, sent[0] + 1, BYTES);
     struct ibv_mr *source = ibv_reg_mr(domain, sent, BYTES, 0);
     uint64_t address;
@@ -162,7 +172,8 @@ static void move_bytes(void) {
     struct ibv_mr *window = register_gpu_memory(address);
 
     write_by_dc(source, window, address);
-    expect(cuMemcpyDtoH_v2(arrived, address + makes("copy-past-the-end"), BYTES) == 0, "copy");
+    uint64_t copy_start = makes("copy-past-the-end") ? address + 1 : address;
+    expect(cuMemcpyDtoH_v2(arrived, copy_start, BYTES) == 0, "copy");
     expect(memcmp(sent, arrived, BYTES) == 0, "comparison");
     ibv_dereg_mr(window);
     ibv_dereg_mr(source);
@@ -183,7 +194,9 @@ static long count_lines(const char *path) {
     long count = 0;
     FILE *file = fopen(path, "r");
     for (int letter; (letter = fgetc(file)) != EOF;) {
-        count += letter == '\n';
+        if (letter == '\n') {
+            count++;
+        }
     }
     fclose(file);
     return count;
@@ -206,11 +219,11 @@ static struct holdings count_holdings(void) {
 
 static void print_leaks(void) {
     // The first rounds fill the C library's caches.
-    struct holdings before = {0};
-    for (int round = 0; round < 2 * ROUNDS; round++) {
-        if (round == ROUNDS) {
-            before = count_holdings();
-        }
+    for (int round = 0; round < ROUNDS; round++) {
+        move_bytes();
+    }
+    struct holdings before = count_holdings();
+    for (int round = 0; round < ROUNDS; round++) {
         move_bytes();
     }
     struct holdings after = count_holdings();

@@ -15,7 +15,7 @@ socklen_t target_socket_address(uint32_t target_number, struct sockaddr_un *addr
 }
 
 struct ibv_qp *carrier_create(const struct queue_pair *owner) {
-    // Its completions appear in the DC queue pair's own queue.
+    // The carrier's completions appear in the DC queue pair's own queue.
     const struct ibv_qp *dc = &owner->verbs.qp_base;
     struct ibv_qp_init_attr wanted = {
         .send_cq = dc->send_cq,

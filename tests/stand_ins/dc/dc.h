@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <infiniband/mlx5dv.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -36,10 +37,12 @@ void *loaded_function(const char *library, const char *name);
 void report_refusal(const char *rule);
 // `fields` is a format for further members of the JSON object, each behind a comma.
 void trace(const char *call, const char *fields, ...) __attribute__((format(printf, 2, 3)));
+// The number in an environment variable, or 0 if it is not set.
 unsigned setting(const char *variable);
 
 // queue_pair.c
 
+// In these two, the verbs object comes first, so that a pointer to it is a pointer to the whole.
 struct address_handle {
     struct ibv_ah verbs;
     struct ibv_ah_attr vector;
@@ -49,18 +52,24 @@ struct queue_pair {
     struct ibv_qp_ex verbs;
     struct mlx5dv_qp_ex mlx5;
     bool is_target;
+    // The most requests that may be in flight.
     uint32_t depth;
     // Of a target: what an initiator must present.
     uint64_t key;
     // All that ibv_modify_qp has set.
     struct ibv_qp_attr settings;
+    // NULL unless the queue pair was made with send operations.
     struct initiator *initiator;
+    // NULL until a target has reached the state RTR.
     struct target *target;
 };
 
+_Static_assert(offsetof(struct address_handle, verbs) == 0, "pointers are cast");
+_Static_assert(offsetof(struct queue_pair, verbs.qp_base) == 0, "pointers are cast");
+
 // carrier.c
 
-// From an initiator to the socket of a target.
+// The first message of an initiator to the socket of a target.
 struct hello {
     uint64_t key;
     enum ibv_mtu mtu;
@@ -69,12 +78,13 @@ struct hello {
     union ibv_gid gid;
 };
 
-// The target's answer. One that refuses closes the socket instead.
+// The target's answer. A target that refuses closes the socket instead.
 struct welcome {
     uint32_t carrier_number;
     unsigned loses_every;
 };
 
+// Fills in the address of the Unix socket of the target with this number, and returns the address's length.
 socklen_t target_socket_address(uint32_t target_number, struct sockaddr_un *address);
 // A carrier is the RC queue pair that moves a DC queue pair's packets to one peer.
 struct ibv_qp *carrier_create(const struct queue_pair *owner);
@@ -88,6 +98,6 @@ void initiator_stop(struct initiator *initiator);
 
 // target.c
 
-// Gives the queue pair its number.
+// Starts to accept initiators, and gives the queue pair its number.
 void target_start(struct queue_pair *owner);
 void target_stop(struct target *target);

@@ -6,7 +6,7 @@
 // verbs.h hides the exported function behind a macro.
 #undef ibv_query_port
 
-// Soft-RoCE has one partition key. The others work for DC alone.
+// Soft-RoCE has one partition key. The others that are claimed here work for DC alone.
 #define PKEYS 128
 
 bool mlx5dv_is_supported(struct ibv_device *device) {
@@ -34,7 +34,7 @@ ssize_t _ibv_query_gid_table(
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *domain, struct ibv_ah_attr *vector) {
     trace("create_ah", ", \"flow_label\": %u", vector->grh.flow_label);
-    // A real one is made for the sake of the kernel's checks, and of its look-up of the neighbour.
+    // A real handle is made for the sake of the kernel's checks, and of its look-up of the neighbour.
     struct ibv_ah *real = REAL(ibv_create_ah)(domain, vector);
     if (!real) {
         return NULL;

@@ -2,6 +2,11 @@
 //
 // A NIC connects by itself, and posting never waits. So a thread makes the carrier, and requests queue up meanwhile.
 // Unlike a NIC, an initiator must have nothing in flight when it turns to another target.
+//
+// Invariants:
+// - An initiator has at most one connection, which leads to the target of its latest request.
+// - Requests reach the carrier in the order in which they were posted. At most `depth` of them wait for it.
+#include <assert.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -14,7 +19,7 @@
 // No queue pair has this number, so requests to it run out of retries.
 #define NOBODY 0xfffff0
 
-struct request {
+struct work_request {
     struct ibv_send_wr work;
     struct ibv_sge memory;
 };
@@ -32,7 +37,7 @@ struct draft {
     bool has_memory;
     bool has_destination;
     bool is_out_of_order;
-    struct request request;
+    struct work_request request;
     struct destination destination;
 };
 
@@ -42,30 +47,38 @@ struct connection {
     int socket;
     pthread_t thread;
 
-    // Guards the rest.
+    // Guards the fields below.
     pthread_mutex_t lock;
+    // Whether the handshake has ended, well or badly.
     bool is_made;
+    // NULL if no queue pair could be made.
     struct ibv_qp *carrier;
     unsigned loses_every;
     unsigned writes;
-    // Those posted before it was made.
+    // The requests that were posted before the connection was made.
     uint32_t waiting_count;
-    struct request waiting[];
+    struct work_request waiting[];
 };
 
 struct initiator {
     struct draft draft;
     struct connection *connection;
+    // The flow label of the latest request. A change is traced.
     uint32_t flow_label;
 };
 
-static int send_request(struct connection *connection, struct request request) {
+static int send_request(struct connection *connection, struct work_request request) {
+    assert(connection->is_made);
     if (!connection->carrier) {
         return EIO;
     }
-    bool is_write = request.work.opcode == IBV_WR_RDMA_WRITE;
-    bool is_lost = is_write && connection->loses_every && ++connection->writes % connection->loses_every == 0;
+    bool is_lost = false;
+    if (request.work.opcode == IBV_WR_RDMA_WRITE && connection->loses_every != 0) {
+        connection->writes++;
+        is_lost = connection->writes % connection->loses_every == 0;
+    }
     request.work.sg_list = &request.memory;
+    // A write of no memory is confirmed like any other, and changes nothing.
     request.work.num_sge = is_lost ? 0 : 1;
     struct ibv_send_wr *refused;
     return ibv_post_send(connection->carrier, &request.work, &refused);
@@ -81,12 +94,18 @@ static struct welcome shake_hands(const struct connection *connection, const str
     };
     ibv_query_gid(carrier->context, own->port_num, connection->destination.vector.grh.sgid_index, &hello.gid);
 
+    const struct welcome refusal = {.carrier_number = NOBODY};
+    if (send(connection->socket, &hello, sizeof hello, MSG_NOSIGNAL) != sizeof hello) {
+        return refusal;
+    }
     struct welcome welcome;
-    bool is_welcome = send(connection->socket, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello &&
-                      recv(connection->socket, &welcome, sizeof welcome, 0) == sizeof welcome;
-    return is_welcome ? welcome : (struct welcome){.carrier_number = NOBODY};
+    if (recv(connection->socket, &welcome, sizeof welcome, 0) != sizeof welcome) {
+        return refusal;
+    }
+    return welcome;
 }
 
+// The connection's thread: makes the carrier, and sends the requests that have waited for it.
 static void *make_connection(void *argument) {
     struct connection *connection = argument;
     struct ibv_qp *carrier = carrier_create(connection->owner);
@@ -100,6 +119,7 @@ static void *make_connection(void *argument) {
     connection->carrier = carrier;
     connection->loses_every = welcome.loses_every;
     connection->is_made = true;
+    assert(connection->waiting_count <= connection->owner->depth);
     for (uint32_t index = 0; index < connection->waiting_count; index++) {
         send_request(connection, connection->waiting[index]);
     }
@@ -108,7 +128,7 @@ static void *make_connection(void *argument) {
 }
 
 static struct connection *open_connection(const struct queue_pair *owner, struct destination destination) {
-    struct connection *connection = calloc(1, sizeof *connection + owner->depth * sizeof(struct request));
+    struct connection *connection = calloc(1, sizeof *connection + owner->depth * sizeof(struct work_request));
     connection->owner = owner;
     connection->destination = destination;
     pthread_mutex_init(&connection->lock, NULL);
@@ -143,13 +163,14 @@ static bool leads_to(const struct connection *connection, const struct destinati
     return is_same_port && own->number == wanted->number && own->key == wanted->key;
 }
 
-static int post(struct connection *connection, struct request request) {
+static int post(struct connection *connection, struct work_request request) {
     int result = 0;
     pthread_mutex_lock(&connection->lock);
     if (connection->is_made) {
         result = send_request(connection, request);
     } else if (connection->waiting_count < connection->owner->depth) {
-        connection->waiting[connection->waiting_count++] = request;
+        connection->waiting[connection->waiting_count] = request;
+        connection->waiting_count++;
     } else {
         result = ENOMEM;
     }
@@ -197,7 +218,11 @@ static void set_destination(struct mlx5dv_qp_ex *mlx5, struct ibv_ah *handle, ui
     struct draft *draft = &pair->initiator->draft;
     draft->is_out_of_order |= !draft->has_operation;
     draft->has_destination = true;
-    draft->destination = (struct destination){((struct address_handle *)handle)->vector, number, key};
+    draft->destination = (struct destination){
+        .vector = ((struct address_handle *)handle)->vector,
+        .number = number,
+        .key = key,
+    };
 }
 
 static int complete(struct ibv_qp_ex *pair) {

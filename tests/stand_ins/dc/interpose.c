@@ -33,6 +33,7 @@ static const struct {
 
 typedef void *lookup(void *handle, const char *name);
 
+// The C library's own dlsym.
 static lookup *real_dlsym(void) {
     static lookup *_Atomic found;
     if (!found) {
@@ -60,11 +61,20 @@ void *real_function(const char *name) {
     return real_dlsym()(verbs, name);
 }
 
-void *dlsym(void *handle, const char *name) {
-    for (size_t index = 0; handle != RTLD_NEXT && index < sizeof REPLACED / sizeof *REPLACED; index++) {
+// The stand-in's function of this name, or NULL.
+static void *replacement_of(const char *name) {
+    for (size_t index = 0; index < sizeof REPLACED / sizeof *REPLACED; index++) {
         if (strcmp(name, REPLACED[index].name) == 0) {
             return REPLACED[index].function;
         }
+    }
+    return NULL;
+}
+
+void *dlsym(void *handle, const char *name) {
+    void *ours = handle == RTLD_NEXT ? NULL : replacement_of(name);
+    if (ours) {
+        return ours;
     }
     // With optimisation this is a jump, so that RTLD_NEXT still means "behind the caller".
     return real_dlsym()(handle, name);

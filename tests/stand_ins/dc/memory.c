@@ -11,7 +11,7 @@ static void trace_region(const char *kind, unsigned access) {
     trace("register", ", \"kind\": \"%s\", \"is_relaxed\": %s", kind, is_relaxed);
 }
 
-// In the part of nvidia_peermem, which gives the kernel the pages behind a device pointer.
+// This plays the part of nvidia_peermem, which gives the kernel the pages behind a device pointer.
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t bytes, uint64_t address, unsigned access) {
     void *(*peer_memory)(void *, size_t) = loaded_function("libcuda.so.1", "cuda_stand_in_peer_memory");
     void *pages = peer_memory ? peer_memory(start, bytes) : NULL;
@@ -26,7 +26,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t bytes
 struct ibv_mr *ibv_reg_dmabuf_mr(
     struct ibv_pd *domain, uint64_t offset, size_t bytes, uint64_t address, int file, int access) {
     REQUIRE(offset % PAGE_BYTES == address % PAGE_BYTES, "offset and address lie alike in their pages", NULL);
-    char *pages = mmap(NULL, offset + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, lseek(file, 0, SEEK_CUR));
+    off_t start_in_file = lseek(file, 0, SEEK_CUR);
+    char *pages = mmap(NULL, offset + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, start_in_file);
     if (pages == MAP_FAILED) {
         return NULL;
     }

@@ -1,4 +1,8 @@
 // Making, changing and destroying DC queue pairs, by the rules of Linux's mlx5 driver. Other kinds are passed on.
+//
+// Invariants:
+// - A queue pair of the type IBV_QPT_DRIVER is the start of a `struct queue_pair`.
+// - Its state moves only along STEPS, and a change that is refused changes nothing.
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -9,16 +13,39 @@ static const struct step {
     bool is_target;
     enum ibv_qp_state from;
     enum ibv_qp_state to;
+    // Bits of the mask of ibv_modify_qp.
     int required;
     int optional;
 } STEPS[] = {
-    {false, IBV_QPS_RESET, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT, 0},
-    {false, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QP_PATH_MTU, IBV_QP_PKEY_INDEX | IBV_QP_AV},
-    {false, IBV_QPS_RTR, IBV_QPS_RTS,
-     IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_SQ_PSN,
-     IBV_QP_MIN_RNR_TIMER},
-    {true, IBV_QPS_RESET, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, 0},
-    {true, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QP_MIN_RNR_TIMER | IBV_QP_AV | IBV_QP_PATH_MTU, 0},
+    {
+        .from = IBV_QPS_RESET,
+        .to = IBV_QPS_INIT,
+        .required = IBV_QP_PKEY_INDEX | IBV_QP_PORT,
+    },
+    {
+        .from = IBV_QPS_INIT,
+        .to = IBV_QPS_RTR,
+        .required = IBV_QP_PATH_MTU,
+        .optional = IBV_QP_PKEY_INDEX | IBV_QP_AV,
+    },
+    {
+        .from = IBV_QPS_RTR,
+        .to = IBV_QPS_RTS,
+        .required = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_SQ_PSN,
+        .optional = IBV_QP_MIN_RNR_TIMER,
+    },
+    {
+        .is_target = true,
+        .from = IBV_QPS_RESET,
+        .to = IBV_QPS_INIT,
+        .required = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+    },
+    {
+        .is_target = true,
+        .from = IBV_QPS_INIT,
+        .to = IBV_QPS_RTR,
+        .required = IBV_QP_MIN_RNR_TIMER | IBV_QP_AV | IBV_QP_PATH_MTU,
+    },
 };
 
 static bool is_dc(const struct ibv_qp *pair) {
@@ -29,7 +56,8 @@ static const char *kind_of(const struct ibv_qp *pair) {
     if (!is_dc(pair)) {
         return "rc";
     }
-    return ((const struct queue_pair *)pair)->is_target ? "target" : "initiator";
+    const struct queue_pair *own = (const struct queue_pair *)pair;
+    return own->is_target ? "target" : "initiator";
 }
 
 static void trace_command(const char *call, const struct ibv_qp *pair) {
@@ -110,8 +138,12 @@ static int check_change(const struct queue_pair *pair, const struct ibv_qp_attr 
     return 0;
 }
 
+// Copies the fields that the mask names.
 static void apply_change(struct ibv_qp_attr *settings, const struct ibv_qp_attr *change, int mask) {
-#define APPLY(flag, field) settings->field = mask & flag ? change->field : settings->field
+#define APPLY(flag, field)               \
+    if (mask & flag) {                   \
+        settings->field = change->field; \
+    }
     APPLY(IBV_QP_PORT, port_num);
     APPLY(IBV_QP_PKEY_INDEX, pkey_index);
     APPLY(IBV_QP_ACCESS_FLAGS, qp_access_flags);

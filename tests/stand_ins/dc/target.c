@@ -1,4 +1,9 @@
 // A DC target: a thread that gives each initiator with the right key a carrier, for as long as its socket is open.
+//
+// Invariants:
+// - Only that thread touches the visitors, until `target_stop` has joined it.
+// - A visitor has at most one carrier, which ends when the visitor does.
+#include <assert.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -11,9 +16,10 @@
 #define NUMBER_MASK 0xffffff
 #define BACKLOG 1024
 
+// An initiator that has connected to the target's socket.
 struct visitor {
     int socket;
-    // NULL until it has said hello.
+    // NULL until the visitor has said hello.
     struct ibv_qp *carrier;
     LIST_ENTRY(visitor) others;
 };
@@ -21,7 +27,7 @@ struct visitor {
 struct target {
     const struct queue_pair *owner;
     int listener;
-    // An event's pointer is its visitor, or NULL for the listener.
+    // An epoll instance. An event's pointer is its visitor, or NULL for the listener.
     int events;
     pthread_t thread;
     LIST_HEAD(, visitor) visitors;
@@ -32,7 +38,7 @@ static void watch(struct target *target, int socket, struct visitor *visitor) {
     epoll_ctl(target->events, EPOLL_CTL_ADD, socket, &event);
 }
 
-// Returns false once the listener has been shut down.
+// Accepts one visitor. Returns false once the listener has been shut down.
 static bool admit(struct target *target) {
     int socket = accept4(target->listener, NULL, NULL, SOCK_CLOEXEC);
     if (socket < 0) {
@@ -53,8 +59,9 @@ static void dismiss(struct target *target, struct visitor *visitor) {
     free(visitor);
 }
 
-// Returns false if the visitor has gone, or if a real target would ignore its packets.
+// Answers a hello. Returns false if the visitor has gone, or if a real target would ignore its packets.
 static bool greet(const struct queue_pair *owner, struct visitor *visitor) {
+    assert(!visitor->carrier);
     struct hello hello;
     if (recv(visitor->socket, &hello, sizeof hello, 0) != sizeof hello) {
         return false;
@@ -71,7 +78,10 @@ static bool greet(const struct queue_pair *owner, struct visitor *visitor) {
     vector.grh.dgid = hello.gid;
     carrier_connect(visitor->carrier, owner, vector, hello.carrier_number);
 
-    struct welcome welcome = {visitor->carrier->qp_num, setting("DC_STAND_IN_LOSES_EVERY")};
+    struct welcome welcome = {
+        .carrier_number = visitor->carrier->qp_num,
+        .loses_every = setting("DC_STAND_IN_LOSES_EVERY"),
+    };
     return send(visitor->socket, &welcome, sizeof welcome, MSG_NOSIGNAL) == sizeof welcome;
 }
 
@@ -94,7 +104,8 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-// Starts from the process's id, so that the number of a target that has died does not soon come back.
+// Finds a number for a target. The search starts from the process's id, so
+// that the number of a target that has died does not soon come back.
 static uint32_t bind_to_free_number(int listener) {
     static _Atomic uint32_t count;
     for (;;) {
