@@ -1,32 +1,33 @@
-//! The state that requests run against: the gateway's, the thread's, and their own.
+//! What one authenticated request runs against.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use kantele_runtime::Device;
-use kantele_store::{Bucket, Error as StoreError, LocalStore, Object, Snapshot, Store};
+use kantele_store::{LocalStore, Store};
 
-use crate::budget::Budget;
-use crate::config::Access;
+use crate::budget::{Budget, Charge, Client, OverBudget};
 use crate::http::Connection;
 use crate::protocol::auth::User;
-use crate::protocol::error::{Code, Result, S3Error};
-use crate::protocol::metadata::Metadata;
+use crate::protocol::error::{Result, S3Error};
 use crate::protocol::request::Request;
-use crate::transport::body::{Collected, Expected, RequestBody};
+use crate::state::{Settings, Shard};
+use crate::stats::WindowUse;
 
-pub use crate::state::{GatewayState as Shared, Settings, Shard};
-
-/// One authenticated request.
+/// A request whose signature has been checked, and its surroundings. What it may do is decided apart from this.
 pub struct Context<'a, D: Device> {
     pub request: &'a Request,
-    pub body: RequestBody<'a>,
+    /// The user who signed the request.
     pub user: Arc<User>,
+    /// The settings as they were when the request began.
     pub settings: Arc<Settings>,
+    /// This thread's way to the data of the store.
     pub local: LocalStore<D>,
     pub shard: &'a Shard<D>,
-    pub budget: &'a Arc<Budget>,
     pub connection: &'a Rc<Connection>,
+    /// Where the request's source or sink notes what the statistics are to say.
+    pub window_use: &'a Cell<WindowUse>,
 }
 
 impl<D: Device> Context<'_, D> {
@@ -34,58 +35,22 @@ impl<D: Device> Context<'_, D> {
         self.local.store()
     }
 
-    pub fn access_to(&self, bucket: &Bucket) -> Result<(Option<Access>, String)> {
-        let owner = Metadata::decode(bucket.attributes())?.owner;
-        Ok((
-            self.settings.users.access(self.user.name(), bucket.name(), &owner),
-            owner,
-        ))
+    pub fn budget(&self) -> &Arc<Budget> {
+        self.connection.budget()
     }
 
-    fn authorise(&self, snapshot: &Snapshot, name: &str, needed: Access, owner_header: &str) -> Result<Bucket> {
-        let bucket = snapshot.bucket(name).ok_or(StoreError::NoSuchBucket)?;
-        let (access, owner) = self.access_to(&bucket)?;
-        let allowed = access >= Some(needed)
-            && self
-                .request
-                .header(owner_header)
-                .is_none_or(|expected| expected == owner);
-        if allowed {
-            Ok(bucket)
-        } else {
-            Code::AccessDenied.fail("Access Denied: the bucket is another's, and no grant allows this")
-        }
-    }
-
-    /// The request's bucket, if the user has this access to it.
-    pub fn bucket_in(&self, snapshot: &Snapshot, needed: Access) -> Result<Bucket> {
-        self.authorise(snapshot, &self.request.bucket, needed, "x-amz-expected-bucket-owner")
-    }
-
-    pub fn bucket(&self, needed: Access) -> Result<Bucket> {
-        self.bucket_in(&self.store().snapshot(), needed)
-    }
-
-    pub fn object(&self, needed: Access) -> Result<(Object, Metadata)> {
-        let snapshot = self.store().snapshot();
-        find_object(&snapshot, &self.bucket_in(&snapshot, needed)?, &self.request.key)
-    }
-
-    pub fn source_object(&self, bucket: &str, key: &str) -> Result<(Object, Metadata)> {
-        let snapshot = self.store().snapshot();
-        find_object(
-            &snapshot,
-            &self.authorise(&snapshot, bucket, Access::Read, "x-amz-source-expected-bucket-owner")?,
-            key,
-        )
-    }
-
-    pub async fn document(&mut self) -> Result<Collected> {
-        self.body.document(Expected::of(self.request)?, self.budget).await
+    /// Reserves memory from this client's share of the budget, and waits for it if need be.
+    pub async fn reserve(&self, bytes: usize) -> Result<Charge> {
+        let client = Client {
+            user: self.user.name().into(),
+            address: self.connection.peer,
+        };
+        Ok(self.budget().reserve(client, bytes).await?)
     }
 }
 
-fn find_object(snapshot: &Snapshot, bucket: &Bucket, key: &str) -> Result<(Object, Metadata)> {
-    let object = snapshot.object(bucket, key).ok_or_else(S3Error::no_such_key)?;
-    Metadata::decode(object.attributes()).map(|metadata| (object, metadata))
+impl From<OverBudget> for S3Error {
+    fn from(_: OverBudget) -> Self {
+        Self::over_budget()
+    }
 }

@@ -1,5 +1,17 @@
-//! S3 on per-thread executors, over [`kantele_store`]. Payloads move in HTTP bodies or by RDMA.
-//! `docs/s3.md` says what is supported, and the limits.
+//! S3 on per-thread executors, over [`kantele_store`]. Payloads move in HTTP bodies or through a window of the
+//! client's memory. `docs/s3.md` says what is supported, and the limits.
+//!
+//! The modules form layers, and each imports only from those before it:
+//!
+//! | Layer | Holds |
+//! |---|---|
+//! | `protocol` | S3's language: requests, signatures, XML, checksums and errors |
+//! | `config`, `budget`, `access_log` | The operator's settings, the connections' memory, and the log file |
+//! | `http` | Listeners and connections. It takes a handler, and knows no store |
+//! | `stats`, `state`, `context` | What is counted, what outlives a request, and what one request runs against |
+//! | `transport` | A payload's source or sink: an HTTP body, or a window reached by verbs or shared memory |
+//! | `operations` | Routing, authorisation, and a handler for each operation |
+//! | `control` | What the operator manages |
 
 mod access_log;
 mod budget;
@@ -11,7 +23,6 @@ mod operations;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod parsers;
 mod protocol;
-#[allow(dead_code)]
 mod state;
 mod stats;
 mod transport;

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote};
+use kantele_store::limits::CHUNK_BYTES;
 use kantele_store::{Error as StoreError, LocalStore, Store};
 
 use crate::access_log::AccessLog;
@@ -27,8 +28,17 @@ use crate::stats::Stats;
 /// The size of each I/O buffer. The bdevs and the NICs share these buffers.
 const BUFFER_BYTES: usize = 256 << 10;
 const BUFFERS_PER_WORKER: usize = 256;
+/// How many of a worker's buffers its uploads and copies may hold. When their writes hang, the rest serve reads, and
+/// are enough for reading ahead, which stops at the pool's last quarter.
+const WRITE_BUFFERS_MAX: usize = BUFFERS_PER_WORKER / 8 * 5;
 /// Request ids start at the time in milliseconds, shifted by this many bits, so that a restart repeats none.
 const REQUEST_ID_COUNTER_BITS: u32 = 20;
+
+const _: () = assert!(
+    WRITE_BUFFERS_MAX < BUFFERS_PER_WORKER / 4 * 3,
+    "hung writes leave buffers to read ahead with"
+);
+const _: () = assert!(BUFFER_BYTES.is_multiple_of(CHUNK_BYTES), "a buffer holds whole chunks");
 
 /// Everything that the operator can change while requests run.
 #[derive(Clone, Default)]
@@ -48,14 +58,14 @@ impl Settings {
 
 /// The state that all threads of the gateway share.
 pub struct GatewayState<D: Device> {
-    pub settings: RwLock<Arc<Settings>>,
+    settings: RwLock<Arc<Settings>>,
     pub budget: Arc<Budget>,
     pub strangers: Strangers,
     /// The threads that serve connections.
     pub workers: Vec<Remote>,
     pub shards: PerThread<Shard<D>>,
     pub rdma: kantele_rdma::Engine,
-    pub next_request_id: AtomicU64,
+    next_request_id: AtomicU64,
 }
 
 impl<D: Device> GatewayState<D> {
@@ -96,9 +106,11 @@ impl<D: Device> GatewayState<D> {
         }
         let memory = D::allocate(BUFFERS_PER_WORKER * BUFFER_BYTES)?;
         let pool = BufferPool::new(memory, BUFFER_BYTES);
+        let write_buffers = pool.share(WRITE_BUFFERS_MAX);
         self.shards.set(Rc::new(Shard {
             rdma: kantele_rdma::Shard::new(pool.clone(), &self.rdma),
             pool,
+            write_buffers,
             store: RefCell::default(),
             stats: RefCell::default(),
         }));
@@ -147,8 +159,11 @@ impl<D: Device> GatewayState<D> {
 
 /// The part of the gateway's state that belongs to one worker thread.
 pub struct Shard<D: Device> {
+    /// All of the thread's I/O buffers.
     pub pool: BufferPool,
-    pub store: RefCell<Option<LocalStore<D>>>,
+    /// The writers' share of the pool. Every buffer whose bytes go to a device comes from it.
+    pub write_buffers: BufferPool,
+    store: RefCell<Option<LocalStore<D>>>,
     pub rdma: kantele_rdma::Shard,
     pub stats: RefCell<Stats>,
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use kantele_runtime::OutOfMemory;
 
-use crate::http::TlsError;
+use crate::http::{ListenError, TlsError};
 use crate::protocol::auth::UserError;
 
 /// The failure of a management call. Its message is what the operator reads.
@@ -53,4 +53,13 @@ pub enum Error {
     Rdma(#[from] kantele_rdma::Error),
     #[error(transparent)]
     Memory(#[from] OutOfMemory),
+}
+
+impl From<ListenError> for Error {
+    fn from(error: ListenError) -> Self {
+        match error {
+            ListenError::Bind(address, cause) => Self::Listen(address, cause),
+            ListenError::Tls(error) => Self::Tls(error),
+        }
+    }
 }

@@ -1,137 +1,105 @@
-//! One connection, from its handshake to its close.
+//! What a connection's stream and its requests know of each other.
+//!
+//! Invariants:
+//! - The stream, the current request and its response's body all run in one task. So a flag that one of them sets is
+//!   seen by the others when that task is next polled, and the stream wakes the task when it changes `has_backlog`.
+//! - At most one [`Hurry`] exists at a time, since hyper drops a response's body before it takes the next request.
 
-use std::convert::Infallible;
-use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
-use std::pin::{Pin, pin};
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::task::Poll;
+use std::time::Instant;
 
-use futures_rustls::TlsAcceptor;
-use futures_util::FutureExt;
-use hyper::body::{Body, Incoming};
-use hyper::server::conn::http1;
-use kantele_runtime::{Device, Sleep, StopToken, sleep_until, timeout};
-
-use super::socket::Socket;
 use super::strangers::Stranger;
-use super::stream::{BACKLOG_BYTES_COVERED, Connection, Stream, Transport};
-use crate::context::Shared;
+use crate::budget::Budget;
 
-/// hyper's buffer for reading, and what it queues for writing before it waits.
-const HYPER_BUFFER_BYTES: usize = 64 << 10;
-/// That buffer, a slow reader's backlog or a slow writer's chunk, and the state of the request.
-const CONNECTION_BYTES: usize = HYPER_BUFFER_BYTES + BACKLOG_BYTES_COVERED + (16 << 10);
-/// Beyond it, or beyond its buffer, hyper itself answers 431.
-const HEADERS_MAX: usize = 256;
-const TLS_BYTES: usize = 96 << 10;
-/// For requests that are running when their listener is removed.
-const DRAIN_TIME_MAX: Duration = Duration::from_secs(5);
-const BUSY_BODY: &str = "<Error><Code>SlowDown</Code><Message>There are too many connections</Message></Error>";
-
-struct Timer;
-struct Wait(Sleep);
-
-impl hyper::rt::Timer for Timer {
-    fn sleep(&self, duration: Duration) -> Pin<Box<dyn hyper::rt::Sleep>> {
-        self.sleep_until(Instant::now() + duration)
-    }
-
-    fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn hyper::rt::Sleep>> {
-        Box::pin(Wait(sleep_until(deadline)))
-    }
-}
-
-impl hyper::rt::Sleep for Wait {}
-
-impl Future for Wait {
-    type Output = ();
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        self.0.poll_unpin(context)
-    }
-}
-
-/// Tells a client in plain HTTP that there is no room for it.
-pub fn turn_away(mut stream: &TcpStream) {
-    let head = format!(
-        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
-        BUSY_BODY.len()
-    );
-    // A new socket has room for this.
-    let _ = stream.write_all((head + BUSY_BODY).as_bytes());
-}
-
-pub async fn serve<D: Device>(
-    shared: Arc<Shared<D>>,
-    stream: TcpStream,
-    peer: SocketAddr,
-    tls: Option<TlsAcceptor>,
+pub struct Connection {
+    pub peer: IpAddr,
     stranger: Rc<Stranger>,
-    stop: StopToken,
-) {
-    let charge = shared
-        .budget
-        .admit(CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 });
-    if charge.is_none() && tls.is_none() {
-        turn_away(&stream);
-    }
-    let Ok(socket) = Socket::new(stream) else { return };
-    if charge.is_some() {
-        converse(&shared, socket.clone(), peer, tls, stranger.clone(), &stop).await;
-    }
-    stop.or_stop(socket.linger()).await;
+    budget: Arc<Budget>,
+    /// Whether the stream has moved unsent bytes to the heap, and has not sent all of them yet.
+    pub(super) has_backlog: Cell<bool>,
+    /// Whether hyper has offered bytes that are not written yet.
+    pub(super) is_mid_write: Cell<bool>,
+    /// Whether the stream has to send `100 Continue` before anything else.
+    pub(super) owes_continue: Cell<bool>,
+    /// When the current response began, if it holds a reservation of the budget.
+    hurried_since: Cell<Option<Instant>>,
 }
 
-/// Errors here are the client's doing, and there is nobody to tell.
-async fn converse<D: Device>(
-    shared: &Arc<Shared<D>>,
-    socket: Socket,
-    peer: SocketAddr,
-    tls: Option<TlsAcceptor>,
-    stranger: Rc<Stranger>,
-    stop: &StopToken,
-) -> Option<()> {
-    let (shard, idle_timeout) = (shared.shards.get()?, shared.settings().idle_timeout());
-    let transport = match tls {
-        Some(tls) => Transport::Tls(Box::new(
-            stop.or_stop(timeout(idle_timeout, tls.accept(socket)))
-                .await?
-                .ok()?
-                .ok()?,
-        )),
-        None => Transport::Plain(socket),
-    };
-    let connection = Rc::new(Connection::new(
-        peer.ip().to_canonical(),
-        stranger,
-        shared.budget.clone(),
-    ));
-    let stream = Stream::new(transport, connection.clone(), shard.pool.clone(), idle_timeout);
-    let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
-        let expects = request
-            .headers()
-            .get("expect")
-            .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
-        if expects && request.body().is_end_stream() && request.version() == http::Version::HTTP_11 {
-            connection.send_continue();
+impl Connection {
+    pub(super) fn new(peer: IpAddr, stranger: Rc<Stranger>, budget: Arc<Budget>) -> Self {
+        Self {
+            peer,
+            stranger,
+            budget,
+            has_backlog: Cell::new(false),
+            is_mid_write: Cell::new(false),
+            owes_continue: Cell::new(false),
+            hurried_since: Cell::new(None),
         }
-        // Boxed, so that an idle connection does not carry the largest request's state.
-        Box::pin(crate::operations::respond(shared, &shard, &connection, request).map(Ok::<_, Infallible>))
-    });
-    let mut builder = http1::Builder::new();
-    builder
-        .timer(Timer)
-        .header_read_timeout(idle_timeout)
-        .max_buf_size(HYPER_BUFFER_BYTES)
-        .writev(true);
-    builder.max_headers(HEADERS_MAX);
-    let mut serving = pin!(builder.serve_connection(stream, service));
-    if stop.or_stop(serving.as_mut()).await.is_none() {
-        serving.as_mut().graceful_shutdown();
-        timeout(DRAIN_TIME_MAX, serving).await.ok()?.ok()?;
     }
-    Some(())
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    /// Spares the connection from being closed when file descriptors run short.
+    pub fn note_signed_request(&self) {
+        self.stranger.note_signed_request();
+    }
+
+    /// Waits until the client is so slow that a response's body should give up its I/O buffers.
+    pub fn backlog_begins(&self) -> impl Future<Output = ()> + Unpin {
+        self.backlog_becomes(true)
+    }
+
+    /// Waits until the client has taken the whole backlog.
+    pub fn backlog_ends(&self) -> impl Future<Output = ()> + Unpin {
+        self.backlog_becomes(false)
+    }
+
+    fn backlog_becomes(&self, wanted: bool) -> impl Future<Output = ()> + Unpin {
+        // No waker is kept: the stream wakes this same task.
+        poll_fn(move |_| {
+            if self.has_backlog.get() == wanted {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+    }
+
+    /// Says that the response holds a reservation of the budget, for as long as the result is kept.
+    pub fn hurry(self: &Rc<Self>) -> Hurry {
+        let earlier = self.hurried_since.replace(Some(Instant::now()));
+        debug_assert!(earlier.is_none());
+        Hurry(self.clone())
+    }
+
+    /// Whether the client has been too slow to read a response whose memory other requests wait for.
+    pub(super) fn is_overdue(&self) -> bool {
+        let since = self.hurried_since.get();
+        since.is_some_and(|since| self.budget.is_overdue(since))
+    }
+
+    /// Has the stream send `100 Continue`. hyper sends none for an empty body, and botocore then misreads the next
+    /// response.
+    pub(super) fn send_continue(&self) {
+        // A client that has not read the previous response yet is pipelining, and is not waiting for one.
+        let is_pipelining = self.is_mid_write.get() || self.has_backlog.get();
+        self.owes_continue.set(!is_pipelining);
+    }
+}
+
+/// While this exists, the connection is closed if its client reads slowly and other requests wait for memory.
+pub struct Hurry(Rc<Connection>);
+
+impl Drop for Hurry {
+    fn drop(&mut self) {
+        self.0.hurried_since.set(None);
+    }
 }

@@ -1,15 +1,20 @@
-//! HTTP/1.1 by hyper, on our executor.
+//! HTTP/1.1 by hyper, on our executor. It knows neither S3 nor the store: a [`Handler`] answers its requests.
+//!
+//! A connection goes from `listener` to `serve`, which runs hyper over a `stream`, which wraps a `socket`.
 
 mod connection;
+mod handler;
 mod listener;
 mod response;
+mod serve;
 mod socket;
 mod strangers;
 mod stream;
 mod tls;
 
-pub use listener::Listener;
-pub use response::{Response, ResponseBody};
+pub use connection::{Connection, Hurry};
+pub use handler::{Handler, Server};
+pub use listener::{ListenError, Listener};
+pub use response::{BodyPiece, CutShort, Response, ResponseBody};
 pub use strangers::Strangers;
-pub use stream::Connection;
 pub use tls::TlsError;

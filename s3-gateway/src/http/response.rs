@@ -1,72 +1,133 @@
 //! Responses, and their bodies.
+//!
+//! Invariants:
+//! - A body's length is known before its first byte, and its pieces add up to exactly that, unless it is cut short.
 
 use std::fmt::{Display, Write};
 use std::ops::Range;
-use std::pin::{Pin, pin};
-use std::rc::Rc;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
-use futures_util::future::{Either, select};
-use futures_util::stream::{self, LocalBoxStream, StreamExt};
+use futures_util::stream::{LocalBoxStream, Stream, StreamExt};
 use http::{HeaderName, HeaderValue, StatusCode};
 use hyper::body::{Frame, SizeHint};
-use kantele_runtime::{BufferPool, Device};
-use kantele_store::limits::CHUNK_BYTES;
-use kantele_store::{Chunk, Content, Error, LocalStore, Reader};
+use kantele_runtime::Buffer;
 
-use super::Connection;
-use crate::budget::{Budget, Charge};
-use crate::protocol::error::S3Error;
-use crate::protocol::xml::Xml;
+use crate::budget::{Budget, Charge, OverBudget};
 
+/// Room for this many headers is made at once.
 const HEADERS_USUAL: usize = 12;
+/// Room for this much is made at once in a header's value. An ETag or a date fits.
+const HEADER_VALUE_BYTES_USUAL: usize = 40;
+/// A connection's own charge covers a text up to this size.
+const TEXT_BYTES_COVERED: usize = 64 << 10;
 
-pub enum Data {
-    Text(std::io::Cursor<String>, Option<Charge>),
-    Stored(Chunk),
+/// Some bytes of a body, in memory that is let go when they have been sent.
+pub enum BodyPiece {
+    Text {
+        text: String,
+        sent: usize,
+        /// Keeps the text counted against the budget, where the connection's own charge does not cover it.
+        charge: Option<Charge>,
+    },
+    /// Bytes that go to the socket straight from an I/O buffer.
+    Io { buffer: Buffer, unsent: Range<usize> },
 }
 
-impl Buf for Data {
+impl BodyPiece {
+    pub fn text(text: String, charge: Option<Charge>) -> Self {
+        Self::Text { text, sent: 0, charge }
+    }
+}
+
+impl Buf for BodyPiece {
     fn remaining(&self) -> usize {
         self.chunk().len()
     }
 
     fn chunk(&self) -> &[u8] {
         match self {
-            Self::Text(text, _) => text.chunk(),
-            Self::Stored(chunk) => chunk,
+            Self::Text { text, sent, .. } => &text.as_bytes()[*sent..],
+            Self::Io { buffer, unsent } => &buffer[unsent.clone()],
         }
     }
 
     fn advance(&mut self, count: usize) {
         match self {
-            Self::Text(text, _) => text.advance(count),
-            Self::Stored(chunk) => chunk.range.start += count,
+            Self::Text { sent, .. } => *sent += count,
+            Self::Io { unsent, .. } => unsent.start += count,
         }
     }
 }
 
+/// The rest of a body cannot be had. The head has been sent, so closing the connection is the only way to say so.
+#[derive(Debug, thiserror::Error)]
+#[error("the body was cut short")]
+pub struct CutShort;
+
 #[derive(Default)]
 pub struct ResponseBody {
     remaining: u64,
-    first: Option<Data>,
-    rest: Option<LocalBoxStream<'static, Result<Chunk, Error>>>,
+    /// Most bodies are this one piece, and need no stream.
+    first: Option<BodyPiece>,
+    rest: Option<LocalBoxStream<'static, Result<BodyPiece, CutShort>>>,
+}
+
+impl ResponseBody {
+    /// A body of one piece.
+    pub fn whole(piece: BodyPiece) -> Self {
+        Self {
+            remaining: piece.remaining() as u64,
+            first: Some(piece),
+            rest: None,
+        }
+    }
+
+    /// A body of `bytes` in all. The pieces behind the first are made as the client takes them.
+    pub fn streamed(
+        bytes: u64,
+        first: BodyPiece,
+        rest: impl Stream<Item = Result<BodyPiece, CutShort>> + 'static,
+    ) -> Self {
+        Self {
+            remaining: bytes,
+            first: Some(first),
+            rest: Some(rest.boxed_local()),
+        }
+    }
+
+    /// How many bytes have not been handed to hyper yet.
+    pub fn bytes(&self) -> u64 {
+        self.remaining
+    }
+
+    fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<BodyPiece, CutShort>>> {
+        if let Some(first) = self.first.take() {
+            return Poll::Ready(Some(Ok(first)));
+        }
+        match &mut self.rest {
+            Some(rest) => rest.poll_next_unpin(context),
+            None => Poll::Ready(None),
+        }
+    }
 }
 
 impl hyper::body::Body for ResponseBody {
-    type Data = Data;
-    type Error = Error;
+    type Data = BodyPiece;
+    type Error = CutShort;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Data>, Error>>> {
-        let data = match (self.first.take(), &mut self.rest) {
-            (Some(first), _) => Some(first),
-            (None, Some(rest)) => std::task::ready!(rest.poll_next_unpin(context)?).map(Data::Stored),
-            (None, None) => None,
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<BodyPiece>, CutShort>>> {
+        let Some(piece) = ready!(self.poll_piece(context)?) else {
+            debug_assert_eq!(self.remaining, 0);
+            return Poll::Ready(None);
         };
-        self.remaining -= data.as_ref().map_or(0, Buf::remaining) as u64;
-        Poll::Ready(data.map(|data| Ok(Frame::data(data))))
+        self.remaining -= piece.remaining() as u64;
+        Poll::Ready(Some(Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -78,43 +139,7 @@ impl hyper::body::Body for ResponseBody {
     }
 }
 
-struct Download<D: Device> {
-    reader: Reader<D>,
-    pool: BufferPool,
-    connection: Rc<Connection>,
-}
-
-impl<D: Device> Download<D> {
-    /// It holds no buffer while the connection has a backlog. When memory is short it reads a chunk at a time, which
-    /// keeps that backlog small.
-    async fn next(&mut self) -> Result<Option<Chunk>, Error> {
-        let (reader, pool, connection) = (&mut self.reader, &self.pool, &self.connection);
-        // The stream, which is in this same task, wakes it.
-        let backlog_is = |wanted| {
-            std::future::poll_fn(move |_| {
-                if connection.has_backlog.get() == wanted {
-                    Poll::Ready(())
-                } else {
-                    Poll::Pending
-                }
-            })
-        };
-        loop {
-            reader.limit_reads(if pool.is_short() || connection.budget.is_tight() {
-                CHUNK_BYTES
-            } else {
-                usize::MAX
-            });
-            if let Either::Right((chunk, _)) = select(backlog_is(true), pin!(reader.next())).await {
-                return chunk;
-            }
-            reader.release_buffers();
-            backlog_is(false).await;
-        }
-    }
-}
-
-pub struct Response(pub http::Response<ResponseBody>);
+pub struct Response(http::Response<ResponseBody>);
 
 impl Response {
     pub fn new(status: StatusCode) -> Self {
@@ -132,97 +157,50 @@ impl Response {
         Self::new(StatusCode::NO_CONTENT)
     }
 
-    pub fn xml(document: &mut Xml) -> Self {
-        let (text, mut this) = (document.finish(), Self::ok().with("content-type", "application/xml"));
-        *this.0.body_mut() = ResponseBody {
-            remaining: text.len() as u64,
-            first: Some(Data::Text(std::io::Cursor::new(text), None)),
-            rest: None,
-        };
-        this
+    pub fn status(&self) -> StatusCode {
+        self.0.status()
     }
 
-    pub fn error(error: &S3Error, request_id: &str) -> Self {
-        let mut document = Xml::new("Error");
-        document
-            .field("Code", format_args!("{:?}", error.code))
-            .field("Message", &error.message)
-            .field("RequestId", request_id);
-        let mut this = Self::xml(
-            error
-                .detail
-                .iter()
-                .fold(&mut document, |xml, (name, value)| xml.field(name, value)),
-        );
-        *this.0.status_mut() = error.code.status();
-        error
-            .header
-            .iter()
-            .fold(this, |this, (name, value)| this.with(name, value))
+    pub fn body_bytes(&self) -> u64 {
+        self.0.body().bytes()
     }
 
-    /// For values of our own making.
+    /// Sets a header to a value of our own making. A client's value goes through [`Response::set_header`].
     pub fn with(mut self, name: &'static str, value: impl Display) -> Self {
-        let mut text = String::with_capacity(40);
+        let mut text = String::with_capacity(HEADER_VALUE_BYTES_USUAL);
         write!(text, "{value}").expect("a string takes anything");
-        let value = HeaderValue::try_from(text).expect("it has no control characters");
-        self.0.headers_mut().insert(HeaderName::from_static(name), value);
+        let value = HeaderValue::try_from(text).expect("our own values have no control characters");
+        self.set_header(HeaderName::from_static(name), value);
         self
     }
 
     pub fn with_optional(self, name: &'static str, value: Option<impl Display>) -> Self {
-        value.into_iter().fold(self, |this, value| this.with(name, value))
+        match value {
+            Some(value) => self.with(name, value),
+            None => self,
+        }
     }
 
-    /// A large document stays in memory until its client has read it.
-    pub fn charged(mut self, budget: &Arc<Budget>) -> Result<Self, S3Error> {
-        if let Some(Data::Text(text, charge)) = &mut self.0.body_mut().first
-            && text.get_ref().len() > CHUNK_BYTES
+    pub fn set_header(&mut self, name: HeaderName, value: HeaderValue) {
+        self.0.headers_mut().insert(name, value);
+    }
+
+    pub fn with_body(mut self, body: ResponseBody) -> Self {
+        *self.0.body_mut() = body;
+        self
+    }
+
+    /// Charges for the body's first piece if it is a long text, as one that echoes a request's parameters can be.
+    pub fn charge_long_text(&mut self, budget: &Arc<Budget>) -> Result<(), OverBudget> {
+        if let Some(BodyPiece::Text { text, charge, .. }) = &mut self.0.body_mut().first
+            && text.len() > TEXT_BYTES_COVERED
         {
-            *charge = Some(
-                budget
-                    .charge(text.get_ref().capacity())
-                    .ok_or_else(S3Error::over_budget)?,
-            );
+            *charge = Some(budget.charge_backlog(text.capacity())?);
         }
-        Ok(self)
+        Ok(())
     }
 
-    /// Reads the start at once, so that damage there is an error response. Damage further on can only cut the body short.
-    pub async fn with_content<D: Device>(
-        mut self,
-        store: &LocalStore<D>,
-        content: Content,
-        range: Range<u64>,
-        connection: Rc<Connection>,
-    ) -> Result<Self, Error> {
-        let remaining = range.end - range.start;
-        let mut download = Download {
-            reader: store.reader(content, range),
-            pool: store.pool().clone(),
-            connection,
-        };
-        let first = download.next().await?.map(Data::Stored);
-        if first.as_ref().map_or(0, Buf::remaining) as u64 == remaining {
-            *self.0.body_mut() = ResponseBody {
-                remaining,
-                first,
-                rest: None,
-            };
-            return Ok(self);
-        }
-        let rest = stream::try_unfold(download, async |mut download| {
-            let chunk = download
-                .next()
-                .await
-                .inspect_err(|error| log::error!("a download was cut short: {error}"))?;
-            Ok(chunk.map(|chunk| (chunk, download)))
-        });
-        *self.0.body_mut() = ResponseBody {
-            remaining,
-            first,
-            rest: Some(rest.boxed_local()),
-        };
-        Ok(self)
+    pub(super) fn into_inner(self) -> http::Response<ResponseBody> {
+        self.0
     }
 }

@@ -1,5 +1,4 @@
 //! A TCP connection on this thread's executor.
-#![expect(unsafe_code)]
 
 use std::io::{self, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
@@ -13,10 +12,13 @@ use futures_util::{AsyncRead, AsyncWrite};
 use hyper::rt::ReadBufCursor;
 use kantele_runtime::{Async, Direction, timeout, yield_now};
 
-/// For a client that is still sending a body that has been refused.
+/// How long a client may go on sending a body that has been refused.
 const LINGER_MAX: Duration = Duration::from_secs(30);
+/// A client that has been silent for this long is taken to have sent everything.
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
+const DISCARD_BYTES: usize = 64 << 10;
 
+/// A clone is the same socket.
 #[derive(Clone)]
 pub struct Socket(Rc<Async<TcpStream>>);
 
@@ -27,43 +29,40 @@ impl Socket {
     }
 
     /// Reads into hyper's buffer without zeroing it first.
-    pub fn poll_read_into(&self, context: &mut Context<'_>, mut cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
-        ready!(self.0.poll_turn(context));
-        // SAFETY: a read only initialises bytes.
-        let space = unsafe { cursor.as_mut() };
-        let count = ready!(self.0.poll_io(context, Direction::Read, |stream| Ok(
-            rustix::io::read(stream, &mut *space)?.0.len()
-        )))?;
-        // SAFETY: the read has initialised this many.
-        unsafe { cursor.advance(count) };
-        Poll::Ready(Ok(()))
+    pub fn poll_read_into(&self, context: &mut Context<'_>, cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        self.0.poll_read_into(context, cursor)
     }
 
+    /// Ends our side of the connection, and discards what the client still sends.
+    ///
     /// Closing with unread data would reset the connection, and the client would never see the last response.
     pub async fn linger(self) {
-        if self.0.get().shutdown(Shutdown::Write).is_err() {
-            return;
+        if self.0.get().shutdown(Shutdown::Write).is_ok() {
+            // The socket closes whether or not the client finishes in time.
+            let _ = timeout(LINGER_MAX, self.discard_input()).await;
         }
-        // Into the stack, since a connection that was refused has no share of the memory budget.
-        let discard = |stream: &TcpStream| {
-            Ok(rustix::io::read(stream, &mut [MaybeUninit::uninit(); 64 << 10])?
-                .0
-                .len())
-        };
-        let drain = async {
-            while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.0.io(Direction::Read, discard)).await {
-                yield_now().await;
-            }
-        };
-        let _ = timeout(LINGER_MAX, drain).await;
     }
+
+    /// Reads until the input ends, fails or falls silent.
+    async fn discard_input(&self) {
+        while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.0.io(Direction::Read, discard)).await {
+            yield_now().await;
+        }
+    }
+}
+
+/// Reads into the stack, since a connection that was refused has no share of the memory budget. Returns the count.
+fn discard(stream: &TcpStream) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); DISCARD_BYTES];
+    let (filled, _) = rustix::io::read(stream, &mut space)?;
+    Ok(filled.len())
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         ready!(self.0.poll_turn(context));
-        self.0
-            .poll_io(context, Direction::Read, |mut stream| stream.read(buffer))
+        let read = |mut stream: &TcpStream| stream.read(buffer);
+        self.0.poll_io(context, Direction::Read, read)
     }
 }
 
@@ -77,15 +76,15 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.0
-            .poll_io(context, Direction::Write, |mut stream| stream.write_vectored(slices))
+        let write = |mut stream: &TcpStream| stream.write_vectored(slices);
+        self.0.poll_io(context, Direction::Write, write)
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    /// `linger` shuts the socket down.
+    /// Does nothing: [`Socket::linger`] shuts the socket down.
     fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

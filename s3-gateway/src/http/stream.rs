@@ -2,13 +2,15 @@
 //!
 //! A response's data goes to the socket straight from I/O buffers. If the socket is full while the thread is short of
 //! them, the unsent bytes move to a backlog on the heap and count as written, so that hyper lets the buffers go.
+//!
+//! Invariants:
+//! - The backlog is sent before any later byte. So there is one backlog at a time.
+//! - The part of a backlog beyond [`BACKLOG_BYTES_COVERED`] is charged to the budget.
+//! - While a write is blocked, a timer is running. So a client that stops reading is noticed.
 
-use std::cell::Cell;
 use std::io::{self, IoSlice};
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -18,58 +20,26 @@ use futures_util::{AsyncRead, AsyncWrite, FutureExt};
 use hyper::rt::ReadBufCursor;
 use kantele_runtime::{BufferPool, Sleep, sleep};
 
+use super::connection::Connection;
 use super::socket::Socket;
-use super::strangers::Stranger;
-use crate::budget::{Budget, Charge};
+use crate::budget::Charge;
 
-/// How often a blocked write looks whether buffers have become short.
-const RECHECK: Duration = Duration::from_millis(20);
-/// What a connection's own charge covers. A download in single chunks never has a longer backlog.
+/// How often a blocked write that may hold I/O buffers looks whether they have become short.
+const BUFFER_RECHECK: Duration = Duration::from_millis(20);
+/// How often any other blocked write looks whether its time is up.
+const DEADLINE_RECHECK: Duration = Duration::from_secs(1);
+/// The backlog that a connection's own charge covers. A download in single chunks never has a longer one.
 pub const BACKLOG_BYTES_COVERED: usize = 128 << 10;
 const TLS_RECORD_BYTES: usize = 16 << 10;
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
-/// What a connection's stream and its requests know of each other.
-pub struct Connection {
-    pub peer: IpAddr,
-    stranger: Rc<Stranger>,
-    pub(super) budget: Arc<Budget>,
-    pub(super) has_backlog: Cell<bool>,
-    /// hyper has offered bytes that are not written yet.
-    is_mid_write: Cell<bool>,
-    owes_continue: Cell<bool>,
-}
-
-impl Connection {
-    pub(super) fn new(peer: IpAddr, stranger: Rc<Stranger>, budget: Arc<Budget>) -> Self {
-        let (has_backlog, is_mid_write, owes_continue) = Default::default();
-        Self {
-            peer,
-            stranger,
-            budget,
-            has_backlog,
-            is_mid_write,
-            owes_continue,
-        }
-    }
-
-    pub fn note_signed_request(&self) {
-        self.stranger.note_signed_request();
-    }
-
-    /// hyper sends no `100 Continue` for an empty body, and botocore then misreads the next response. A client that
-    /// has not read the previous response yet is pipelining, and is not waiting for one.
-    pub(super) fn send_continue(&self) {
-        self.owes_continue
-            .set(!self.is_mid_write.get() && !self.has_backlog.get());
-    }
-}
-
-pub enum Transport {
+/// The socket, with or without TLS on it.
+pub enum Wire {
     Plain(Socket),
     Tls(Box<TlsStream<Socket>>),
 }
 
-impl Transport {
+impl Wire {
     fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
         match self {
             Self::Plain(socket) => Pin::new(socket),
@@ -78,29 +48,43 @@ impl Transport {
     }
 }
 
+/// Bytes that hyper takes for written, and that the socket has not taken yet.
+#[derive(Default)]
+struct Backlog {
+    unsent: Bytes,
+    _charge: Option<Charge>,
+}
+
+/// A write that the socket has no room for.
+struct Blocked {
+    since: Instant,
+    /// Wakes the task, so that it looks again whether to go on waiting.
+    recheck: Sleep,
+}
+
 pub struct Stream {
-    transport: Transport,
+    wire: Wire,
     connection: Rc<Connection>,
     pool: BufferPool,
-    backlog: (Bytes, Option<Charge>),
     idle_timeout: Duration,
-    /// Since when writes have been blocked, and the timer that wakes the task meanwhile.
-    blocked: Option<(Instant, Sleep)>,
+    backlog: Backlog,
+    blocked: Option<Blocked>,
 }
 
 impl Stream {
-    pub fn new(transport: Transport, connection: Rc<Connection>, pool: BufferPool, idle_timeout: Duration) -> Self {
+    pub fn new(wire: Wire, connection: Rc<Connection>, pool: BufferPool, idle_timeout: Duration) -> Self {
         Self {
-            transport,
+            wire,
             connection,
             pool,
-            backlog: (Bytes::new(), None),
             idle_timeout,
+            backlog: Backlog::default(),
             blocked: None,
         }
     }
 
-    /// Passes a result on, or waits: for the socket, and at most `interval` before the task is polled again.
+    /// Passes on the result of a write. If the write is blocked, the task is polled again after `interval` at the
+    /// latest, and the write fails when the client has had its time.
     fn watch<T>(
         &mut self,
         context: &mut Context<'_>,
@@ -111,47 +95,58 @@ impl Stream {
             self.blocked = None;
             return result;
         }
-        let (since, timer) = self.blocked.get_or_insert_with(|| (Instant::now(), sleep(interval)));
-        while timer.poll_unpin(context).is_ready() {
-            if since.elapsed() >= self.idle_timeout {
+        if self.connection.is_overdue() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        let blocked = self.blocked.get_or_insert_with(|| Blocked {
+            since: Instant::now(),
+            recheck: sleep(interval),
+        });
+        while blocked.recheck.poll_unpin(context).is_ready() {
+            if blocked.since.elapsed() >= self.idle_timeout {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
-            *timer = sleep(interval);
+            blocked.recheck = sleep(interval);
         }
         Poll::Pending
     }
 
+    /// Sends what has to go before any new byte: a `100 Continue` that is owed, or the backlog.
     fn poll_backlog(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.connection.owes_continue.take() {
-            self.backlog = (Bytes::from_static(b"HTTP/1.1 100 Continue\r\n\r\n"), None);
+            self.backlog.unsent = Bytes::from_static(CONTINUE);
         }
-        while !self.backlog.0.is_empty() {
-            let written = self.transport.writer().poll_write(context, &self.backlog.0);
-            match ready!(self.watch(context, self.idle_timeout, written))? {
+        while !self.backlog.unsent.is_empty() {
+            let written = self.wire.writer().poll_write(context, &self.backlog.unsent);
+            match ready!(self.watch(context, DEADLINE_RECHECK, written))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                count => self.backlog.0.advance(count),
+                count => self.backlog.unsent.advance(count),
             }
         }
         if self.connection.has_backlog.take() {
-            self.backlog = (Bytes::new(), None);
-            // The response's body is waiting for this.
+            self.backlog = Backlog::default();
+            // The response's body is waiting for the backlog to end.
             context.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
     }
 
+    /// Copies the bytes to the heap, and returns their number as if they had been written.
     fn move_to_backlog(&mut self, context: &Context<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        debug_assert!(self.backlog.unsent.is_empty());
         let bytes: usize = slices.iter().map(|slice| slice.len()).sum();
-        let beyond = bytes.saturating_sub(BACKLOG_BYTES_COVERED);
-        let charge = self
-            .connection
-            .budget
-            .charge(beyond)
-            .ok_or(io::ErrorKind::OutOfMemory)?;
-        self.backlog = (
-            slices.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into(),
-            Some(charge),
-        );
+        let uncovered_bytes = bytes.saturating_sub(BACKLOG_BYTES_COVERED);
+        let Ok(charge) = self.connection.budget().charge_backlog(uncovered_bytes) else {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        };
+        let mut unsent = Vec::with_capacity(bytes);
+        for slice in slices {
+            unsent.extend_from_slice(slice);
+        }
+        self.backlog = Backlog {
+            unsent: unsent.into(),
+            _charge: Some(charge),
+        };
         self.connection.has_backlog.set(true);
         // The response's body has to run, to give up what it has read ahead.
         context.waker().wake_by_ref();
@@ -165,11 +160,12 @@ impl hyper::rt::Read for Stream {
         context: &mut Context<'_>,
         mut cursor: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        match &mut self.transport {
-            Transport::Plain(socket) => socket.poll_read_into(context, cursor),
-            Transport::Tls(stream) => {
-                let record = &mut [0; TLS_RECORD_BYTES][..cursor.remaining().min(TLS_RECORD_BYTES)];
-                let count = ready!(Pin::new(stream).poll_read(context, record))?;
+        match &mut self.wire {
+            Wire::Plain(socket) => socket.poll_read_into(context, cursor),
+            Wire::Tls(stream) => {
+                let mut record = [0; TLS_RECORD_BYTES];
+                let wanted = cursor.remaining().min(TLS_RECORD_BYTES);
+                let count = ready!(Pin::new(stream).poll_read(context, &mut record[..wanted]))?;
                 cursor.put_slice(&record[..count]);
                 Poll::Ready(Ok(()))
             }
@@ -193,24 +189,24 @@ impl hyper::rt::Write for Stream {
     ) -> Poll<io::Result<usize>> {
         self.connection.is_mid_write.set(true);
         ready!(self.poll_backlog(context))?;
-        let written = self.transport.writer().poll_write_vectored(context, slices);
+        let written = self.wire.writer().poll_write_vectored(context, slices);
         if written.is_pending() && self.pool.is_short() {
             return Poll::Ready(self.move_to_backlog(context, slices));
         }
-        self.watch(context, RECHECK, written)
+        self.watch(context, BUFFER_RECHECK, written)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         // hyper flushes only when it has nothing left to offer.
         self.connection.is_mid_write.set(false);
         ready!(self.poll_backlog(context))?;
-        let (flushed, interval) = (self.transport.writer().poll_flush(context), self.idle_timeout);
-        self.watch(context, interval, flushed)
+        let flushed = self.wire.writer().poll_flush(context);
+        self.watch(context, DEADLINE_RECHECK, flushed)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_backlog(context))?;
-        let (closed, interval) = (self.transport.writer().poll_close(context), self.idle_timeout);
-        self.watch(context, interval, closed)
+        let closed = self.wire.writer().poll_close(context);
+        self.watch(context, DEADLINE_RECHECK, closed)
     }
 }

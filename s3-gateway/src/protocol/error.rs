@@ -138,12 +138,3 @@ impl S3Error {
         Code::SlowDown.because("The target's memory for connections is used up")
     }
 }
-
-impl From<kantele_rdma::Error> for S3Error {
-    fn from(error: kantele_rdma::Error) -> Self {
-        match error {
-            kantele_rdma::Error::Stranded(cause) => kantele_store::Error::from(cause).into(),
-            error => Code::RDMATransferFailed.because(error.to_string()),
-        }
-    }
-}

@@ -1,8 +1,11 @@
 //! The bytes of a request's body, without their framing, and checked against the signature.
+//!
+//! Invariants:
+//! - No more bytes are handed out than the body announced.
+//! - The end of the body is reported only after its length and its signature have been seen to match.
 
-use std::ops::Deref;
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,59 +13,41 @@ use hyper::body::{Body, Incoming};
 use kantele_runtime::{timeout, yield_now};
 use sha2::{Digest, Sha256};
 
-use super::chunked::Decoder;
-use super::{Digests, Expected};
-use crate::budget::{Budget, Charge};
-use crate::config::Etag;
+use super::chunked::{Decoder, Trailer};
 use crate::protocol::auth::PayloadMode;
-use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::error::{Code, Result};
 use crate::protocol::request::Request;
 
-/// A list of 10,000 parts with SHA-256 checksums takes about half.
-const DOCUMENT_BYTES_MAX: usize = 4 << 20;
-/// Hashing this much takes about 200 us at worst.
+/// Other tasks run after this much has been decoded. Hashing it takes about 200 us at worst.
 const SLICE_BYTES: usize = 64 << 10;
+/// A step of decoding counts as at least this much, since tiny chunks cost more than their size.
+const STEP_BYTES_MIN: usize = 1024;
 
 enum Framing {
     Plain,
-    Hashed(Sha256, [u8; 32]),
+    /// The signature covers the SHA-256 of the whole body.
+    Hashed {
+        hash: Sha256,
+        signed: [u8; 32],
+    },
     Chunked(Decoder),
+    /// The whole body has arrived, and has passed its checks.
     Ended,
-}
-
-/// A small body, in memory that counts against the budget for as long as it is kept.
-#[derive(Default)]
-pub struct Collected {
-    bytes: Vec<u8>,
-    charges: Vec<Charge>,
-}
-
-impl AsRef<[u8]> for Collected {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl Deref for Collected {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 pub struct RequestBody<'a> {
     incoming: &'a mut Incoming,
     framing: Framing,
-    /// Received, and not yet decoded.
+    /// What has been received, and not yet decoded.
     input: Bytes,
     idle_timeout: Duration,
-    /// As announced. HTTP's chunked encoding alone announces none.
+    bytes_since_yield: usize,
+    /// The length that the request announced. HTTP's chunked encoding alone announces none.
     pub length: Option<u64>,
+    /// How many bytes have been decoded so far.
     pub received: u64,
-    since_yield: usize,
-    /// Set once the body has ended.
-    pub trailer: Option<(String, String)>,
+    /// The body's trailer, once the body has ended.
+    pub trailer: Option<Trailer>,
 }
 
 impl<'a> RequestBody<'a> {
@@ -73,83 +58,94 @@ impl<'a> RequestBody<'a> {
         idle_timeout: Duration,
     ) -> Result<Self> {
         // The framing follows from the payload mode alone: not every client sets `Content-Encoding`.
-        let (framing, length) = match mode {
-            PayloadMode::Unsigned => (Framing::Plain, incoming.size_hint().exact()),
-            PayloadMode::Sha256(expected) => (Framing::Hashed(Sha256::new(), expected), incoming.size_hint().exact()),
-            PayloadMode::Chunked { verifier, has_trailer } => (
-                Framing::Chunked(Decoder::new(verifier, has_trailer)),
-                request.header_number("x-amz-decoded-content-length")?,
-            ),
+        let framing = match mode {
+            PayloadMode::Unsigned => Framing::Plain,
+            PayloadMode::Sha256(signed) => Framing::Hashed {
+                hash: Sha256::new(),
+                signed,
+            },
+            PayloadMode::Chunked { verifier, has_trailer } => Framing::Chunked(Decoder::new(verifier, has_trailer)),
+        };
+        let length = match framing {
+            Framing::Chunked(_) => request.header_number("x-amz-decoded-content-length")?,
+            _ => incoming.size_hint().exact(),
         };
         Ok(Self {
             incoming,
             framing,
             input: Bytes::new(),
             idle_timeout,
+            bytes_since_yield: 0,
             length,
             received: 0,
-            since_yield: 0,
             trailer: None,
         })
     }
 
-    /// `None` only once all of the body has arrived and its signature has matched. Safe to drop and call again.
+    /// The next bytes of the body, or `None` once all of it has arrived and its signature has matched.
+    ///
+    /// A call is safe to drop and to make again.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         loop {
-            if self.since_yield >= SLICE_BYTES {
-                self.since_yield = 0;
+            if self.bytes_since_yield >= SLICE_BYTES {
+                self.bytes_since_yield = 0;
                 yield_now().await;
             }
             if matches!(self.framing, Framing::Ended) {
                 return Ok(None);
-            } else if self.input.is_empty() {
-                self.receive().await?;
-            } else if let Some(data) = self.decode()? {
-                self.received += data.len() as u64;
-                let too_long = self.length.is_some_and(|length| self.received > length);
-                return if too_long {
-                    Code::IncompleteBody.fail("The body is longer than announced")
-                } else {
-                    Ok(Some(data))
-                };
             }
+            if self.input.is_empty() {
+                self.receive().await?;
+                continue;
+            }
+            let Some(data) = self.decode()? else { continue };
+            self.received += data.len() as u64;
+            if self.length.is_some_and(|length| self.received > length) {
+                return Code::IncompleteBody.fail("The body is longer than announced");
+            }
+            return Ok(Some(data));
         }
     }
 
+    /// Takes from `input`. Returns `None` if that held only framing.
     fn decode(&mut self) -> Result<Option<Bytes>> {
-        let before = self.input.len();
+        let input_bytes = self.input.len();
+        let slice_bytes = input_bytes.min(SLICE_BYTES);
         let data = match &mut self.framing {
-            Framing::Chunked(decoder) => decoder.decode(&mut self.input)?,
-            framing => {
-                let data = self.input.split_to(before.min(SLICE_BYTES));
-                if let Framing::Hashed(hash, _) = framing {
-                    hash.update(&data);
-                }
-                Some(data)
+            Framing::Plain => Some(self.input.split_to(slice_bytes)),
+            Framing::Hashed { hash, .. } => {
+                hash.update(&self.input[..slice_bytes]);
+                Some(self.input.split_to(slice_bytes))
             }
+            Framing::Chunked(decoder) => decoder.decode(&mut self.input)?,
+            Framing::Ended => unreachable!("nothing is decoded after the end"),
         };
-        // Tiny chunks cost more than their size.
-        self.since_yield += (before - self.input.len()).max(1024);
+        let taken_bytes = input_bytes - self.input.len();
+        self.bytes_since_yield += taken_bytes.max(STEP_BYTES_MIN);
         Ok(data)
     }
 
+    /// Waits for more input, or for its end.
     async fn receive(&mut self) -> Result<()> {
-        let frame = std::future::poll_fn(|context| Pin::new(&mut *self.incoming).poll_frame(context));
-        match timeout(self.idle_timeout, frame).await {
-            Ok(Some(Ok(frame))) => self.input = frame.into_data().unwrap_or_default(),
-            Ok(Some(Err(_))) => {
-                return Code::IncompleteBody
-                    .fail("The connection ended, or its framing is malformed, before the body was complete");
+        let next_frame = poll_fn(|context| Pin::new(&mut *self.incoming).poll_frame(context));
+        let Ok(frame) = timeout(self.idle_timeout, next_frame).await else {
+            return Code::RequestTimeout.fail("Nothing of the body arrived within the idle time-out");
+        };
+        match frame {
+            Some(Ok(frame)) => {
+                // A frame without data holds HTTP's own trailers, which S3 does not use.
+                self.input = frame.into_data().unwrap_or_default();
+                Ok(())
             }
-            Ok(None) => self.finish()?,
-            Err(_) => return Code::RequestTimeout.fail("Nothing of the body arrived within the idle time-out"),
+            Some(Err(_)) => Code::IncompleteBody
+                .fail("The connection ended, or its framing is malformed, before the body was complete"),
+            None => self.finish(),
         }
-        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
         match &mut self.framing {
-            Framing::Hashed(hash, expected) if hash.clone().finalize() != *expected => {
+            Framing::Hashed { hash, signed } if hash.clone().finalize() != *signed => {
                 return Code::XAmzContentSHA256Mismatch.fail("The body does not match x-amz-content-sha256");
             }
             Framing::Chunked(decoder) => {
@@ -163,36 +159,5 @@ impl<'a> RequestBody<'a> {
         }
         self.framing = Framing::Ended;
         Ok(())
-    }
-
-    /// `None` if it is longer than `bytes_max`.
-    pub async fn collect(&mut self, bytes_max: usize, budget: &Arc<Budget>) -> Result<Option<Collected>> {
-        let Collected { mut bytes, mut charges } = Collected::default();
-        if self.length.is_some_and(|length| length > bytes_max as u64) {
-            return Ok(None);
-        }
-        while let Some(data) = self.next().await? {
-            let needed = bytes.len() + data.len();
-            if needed > bytes_max {
-                return Ok(None);
-            } else if needed > bytes.capacity() {
-                let more = needed.next_power_of_two() - bytes.capacity();
-                charges.push(budget.charge(more).ok_or_else(S3Error::over_budget)?);
-                bytes.reserve_exact(needed.next_power_of_two() - bytes.len());
-            }
-            bytes.extend_from_slice(&data);
-        }
-        Ok(Some(Collected { bytes, charges }))
-    }
-
-    /// An XML body, checked against its digests.
-    pub async fn document(&mut self, expected: Expected, budget: &Arc<Budget>) -> Result<Collected> {
-        let too_long =
-            || Code::MaxMessageLengthExceeded.because(format!("An XML body may have {DOCUMENT_BYTES_MAX} bytes"));
-        let document = self.collect(DOCUMENT_BYTES_MAX, budget).await?.ok_or_else(too_long)?;
-        let mut digests = Digests::new(expected, Etag::Fast);
-        digests.update_whole(&document).await;
-        digests.finish(self.trailer.take())?;
-        Ok(document)
     }
 }

@@ -1,27 +1,28 @@
-//! The HTTP side of RDMA.
+//! Payloads that go through a window of the client's memory, which a token in the request's head names.
+//!
+//! The token says whether the window is reached by RDMA verbs or by shared memory (shm). The `kantele-rdma` engine
+//! moves the bytes either way, and this folder is its HTTP side:
+//!
+//! - `carrier` finds the token, and `offer` reads it.
+//! - `upload` and `download` move a payload, and `moved` confirms that. `decline` answers where a window is not used.
+//! - `discovery` tells a client which verbs dialects and which shm socket there are. `pairing` connects queue pairs.
 
 mod carrier;
+mod decline;
+mod discovery;
 mod download;
+mod engine;
+mod errors;
+mod moved;
 mod offer;
-mod routes;
+mod pairing;
+mod upload;
 
-pub use carrier::{STATUS_ONLY_HEADER, refuse_foreign_token};
-pub use download::send;
-pub use offer::{Declined, Offer, TokenPayload, decline_code};
-pub use routes::{describe_transports, is_discovery, pairing_route};
-
-use std::fmt::Display;
-
-use kantele_rdma::token::TokenError;
-
-use crate::protocol::error::{Code, S3Error};
-
-fn unsupported(reason: impl Display) -> S3Error {
-    Code::NotImplemented
-        .because(reason.to_string())
-        .with_header("x-amz-rdma-protocol-status", "unsupported")
-}
-
-fn malformed(error: TokenError) -> S3Error {
-    Code::InvalidRDMAToken.because(error.to_string())
-}
+pub use carrier::refuse_foreign_token;
+pub use decline::{Declined, Failure};
+pub use discovery::{describe_transports, is_discovery};
+pub use download::{Wanted, send};
+pub use moved::Moved;
+pub use offer::Offer;
+pub use pairing::PairingCall;
+pub use upload::receive;

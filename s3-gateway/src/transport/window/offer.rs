@@ -1,173 +1,115 @@
-//! A request's wish to move its payload by token, and the answers that its dialect expects.
+//! A request's offer to move its payload through a window.
 
 use std::fmt::Display;
 
 use http::Method;
-use kantele_rdma::token::{BYTES_MOVED, DECLINE_REASON, DIAL_REPLY, REPLY, Token, TokenError};
-use kantele_rdma::{Refusal, Transfer};
+use kantele_rdma::Refusal;
+use kantele_rdma::token::{Token, TokenError};
 use kantele_runtime::Device;
 
 use super::carrier::Carrier;
-use super::{malformed, unsupported};
+use super::decline::{Declined, Failure};
+use super::engine::Caller;
+use super::errors::{malformed, unsupported};
+use super::moved::{AGENT_HEADER, CUOBJECT_AGENT, Direction, Moved};
 use crate::context::Context;
-use crate::http::Response;
-use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::error::{Code, Result};
 use crate::protocol::request::Request;
 use crate::transport::body::Expected;
 
-/// A request's wish to move its payload by RDMA.
 pub struct Offer {
     carrier: Carrier,
-    agent: bool,
-    token: Result<Token, Declined>,
-}
-
-#[derive(Clone)]
-pub struct Declined {
-    carrier: Carrier,
-    /// A code, a colon, and a sentence.
-    reason: String,
-}
-
-/// In the extensions of a response whose payload went by token.
-#[derive(Clone)]
-pub struct TokenPayload {
-    pub transport: &'static str,
-    pub bytes: u64,
-}
-
-pub fn decline_code(headers: &http::HeaderMap) -> Option<String> {
-    Some(headers.get(DECLINE_REASON)?.to_str().ok()?.split_once(':')?.0.into())
+    names_agent: bool,
+    /// `None` for a token of a scheme that this target does not know. It is declined when the payload is to move.
+    token: Option<Token>,
 }
 
 impl Offer {
-    /// For a GetObject, a PutObject or an UploadPart, with the length that its body announces.
+    /// The offer of a GetObject, a PutObject or an UploadPart, whose body announces `body_bytes`.
     ///
     /// An upload that announces no length counts as having a body. If none comes, see [`refuse_foreign_token`].
     ///
     /// [`refuse_foreign_token`]: super::refuse_foreign_token
     pub fn of(request: &Request, body_bytes: Option<u64>) -> Result<Option<Self>> {
-        let has_body = body_bytes.map_or(request.method == Method::PUT, |length| length > 0);
+        let is_upload = request.method == Method::PUT;
+        let has_body = match body_bytes {
+            Some(length) => length > 0,
+            None => is_upload,
+        };
         let Some((carrier, text)) = Carrier::find(request, has_body)? else {
             return Ok(None);
         };
         // A decline is a 200, which a client that did not mean to offer RDMA would take for "stored".
-        if request.method == Method::PUT {
-            if body_bytes != Some(0) {
-                return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
-            }
-            if text.is_empty() {
-                return Code::InvalidRDMAToken.fail("The RDMA token is empty");
-            }
+        if is_upload && has_body {
+            return Code::InvalidRequest.fail("An upload with an RDMA token must have a Content-Length of 0");
         }
-        let parsed = if carrier == Carrier::Dial {
-            Token::parse_dial(text)
-        } else {
-            Token::parse(text)
-        };
-        let token = match parsed {
-            Ok(token) => Ok(token),
-            Err(error @ TokenError::UnknownScheme) => Err(Declined {
-                carrier,
-                reason: format!("unknown_scheme: {error}"),
-            }),
+        if is_upload && text.is_empty() {
+            return Code::InvalidRDMAToken.fail("The RDMA token is empty");
+        }
+        let token = match carrier.parse_token(text) {
+            Ok(token) => Some(token),
+            Err(TokenError::UnknownScheme) => None,
             Err(error @ TokenError::HipObjectV1) => return Err(unsupported(error)),
             Err(error @ TokenError::Malformed) => return Err(malformed(error)),
         };
         Ok(Some(Self {
             carrier,
-            agent: request.header_is("x-amz-rdma-agent", "cuobj"),
+            names_agent: request.header_is(AGENT_HEADER, CUOBJECT_AGENT),
             token,
         }))
     }
 
     /// Those of an upload's digests that describe the window. NIXL's SDK adds one of the empty HTTP body.
     pub fn digests_of_window(&self, expected: Expected) -> Expected {
-        if self.carrier == Carrier::StatusOnly {
-            expected.without_those_of_no_bytes()
-        } else {
-            expected
+        match self.carrier {
+            Carrier::StatusOnly => expected.without_those_of_no_bytes(),
+            Carrier::Standard | Carrier::Dial => expected,
         }
     }
 
-    pub fn window_bytes(&self) -> Result<u64, Declined> {
+    pub(super) fn token(&self) -> Result<Token, Declined> {
         self.token
-            .as_ref()
-            .map(|token| token.window.bytes)
-            .map_err(Declined::clone)
+            .ok_or_else(|| self.decline("unknown_scheme", TokenError::UnknownScheme))
     }
 
-    pub fn decline(&self, code: &str, reason: impl Display) -> Declined {
-        Declined {
-            carrier: self.carrier,
-            reason: format!("{code}: {reason}"),
-        }
-    }
-
-    /// cuObject's clients fetch the rest of a range that is longer than their window. The others would not notice.
-    pub fn takes_partial_range(&self) -> bool {
+    /// Whether the client fetches the rest of a range that is longer than its window. cuObject's clients do, and the
+    /// others would not notice that bytes are missing.
+    pub(super) fn takes_partial_range(&self) -> bool {
         self.carrier == Carrier::Standard
     }
 
-    pub async fn begin<D: Device>(&self, context: &Context<'_, D>) -> Result<Result<Transfer, Declined>> {
-        let token = match &self.token {
-            Ok(token) => *token,
-            Err(declined) => return Ok(Err(declined.clone())),
-        };
-        match context
-            .shard
-            .rdma
-            .begin(token, context.connection.peer, &context.user.config.access_key)
-            .await
-        {
-            Ok(transfer) => Ok(Ok(transfer)),
-            Err(Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant)) => {
-                Code::InvalidRDMAToken.fail(error.to_string())
+    pub(super) fn decline(&self, code: &'static str, sentence: impl Display) -> Declined {
+        Declined::new(self.carrier, code, sentence)
+    }
+
+    /// What it means for the request that the engine does not begin its transfer.
+    pub(super) fn failure_of(&self, refusal: Refusal) -> Failure {
+        match refusal {
+            Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant) => {
+                Failure::Error(Code::InvalidRDMAToken.because(error.to_string()))
             }
-            Err(Refusal::Failed(error)) => Err(error.into()),
-            Err(refusal) => Ok(Err(self.decline(refusal.code(), refusal))),
+            Refusal::Failed(error) => Failure::Error(error.into()),
+            refusal => Failure::Declined(self.decline(refusal.code(), refusal)),
         }
     }
 
-    /// Only once the last completion is in: the response is the client's sole signal.
-    pub fn confirm(&self, response: Response, bytes: u64) -> Response {
-        let status = response.0.status().as_u16();
-        let mut response = response.with("content-length", 0);
-        let transport = self.token.as_ref().map_or("http", |token| token.peer.transport());
-        response.0.extensions_mut().insert(TokenPayload { transport, bytes });
-        if self.carrier == Carrier::Dial {
-            return response.with(DIAL_REPLY, format_args!("{status}:{bytes:016x}"));
+    /// Describes a transfer through this offer's window that has finished.
+    pub(super) fn moved(&self, token: Token, direction: Direction, bytes: u64) -> Moved {
+        Moved {
+            carrier: self.carrier,
+            names_agent: self.names_agent,
+            transport: token.peer.transport(),
+            direction,
+            bytes,
+            receipt: None,
         }
-        let response = response
-            .with(REPLY, status)
-            .with(BYTES_MOVED, bytes)
-            .with("x-amz-rdma-bytes", bytes);
-        response.with_optional("x-amz-rdma-agent", self.agent.then_some("cuobj"))
     }
 }
 
-impl Declined {
-    fn error(&self) -> S3Error {
-        Code::NotImplemented
-            .because(self.reason.clone())
-            .with_header(DECLINE_REASON, &self.reason)
-    }
-
-    /// Marks a response that is to carry the data in its body instead, if the client would notice that.
-    pub fn refuse_download(&self, response: Response) -> Result<Response> {
-        let response = response.with(DECLINE_REASON, &self.reason);
-        match self.carrier {
-            Carrier::Standard => Ok(response.with(REPLY, 501)),
-            Carrier::Dial => Ok(response),
-            Carrier::StatusOnly => Err(self.error()),
-        }
-    }
-
-    /// Nothing has been stored. There is no ETag, because clients take 200 with an ETag for success.
-    pub fn refuse_upload(&self) -> Result<Response> {
-        match self.carrier {
-            Carrier::Standard => Ok(Response::ok().with(DECLINE_REASON, &self.reason).with(REPLY, 501)),
-            Carrier::Dial | Carrier::StatusOnly => Err(self.error()),
-        }
+/// Who made a request, by which the engine decides whether its token may be used.
+pub fn caller<'a, D: Device>(context: &'a Context<'_, D>) -> Caller<'a> {
+    Caller {
+        http_peer: context.connection.peer,
+        access_key: &context.user.config.access_key,
     }
 }

@@ -1,0 +1,186 @@
+//! Authorisation: the one place that decides what a user may do, and that finds a bucket by its name.
+//!
+//! A handler gets its bucket, object, upload or copy source from here, so it cannot forget a check.
+//!
+//! Invariants:
+//! - An [`AuthorisedBucket`] is made only by `authorise_bucket`.
+//! - Everything that [`authorise`] finds comes from one snapshot, which it lets go before it returns.
+
+use std::ops::Deref;
+
+use kantele_runtime::Device;
+use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Upload};
+
+use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
+use super::rules::unsupported;
+use super::rules::uploads::UploadId;
+use crate::context::Context;
+use crate::protocol::auth::Access;
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::{self, Request};
+
+/// In these headers a client can insist on who owns the request's bucket, and the bucket of a copy's source.
+const EXPECTED_OWNER: &str = "x-amz-expected-bucket-owner";
+const EXPECTED_SOURCE_OWNER: &str = "x-amz-source-expected-bucket-owner";
+
+/// An operation that has been allowed, with what it is on. There is a variant for each of [`Needs`].
+pub enum Authorised<'a> {
+    User(ForUser),
+    Bucket(OnBucket<'a>, AuthorisedBucket),
+    Object(OnObject, Object),
+    Upload(OnUpload, AuthorisedBucket, Upload),
+    CopyToObject(AuthorisedBucket, CopySource),
+    CopyToPart(Upload, CopySource),
+}
+
+/// A bucket to which the request's user has the access that the operation needs.
+pub struct AuthorisedBucket {
+    bucket: Bucket,
+    owner: String,
+    needed: Access,
+}
+
+/// The object that a copy reads, which the request's user may read.
+pub struct CopySource {
+    pub object: Object,
+    /// Whether the source has the bucket and the key that the copy goes to.
+    pub is_destination: bool,
+}
+
+pub fn authorise<'a, D: Device>(context: &Context<'_, D>, needs: Needs<'a>) -> Result<Authorised<'a>> {
+    let request = context.request;
+    let snapshot = context.store().snapshot();
+    let own_bucket = |needed| authorise_own_bucket(context, &snapshot, needed);
+    match needs {
+        Needs::User(handler) => Ok(Authorised::User(handler)),
+        Needs::Bucket(needed, handler) => Ok(Authorised::Bucket(handler, own_bucket(needed)?)),
+        Needs::Object(needed, handler) => {
+            let object = own_bucket(needed)?.find_object(&snapshot, &request.key)?;
+            Ok(Authorised::Object(handler, object))
+        }
+        Needs::Upload(needed, handler) => {
+            let bucket = own_bucket(needed)?;
+            let upload = bucket.find_upload(&snapshot, request)?;
+            Ok(Authorised::Upload(handler, bucket, upload))
+        }
+        Needs::CopyToObject => {
+            let bucket = own_bucket(Access::Write)?;
+            let source = authorise_source(context, &snapshot)?;
+            Ok(Authorised::CopyToObject(bucket, source))
+        }
+        Needs::CopyToPart => {
+            let upload = own_bucket(Access::Write)?.find_upload(&snapshot, request)?;
+            let source = authorise_source(context, &snapshot)?;
+            Ok(Authorised::CopyToPart(upload, source))
+        }
+    }
+}
+
+/// Whether the request's bucket exists, and the user has this access to it.
+pub fn user_may<D: Device>(context: &Context<'_, D>, needed: Access) -> bool {
+    authorise_own_bucket(context, &context.store().snapshot(), needed).is_ok()
+}
+
+/// Whether the user owns a bucket or has a grant on it, and so may learn that it exists.
+pub fn user_sees<D: Device>(context: &Context<'_, D>, bucket: &Bucket) -> Result<bool> {
+    Ok(granted(context, bucket, &owner_of(bucket)?).is_some())
+}
+
+fn owner_of(bucket: &Bucket) -> Result<String> {
+    Ok(Metadata::decode(bucket.attributes())?.owner)
+}
+
+fn granted<D: Device>(context: &Context<'_, D>, bucket: &Bucket, owner: &str) -> Option<Access> {
+    context.settings.users.access(context.user.name(), bucket.name(), owner)
+}
+
+fn authorise_own_bucket<D: Device>(
+    context: &Context<'_, D>,
+    snapshot: &Snapshot,
+    needed: Access,
+) -> Result<AuthorisedBucket> {
+    authorise_bucket(context, snapshot, &context.request.bucket, needed, EXPECTED_OWNER)
+}
+
+fn authorise_bucket<D: Device>(
+    context: &Context<'_, D>,
+    snapshot: &Snapshot,
+    name: &str,
+    needed: Access,
+    owner_header: &str,
+) -> Result<AuthorisedBucket> {
+    let bucket = snapshot.bucket(name).ok_or(StoreError::NoSuchBucket)?;
+    let owner = owner_of(&bucket)?;
+    let has_access = granted(context, &bucket, &owner).is_some_and(|access| access >= needed);
+    let expected_owner = context.request.header(owner_header);
+    let owner_is_expected = expected_owner.is_none_or(|expected| expected == owner);
+    if !has_access || !owner_is_expected {
+        return Code::AccessDenied.fail("Access Denied: the bucket is another's, and no grant allows this");
+    }
+    Ok(AuthorisedBucket { bucket, owner, needed })
+}
+
+fn authorise_source<D: Device>(context: &Context<'_, D>, snapshot: &Snapshot) -> Result<CopySource> {
+    let request = context.request;
+    let path = source_path(request)?;
+    let (bucket_name, key) = match path.strip_prefix('/').unwrap_or(&path).split_once('/') {
+        Some((bucket_name, key)) if !bucket_name.is_empty() && !key.is_empty() => (bucket_name, key),
+        _ => return Code::InvalidArgument.fail("x-amz-copy-source must name a bucket and a key"),
+    };
+    let bucket = authorise_bucket(context, snapshot, bucket_name, Access::Read, EXPECTED_SOURCE_OWNER)?;
+    Ok(CopySource {
+        object: bucket.find_object(snapshot, key)?,
+        is_destination: bucket_name == request.bucket && key == request.key,
+    })
+}
+
+/// The decoded path in `x-amz-copy-source`, without the version that may follow it.
+fn source_path(request: &Request) -> Result<String> {
+    let mut path = request.header("x-amz-copy-source").unwrap_or_default();
+    if let Some((before, version)) = path.split_once("?versionId=") {
+        unsupported::check_version(Some(version))?;
+        path = before;
+    }
+    request::decode(path)
+}
+
+impl AuthorisedBucket {
+    /// The name of the user who created the bucket.
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    /// The request's bucket as it is now, authorised anew. Its attributes may have changed.
+    pub fn refreshed<D: Device>(&self, context: &Context<'_, D>) -> Result<Self> {
+        authorise_own_bucket(context, &context.store().snapshot(), self.needed)
+    }
+
+    /// The object that the request's key has now.
+    pub fn current_object<D: Device>(&self, context: &Context<'_, D>) -> Result<Object> {
+        self.find_object(&context.store().snapshot(), &context.request.key)
+    }
+
+    /// The upload that the request names, if it still exists.
+    pub fn current_upload<D: Device>(&self, context: &Context<'_, D>) -> Result<Upload> {
+        self.find_upload(&context.store().snapshot(), context.request)
+    }
+
+    fn find_object(&self, snapshot: &Snapshot, key: &str) -> Result<Object> {
+        snapshot.object(&self.bucket, key).ok_or_else(S3Error::no_such_key)
+    }
+
+    fn find_upload(&self, snapshot: &Snapshot, request: &Request) -> Result<Upload> {
+        let UploadId(id) = UploadId::of(request).ok_or(StoreError::NoSuchUpload)?;
+        let upload = snapshot.upload(&self.bucket, &request.key, id);
+        Ok(upload.ok_or(StoreError::NoSuchUpload)?)
+    }
+}
+
+impl Deref for AuthorisedBucket {
+    type Target = Bucket;
+
+    fn deref(&self) -> &Bucket {
+        &self.bucket
+    }
+}

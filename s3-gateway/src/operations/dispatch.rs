@@ -1,0 +1,126 @@
+//! Having an operation authorised, and calling its handler.
+
+use kantele_runtime::Device;
+use kantele_store::{Object, Upload};
+
+use super::access::{Authorised, AuthorisedBucket, authorise};
+use super::handlers::list_objects::{self, ObjectListing};
+use super::handlers::put::{self, PartUpload};
+use super::handlers::{
+    absent, acl, attributes, buckets, complete, copy, delete, get, list_buckets, list_uploads, multipart, tagging,
+};
+use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
+use super::rules::uploads;
+use crate::context::Context;
+use crate::http::Response;
+use crate::protocol::error::Result;
+use crate::protocol::request::Request;
+use crate::transport::body::RequestBody;
+use crate::transport::window::{self, Failure};
+
+pub async fn run<D: Device>(
+    context: &Context<'_, D>,
+    body: &mut RequestBody<'_>,
+    needs: Needs<'_>,
+) -> Result<Response, Failure> {
+    let authorised = match authorise(context, needs) {
+        Ok(authorised) => authorised,
+        Err(refusal) => {
+            check_leading_arguments(context.request, body, needs)?;
+            return Err(refusal.into());
+        }
+    };
+    match authorised {
+        Authorised::User(handler) => Ok(for_user(context, body, handler).await?),
+        Authorised::Bucket(handler, bucket) => on_bucket(context, body, handler, &bucket).await,
+        Authorised::Object(handler, object) => on_object(context, body, handler, object).await,
+        Authorised::Upload(handler, bucket, upload) => on_upload(context, body, handler, &bucket, &upload).await,
+        Authorised::CopyToObject(bucket, source) => Ok(copy::to_object(context, &bucket, source).await?),
+        Authorised::CopyToPart(upload, source) => Ok(copy::to_part(context, &upload, source).await?),
+    }
+}
+
+/// Checks the arguments whose mistakes a client is told of before it is told of a refusal or of a missing bucket.
+///
+/// It is called only after such a refusal. A handler that runs reads the same arguments first itself.
+fn check_leading_arguments(request: &Request, body: &RequestBody<'_>, needs: Needs<'_>) -> Result<()> {
+    match needs {
+        Needs::Bucket(_, OnBucket::ListObjects) => ObjectListing::of_objects(request).map(drop),
+        Needs::Bucket(_, OnBucket::ListVersions) => ObjectListing::of_versions(request).map(drop),
+        Needs::Upload(_, OnUpload::PutPart) => PartUpload::of(request, body).map(drop),
+        Needs::CopyToPart => uploads::required_part_number(request).map(drop),
+        _ => Ok(()),
+    }
+}
+
+async fn for_user<D: Device>(
+    context: &Context<'_, D>,
+    body: &mut RequestBody<'_>,
+    handler: ForUser,
+) -> Result<Response> {
+    match handler {
+        ForUser::ListBuckets => list_buckets::list(context).await,
+        ForUser::CreateBucket => buckets::create(context, body).await,
+        ForUser::DescribeTransports => Ok(window::describe_transports(&context.shard.rdma)),
+    }
+}
+
+async fn on_bucket<D: Device>(
+    context: &Context<'_, D>,
+    body: &mut RequestBody<'_>,
+    handler: OnBucket<'_>,
+    bucket: &AuthorisedBucket,
+) -> Result<Response, Failure> {
+    let response = match handler {
+        OnBucket::Head => buckets::head(context),
+        OnBucket::Delete => buckets::delete(context, bucket).await?,
+        OnBucket::GetLocation => buckets::location(context),
+        OnBucket::GetTags => tagging::get_for_bucket(context, bucket).await?,
+        OnBucket::PutTags => tagging::put_for_bucket(context, body, bucket).await?,
+        OnBucket::DeleteTags => tagging::delete_for_bucket(context, bucket).await?,
+        OnBucket::ListObjects => list_objects::objects(context, bucket).await?,
+        OnBucket::ListVersions => list_objects::versions(context, bucket).await?,
+        OnBucket::ListUploads => list_uploads::list(context, bucket).await?,
+        OnBucket::PutObject => put::object(context, body, bucket).await?,
+        OnBucket::DeleteObject => delete::object(context, bucket).await?,
+        OnBucket::DeleteObjects => delete::objects(context, body, bucket).await?,
+        OnBucket::PutObjectTags => tagging::put_for_object(context, body, bucket).await?,
+        OnBucket::DeleteObjectTags => tagging::delete_for_object(context, bucket).await?,
+        OnBucket::CreateUpload => multipart::create(context, bucket).await?,
+        OnBucket::CompleteUpload => complete::upload(context, body, bucket).await?,
+        OnBucket::GetAcl => acl::get(context, bucket)?,
+        OnBucket::PutAcl => acl::put(context, body, bucket).await?,
+        OnBucket::AbsentFeature(name) => absent::feature(context.request, name)?,
+    };
+    Ok(response)
+}
+
+async fn on_object<D: Device>(
+    context: &Context<'_, D>,
+    body: &RequestBody<'_>,
+    handler: OnObject,
+    object: Object,
+) -> Result<Response, Failure> {
+    let response = match handler {
+        OnObject::Get => get::object(context, body, object).await?,
+        OnObject::Head => get::head(context.request, &object)?,
+        OnObject::GetAttributes => attributes::get(context, &object).await?,
+        OnObject::GetTags => tagging::get_for_object(context, &object).await?,
+    };
+    Ok(response)
+}
+
+async fn on_upload<D: Device>(
+    context: &Context<'_, D>,
+    body: &mut RequestBody<'_>,
+    handler: OnUpload,
+    bucket: &AuthorisedBucket,
+    upload: &Upload,
+) -> Result<Response, Failure> {
+    let response = match handler {
+        OnUpload::PutPart => put::part(context, body, upload).await?,
+        OnUpload::ListParts => multipart::list_parts(context, bucket, upload).await?,
+        OnUpload::Abort => multipart::abort(context, upload).await?,
+    };
+    Ok(response)
+}

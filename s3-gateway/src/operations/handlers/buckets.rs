@@ -1,0 +1,97 @@
+//! CreateBucket, HeadBucket, GetBucketLocation and DeleteBucket.
+
+use kantele_runtime::Device;
+use kantele_store::{Description, Error as StoreError};
+use serde::Deserialize;
+
+use crate::context::Context;
+use crate::http::Response;
+use crate::operations::access::{self, AuthorisedBucket};
+use crate::operations::rules::tags::TagSet;
+use crate::protocol::auth::Access;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::metadata::Metadata;
+use crate::protocol::request::is_bucket_name;
+use crate::protocol::time;
+use crate::protocol::xml::Xml;
+use crate::transport::body::{Document, RequestBody, xml_response};
+
+const DEFAULT_REGION: &str = "us-east-1";
+
+/// The document that a CreateBucket may have.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Configuration {
+    location_constraint: String,
+    tags: TagSet,
+}
+
+pub async fn create<D: Device>(context: &Context<'_, D>, body: &mut RequestBody<'_>) -> Result<Response> {
+    let name = &context.request.bucket;
+    if !is_bucket_name(name) {
+        return Code::InvalidBucketName
+            .fail("A bucket's name has 3 to 63 lower-case letters, digits, dots and hyphens, like a host name");
+    }
+    let document = Document::receive(context, body).await?;
+    let mut configuration = Configuration::default();
+    if !document.is_empty() {
+        configuration = document.parse().await?;
+    }
+    let location = configuration.location_constraint;
+    let region = &context.settings.options.region;
+    if !region.is_empty() && !location.is_empty() && location != *region {
+        return Code::InvalidLocationConstraint.fail(format!("This target's region is {region}"));
+    }
+
+    let metadata = Metadata {
+        owner: context.user.name().into(),
+        tags: configuration.tags.for_bucket()?,
+        ..Metadata::default()
+    };
+    let description = Description {
+        time_ms: time::now_ms(),
+        attributes: &metadata.encode(),
+    };
+    let is_configured = !location.is_empty() || !metadata.tags.is_empty();
+    match context.store().create_bucket(name, description).await {
+        Ok(_) => {}
+        // In its first region, S3 lets an owner create a bucket again, and clients rely on it.
+        Err(StoreError::BucketExists) if access::user_may(context, Access::Own) => {
+            if is_configured {
+                return Code::BucketAlreadyOwnedByYou.fail("You already own this bucket");
+            }
+        }
+        // Clients that create a bucket before each copy take only this code for harmless.
+        Err(StoreError::BucketExists) if access::user_may(context, Access::Write) => {
+            return Code::BucketAlreadyOwnedByYou.fail("The bucket exists, and you may write to it");
+        }
+        Err(error) => return Err(error.into()),
+    }
+    Ok(Response::ok().with("location", format_args!("/{name}")))
+}
+
+fn region<'a, D: Device>(context: &'a Context<'_, D>) -> &'a str {
+    match context.settings.options.region.as_str() {
+        "" => DEFAULT_REGION,
+        region => region,
+    }
+}
+
+pub fn head<D: Device>(context: &Context<'_, D>) -> Response {
+    Response::ok().with("x-amz-bucket-region", region(context))
+}
+
+pub fn location<D: Device>(context: &Context<'_, D>) -> Response {
+    let mut document = Xml::new("LocationConstraint");
+    let region = region(context);
+    // S3 writes its first region as no constraint.
+    if region != DEFAULT_REGION {
+        document.text(region);
+    }
+    xml_response(&mut document)
+}
+
+pub async fn delete<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
+    context.store().delete_bucket(bucket).await?;
+    Ok(Response::no_content())
+}

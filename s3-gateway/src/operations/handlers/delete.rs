@@ -1,0 +1,158 @@
+//! DeleteObject and DeleteObjects.
+
+use futures_util::{StreamExt, stream};
+use kantele_runtime::Device;
+use kantele_store::Condition;
+use serde::Deserialize;
+
+use crate::context::Context;
+use crate::http::Response;
+use crate::operations::access::AuthorisedBucket;
+use crate::operations::rules::bounded_list::BoundedList;
+use crate::operations::rules::conditions::{self, DeleteConditions};
+use crate::operations::rules::pacing::pace;
+use crate::operations::rules::unsupported;
+use crate::protocol::error::{Code, Result};
+use crate::protocol::request::{KEY_BYTES_MAX, check_key};
+use crate::protocol::xml::Xml;
+use crate::transport::body::{Document, RequestBody, Rows, long_xml_response};
+
+const KEYS_MAX: usize = 1000;
+/// The longest text that an entry may give as its ETag. A real one has a few dozen bytes.
+const ETAG_BYTES_MAX: usize = 1024;
+/// How much of an entry's key or version the answer repeats. This bounds the size of one row.
+const ECHO_BYTES_MAX: usize = 4096;
+
+const _: () = assert!(ECHO_BYTES_MAX >= KEY_BYTES_MAX, "a valid key is repeated whole");
+
+pub async fn object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
+    let request = context.request;
+    let condition = conditions::for_delete(&DeleteConditions {
+        etags: request.header("if-match"),
+        bytes: request.header_number("x-amz-if-match-size")?,
+        modified: request.header("x-amz-if-match-last-modified-time"),
+    })?;
+    context
+        .store()
+        .delete_object(
+            bucket,
+            &request.key,
+            condition.and_then(kantele_store::Precondition::into_condition),
+        )
+        .await?;
+    Ok(Response::no_content())
+}
+
+/// The document of a DeleteObjects.
+#[derive(Deserialize)]
+pub struct DeleteList {
+    #[serde(default, rename = "Object")]
+    entries: BoundedList<DeleteEntry, KEYS_MAX>,
+    /// Whether the answer is to name only the keys that could not be deleted.
+    #[serde(default, rename = "Quiet")]
+    is_quiet: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DeleteEntry {
+    key: String,
+    version_id: Option<String>,
+    e_tag: Option<String>,
+    size: Option<u64>,
+    last_modified_time: Option<String>,
+}
+
+impl DeleteEntry {
+    fn change(&self) -> Result<(&str, Condition)> {
+        check_key(&self.key)?;
+        unsupported::check_version(self.version_id.as_deref())?;
+        if self.e_tag.as_ref().is_some_and(|list| list.len() > ETAG_BYTES_MAX) {
+            return Code::InvalidArgument.fail(format!("The ETag to match may have {ETAG_BYTES_MAX} bytes"));
+        }
+        let condition = conditions::for_delete(&DeleteConditions {
+            etags: self.e_tag.as_deref(),
+            bytes: self.size,
+            modified: self.last_modified_time.as_deref(),
+        })?;
+        Ok((
+            &self.key,
+            condition.and_then(kantele_store::Precondition::into_condition),
+        ))
+    }
+
+    fn write_outcome(&self, xml: &mut Xml, outcome: &Result<()>) {
+        let tag = if outcome.is_ok() { "Deleted" } else { "Error" };
+        xml.open(tag)
+            .field("Key", echoed(&self.key))
+            .optional("VersionId", self.version_id.as_deref().map(echoed));
+        if let Err(error) = outcome {
+            xml.field("Code", format_args!("{:?}", error.code))
+                .field("Message", &error.message);
+        }
+        xml.close(tag);
+    }
+}
+
+/// The start of a text that the answer repeats. Only a text that has been refused is long enough to be cut.
+fn echoed(text: &str) -> &str {
+    &text[..text.floor_char_boundary(ECHO_BYTES_MAX)]
+}
+
+pub async fn objects<D: Device>(
+    context: &Context<'_, D>,
+    body: &mut RequestBody<'_>,
+    bucket: &AuthorisedBucket,
+) -> Result<Response> {
+    let document = Document::receive(context, body).await?;
+    let list: DeleteList = document.parse().await?;
+    let reservation = document.into_reservation();
+    let entries = list.entries.0;
+    if !(1..=KEYS_MAX).contains(&entries.len()) {
+        return Code::MalformedXML.fail(format!("A request deletes between 1 and {KEYS_MAX} keys"));
+    }
+    let outcomes = delete_all(context, bucket, &entries).await;
+
+    let mut reported: Vec<_> = entries.into_iter().zip(outcomes).collect();
+    if list.is_quiet {
+        reported.retain(|(_, outcome)| outcome.is_err());
+    }
+    let rows = Rows::new(reported.len(), move |xml, index| {
+        let (entry, outcome) = &reported[index];
+        entry.write_outcome(xml, outcome);
+        Ok(())
+    });
+    let answer = Xml::new("DeleteResult");
+    long_xml_response(context.connection, answer, rows.holding(reservation), |_| {}).await
+}
+
+/// Commits the well-formed entries as one list, and returns an outcome for each entry.
+async fn delete_all<D: Device>(
+    context: &Context<'_, D>,
+    bucket: &AuthorisedBucket,
+    entries: &[DeleteEntry],
+) -> Vec<Result<()>> {
+    let mut outcomes = Vec::with_capacity(entries.len());
+    let mut changes = Vec::with_capacity(entries.len());
+    for (index, entry) in entries.iter().enumerate() {
+        match entry.change() {
+            Ok(change) => {
+                changes.push(change);
+                outcomes.push(Ok(()));
+            }
+            Err(error) => outcomes.push(Err(error)),
+        }
+        pace(index).await;
+    }
+
+    let deletes = stream::iter(changes).map(|(key, condition)| context.store().delete_object(bucket, key, condition));
+    let results: Vec<_> = deletes.buffered(64).collect().await;
+    let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
+    for (index, (outcome, result)) in undecided.zip(results).enumerate() {
+        if let Err(error) = result {
+            *outcome = Err(error.into());
+        }
+        pace(index).await;
+    }
+    outcomes
+}

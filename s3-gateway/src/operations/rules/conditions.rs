@@ -1,0 +1,208 @@
+//! Conditional reads, writes and deletes.
+//!
+//! A read's conditions are checked here. Those of a change become a [`Precondition`], which the commit decides.
+
+use kantele_store::{Error as StoreError, Object, Precondition};
+
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::metadata::{Etag, Metadata};
+use crate::protocol::request::Request;
+use crate::protocol::time::parse_http_date;
+
+/// The names of the four headers that make a read conditional.
+pub struct ReadHeaders {
+    if_match: &'static str,
+    if_none_match: &'static str,
+    if_modified_since: &'static str,
+    if_unmodified_since: &'static str,
+}
+
+pub const ON_OBJECT: ReadHeaders = ReadHeaders {
+    if_match: "if-match",
+    if_none_match: "if-none-match",
+    if_modified_since: "if-modified-since",
+    if_unmodified_since: "if-unmodified-since",
+};
+
+pub const ON_COPY_SOURCE: ReadHeaders = ReadHeaders {
+    if_match: "x-amz-copy-source-if-match",
+    if_none_match: "x-amz-copy-source-if-none-match",
+    if_modified_since: "x-amz-copy-source-if-modified-since",
+    if_unmodified_since: "x-amz-copy-source-if-unmodified-since",
+};
+
+/// Whether a read is to be served, or the client has the object already.
+#[derive(PartialEq, Eq)]
+pub enum Freshness {
+    Modified,
+    NotModified,
+}
+
+/// HTTP's dates have whole seconds, so times are compared in those.
+fn seconds(ms: u64) -> u64 {
+    ms / 1000
+}
+
+/// Checks the conditions of a read. A condition on the ETag overrides its twin on the date.
+pub fn check_read(request: &Request, headers: &ReadHeaders, object: &Object) -> Result<Freshness> {
+    let has_etag_in = |list| Etag::of(object.attributes()).is_in(list);
+    // A header that is not a date is ignored.
+    let changed_since = |header| {
+        let since_ms = parse_http_date(request.header(header)?)?;
+        Some(seconds(object.modified_ms()) > seconds(since_ms))
+    };
+
+    let is_the_expected_version = match request.header(headers.if_match) {
+        Some(list) => has_etag_in(list),
+        None => changed_since(headers.if_unmodified_since) != Some(true),
+    };
+    if !is_the_expected_version {
+        return Err(S3Error::precondition_failed());
+    }
+    let client_has_it = match request.header(headers.if_none_match) {
+        Some(list) => has_etag_in(list),
+        None => changed_since(headers.if_modified_since) == Some(false),
+    };
+    if client_has_it {
+        Ok(Freshness::NotModified)
+    } else {
+        Ok(Freshness::Modified)
+    }
+}
+
+/// Whether a range is still wanted. If the object is not the one that `If-Range` names, all of it is.
+pub fn range_applies(request: &Request, object: &Object) -> bool {
+    let Some(validator) = request.header("if-range") else {
+        return true;
+    };
+    match parse_http_date(validator) {
+        Some(ms) => seconds(object.modified_ms()) == seconds(ms),
+        None => !validator.starts_with("W/") && Etag::of(object.attributes()).is_in(validator),
+    }
+}
+
+/// The condition of a put, a copy or a completion, if it has one.
+pub fn for_write(request: &Request) -> Option<Precondition> {
+    let mut all = Vec::new();
+    if let Some(list) = request.header("if-match") {
+        all.push(has_etag_in(list));
+    }
+    if let Some(list) = request.header("if-none-match") {
+        all.push(!has_etag_in(list));
+    }
+    (!all.is_empty()).then_some(Precondition::All(all))
+}
+
+/// Spares a client the upload of a body that would be refused. The commit decides again.
+pub fn check_early(condition: &Precondition, current: Option<Object>) -> Result<()> {
+    if condition.holds(current.as_ref()) {
+        return Ok(());
+    }
+    let object_exists = current.is_some();
+    Err(StoreError::ConditionFailed { object_exists }.into())
+}
+
+/// What an object must be like to be deleted, as a client gave it.
+pub struct DeleteConditions<'a> {
+    pub etags: Option<&'a str>,
+    pub bytes: Option<u64>,
+    pub modified: Option<&'a str>,
+}
+
+/// The condition of a delete, if it has one. Deleting what is not there succeeds, whatever the condition.
+pub fn for_delete(given: &DeleteConditions<'_>) -> Result<Option<Precondition>> {
+    let mut all = Vec::new();
+    if let Some(list) = given.etags {
+        all.push(has_etag_in(list));
+    }
+    if let Some(bytes) = given.bytes {
+        all.push(Precondition::Bytes(bytes));
+    }
+    if let Some(text) = given.modified {
+        let Some(ms) = parse_http_date(text).or_else(|| parse_iso_date(text)) else {
+            return Code::InvalidArgument.fail("The time to match is not a date");
+        };
+        let first_ms = seconds(ms) * 1000;
+        all.push(Precondition::ModifiedMs(first_ms..=first_ms.saturating_add(999)));
+    }
+    if all.is_empty() {
+        return Ok(None);
+    }
+    let is_absent = !Precondition::Exists;
+    Ok(Some(Precondition::Any(vec![is_absent, Precondition::All(all)])))
+}
+
+fn parse_iso_date(text: &str) -> Option<u64> {
+    let time: jiff::Timestamp = text.parse().ok()?;
+    time.as_millisecond().try_into().ok()
+}
+
+/// The store's form of [`Etag::is_in`]: the object exists, and its ETag is in the list.
+fn has_etag_in(list: &str) -> Precondition {
+    let mut any = Vec::new();
+    for tag in list.split(',') {
+        let tag = tag.trim().trim_start_matches("W/").trim_matches('"');
+        if tag == "*" {
+            return Precondition::Exists;
+        }
+        // The ETag is the first of an object's attributes. A tag that is not one of ours matches no object.
+        if let Some(etag) = parse_etag(tag) {
+            let metadata = Metadata {
+                etag: Some(etag),
+                ..Metadata::default()
+            };
+            any.push(Precondition::AttributesStartWith(metadata.encode()));
+        }
+    }
+    Precondition::Any(any)
+}
+
+/// The ETag whose unquoted form is exactly this text.
+fn parse_etag(text: &str) -> Option<Etag> {
+    let (digest, parts) = text.split_once('-').unwrap_or((text, "0"));
+    let etag = Etag {
+        digest: hex::decode_to_array(digest).ok()?,
+        parts: parts.parse().ok()?,
+    };
+    (etag.unquoted() == text).then_some(etag)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ETAG: Etag = Etag {
+        digest: [0xab; 16],
+        parts: 2,
+    };
+
+    #[test]
+    fn the_etag_is_the_first_attribute() {
+        let object = Metadata {
+            etag: Some(ETAG),
+            headers: vec![("content-type".into(), b"text/plain".to_vec())],
+            tags: vec![("a".into(), "b".into())],
+            upload_id: Some(1),
+            ..Metadata::default()
+        };
+        let Precondition::Any(any) = has_etag_in(&format!("other, W/{ETAG}")) else {
+            panic!("a list without a star is a choice");
+        };
+        let [Precondition::AttributesStartWith(start)] = &any[..] else {
+            panic!("one of the tags is an ETag");
+        };
+        assert!(!start.is_empty());
+        assert!(object.encode().starts_with(start));
+    }
+
+    #[test]
+    fn only_the_exact_form_of_an_etag_is_read() {
+        let digest = "ab".repeat(16);
+        assert_eq!(parse_etag(&format!("{digest}-2")), Some(ETAG));
+        assert_eq!(parse_etag(&digest), Some(Etag { parts: 0, ..ETAG }));
+        for suffix in ["-0", "-02", "-+2", "-", "00"] {
+            assert_eq!(parse_etag(&format!("{digest}{suffix}")), None, "{suffix}");
+        }
+        assert_eq!(parse_etag(&digest.to_uppercase()), None);
+    }
+}

@@ -1,0 +1,11 @@
+//! The parts of S3 that several operations share. None of them finds or changes anything in the store by itself.
+
+pub mod assembly;
+pub mod bounded_list;
+pub mod conditions;
+pub mod description;
+pub mod listing;
+pub mod pacing;
+pub mod tags;
+pub mod unsupported;
+pub mod uploads;

@@ -1,0 +1,160 @@
+//! A request from its head to its response: the gateway as the HTTP layer's handler.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::{Body, Incoming};
+use kantele_runtime::{BufferPool, Device, Remote};
+use kantele_store::LocalStore;
+
+use super::dispatch;
+use super::route::route;
+use crate::budget::Budget;
+use crate::context::Context;
+use crate::http::{Connection, Handler, Response, Server, Strangers};
+use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::request::Request;
+use crate::protocol::{auth, time};
+use crate::state::{GatewayState, Settings, Shard};
+use crate::stats::RequestRecord;
+use crate::transport::body::{RequestBody, error_response};
+use crate::transport::window::{Failure, PairingCall};
+
+impl<D: Device> Server for GatewayState<D> {
+    type Handler = S3Handler<D>;
+
+    fn workers(&self) -> &[Remote] {
+        &self.workers
+    }
+
+    fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    fn strangers(&self) -> &Strangers {
+        &self.strangers
+    }
+
+    fn handler(self: Arc<Self>) -> Option<S3Handler<D>> {
+        let shard = self.shards.get()?;
+        Some(S3Handler { state: self, shard })
+    }
+}
+
+/// Answers the S3 requests of one connection.
+pub struct S3Handler<D: Device> {
+    state: Arc<GatewayState<D>>,
+    shard: Rc<Shard<D>>,
+}
+
+impl<D: Device> Handler for S3Handler<D> {
+    fn pool(&self) -> &BufferPool {
+        &self.shard.pool
+    }
+
+    fn idle_timeout(&self) -> Duration {
+        self.state.settings().idle_timeout()
+    }
+
+    async fn respond(&self, connection: &Rc<Connection>, request: http::Request<Incoming>) -> Response {
+        let settings = self.state.settings();
+        let mut record = RequestRecord::begin(
+            self.state.new_request_id(),
+            connection.peer,
+            &self.shard.stats,
+            settings.access_log.clone(),
+        );
+        let (head, mut incoming) = request.into_parts();
+
+        let result = match self.serve(connection, settings, head, &mut incoming, &mut record).await {
+            Ok(response) => Ok(response),
+            Err(Failure::Declined(declined)) => declined.answer(&record.window_use),
+            Err(Failure::Error(error)) => Err(error),
+        };
+        let response = match result {
+            Ok(response) => response,
+            Err(error) => {
+                record.error = Some(error.code);
+                answer_error(&error, &record.request_id, connection, &incoming)
+            }
+        };
+        record.status = response.status().as_u16();
+        record.body_traffic.sent_bytes = response.body_bytes();
+        response.with("x-amz-request-id", &record.request_id)
+    }
+}
+
+impl<D: Device> S3Handler<D> {
+    /// Takes a request through its steps. Their order is the order in which a client learns of its mistakes.
+    async fn serve(
+        &self,
+        connection: &Rc<Connection>,
+        settings: Arc<Settings>,
+        head: http::request::Parts,
+        incoming: &mut Incoming,
+        record: &mut RequestRecord<'_>,
+    ) -> Result<Response, Failure> {
+        let mut request = Request::parse(head, &settings.options.domain)?;
+        if let Some(names) = &mut record.names {
+            names.bucket.clone_from(&request.bucket);
+            names.key.clone_from(&request.key);
+        }
+        if let Some(call) = PairingCall::of(&request) {
+            return Ok(call.answer(&request, &self.shard.rdma, connection.peer).await?);
+        }
+
+        let signed = auth::verify(&request, &settings.users, &settings.options.region, time::now_ms())?;
+        connection.note_signed_request();
+        if let Some(names) = &mut record.names {
+            names.user = signed.user.name().into();
+        }
+        request.adopt_parameters_as_headers()?;
+        let mut body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
+
+        let local = self.open_store(&settings)?;
+        // What the index says is current only while this target still owns the store.
+        local.store().lease().confirm().await?;
+
+        let operation = route(&request)?;
+        // The name is noted before the operation runs, since a request that is dropped is counted too.
+        record.operation = operation.name;
+        let context = Context {
+            request: &request,
+            user: signed.user,
+            settings,
+            local,
+            shard: &self.shard,
+            connection,
+            window_use: &record.window_use,
+        };
+        let result = dispatch::run(&context, &mut body, operation.needs).await;
+        record.body_traffic.received_bytes = body.received;
+
+        let mut response = result?;
+        response.charge_long_text(connection.budget()).map_err(S3Error::from)?;
+        Ok(response)
+    }
+
+    fn open_store(&self, settings: &Settings) -> Result<LocalStore<D>> {
+        match (self.shard.local_store(), &settings.store_outage) {
+            (Some(local), _) => Ok(local),
+            (None, Some(cause)) => Code::ServiceUnavailable.fail(format!("No store is open: {cause}")),
+            (None, None) => Code::ServiceUnavailable.fail("No store is open"),
+        }
+    }
+}
+
+fn answer_error(error: &S3Error, request_id: &str, connection: &Connection, incoming: &Incoming) -> Response {
+    if matches!(error.code, Code::InternalError | Code::RDMATransferFailed) {
+        let peer = connection.peer;
+        log::error!("request {request_id} from {peer} failed: {:?}", error.message);
+    }
+    let response = error_response(error, request_id);
+    if incoming.is_end_stream() {
+        response
+    } else {
+        // A body that is left unread ends the connection. Unless told so, a client sends its next request into it.
+        response.with("connection", "close")
+    }
+}

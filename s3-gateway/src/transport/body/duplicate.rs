@@ -1,0 +1,86 @@
+//! Stored bytes as the payload of a copy. They take the way that a body takes.
+//!
+//! Invariants:
+//! - The bytes pass through the heap, since a task must not hold one I/O buffer while it waits for another.
+//! - A copy that may have to wait for the writers' share has read nothing ahead. So writes that hang hold no buffers
+//!   of reads.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use kantele_runtime::{Device, yield_now};
+use kantele_store::limits::{CHUNK_BYTES, PART_BYTES_MAX};
+use kantele_store::{Content, Reader};
+
+use super::digests::Digests;
+use super::expected::Expected;
+use super::ingest::{Stored, write_stream};
+use crate::context::Context;
+use crate::protocol::checksum::Algorithm;
+use crate::protocol::error::{Code, Result};
+
+/// How many reads a copy has in flight while buffers are plentiful.
+const READS_IN_FLIGHT: usize = 4;
+
+/// Writes a range of stored content to free space, and computes its checksum if an algorithm is given.
+pub async fn duplicate<D: Device>(
+    context: &Context<'_, D>,
+    content: Content,
+    range: Range<u64>,
+    algorithm: Option<Algorithm>,
+) -> Result<Stored> {
+    let length = range.end - range.start;
+    if length > PART_BYTES_MAX {
+        return Code::InvalidRequest.fail(format!(
+            "One copy may have {PART_BYTES_MAX} bytes; copy larger objects in parts"
+        ));
+    }
+    let expected = Expected {
+        algorithm,
+        ..Expected::default()
+    };
+    let mut digests = Digests::new(expected, context.settings.options.etag);
+    let mut original = Original {
+        reader: context.local.reader(content, range),
+        unwritten: Bytes::new(),
+    };
+    let writer = write_stream(context, length, &mut digests, async || original.next(context).await).await?;
+    Stored::finish(writer, digests, None).await
+}
+
+/// What a copy reads.
+struct Original<D: Device> {
+    reader: Reader<D>,
+    /// The rest of the last read.
+    unwritten: Bytes,
+}
+
+impl<D: Device> Original<D> {
+    /// The next bytes, at most a chunk of them. A call is safe to drop and to make again.
+    async fn next(&mut self, context: &Context<'_, D>) -> Result<Option<Bytes>> {
+        yield_now().await;
+        if self.unwritten.is_empty() {
+            self.limit_reads(context);
+            let Some(chunk) = self.reader.next().await? else {
+                return Ok(None);
+            };
+            self.unwritten = Bytes::copy_from_slice(&chunk);
+        }
+        if context.shard.write_buffers.is_short() {
+            self.reader.release_buffers();
+        }
+        let slice_bytes = self.unwritten.len().min(CHUNK_BYTES);
+        Ok(Some(self.unwritten.split_to(slice_bytes)))
+    }
+
+    fn limit_reads(&mut self, context: &Context<'_, D>) {
+        let may_have_to_wait = context.shard.write_buffers.is_short();
+        let depth = if may_have_to_wait { 1 } else { READS_IN_FLIGHT };
+        self.reader.set_depth(depth);
+
+        // A connection's own charge covers a copy on the heap of one chunk, and not of a whole buffer.
+        let is_memory_short = context.budget().is_tight();
+        let read_bytes_max = if is_memory_short { CHUNK_BYTES } else { usize::MAX };
+        self.reader.limit_reads(read_bytes_max);
+    }
+}
