@@ -24,7 +24,8 @@ def run(*command):
 @pytest.fixture
 def host(folder):
     """A small ext4."""
-    image, mount = folder / "ext4", folder / "host"
+    image = folder / "ext4"
+    mount = folder / "host"
     mount.mkdir()
     run("mkfs.ext4", "-q", "-b", "4096", image, "600M")
     run("mount", "-o", "loop", image, mount)
@@ -93,13 +94,15 @@ def test_a_store_of_format_1_starts_and_deletes_on_a_full_host(host, launch):
 
 @pytest.mark.parametrize("kind", ["file", pytest.param("block device", marks=needs.root)])
 def test_freed_space_is_given_back_and_live_data_stays(launch, folder, request, kind):
-    disk, image = aio(folder, "disk", 256), folder / "disk.img"
+    disk = aio(folder, "disk", 256)
+    image = folder / "disk.img"
     if kind == "block device":
         disk["params"]["filename"] = loop = run("losetup", "--find", "--show", image)
         request.addfinalizer(lambda: run("losetup", "--detach", loop))
     target = launch(disk, *s3_service("disk"))
     assert ("this is a real drive" in target.log) == (needs.IS_FALLBACK and kind == "block device")
-    s3, objects = target.s3(), {f"key{index}": random_bytes(8 * MIB + index, index) for index in range(12)}
+    s3 = target.s3()
+    objects = {f"key{index}": random_bytes(8 * MIB + index, index) for index in range(12)}
     fill(s3, objects)
     assert used_bytes(image) > 96 * MIB
     for key in list(objects)[::2] + list(objects)[1::4]:

@@ -1,6 +1,7 @@
 """Bytes that change on the medium, a flush that fails, and a store that fills up."""
 
 import re
+from functools import partial
 
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
@@ -52,7 +53,8 @@ def bytes_before_failure(s3, key, **params):
 
 
 def test_damaged_data_is_never_served_and_a_scrub_names_it(target, image):
-    s3, size = target.s3(), sum(map(len, OBJECTS.values()))
+    s3 = target.s3()
+    size = sum(map(len, OBJECTS.values()))
     assert target.rpc("s3_get_scrub")["state"] == "idle"
     counts = {"state": "finished", "objects_total": 4, "objects_checked": 4}
     assert scrub(target) == counts | {"bytes_checked": size, "objects_damaged": 0, "damaged": []}
@@ -133,12 +135,14 @@ def test_damage_in_the_log_refuses_to_open_and_can_be_salvaged(target, image, da
     target.stop()
     batch = image.read_bytes().index(b"middle", LOG_START) // BLOCK * BLOCK
     write_at(image, batch, damage)
-    before, place = digest(image), f'byte {batch} of bdev "disk"'
+    before = digest(image)
+    place = f'byte {batch} of bdev "disk"'
     message = target.refusal()
     assert f"the log is damaged at {place}" in message and "salvage" in message
 
     target.entries[1] = call("s3_open_store", bdev_names=["disk"], salvage=True)
-    s3, status = target.start().s3(), target.rpc("s3_get_store")
+    s3 = target.start().s3()
+    status = target.rpc("s3_get_store")
     assert not status["writable"] and any(place in warning for warning in status["warnings"])
     assert contents(s3) == {key: body for key, body in OBJECTS.items() if key not in lost}
     assert scrub(target)["damaged"] == []
@@ -172,10 +176,9 @@ def test_a_failed_flush_stops_writes_until_the_device_works_again(folder, launch
     fill(s3, OBJECTS)
     target.rpc("bdev_error_inject_error", name="EE_disk", io_type="flush", error_type="failure", num=1_000_000)
 
-    for request in (s3.put_object, s3.put_object, s3.delete_object):
-        status, _, message = refused(
-            request, Bucket="bucket", Key="first", **{"Body": b"x"} if request == s3.put_object else {}
-        )
+    put = partial(s3.put_object, Body=b"x")
+    for request in (put, put, s3.delete_object):
+        status, _, message = refused(request, Bucket="bucket", Key="first")
         assert status == 503 and 'could not flush bdev "EE_disk"' in message
     status = target.rpc("s3_get_store")
     assert not status["writable"] and "until its bdevs work again" in status["warnings"][0]
@@ -188,7 +191,8 @@ def test_a_failed_flush_stops_writes_until_the_device_works_again(folder, launch
 
 def test_a_full_store_refuses_writes_can_delete_and_gets_all_its_space_back(folder, launch):
     target = launch(aio(folder, "disk", 16), *s3_service("disk"))
-    s3, objects = target.s3(), {}
+    s3 = target.s3()
+    objects = {}
     fill(s3, {})
 
     def free_bytes():

@@ -49,14 +49,18 @@ def test_bdevs_of_both_block_sizes_are_striped_and_open_in_any_order(folder, lau
 
 def test_a_store_grows_while_it_takes_writes(folder, launch):
     target = launch(aio(folder, "old", 24), aio(folder, "new", 32, block_size=512), *s3_service("old"))
-    s3, objects, large = target.s3(), dict(OBJECTS), random_bytes(20 * MIB)
+    s3 = target.s3()
+    objects = dict(OBJECTS)
+    large = random_bytes(20 * MIB)
     fill(s3, objects)
     assert refused(s3.put_object, Bucket="bucket", Key="large", Body=large)[1] == "StorageFull"
-    capacity, grown = target.rpc("s3_get_store")["capacity_bytes"], threading.Event()
+    capacity = target.rpc("s3_get_store")["capacity_bytes"]
+    grown = threading.Event()
 
     def write():
         for number in itertools.takewhile(lambda _: not grown.is_set(), itertools.count()):
-            key, body = f"meanwhile{number % 10}", random_bytes(5000, seed=number)
+            key = f"meanwhile{number % 10}"
+            body = random_bytes(5000, seed=number)
             s3.put_object(Bucket="bucket", Key=key, Body=body)
             objects[key] = body
 

@@ -32,7 +32,8 @@ class Writer:
     def change(self, key, body, request):
         self.unanswered = key, body
         request()
-        self.acknowledged[key], self.unanswered = body, None
+        self.acknowledged[key] = body
+        self.unanswered = None
         self.changes += 1
 
     def run(self, s3):
@@ -61,7 +62,11 @@ class SingleWriter(Writer):
         connection = http.client.HTTPConnection(urlsplit(s3.meta.endpoint_url).netloc, timeout=120)
 
         def send(key, body):
-            connection.request(*(("DELETE", paths[key][1]) if body is None else ("PUT", paths[key][0], body)))
+            put_path, delete_path = paths[key]
+            if body is None:
+                connection.request("DELETE", delete_path)
+            else:
+                connection.request("PUT", put_path, body)
             response = connection.getresponse()
             assert (response.read(), response.status) == (b"", 204 if body is None else 200)
 
@@ -81,9 +86,11 @@ class MultipartWriter(Writer):
         while True:
             if not self.upload:
                 target = {"Bucket": "bucket", "Key": self.random.choice(self.keys)}
-                self.upload, self.parts = target | {"UploadId": s3.create_multipart_upload(**target)["UploadId"]}, []
+                self.upload = target | {"UploadId": s3.create_multipart_upload(**target)["UploadId"]}
+                self.parts = []
             for size in [5 * MIB + 1, 70_000][len(self.parts) :]:
-                body, number = self.body(size), len(self.parts) + 1
+                body = self.body(size)
+                number = len(self.parts) + 1
                 etag = s3.upload_part(**self.upload, PartNumber=number, Body=body)["ETag"]
                 self.parts.append(({"PartNumber": number, "ETag": etag}, body))
             listed, bodies = zip(*self.parts, strict=True)
@@ -105,7 +112,9 @@ def kill_under_load(target, writers, changes):
             ended_early = any(run.done() for run in runs)
         finally:
             target.kill()
-    assert [run.result() for run in runs] and not ended_early
+    for run in runs:
+        run.result()
+    assert not ended_early
 
 
 def test_every_acknowledged_object_survives_repeated_kills(folder, launch):
@@ -121,7 +130,8 @@ def test_every_acknowledged_object_survives_repeated_kills(folder, launch):
         log_has_wrapped = state.first_sequence > state.log_blocks
         return kills >= KILLS_MIN and log_has_wrapped and writers[-1].changes >= 3
 
-    kills, generator = 0, random.Random(0)
+    kills = 0
+    generator = random.Random(0)
     while not has_covered_enough():
         kill_under_load(target, writers, generator.randrange(20, 800))
         kills += 1

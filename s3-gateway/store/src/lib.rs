@@ -16,7 +16,7 @@
 //! | `error`    | What can go wrong                                             |
 //! | `health`   | Whether the store may be written to                           |
 //! | `space`    | Free blocks, and the contents that hold the others            |
-//! | `disks`    | I/O to the devices, and reading and writing contents          |
+//! | `disks`    | I/O to the devices, and reading contents                      |
 //! | `metadata` | The journal, the checkpoint, and recovery from both           |
 //! | `index`    | The ordered map of buckets, objects, uploads and parts        |
 //! | `commit`   | Changes, the committer and the checkpointer                   |
@@ -45,12 +45,12 @@ mod tests;
 
 pub use commit::{Owner, Precondition};
 pub use disks::members::probe;
-pub use disks::{Chunk, Reader, Writer};
+pub use disks::{Chunk, Reader};
 pub use error::{Error, OpenError};
 pub use format::Process;
 pub use health::lease::Lease;
 pub use index::{Bucket, Object, Part, Snapshot, Upload};
 pub use mount::{Mode, Options};
 pub use space::{Content, Location};
-pub use store::{Condition, Damage, Description, LocalStore, ScrubReport, Status, Store, condition_holds};
+pub use store::{Condition, Damage, Description, LocalStore, ScrubReport, Status, Store, Writer, condition_holds};
 pub use tenure::{Applicant, Lock, Tenure};

@@ -4,6 +4,6 @@ mod owner;
 mod precondition;
 mod state;
 
-pub use owner::{Durable, Owner};
+pub use owner::{Durable, GROUP_COMMITS_MAX, Owner};
 pub use precondition::Precondition;
 pub use state::{COMMITS_QUEUED_MAX, Request, StoreState};

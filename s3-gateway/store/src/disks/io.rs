@@ -1,96 +1,74 @@
 //! One thread's I/O to the store's devices, by extent.
+//!
+//! Invariants:
+//! - Channel `n` belongs to device `n`. A device that was added gets its channel at its first I/O.
+//! - Once closed, these disks start no I/O.
+//! - Flushes take turns, and all fail once one has. A device may report lost writes to one flush only.
+//! - A read waits for a buffer and for its device, and never for a write or a flush.
 
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::sync::{Arc, RwLock};
-use std::task::{Poll, Waker};
 
 use futures_util::future::join_all;
-use futures_util::lock::Mutex;
-use kantele_runtime::{Buffer, BufferPool, Command, Device, DeviceIo, Durability, Guard, IoError, Piece};
+use futures_util::lock::{Mutex, OwnedMutexGuard};
+use kantele_runtime::{Buffer, BufferPool, Command, Device, DeviceIo, Durability, IoError, Piece};
+use smallvec::SmallVec;
 
-use crate::format::{Address, BLOCK_BYTES, Extent};
-use crate::{Error, Lease};
+use super::barrier::Barrier;
+use super::in_flight::{Held, Traffic};
+use crate::error::Error;
+use crate::format::{Address, BLOCK_BYTES, Extent, narrow};
+use crate::health::lease::Lease;
 
-/// In the order of their indexes. It only grows, until the store is closed.
+/// A store's devices, in the order of their indexes. The list only grows, until the store is closed.
 pub type Devices<D> = Arc<RwLock<Vec<D>>>;
 
-/// Every flush that the store makes. `docs/store-format.md` says what a crash would break without each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Barrier {
-    BeforeMount,
-    TailCopy,
-    Tail,
-    Data,
-    Log,
-    Checkpoint,
-    FirstSuperblock,
-    SecondSuperblock,
-    /// Asks whether a device works. Nothing rests on it.
-    Probe,
-}
-
-#[cfg(test)]
-impl Barrier {
-    pub const ALL: [Self; 8] = [
-        Self::BeforeMount,
-        Self::TailCopy,
-        Self::Tail,
-        Self::Data,
-        Self::Log,
-        Self::Checkpoint,
-        Self::FirstSuperblock,
-        Self::SecondSuperblock,
-    ];
-}
-
-#[derive(Default)]
-struct Traffic {
-    in_flight: Cell<usize>,
-    closer: Cell<Option<Waker>>,
-}
-
-/// Counts an I/O from its submission to its completion, or to its deadline.
-struct Ticket(Rc<Traffic>);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.in_flight.update(|count| count - 1);
-        if let Some(closer) = self.0.closer.take() {
-            closer.wake();
-        }
-    }
-}
-
-/// What an I/O holds. A device takes no other I/O while it has one that is overdue, so closing need not wait for that.
-struct Held<P> {
-    ticket: Option<Ticket>,
-    _pin: P,
-}
-
-impl<P: 'static> Guard for Held<P> {
-    fn give_up(&mut self) {
-        self.ticket = None;
-    }
-}
+/// What could not be done to a bdev, as an error's message puts it.
+type Action = &'static str;
+const OPEN: Action = "open";
+const READ: Action = "read from";
+const WRITE: Action = "write to";
+const FLUSH: Action = "flush";
+const UNMAP: Action = "unmap space of";
+const PROVISION: Action = "allocate space for";
 
 pub struct Disks<D: Device> {
     devices: Devices<D>,
     /// Empty once closed.
     channels: RefCell<Vec<D::Channel>>,
     traffic: Rc<Traffic>,
-    /// Whether every device is.
-    pub are_memory: Cell<bool>,
-    /// A device may report lost writes to one flush only. So flushes take turns, and all fail once one has.
+    /// Whether every device is memory.
+    are_memory: Cell<bool>,
+    /// The error of the flush that failed, if one has. Its lock is the turn to flush.
     flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
-    /// Confirmed before each write, and by readers and writers before they start theirs.
+    /// Confirmed before each write, and by readers and writers before they start their I/O.
     pub lease: Arc<Lease>,
 }
 
+fn devices_of(extents: &[Extent]) -> impl Iterator<Item = usize> {
+    extents.iter().map(|extent| extent.start.device())
+}
+
+/// Lays extents one after the other over a buffer.
+fn pieces<'a, C>(channels: &'a [C], extents: &'a [Extent]) -> impl Iterator<Item = Piece<'a, C>> {
+    let mut filled = 0;
+    extents.iter().map(move |extent| {
+        let start = filled;
+        filled += extent.bytes();
+        Piece {
+            channel: &channels[extent.start.device()],
+            device_offset: extent.start.byte_offset(),
+            within_buffer: start..filled,
+        }
+    })
+}
+
+/// The devices and their channels.
 impl<D: Device> Disks<D> {
     pub fn new(devices: Devices<D>, pool: BufferPool, lease: Arc<Lease>) -> Result<Self, Error> {
-        let this = Self {
+        let disks = Self {
             devices,
             channels: RefCell::default(),
             traffic: Rc::default(),
@@ -99,212 +77,70 @@ impl<D: Device> Disks<D> {
             pool,
             lease,
         };
-        this.open_channels()?;
-        Ok(this)
+        disks.open_missing_channels()?;
+        Ok(disks)
     }
 
-    fn open_channels(&self) -> Result<(), Error> {
+    fn open_missing_channels(&self) -> Result<(), Error> {
         let mut channels = self.channels.borrow_mut();
-        for device in self.devices.read().unwrap().iter().skip(channels.len()) {
-            let failed = |cause| Error::Io {
-                action: "open",
+        let devices = self.devices.read().unwrap();
+        for device in devices.iter().skip(channels.len()) {
+            let channel = device.channel().map_err(|cause| Error::Io {
+                action: OPEN,
                 device: device.info().name.clone(),
                 cause,
-            };
-            channels.push(device.channel().map_err(failed)?);
-            self.are_memory
-                .update(|all| all && device.info().durability == Durability::Volatile);
+            })?;
+            channels.push(channel);
+            if device.info().durability != Durability::Volatile {
+                self.are_memory.set(false);
+            }
         }
         Ok(())
     }
 
-    pub fn name(&self, device: usize) -> String {
-        let devices = self.devices.read().unwrap();
-        devices
-            .get(device)
-            .map_or_else(|| format!("number {device}"), |device| device.info().name.clone())
-    }
-
-    pub fn damaged(&self, address: Address) -> Error {
-        Error::Damaged {
-            device: self.name(address.device()),
-            offset: address.byte_offset(),
-        }
-    }
-
-    /// Channels up to that of device `last`, which may have been added since the last call.
-    fn channels(&self, last: usize) -> Result<Ref<'_, Vec<D::Channel>>, Error> {
+    /// The channels, at least up to that of device `last`. A damaged disk may have named a device that there is not.
+    fn channels_up_to(&self, last: usize) -> Result<Ref<'_, Vec<D::Channel>>, Error> {
         let open = self.channels.borrow().len();
         if open == 0 {
             return Err(Error::Closed);
         }
         if last >= open {
-            self.open_channels()?;
+            self.open_missing_channels()?;
         }
         let channels = self.channels.borrow();
-        if last < channels.len() {
-            Ok(channels)
-        } else {
-            Err(Error::Io {
-                action: "open",
+        if last >= channels.len() {
+            return Err(Error::Io {
+                action: OPEN,
                 device: self.name(last),
                 cause: IoError::Gone,
-            })
-        }
-    }
-
-    fn hold<P>(&self, pin: P) -> Held<P> {
-        self.traffic.in_flight.update(|count| count + 1);
-        Held {
-            ticket: Some(Ticket(self.traffic.clone())),
-            _pin: pin,
-        }
-    }
-
-    /// Submits at once. `pin` is held until the device is done, whatever becomes of the future.
-    fn start<P: 'static>(&self, write: bool, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
-        let devices = extents.iter().map(|extent| extent.start.device());
-        let channels = self.channels(devices.clone().max().unwrap_or(0))?;
-        let pieces = extents.iter().scan(0, |filled, extent| {
-            let within_buffer = std::mem::replace(filled, *filled + extent.bytes())..*filled;
-            Some(Piece {
-                channel: &channels[extent.start.device()],
-                device_offset: extent.start.byte_offset(),
-                within_buffer,
-            })
-        });
-        let guard = self.hold(pin);
-        let transfer = if write {
-            DeviceIo::write(buffer, pieces, guard)
-        } else {
-            DeviceIo::read(buffer, pieces, guard)
-        };
-        let action = if write { "write to" } else { "read from" };
-        Ok(Io {
-            transfer,
-            action,
-            devices: devices.collect(),
-        })
-    }
-
-    pub fn start_read<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
-        self.start(false, buffer, extents, pin)
-    }
-
-    pub fn start_write<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
-        self.start(true, buffer, extents, pin)
-    }
-
-    /// With one device, it is clear which one has kept all the buffers.
-    async fn buffer(&self, action: &'static str) -> Result<Buffer, Error> {
-        self.pool
-            .acquire()
-            .await
-            .map_err(|stranded| match &self.devices.read().unwrap()[..] {
-                [only] => Error::io(action, only.info().name.clone(), IoError::TimedOut),
-                _ => stranded.into(),
-            })
-    }
-
-    /// The extent fits in one buffer.
-    pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
-        self.start_read(self.buffer("read from").await?, &[extent], pin)?
-            .filled(self)
-            .await
-    }
-
-    /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all of them even if some fail.
-    pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
-        let mut writes = Vec::new();
-        for slice in bytes.chunks(self.pool.buffer_bytes()) {
-            let mut buffer = self.buffer("write to").await?;
-            self.lease.confirm().await?;
-            let extent = Extent {
-                start,
-                blocks: crate::format::narrow(slice.len().div_ceil(BLOCK_BYTES)),
-            };
-            buffer[..slice.len()].copy_from_slice(slice);
-            buffer[slice.len()..extent.bytes()].fill(0);
-            writes.push(self.start_write(buffer, &[extent], pin.clone())?);
-            start = start.plus(extent.blocks.into());
-        }
-        let mut outcome = Ok(());
-        for mut write in writes {
-            outcome = outcome.and(write.done(self).await.map(drop));
-        }
-        outcome
-    }
-
-    /// Runs one command without data for each extent.
-    async fn for_extents<P: 'static>(
-        &self,
-        action: &'static str,
-        extents: &[Extent],
-        command: fn(u64, u64) -> Command,
-        pin: P,
-    ) -> Result<(), Error> {
-        self.lease.confirm().await?;
-        let devices = extents.iter().map(|extent| extent.start.device());
-        let transfer = {
-            let channels = self.channels(devices.clone().max().unwrap_or(0))?;
-            let commands = extents.iter().map(|extent| {
-                (
-                    &channels[extent.start.device()],
-                    command(extent.start.byte_offset(), extent.bytes() as u64),
-                )
             });
-            DeviceIo::without_data(commands, self.hold(pin))
-        };
-        Io {
-            transfer,
-            action,
-            devices: devices.collect(),
         }
-        .done(self)
-        .await
-        .map(drop)
+        Ok(channels)
     }
 
-    pub async fn unmap<P: 'static>(&self, extents: &[Extent], pin: P) -> Result<(), Error> {
-        self.for_extents(
-            "unmap space of",
-            extents,
-            |offset, bytes| Command::Unmap { offset, bytes },
-            pin,
-        )
-        .await
+    fn channels_for(&self, extents: &[Extent]) -> Result<Ref<'_, Vec<D::Channel>>, Error> {
+        self.channels_up_to(devices_of(extents).max().unwrap_or(0))
     }
 
-    pub async fn provision(&self, extents: &[Extent]) -> Result<(), Error> {
-        self.for_extents(
-            "allocate space for",
-            extents,
-            |offset, bytes| Command::Provision { offset, bytes },
-            (),
-        )
-        .await
+    /// Whether every device is memory.
+    pub fn are_memory(&self) -> bool {
+        self.are_memory.get()
     }
 
-    pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
-        #[cfg(test)]
-        if crate::simulator::is_taken_out(barrier) {
-            return Ok(());
+    /// The name of the device with this index, for a message.
+    pub fn name(&self, device: usize) -> String {
+        match self.devices.read().unwrap().get(device) {
+            Some(device) => device.info().name.clone(),
+            None => format!("number {device}"),
         }
-        let mut failure = self.flush_failure.lock().await;
-        failure.clone().map_or(Ok(()), Err)?;
-        self.lease.confirm().await?;
-        log::trace!("flushing for {barrier:?}");
-        let flushes = devices.into_iter().map(async |device| {
-            let flush = DeviceIo::without_data(
-                [(&self.channels(device)?[device], Command::Flush)].into_iter(),
-                self.hold(()),
-            );
-            flush
-                .await
-                .map_err(|cause| Error::io("flush", self.name(device), cause))
-        });
-        *failure = join_all(flushes).await.into_iter().find_map(Result::err);
-        failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The error for data at this address that fails its checksum.
+    pub fn damaged(&self, address: Address) -> Error {
+        Error::Damaged {
+            device: self.name(address.device()),
+            offset: address.byte_offset(),
+        }
     }
 
     /// Runs a step that has I/O in flight side by side, and leaves none of it behind if the step fails.
@@ -319,37 +155,196 @@ impl<D: Device> Disks<D> {
     /// Refuses further I/O, and waits for what is in flight and not overdue.
     pub async fn close(&self) {
         let channels = self.channels.take();
-        std::future::poll_fn(|context| {
-            self.traffic.closer.set(Some(context.waker().clone()));
-            if self.traffic.in_flight.get() == 0 {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        })
-        .await;
+        self.traffic.wait_until_quiet().await;
         drop(channels);
+    }
+}
+
+/// Reads and writes. Each takes a `pin`, which is held until the device is done, whatever becomes of the future.
+impl<D: Device> Disks<D> {
+    /// Submits a read of these extents into the start of the buffer.
+    pub fn start_read<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
+        let channels = self.channels_for(extents)?;
+        let submitted = DeviceIo::read(buffer, pieces(&channels, extents), self.traffic.hold(pin));
+        Ok(Io::new(submitted, READ, extents))
+    }
+
+    /// Submits a write of the start of the buffer to these extents. The caller has confirmed the lease.
+    pub fn start_write<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
+        let channels = self.channels_for(extents)?;
+        let submitted = DeviceIo::write(buffer, pieces(&channels, extents), self.traffic.hold(pin));
+        Ok(Io::new(submitted, WRITE, extents))
+    }
+
+    async fn acquire(&self, pool: &BufferPool, action: Action) -> Result<Buffer, Error> {
+        let stranded = match pool.acquire().await {
+            Ok(buffer) => return Ok(buffer),
+            Err(stranded) => stranded,
+        };
+        match &self.devices.read().unwrap()[..] {
+            // With one device, it is clear which one has kept all the buffers.
+            [only] => Err(Error::io(action, only.info().name.clone(), IoError::TimedOut)),
+            _ => Err(stranded.into()),
+        }
+    }
+
+    /// Waits for a buffer of this pool or share, to write from.
+    pub async fn acquire_for_write(&self, pool: &BufferPool) -> Result<Buffer, Error> {
+        self.acquire(pool, WRITE).await
+    }
+
+    /// Reads an extent that fits in one buffer.
+    pub async fn read<P: 'static>(&self, extent: Extent, pin: P) -> Result<Buffer, Error> {
+        let buffer = self.acquire(&self.pool, READ).await?;
+        let mut read = self.start_read(buffer, &[extent], pin)?;
+        read.filled(self).await
+    }
+
+    /// Writes bytes from `start` on, padded with zeros to a whole block. It waits for all its writes even if some fail.
+    pub async fn write<P: Clone + 'static>(&self, mut start: Address, bytes: &[u8], pin: P) -> Result<(), Error> {
+        let mut writes = Vec::new();
+        for slice in bytes.chunks(self.pool.buffer_bytes()) {
+            let mut buffer = self.acquire_for_write(&self.pool).await?;
+            self.lease.confirm().await?;
+            let extent = Extent {
+                start,
+                blocks: narrow(slice.len().div_ceil(BLOCK_BYTES)),
+            };
+            buffer[..slice.len()].copy_from_slice(slice);
+            buffer[slice.len()..extent.bytes()].fill(0);
+            writes.push(self.start_write(buffer, &[extent], pin.clone())?);
+            start = start.plus(extent.blocks.into());
+        }
+
+        let mut outcome = Ok(());
+        for mut write in writes {
+            let written = write.done(self).await;
+            if outcome.is_ok() {
+                outcome = written;
+            }
+        }
+        outcome
+    }
+}
+
+/// Commands that move no data.
+impl<D: Device> Disks<D> {
+    /// Submits one command for each extent. `command` makes it from the extent's offset and length in bytes.
+    fn start_commands<P: 'static>(
+        &self,
+        action: Action,
+        command: fn(u64, u64) -> Command,
+        extents: &[Extent],
+        held: Held<P>,
+    ) -> Result<Io<P>, Error> {
+        let channels = self.channels_for(extents)?;
+        let commands = extents.iter().map(|extent| {
+            let channel = &channels[extent.start.device()];
+            (channel, command(extent.start.byte_offset(), extent.bytes() as u64))
+        });
+        Ok(Io::new(DeviceIo::without_data(commands, held), action, extents))
+    }
+
+    /// Tells the devices that these extents are no longer needed.
+    pub async fn unmap<P: 'static>(&self, extents: &[Extent], pin: P) -> Result<(), Error> {
+        self.unmap_in_turn(extents, pin, None).await
+    }
+
+    /// As [`Disks::unmap`]. The I/O itself holds `turn`, until it is done or overdue, even if this future is dropped.
+    pub async fn unmap_in_turn<P: 'static>(
+        &self,
+        extents: &[Extent],
+        pin: P,
+        turn: Option<OwnedMutexGuard<()>>,
+    ) -> Result<(), Error> {
+        self.lease.confirm().await?;
+        let mut held = self.traffic.hold(pin);
+        held.turn = turn;
+        let command = |offset, bytes| Command::Unmap { offset, bytes };
+        self.start_commands(UNMAP, command, extents, held)?.done(self).await
+    }
+
+    /// Makes sure that later writes to these extents do not find the host full.
+    pub async fn provision(&self, extents: &[Extent]) -> Result<(), Error> {
+        self.lease.confirm().await?;
+        let held = self.traffic.hold(());
+        let command = |offset, bytes| Command::Provision { offset, bytes };
+        self.start_commands(PROVISION, command, extents, held)?.done(self).await
+    }
+
+    /// Makes durable every write to these devices that has completed.
+    pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
+        #[cfg(test)]
+        if crate::simulator::is_taken_out(barrier) {
+            return Ok(());
+        }
+        let mut flush_failure = self.flush_failure.lock().await;
+        if let Some(earlier) = &*flush_failure {
+            return Err(earlier.clone());
+        }
+        self.lease.confirm().await?;
+        log::trace!("flushing for {barrier:?}");
+        let flushes = devices.into_iter().map(|device| self.flush_device(device));
+        for outcome in join_all(flushes).await {
+            if let Err(failure) = outcome {
+                *flush_failure = Some(failure.clone());
+                return Err(failure);
+            }
+        }
+        Ok(())
+    }
+
+    async fn flush_device(&self, device: usize) -> Result<(), Error> {
+        let flush = {
+            let channels = self.channels_up_to(device)?;
+            let command = std::iter::once((&channels[device], Command::Flush));
+            DeviceIo::without_data(command, self.traffic.hold(()))
+        };
+        match flush.await {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(Error::io(FLUSH, self.name(device), cause)),
+        }
     }
 }
 
 /// I/O in flight. Waiting for it can be given up and taken up again.
 pub struct Io<P> {
-    transfer: DeviceIo<Held<P>>,
-    action: &'static str,
-    devices: smallvec::SmallVec<[usize; 2]>,
+    submitted: DeviceIo<Held<P>>,
+    action: Action,
+    /// The device of each of its extents, for a message.
+    devices: SmallVec<[usize; 2]>,
 }
 
 impl<P> Io<P> {
-    pub async fn done<D: Device>(&mut self, disks: &Disks<D>) -> Result<Option<Buffer>, Error> {
-        (&mut self.transfer).await.map_err(|cause| {
-            self.devices.sort_unstable();
-            self.devices.dedup();
-            let names: Vec<String> = self.devices.iter().map(|&device| disks.name(device)).collect();
-            Error::io(self.action, names.join(" or "), cause)
-        })
+    fn new(submitted: DeviceIo<Held<P>>, action: Action, extents: &[Extent]) -> Self {
+        Self {
+            submitted,
+            action,
+            devices: devices_of(extents).collect(),
+        }
     }
 
+    /// Waits for an I/O that is not a read.
+    pub async fn done<D: Device>(&mut self, disks: &Disks<D>) -> Result<(), Error> {
+        match (&mut self.submitted).await {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(self.failure(disks, cause)),
+        }
+    }
+
+    /// Waits for a read, and returns its buffer.
     pub async fn filled<D: Device>(&mut self, disks: &Disks<D>) -> Result<Buffer, Error> {
-        Ok(self.done(disks).await?.expect("a read gives its buffer back"))
+        match (&mut self.submitted).await {
+            Ok(buffer) => Ok(buffer.expect("a read gives its buffer back")),
+            Err(cause) => Err(self.failure(disks, cause)),
+        }
+    }
+
+    /// The error for this I/O. It names all the I/O's devices, since any of them may be the one that failed.
+    fn failure<D: Device>(&mut self, disks: &Disks<D>, cause: IoError) -> Error {
+        self.devices.sort_unstable();
+        self.devices.dedup();
+        let names: Vec<String> = self.devices.iter().map(|&device| disks.name(device)).collect();
+        Error::io(self.action, names.join(" or "), cause)
     }
 }

@@ -1,11 +1,12 @@
 //! I/O to a store's devices, and which devices those are.
 
+mod barrier;
+mod in_flight;
 mod io;
 pub mod members;
 mod reader;
 pub mod unmap;
-mod writer;
 
-pub use io::{Barrier, Devices, Disks};
+pub use barrier::Barrier;
+pub use io::{Devices, Disks, Io};
 pub use reader::{Chunk, Reader};
-pub use writer::Writer;

@@ -1,24 +1,25 @@
 //! Telling the devices which space is free, so that files shrink and SSDs are trimmed.
 //!
-//! An extent is unmapped only while it is out of the free space, and it got there only when the record that freed it
-//! was durable. So an unmap is as safe as a write to a new upload's extents.
+//! Invariants:
+//! - An extent is unmapped only while it is out of the free space, and it had become free only when the record that
+//!   freed it was durable. So an unmap is as safe as a write to a new upload's extents.
+//! - A batch holds the space's `unmap_turn` until its extents are free again, or its device is past the deadline.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use kantele_runtime::Device;
 
 use super::io::Disks;
-use crate::Error;
+use crate::error::Error;
 use crate::format::Extent;
-use crate::space::Space;
+use crate::space::{Space, Urgency};
 
-/// A file system holds up a file's writes while it frees blocks.
+/// A batch is small, 64 MiB, because a file system holds up a file's writes while it frees blocks.
 const BATCH_BLOCKS: u64 = 16_384;
-/// For when writes are failing anyway.
+/// The size of a batch when writes are failing anyway.
 const URGENT_BATCH_BLOCKS: u64 = 64 * BATCH_BLOCKS;
 
-/// Goes back to the free space when the device is done with it.
+/// Extents that go back to the free space when the device is done with them.
 struct Batch {
     space: Arc<Space>,
     extents: Vec<Extent>,
@@ -30,26 +31,36 @@ impl Drop for Batch {
     }
 }
 
-async fn unmap_batch<D: Device>(disks: &Disks<D>, space: &Arc<Space>, is_urgent: bool) -> Result<bool, Error> {
-    let _turn = space.unmap_turn.lock().await;
-    let extents = space.begin_unmap(if is_urgent { URGENT_BATCH_BLOCKS } else { BATCH_BLOCKS }, is_urgent);
+/// Unmaps one batch. Returns false if there was nothing to unmap.
+async fn unmap_batch<D: Device>(disks: &Disks<D>, space: &Arc<Space>, urgency: Urgency) -> Result<bool, Error> {
+    let blocks_max = match urgency {
+        Urgency::Routine => BATCH_BLOCKS,
+        Urgency::HostIsFull => URGENT_BATCH_BLOCKS,
+    };
+    let turn = space.unmap_turn.clone().lock_owned().await;
+    let extents = space.begin_unmap(blocks_max, urgency);
     if extents.is_empty() {
         return Ok(false);
     }
-    let batch = Rc::new(Batch {
+    let batch = Batch {
         space: space.clone(),
-        extents,
-    });
-    disks.unmap(&batch.extents, batch.clone()).await?;
+        extents: extents.clone(),
+    };
+    disks.unmap_in_turn(&extents, batch, Some(turn)).await?;
     Ok(true)
 }
 
 /// Unmaps one batch of the space that has been free for a while. Returns false if there was none.
 pub async fn some<D: Device>(disks: &Disks<D>, space: &Arc<Space>) -> Result<bool, Error> {
-    unmap_batch(disks, space, false).await
+    unmap_batch(disks, space, Urgency::Routine).await
 }
 
 /// Gives all freed space back now, if the host has lately been full. A failure shows in the write that follows.
 pub async fn all_if_host_is_full<D: Device>(disks: &Disks<D>, space: &Arc<Space>) {
-    while space.health.is_host_full() && unmap_batch(disks, space, true).await == Ok(true) {}
+    while space.health.is_host_full() {
+        let may_be_more = unmap_batch(disks, space, Urgency::HostIsFull).await == Ok(true);
+        if !may_be_more {
+            break;
+        }
+    }
 }

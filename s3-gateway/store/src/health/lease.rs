@@ -1,4 +1,8 @@
 //! Whether this process may still act as a store's owner. A [`Tenure`](crate::Tenure) renews it, and all threads ask.
+//!
+//! Invariants:
+//! - Asking a valid lease takes no lock, and asking an unlimited one reads no clock.
+//! - A lease that was revoked has its failure set before it stops being valid, so nobody waits for its renewal.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,27 +11,29 @@ use std::time::Duration;
 use kantele_runtime::sleep;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::Error;
+use crate::error::Error;
+use crate::format::narrow;
 
+/// The end of a lease that never ends.
 const UNLIMITED: u64 = u64::MAX;
+/// How often a task looks at a lease whose renewal is late.
 const RENEWAL_POLL: Duration = Duration::from_millis(5);
 
-/// Unlike `Instant`, this clock goes on while the machine is suspended.
+/// The time since the machine booted. Unlike `Instant`, this clock goes on while the machine is suspended.
 pub(crate) fn now() -> Duration {
-    clock_gettime(ClockId::Boottime)
-        .try_into()
-        .expect("the time since the boot is not negative")
+    let since_boot = clock_gettime(ClockId::Boottime);
+    since_boot.try_into().expect("the time since the boot is not negative")
 }
 
 pub struct Lease {
-    /// As [`now`] counts.
+    /// When the lease ends, in milliseconds as [`now`] counts them.
     until_ms: AtomicU64,
-    /// Why the last renewal failed.
+    /// Why the last renewal failed, if it did.
     failure: Mutex<Option<Error>>,
 }
 
 impl Lease {
-    /// For storage that no other machine can reach. It never reads a clock.
+    /// The lease for storage that no other machine can reach.
     pub fn unlimited() -> Self {
         Self {
             until_ms: AtomicU64::new(UNLIMITED),
@@ -41,16 +47,19 @@ impl Lease {
         until_ms == UNLIMITED || now() < Duration::from_millis(until_ms)
     }
 
-    /// Waits for a renewal that is late, as after a pause. The device's deadline bounds that wait.
+    /// Returns once the lease is valid, or fails with the reason why it is not. So it waits for a renewal that is late,
+    /// as after a pause. The device's deadline bounds that wait.
     pub async fn confirm(&self) -> Result<(), Error> {
         while !self.is_valid() {
-            self.failure().map_or(Ok(()), Err)?;
+            if let Some(failure) = self.failure() {
+                return Err(failure);
+            }
             sleep(RENEWAL_POLL).await;
         }
         Ok(())
     }
 
-    /// Says who has taken the store away for good, if anyone has.
+    /// The error that says who has taken the store away for good, if anyone has.
     pub fn displacement(&self) -> Option<Error> {
         self.failure().filter(|cause| matches!(cause, Error::Displaced { .. }))
     }
@@ -59,17 +68,18 @@ impl Lease {
         self.failure.lock().unwrap().clone()
     }
 
+    /// Makes the lease end at this time, as [`now`] counts.
     pub(crate) fn renew(&self, until: Duration) {
-        self.until_ms
-            .store(crate::format::narrow(until.as_millis()), Ordering::Release);
-        self.failure.lock().unwrap().take();
+        self.until_ms.store(narrow(until.as_millis()), Ordering::Release);
+        *self.failure.lock().unwrap() = None;
     }
 
-    /// What is left of the lease still holds.
+    /// Takes note of why a renewal failed. What is left of the lease still holds.
     pub(crate) fn fail_to_renew(&self, cause: Error) {
-        self.failure.lock().unwrap().replace(cause);
+        *self.failure.lock().unwrap() = Some(cause);
     }
 
+    /// Ends the lease now.
     pub(crate) fn revoke(&self, cause: Error) {
         self.fail_to_renew(cause);
         self.until_ms.store(0, Ordering::Release);

@@ -8,4 +8,4 @@ mod tree;
 pub use catalog::{Bucket, Object, Part, Snapshot, Upload};
 pub use footprint::Footprint;
 pub use rebuild::Rebuild;
-pub use tree::{ENTRIES_PER_SLICE, Index, Trail};
+pub use tree::{Index, Trail};

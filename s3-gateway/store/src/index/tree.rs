@@ -16,9 +16,6 @@ use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
 use crate::slice::{Slice, Work};
 use crate::space::{Content, Joiner, Space, Sweeper};
 
-/// Entries that one slice of a long job handles before it lets others run.
-pub const ENTRIES_PER_SLICE: usize = 64;
-
 const NO_SUCH_ENTRY: Malformed = Malformed("a record names an entry that is not there");
 
 #[derive(Clone, Default)]

@@ -2,52 +2,100 @@
 //!
 //! A crash leaves legs that differ too: in the last batch and in a superblock, neither of them acknowledged. So a mount
 //! reads the leg that is furthest ahead, and its first writes bring the others level. Any other difference is refused.
+//!
+//! Invariants:
+//! - Nothing here writes.
+//! - A leg is blamed only for what another leg has whole.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::{Bound, Range};
 use std::rc::Rc;
 
-use futures_util::future::join_all;
 use kantele_runtime::{Device, yield_now};
 
-use crate::disks::Disks;
+use crate::commit::GROUP_COMMITS_MAX;
 use crate::disks::members::{self, Member, name, unleased_disks};
-use crate::format::{BLOCK_BYTES, Superblock};
-use crate::index::{ENTRIES_PER_SLICE, Index};
+use crate::disks::{Disks, Reader};
+use crate::error::{Error, OpenError};
+use crate::format::Superblock;
+use crate::index::Index;
 use crate::metadata::{Checkpoint, Journal, Recovery};
-use crate::{Content, Error, OpenError, Reader};
+use crate::slice::{Slice, Work};
+use crate::space::Content;
 
-/// A leg that has missed any data has missed the newest. A batch has no more commits than this.
+/// So many of the newest objects and parts are compared. A leg that has missed any data has missed the newest.
 const NEWEST_CHECKED: usize = 64;
-/// Of each object or part, what a writer can have in flight at its end.
+/// So much of the end of each is compared: what a writer can have in flight.
 const TAIL_BYTES: u64 = 2 << 20;
-const PIECES_CHECKED_MAX: usize = 256;
 /// Parts are uploaded roughly in their order, so the last ones of an object are its newest.
 const LAST_PARTS_CHECKED: usize = 32;
+const PIECES_CHECKED_MAX: usize = 256;
 
-/// The store's devices as a mount reads them, with this leg in the place of its mirror.
+// All the data of the last batch is compared.
+const _: () = assert!(NEWEST_CHECKED >= GROUP_COMMITS_MAX);
+
+/// The store's devices as a mount reads them, with this leg in the place of the mirror with this index.
 fn disks_with_leg<D: Device>(members: &[Member<D>], index: usize, leg: &D) -> Result<Disks<D>, OpenError> {
     let mut devices: Vec<D> = members.iter().map(|member| member.source.clone()).collect();
     devices[index] = leg.clone();
     unleased_disks(devices)
 }
 
-/// The sequence at which a leg's log ends.
+/// The sequence at which the log on these disks ends.
 async fn log_end<D: Device>(disks: &Disks<D>, superblock: &Superblock, skim: &mut Recovery) -> Result<u64, OpenError> {
-    let (journal, _) = disks.close_on_error(Journal::replay(disks, superblock, skim)).await?;
+    let replay = Journal::replay(disks, superblock, skim);
+    let (journal, _) = disks.close_on_error(replay).await?;
     Ok(journal.end.sequence)
 }
 
-/// Reads a device's superblock, from the leg that is furthest ahead if it is a mirror.
+/// How far a leg has got. The order of the fields ranks the legs.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Progress {
+    /// Zero on a device that has no log.
+    log_end: u64,
+    generation: u64,
+    is_log_intact: bool,
+}
+
+impl Progress {
+    async fn of<D: Device>(leg: &Member<D>) -> Result<Self, OpenError> {
+        let mut progress = Self {
+            log_end: 0,
+            generation: leg.superblock.generation,
+            is_log_intact: true,
+        };
+        if leg.superblock.device_index == 0 {
+            let disks = unleased_disks(vec![leg.source.clone()])?;
+            let mut skim = Recovery::skimming();
+            progress.log_end = log_end(&disks, &leg.superblock, &mut skim).await?;
+            progress.is_log_intact = !skim.has_passed_damage_on(0);
+        }
+        Ok(progress)
+    }
+}
+
+/// Reads a device's superblock, from the leg that is furthest ahead if the device is a mirror.
 pub async fn read_member<D: Device>(device: &D) -> Result<Option<Member<D>>, OpenError> {
     let legs = members::legs(device)?;
     if legs.is_empty() {
         return Member::read(device).await;
     }
-    let mut best: Option<(_, Member<D>)> = None;
+    let Some(furthest) = read_furthest_leg(&legs).await? else {
+        return Ok(None);
+    };
+    Ok(Some(Member {
+        device: device.clone(),
+        legs,
+        ..furthest
+    }))
+}
+
+/// Of legs that are equally far, it takes the first. Damaged superblocks are an error only if no leg has a good one.
+async fn read_furthest_leg<D: Device>(legs: &[D]) -> Result<Option<Member<D>>, OpenError> {
+    let mut best: Option<(Progress, Member<D>)> = None;
     let mut damage = None;
-    for leg in &legs {
+    for leg in legs {
         let member = match Member::read(leg).await {
             Ok(Some(member)) => member,
             Ok(None) => continue,
@@ -57,158 +105,193 @@ pub async fn read_member<D: Device>(device: &D) -> Result<Option<Member<D>>, Ope
             }
             Err(error) => return Err(error),
         };
-        let superblock = &member.superblock;
-        let mut skim = Recovery::skimming();
-        let sequence = match superblock.device_index {
-            0 => log_end(&unleased_disks(vec![leg.clone()])?, superblock, &mut skim).await?,
-            _ => 0,
-        };
-        let progress = (sequence, superblock.generation, !skim.has_passed_damage_on(0));
-        match &best {
-            Some((_, other)) if other.superblock.store_id != superblock.store_id => {
+        let progress = Progress::of(&member).await?;
+        if let Some((best_progress, best_member)) = &best {
+            if best_member.superblock.store_id != member.superblock.store_id {
                 return Err(OpenError::Foreign {
                     device: name(leg),
-                    other: name(&other.source),
+                    other: name(&best_member.source),
                 });
             }
-            Some((furthest, _)) if *furthest >= progress => {}
-            _ => best = Some((progress, member)),
+            if *best_progress >= progress {
+                continue;
+            }
         }
+        best = Some((progress, member));
     }
-    match best {
-        Some((_, member)) => Ok(Some(Member {
-            device: device.clone(),
-            legs,
-            ..member
-        })),
-        None => damage.map_or(Ok(None), Err),
+    match (best, damage) {
+        (Some((_, member)), _) => Ok(Some(member)),
+        (None, Some(damage)) => Err(damage),
+        (None, None) => Ok(None),
     }
 }
 
-/// Where no leg is whole, the legs are not at fault, and the mount or a reader finds out what is.
-fn verdict<D: Device>(member: &Member<D>, are_whole: &[bool]) -> Result<(), OpenError> {
-    let first_leg = |wanted| {
-        member
-            .legs
-            .iter()
-            .zip(are_whole)
-            .find(|(_, is_whole)| **is_whole == wanted)
-    };
-    match (first_leg(true), first_leg(false)) {
-        (Some((keep, _)), Some((behind, _))) => Err(OpenError::LegBehind {
+/// Fails if one of the member's legs is whole and another is not. Where no leg is whole, the legs are not at fault, and
+/// the mount or a reader finds out what is.
+fn require_legs_alike<D: Device>(member: &Member<D>, are_whole: &[bool]) -> Result<(), OpenError> {
+    assert_eq!(are_whole.len(), member.legs.len());
+    let keep = are_whole.iter().position(|&is_whole| is_whole);
+    let behind = are_whole.iter().position(|&is_whole| !is_whole);
+    match (keep, behind) {
+        (Some(keep), Some(behind)) => Err(OpenError::LegBehind {
             mirror: name(&member.device),
-            behind: name(behind),
-            keep: name(keep),
+            behind: name(&member.legs[behind]),
+            keep: name(&member.legs[keep]),
         }),
         _ => Ok(()),
     }
 }
 
+/// What one leg has of the metadata.
+struct LegMetadata {
+    /// Zero on a device that has no log.
+    log_end: u64,
+    is_damaged: bool,
+}
+
+impl LegMetadata {
+    /// Skims the checkpoint and the log, with this leg in the place of the mirror with this index.
+    async fn skim<D: Device>(members: &[Member<D>], index: usize, leg: &D) -> Result<Self, OpenError> {
+        let superblock = &members[0].superblock;
+        let disks = disks_with_leg(members, index, leg)?;
+        let mut skim = Recovery::skimming();
+        let load = Checkpoint::load(&disks, superblock.checkpoint, &mut skim);
+        disks.close_on_error(load).await?;
+        let log_end = if index == 0 {
+            log_end(&disks, superblock, &mut skim).await?
+        } else {
+            0
+        };
+        let is_damaged = skim.has_passed_damage_on(index);
+        Ok(Self { log_end, is_damaged })
+    }
+}
+
 /// Checks that each leg has the checkpoint and the log that the furthest superblock names.
 pub async fn compare_metadata<D: Device>(members: &[Member<D>]) -> Result<(), OpenError> {
-    let superblock = &members[0].superblock;
     for (index, member) in members.iter().enumerate() {
         let mut findings = Vec::new();
         for leg in &member.legs {
-            let disks = disks_with_leg(members, index, leg)?;
-            let mut skim = Recovery::skimming();
-            disks
-                .close_on_error(Checkpoint::load(&disks, superblock.checkpoint, &mut skim))
-                .await?;
-            let end = if index == 0 {
-                log_end(&disks, superblock, &mut skim).await?
-            } else {
-                0
-            };
-            findings.push((end, skim.has_passed_damage_on(index)));
+            findings.push(LegMetadata::skim(members, index, leg).await?);
         }
-        let furthest = findings.iter().map(|(end, _)| *end).max().unwrap_or(0);
-        let are_whole: Vec<_> = findings
-            .iter()
-            .map(|&(end, is_damaged)| end + 1 >= furthest && !is_damaged)
-            .collect();
-        verdict(member, &are_whole)?;
+        let furthest_end = findings.iter().map(|leg| leg.log_end).max().unwrap_or(0);
+        // A crash may have kept the very last batch from a leg.
+        let is_whole = |leg: &LegMetadata| !leg.is_damaged && leg.log_end + 1 >= furthest_end;
+        let are_whole: Vec<bool> = findings.iter().map(is_whole).collect();
+        require_legs_alike(member, &are_whole)?;
     }
     Ok(())
 }
 
-/// The last bytes that a piece has on a device.
-fn tail_on(piece: &Content, device: usize) -> Option<Range<u64>> {
-    let ends = piece.extents().scan(0, |end, extent| {
-        *end += u64::from(extent.blocks) * BLOCK_BYTES as u64;
-        Some((extent.start.device(), *end))
-    });
-    let (_, end) = ends.filter(|(own, _)| *own == device).last()?;
-    let end = end.min(piece.bytes());
-    Some(end.saturating_sub(TAIL_BYTES)..end)
+/// The last bytes that one piece has on a device.
+struct DataTail {
+    piece: Content,
+    range: Range<u64>,
 }
 
-fn last_tails_on(content: &Content, device: usize) -> impl Iterator<Item = (&Content, Range<u64>)> {
-    let tails = content
-        .pieces()
-        .rev()
-        .filter_map(move |piece| Some((piece, tail_on(piece, device)?)));
-    tails.take(LAST_PARTS_CHECKED)
+impl DataTail {
+    /// `None` if the piece has nothing on this device.
+    fn of(piece: &Content, device: usize) -> Option<Self> {
+        let mut offset = 0;
+        let mut end_on_device = None;
+        for extent in piece.extents() {
+            offset += extent.bytes() as u64;
+            if extent.start.device() == device {
+                end_on_device = Some(offset);
+            }
+        }
+        // Padding and table blocks lie behind the data.
+        let end = end_on_device?.min(piece.bytes());
+        Some(Self {
+            piece: piece.clone(),
+            range: end.saturating_sub(TAIL_BYTES)..end,
+        })
+    }
+
+    /// Whether these bytes pass their checksums on these disks.
+    async fn is_intact<D: Device>(&self, disks: &Rc<Disks<D>>) -> Result<bool, Error> {
+        let mut reader = Reader::new(disks.clone(), self.piece.clone(), self.range.clone());
+        loop {
+            match reader.next().await {
+                Ok(Some(_)) => yield_now().await,
+                Ok(None) => return Ok(true),
+                Err(Error::Damaged { .. }) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+    }
 }
 
-/// The newest first.
+/// The newest contents that have data on this device, the newest first.
 async fn newest_on(index: &Index, device: usize) -> Vec<&Content> {
+    // The oldest of those kept so far is at the top of the heap.
     let mut newest = BinaryHeap::new();
-    for (count, (head, content)) in index.after(Bound::Unbounded).enumerate() {
+    let mut slice = Slice::default();
+    for (head, content) in index.after(Bound::Unbounded) {
         if content.extents().any(|extent| extent.start.device() == device) {
             newest.push(Reverse((head.modified_ms(), head.key())));
         }
         if newest.len() > NEWEST_CHECKED {
             newest.pop();
         }
-        if count.is_multiple_of(16 * ENTRIES_PER_SLICE) {
-            yield_now().await;
-        }
+        slice.spend(Work::VISIT.times(1 + content.part_count())).await;
     }
-    newest
-        .into_sorted_vec()
-        .into_iter()
-        .filter_map(|Reverse((_, key))| Some(index.get(key)?.1))
-        .collect()
+
+    let mut contents = Vec::new();
+    for Reverse((_, key)) in newest.into_sorted_vec() {
+        let (_, content) = index.get(key).expect("the key is from this index");
+        contents.push(content);
+    }
+    contents
 }
 
-async fn is_intact<D: Device>(disks: &Rc<Disks<D>>, piece: &Content, range: Range<u64>) -> Result<bool, Error> {
-    let mut reader = Reader::new(disks.clone(), piece.clone(), range);
-    loop {
-        match reader.next().await {
-            Ok(Some(_)) => yield_now().await,
-            Ok(None) => return Ok(true),
-            Err(Error::Damaged { .. }) => return Ok(false),
-            Err(error) => return Err(error),
+/// The data that was written last to this device, the newest first.
+async fn newest_tails_on(index: &Index, device: usize) -> Vec<DataTail> {
+    let mut tails = Vec::new();
+    for content in newest_on(index, device).await {
+        let own_tails = content.pieces().rev().filter_map(|piece| DataTail::of(piece, device));
+        tails.extend(own_tails.take(LAST_PARTS_CHECKED));
+        if tails.len() >= PIECES_CHECKED_MAX {
+            break;
         }
+        yield_now().await;
     }
+    tails.truncate(PIECES_CHECKED_MAX);
+    tails
+}
+
+/// Reads each tail through each of the member's legs. `views` has the store's disks once for each leg.
+async fn compare_tails<D: Device>(
+    member: &Member<D>,
+    views: &[Rc<Disks<D>>],
+    tails: &[DataTail],
+) -> Result<(), OpenError> {
+    for tail in tails {
+        let mut are_whole = Vec::new();
+        for disks in views {
+            are_whole.push(tail.is_intact(disks).await?);
+        }
+        require_legs_alike(member, &are_whole)?;
+    }
+    Ok(())
 }
 
 /// Checks that each leg has the newest data. Only this can tell on a device that holds no metadata.
 pub async fn compare_data<D: Device>(members: &[Member<D>], index: &Index) -> Result<(), OpenError> {
-    for (device, member) in members.iter().enumerate().filter(|(_, member)| !member.legs.is_empty()) {
-        let newest = newest_on(index, device).await.into_iter();
-        let tails = newest
-            .flat_map(|content| last_tails_on(content, device))
-            .take(PIECES_CHECKED_MAX);
-        let views = member
-            .legs
-            .iter()
-            .map(|leg| disks_with_leg(members, device, leg).map(Rc::new));
-        let views = views.collect::<Result<Vec<_>, _>>()?;
-        let compare = async {
-            for (piece, tail) in tails {
-                let mut are_whole = Vec::new();
-                for disks in &views {
-                    are_whole.push(is_intact(disks, piece, tail.clone()).await?);
-                }
-                verdict(member, &are_whole)?;
-            }
-            Ok::<_, OpenError>(())
-        };
-        let outcome = compare.await;
+    for (device, member) in members.iter().enumerate() {
+        if member.legs.is_empty() {
+            continue;
+        }
+        let tails = newest_tails_on(index, device).await;
+        let mut views = Vec::new();
+        for leg in &member.legs {
+            views.push(Rc::new(disks_with_leg(members, device, leg)?));
+        }
+        let outcome = compare_tails(member, &views, &tails).await;
         // A reader that has met damage leaves its reads ahead behind.
-        join_all(views.iter().map(|disks| disks.close())).await;
+        for disks in &views {
+            disks.close().await;
+        }
         outcome?;
     }
     Ok(())

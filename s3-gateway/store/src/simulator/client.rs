@@ -1,135 +1,208 @@
-//! Random requests to one bucket, each checked against the oracle. Some are dropped half-way.
+//! One client: it sends random requests to its own bucket, drops some half-way, and judges every answer.
+//!
+//! Invariants:
+//! - The client has one request on its way at a time, or one race or burst.
+//! - Every error has a cause that the simulator knows of: a fault, a small host, or too little room.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::task::Poll;
 
-use futures_util::future::join;
 use kantele_runtime::to_usize;
 
 use super::data;
 use super::disk::{Disk, total};
-use super::oracle::{self, Entry, Map, Name, Oracle};
-use super::scheduler::{one_in, tick};
-use crate::{Bucket, Condition, Content, Description, Error, LocalStore, Object, Store, Upload};
+use super::ledger::{Ledger, Since};
+use super::oracle::{self, Entry, Listing, Map, Oracle, Piece};
+use super::scheduler::{one_in, one_of, tick};
+use crate::{Content, Error, LocalStore, Store};
+
+/// What all the clients of one process have in common.
+pub struct Surroundings {
+    pub disks: Vec<Disk>,
+    pub ledger: Ledger,
+    /// The store's capacity when the process began. A store only grows.
+    pub capacity_bytes: u64,
+    pub object_bytes_max: usize,
+    pub attribute_bytes_max: usize,
+    /// How many requests have been refused as `Full`.
+    pub full_stores: Cell<u64>,
+}
+
+/// A version of an object or a part that a client keeps, to read it after it may have been overwritten or deleted.
+struct HeldVersion {
+    content: Content,
+    entry: Entry,
+}
 
 pub struct Client {
     pub local: LocalStore<Disk>,
-    pub disks: Vec<Disk>,
     pub bucket: String,
     pub oracle: Rc<RefCell<Oracle>>,
-    pub object_bytes_max: usize,
-    pub attribute_bytes_max: usize,
+    pub surroundings: Rc<Surroundings>,
+    /// When the current request began, for the ledger.
+    since: Cell<Since>,
+    /// What the current request has made. The store may hold it for as long as that lasts, even if it is dropped.
+    made: RefCell<Vec<Entry>>,
 }
 
-/// Drops the future after a few polls, now and then.
+/// Runs a future, but now and then drops it after a few polls, as a client does that hangs up.
 async fn impatiently<T>(future: impl Future<Output = T>) -> Option<T> {
-    let (mut future, mut polls_left) = (Box::pin(future), if one_in(6) { fastrand::u32(1..5) } else { u32::MAX });
+    let mut future = Box::pin(future);
+    let mut polls_left = if one_in(6) { fastrand::u32(1..5) } else { u32::MAX };
     std::future::poll_fn(|context| {
         polls_left -= 1;
         match future.as_mut().poll(context) {
+            Poll::Ready(value) => Poll::Ready(Some(value)),
             Poll::Pending if polls_left == 0 => Poll::Ready(None),
-            poll => poll.map(Some),
+            Poll::Pending => Poll::Pending,
         }
     })
     .await
 }
 
-fn has_label(label: Option<u64>) -> Condition {
-    Some(Box::new(move |object| object.map(Object::modified_ms) == label))
-}
-
-fn end_upload(map: &mut Map, key: char) {
-    map.retain(|name, _| !matches!(*name, Name::Upload(own) | Name::Part(own, _) if own == key));
-}
-
 impl Client {
-    /// Ends early once the store has halted.
+    pub fn new(
+        local: LocalStore<Disk>,
+        bucket: String,
+        oracle: Rc<RefCell<Oracle>>,
+        surroundings: Rc<Surroundings>,
+    ) -> Self {
+        Self {
+            local,
+            bucket,
+            oracle,
+            surroundings,
+            since: Cell::new(Since::now()),
+            made: RefCell::default(),
+        }
+    }
+
+    /// Sends so many requests. It ends early once the store has halted.
     pub async fn run(self, requests: u32) {
         let mut held = None;
         for _ in 0..requests {
             if one_in(4) {
-                // The version that was picked last time may have been overwritten or deleted since.
-                if let Some((content, entry)) = std::mem::replace(&mut held, self.any_content()) {
-                    impatiently(self.check_range(&content, &entry)).await;
+                let earlier = std::mem::replace(&mut held, self.any_version());
+                if let Some(version) = earlier {
+                    impatiently(self.check_any_range(&version)).await;
                 }
             }
-            let outcome = match impatiently(self.request()).await {
+
+            self.since.set(Since::now());
+            let outcome = match impatiently(self.any_request()).await {
                 Some(outcome) => outcome,
                 None => self.wait_for_dropped_request().await,
             };
-            match outcome {
-                Ok(()) | Err(Error::Full) => {}
-                Err(Error::HostFull { .. }) => assert!(self.has_small_host()),
-                Err(halt @ Error::Halted(_)) if halt.is_host_full() => return assert!(self.has_small_host()),
-                Err(Error::Io { .. }) => assert!(self.has_met_fault()),
-                Err(Error::Halted(_)) => return assert!(self.has_met_fault()),
-                Err(error) => panic!("unexpected: {error}"),
+            if let Err(error) = outcome {
+                self.judge(&error);
+                if matches!(error, Error::Halted(_)) {
+                    return;
+                }
             }
-            self.oracle
-                .borrow_mut()
-                .settle(&oracle::list(&self.store().snapshot(), &self.bucket));
+            self.oracle.borrow_mut().settle(&self.listing());
+            self.made.borrow_mut().clear();
         }
     }
 
-    fn store(&self) -> &Store<Disk> {
+    pub fn store(&self) -> &Store<Disk> {
         self.local.store()
     }
 
-    fn has_met_fault(&self) -> bool {
-        total(&self.disks, |state| state.faults_struck) > 0
+    fn listing(&self) -> Listing {
+        oracle::list(&self.store().snapshot(), &self.bucket)
     }
 
-    fn has_small_host(&self) -> bool {
-        self.disks.iter().any(|disk| disk.state().host_blocks < usize::MAX)
-    }
-
-    /// The oracle notices if it hits anything that a reader or a later mount needs.
-    async fn unmap(&self) -> Result<(), Error> {
-        self.local.begin_unmap_round();
-        while self.local.unmap_batch().await? {}
-        Ok(())
-    }
-
-    fn any_content(&self) -> Option<(Content, Entry)> {
-        let (name, found) = fastrand::choice(oracle::list(&self.store().snapshot(), &self.bucket))?;
-        Some((found.content?, self.oracle.borrow().certain[&name].clone()))
-    }
-
-    async fn check_range(&self, content: &Content, entry: &Entry) {
-        let start = fastrand::u64(..=content.bytes());
-        let range = start..fastrand::u64(start..=content.bytes());
-        let faults_before = total(&self.disks, |state| state.faults_struck);
-        match data::read(&self.local, content, range.clone()).await {
-            Ok(bytes) => assert!(
-                bytes == entry.bytes()[to_usize(range.start)..to_usize(range.end)],
-                "wrong bytes"
-            ),
-            Err(error) => assert!(
-                total(&self.disks, |state| state.faults_struck) > faults_before,
-                "{error}"
-            ),
-        }
-    }
-
-    /// Requests are answered in order.
+    /// Requests are answered in order, so an empty one is answered after the one that was dropped.
     async fn wait_for_dropped_request(&self) -> Result<(), Error> {
         self.store().commit(|_| Ok(Vec::new())).await
     }
 
-    fn new_entry(&self, with_content: bool) -> Entry {
-        let label = tick();
-        let bytes = fastrand::usize(..=[0, 100, 9000, 9000, 9000, self.object_bytes_max][fastrand::usize(..6)]);
-        let attribute_bytes = fastrand::usize(..=if one_in(3) { self.attribute_bytes_max } else { 40 });
-        Entry {
-            label,
-            attribute_bytes,
-            pieces: with_content.then_some((label, bytes)).into_iter().collect(),
+    /// Fails unless the current request had a reason to meet this error.
+    pub fn judge(&self, error: &Error) {
+        match error {
+            Error::Full => self.judge_full(),
+            _ if error.is_host_full() => assert!(self.has_small_host(), "{error}"),
+            Error::Io { .. } | Error::Halted(_) => assert!(self.faults_struck() > 0, "{error}"),
+            _ => panic!("unexpected: {error}"),
         }
     }
 
-    /// The request must be refused with `refusal` if there is one, and must otherwise make `change`.
-    async fn expect<T>(
+    fn judge_full(&self) {
+        let needed = self.surroundings.ledger.bytes_needed(self.since.get());
+        let capacity = self.surroundings.capacity_bytes;
+        assert!(
+            needed > capacity,
+            "the store is called full, but needs at most {needed} of its {capacity} bytes"
+        );
+        self.surroundings.full_stores.update(|count| count + 1);
+    }
+
+    fn faults_struck(&self) -> u64 {
+        total(&self.surroundings.disks, |state| state.faults_struck)
+    }
+
+    fn has_small_host(&self) -> bool {
+        let is_small = |disk: &Disk| disk.state().host_blocks < usize::MAX;
+        self.surroundings.disks.iter().any(is_small)
+    }
+
+    fn any_version(&self) -> Option<HeldVersion> {
+        let (name, found) = fastrand::choice(self.listing())?;
+        Some(HeldVersion {
+            content: found.content?,
+            entry: self.oracle.borrow().certain[&name].clone(),
+        })
+    }
+
+    async fn check_any_range(&self, version: &HeldVersion) {
+        let size = version.content.bytes();
+        let start = fastrand::u64(..=size);
+        let end = fastrand::u64(start..=size);
+        let faults_before = self.faults_struck();
+        match data::read(&self.local, &version.content, start..end).await {
+            Ok(bytes) => {
+                let whole = version.entry.bytes();
+                assert!(bytes == whole[to_usize(start)..to_usize(end)], "wrong bytes");
+            }
+            Err(error) => assert!(self.faults_struck() > faults_before, "{error}"),
+        }
+    }
+
+    /// A new entry without content.
+    pub fn new_entry(&self, attribute_bytes: usize) -> Entry {
+        let entry = Entry {
+            label: tick(),
+            attribute_bytes,
+            pieces: Vec::new(),
+            _footprint: self.surroundings.ledger.add_entry(attribute_bytes),
+        };
+        self.made.borrow_mut().push(entry.clone());
+        entry
+    }
+
+    /// A new entry without content, and with attributes of any size.
+    pub fn any_entry(&self) -> Entry {
+        let attribute_bytes_max = one_of(&[40, 40, self.surroundings.attribute_bytes_max]);
+        self.new_entry(fastrand::usize(..=attribute_bytes_max))
+    }
+
+    /// Gives an entry content of any size.
+    pub fn with_any_content(&self, mut entry: Entry) -> Entry {
+        let bytes_max = one_of(&[0, 100, 9000, 9000, 9000, self.surroundings.object_bytes_max]);
+        let bytes = fastrand::usize(..=bytes_max);
+        entry.pieces.push(Piece {
+            seed: entry.label,
+            bytes,
+            _footprint: self.surroundings.ledger.add_blob(bytes),
+        });
+        self.made.borrow_mut().push(entry.clone());
+        entry
+    }
+
+    /// Sends a request that must be refused with `refusal` if there is one, and must otherwise make `change`. An error
+    /// that is returned has yet to be judged.
+    pub async fn expect<T>(
         &self,
         request: impl Future<Output = Result<T, Error>>,
         refusal: Option<Error>,
@@ -140,210 +213,32 @@ impl Client {
             change(&mut after);
         }
         self.oracle.borrow_mut().possible = vec![after.clone()];
-        let outcome = request.await.map(drop);
-        let mut oracle = self.oracle.borrow_mut();
-        match outcome {
-            Err(Error::Halted(_)) => return outcome,
-            Err(Error::Full | Error::HostFull { .. }) if refusal.is_none() || self.has_small_host() => {
-                oracle.possible.clear();
-                return outcome;
+
+        match request.await.err() {
+            // The change may or may not be on the disk, so it stays possible.
+            Some(halt @ Error::Halted(_)) => Err(halt),
+            // A full host fails a whole group, with the requests in it that were to be refused.
+            Some(shortage @ (Error::Full | Error::HostFull { .. })) if refusal.is_none() || self.has_small_host() => {
+                self.oracle.borrow_mut().possible.clear();
+                Err(shortage)
             }
-            _ => assert_eq!(outcome.err(), refusal),
+            answer => {
+                assert_eq!(answer, refusal);
+                self.oracle.borrow_mut().acknowledge(after);
+                Ok(())
+            }
         }
-        *oracle = Oracle {
-            certain: after,
-            possible: Vec::new(),
-        };
-        Ok(())
     }
 
-    /// As `expect`, for a request that a full store must accept too.
-    async fn expect_removal(
+    /// As [`Client::expect`], for a request that a full store must accept too.
+    pub async fn expect_removal(
         &self,
         request: impl Future<Output = Result<(), Error>>,
         refusal: Option<Error>,
         change: impl FnOnce(&mut Map),
     ) -> Result<(), Error> {
-        self.expect(request, refusal, change)
-            .await
-            .inspect_err(|error| assert_ne!(*error, Error::Full))
-    }
-
-    fn label(&self, name: Name) -> Option<u64> {
-        self.oracle.borrow().certain.get(&name).map(|entry| entry.label)
-    }
-
-    fn any_condition(&self, key: char) -> (Condition, Option<Error>) {
-        let current = self.label(Name::Object(key));
-        let wanted = [None, current, current, Some(u64::MAX)][fastrand::usize(..4)];
-        let refusal = (wanted != current).then_some(Error::ConditionFailed {
-            object_exists: current.is_some(),
-        });
-        if one_in(3) {
-            (has_label(wanted), refusal)
-        } else {
-            (None, None)
-        }
-    }
-
-    async fn request(&self) -> Result<(), Error> {
-        let (store, key) = (self.store(), fastrand::char('a'..='f'));
-        let (text, name) = (key.to_string(), Name::Object(key));
-        let entry = self.new_entry(false);
-        let attributes = entry.attributes();
-        let description = Description {
-            time_ms: entry.label,
-            attributes: &attributes,
-        };
-        let Some(bucket) = ({ store.snapshot().bucket(&self.bucket) }) else {
-            let request = store.create_bucket(&self.bucket, description);
-            return self
-                .expect(request, None, |map| drop(map.insert(Name::Bucket, entry)))
-                .await;
-        };
-        let object = store.snapshot().object(&bucket, &text);
-        let (condition, refusal) = self.any_condition(key);
-        match (fastrand::u8(..37), object) {
-            (0..10, _) => {
-                let entry = Entry {
-                    pieces: self.new_entry(true).pieces,
-                    ..entry
-                };
-                let content = data::write(&self.local, &entry.bytes()).await?;
-                let request = store.put_object(&bucket, &text, description, content, condition);
-                self.expect(request, refusal, |map| drop(map.insert(name, entry))).await
-            }
-            (10..16, _) => {
-                let request = store.delete_object(&bucket, &text, condition);
-                self.expect_removal(request, refusal, |map| drop(map.remove(&name)))
-                    .await
-            }
-            (16..18, Some(object)) => {
-                let relabel = |map: &mut Map| {
-                    drop(map.insert(
-                        name,
-                        Entry {
-                            pieces: map[&name].pieces.clone(),
-                            ..entry
-                        },
-                    ))
-                };
-                self.expect(store.describe_object(&object, description), None, relabel)
-                    .await
-            }
-            (18, _) => {
-                let occupied = self
-                    .oracle
-                    .borrow()
-                    .certain
-                    .keys()
-                    .any(|name| matches!(name, Name::Object(_)));
-                self.expect_removal(
-                    store.delete_bucket(&bucket),
-                    occupied.then_some(Error::BucketNotEmpty),
-                    Map::clear,
-                )
-                .await
-            }
-            (19, _) => store.checkpoint().await,
-            (32.., _) => self.unmap().await,
-            (20..22, _) => self.race(&bucket, key).await,
-            _ => {
-                let key = fastrand::char('a'..='b');
-                let upload = store
-                    .snapshot()
-                    .uploads(&bucket, b"")
-                    .find(|upload| upload.key().starts_with(key));
-                if let Some(upload) = upload {
-                    return self.continue_upload(&upload, key, entry.clone(), description).await;
-                }
-                let text = key.to_string();
-                let request = store.create_upload(&bucket, &text, description);
-                self.expect(request, None, |map| drop(map.insert(Name::Upload(key), entry)))
-                    .await
-            }
-        }
-    }
-
-    async fn continue_upload(
-        &self,
-        upload: &Upload,
-        key: char,
-        entry: Entry,
-        description: Description<'_>,
-    ) -> Result<(), Error> {
-        let store = self.store();
-        match fastrand::u8(..8) {
-            0 => {
-                self.expect_removal(store.abort_upload(upload), None, |map| end_upload(map, key))
-                    .await
-            }
-            1..3 => {
-                let parts: Vec<_> = store.snapshot().parts(upload, 0).filter(|_| !one_in(4)).collect();
-                let (condition, refusal) = self.any_condition(key);
-                self.expect(
-                    store.complete_upload(upload, &parts, description, condition),
-                    refusal,
-                    |map| {
-                        let pieces = parts
-                            .iter()
-                            .map(|part| map[&Name::Part(key, part.number())].pieces[0])
-                            .collect();
-                        map.insert(Name::Object(key), Entry { pieces, ..entry });
-                        end_upload(map, key);
-                    },
-                )
-                .await
-            }
-            _ => {
-                let (entry, number) = (
-                    Entry {
-                        pieces: self.new_entry(true).pieces,
-                        ..entry
-                    },
-                    fastrand::u16(1..5),
-                );
-                let request = store.put_part(
-                    upload,
-                    number,
-                    description,
-                    data::write(&self.local, &entry.bytes()).await?,
-                );
-                self.expect(request, None, |map| drop(map.insert(Name::Part(key, number), entry)))
-                    .await
-            }
-        }
-    }
-
-    /// Two writes on the same condition, of which one wins even if both are in one group.
-    async fn race(&self, bucket: &Bucket, key: char) -> Result<(), Error> {
-        let (name, before) = (Name::Object(key), self.oracle.borrow().certain.clone());
-        let (label, entries) = (self.label(name), [self.new_entry(true), self.new_entry(true)]);
-        let maps = entries
-            .clone()
-            .map(|entry| before.clone().into_iter().chain([(name, entry)]).collect::<Map>());
-        self.oracle.borrow_mut().possible = maps.to_vec();
-        let put = async |entry: &Entry| {
-            let content = data::write(&self.local, &entry.bytes()).await?;
-            let description = Description {
-                time_ms: entry.label,
-                attributes: &entry.attributes(),
-            };
-            self.store()
-                .put_object(bucket, &key.to_string(), description, content, has_label(label))
-                .await
-        };
-        let winner = match join(put(&entries[0]), put(&entries[1])).await {
-            (Ok(()), Ok(())) => panic!("both writes met the condition"),
-            (Ok(()), _) => 0,
-            (_, Ok(())) => 1,
-            (Err(error @ Error::Halted(_)), _) | (_, Err(error @ Error::Halted(_))) => return Err(error),
-            (Err(error), Err(_)) => return Err(error),
-        };
-        *self.oracle.borrow_mut() = Oracle {
-            certain: maps[winner].clone(),
-            possible: Vec::new(),
-        };
-        Ok(())
+        let outcome = self.expect(request, refusal, change).await;
+        assert_ne!(outcome, Err(Error::Full), "a full store refused a removal");
+        outcome
     }
 }

@@ -1,10 +1,17 @@
 //! What one client's bucket should hold, as a plain map.
+//!
+//! Invariants:
+//! - The bucket holds `certain`, or one of `possible`, but for the objects in `undecided`.
+//! - `possible` and `undecided` are empty while no request is on its way.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use super::data::pattern;
+use super::ledger::Footprint;
 use crate::{Content, Snapshot};
 
+/// An entry of the bucket. Keys are single characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
     Bucket,
@@ -13,13 +20,22 @@ pub enum Name {
     Part(char, u16),
 }
 
-#[derive(Clone, Debug, Default)]
+/// What one upload wrote: a pattern.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub seed: u64,
+    pub bytes: usize,
+    pub _footprint: Rc<Footprint>,
+}
+
+/// One version of an entry, as the client made it.
+#[derive(Clone, Debug)]
 pub struct Entry {
     /// Stored as the entry's time, and never used twice.
     pub label: u64,
     pub attribute_bytes: usize,
-    /// The seed and the length of each pattern that the content is made of.
-    pub pieces: Vec<(u64, usize)>,
+    pub pieces: Vec<Piece>,
+    pub _footprint: Rc<Footprint>,
 }
 
 impl Entry {
@@ -28,65 +44,77 @@ impl Entry {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let patterns = self.pieces.iter().map(|&(seed, bytes)| pattern(seed, bytes));
-        let joined = patterns.reduce(|mut whole, piece| {
-            whole.extend(piece);
-            whole
-        });
-        joined.unwrap_or_default()
+        let mut bytes = Vec::new();
+        for piece in &self.pieces {
+            bytes.extend(pattern(piece.seed, piece.bytes));
+        }
+        bytes
+    }
+
+    fn agrees_with(&self, found: &Found) -> bool {
+        let own_bytes: usize = self.pieces.iter().map(|piece| piece.bytes).sum();
+        let found_bytes = found.content.as_ref().map_or(0, Content::bytes);
+        self.label == found.label && own_bytes as u64 == found_bytes && self.attributes() == found.attributes
     }
 }
 
 pub type Map = BTreeMap<Name, Entry>;
 
+/// Makes a map hold `entry` under this name, or nothing.
+pub fn set(map: &mut Map, name: Name, entry: Option<Entry>) {
+    match entry {
+        Some(entry) => map.insert(name, entry),
+        None => map.remove(&name),
+    };
+}
+
+/// An entry as the store has it.
 pub struct Found {
     label: u64,
     attributes: Vec<u8>,
     pub content: Option<Content>,
 }
 
-pub fn list(snapshot: &Snapshot, bucket: &str) -> BTreeMap<Name, Found> {
-    let mut listing = BTreeMap::new();
+pub type Listing = BTreeMap<Name, Found>;
+
+/// Everything that the store has in one bucket.
+pub fn list(snapshot: &Snapshot, bucket: &str) -> Listing {
+    let mut listing = Listing::new();
     let Some(bucket) = snapshot.bucket(bucket) else {
         return listing;
     };
-    let mut add = |name, label, attributes: &[u8], content| {
-        assert!(
-            listing
-                .insert(
-                    name,
-                    Found {
-                        label,
-                        attributes: attributes.to_vec(),
-                        content
-                    }
-                )
-                .is_none()
-        );
+    let mut add = |name, label, attributes: &[u8], content: Option<&Content>| {
+        let found = Found {
+            label,
+            attributes: attributes.to_vec(),
+            content: content.cloned(),
+        };
+        let earlier = listing.insert(name, found);
+        assert!(earlier.is_none(), "{name:?} is there twice");
     };
     add(Name::Bucket, bucket.created_ms(), bucket.attributes(), None);
     for object in snapshot.objects(&bucket, b"") {
         let name = Name::Object(object.key().parse().unwrap());
-        add(
-            name,
-            object.modified_ms(),
-            object.attributes(),
-            Some(object.content.clone()),
-        );
+        add(name, object.modified_ms(), object.attributes(), Some(&object.content));
     }
     for upload in snapshot.uploads(&bucket, b"") {
         let key = upload.key().parse().unwrap();
         add(Name::Upload(key), upload.created_ms(), upload.attributes(), None);
         for part in snapshot.parts(&upload, 0) {
-            add(
-                Name::Part(key, part.number()),
-                part.modified_ms(),
-                part.attributes(),
-                Some(part.content.clone()),
-            );
+            let name = Name::Part(key, part.number());
+            add(name, part.modified_ms(), part.attributes(), Some(&part.content));
         }
     }
     listing
+}
+
+fn agrees(map: &Map, listing: &Listing) -> bool {
+    let mut pairs = map.values().zip(listing.values());
+    map.keys().eq(listing.keys()) && pairs.all(|(entry, found)| entry.agrees_with(found))
+}
+
+fn labels(map: &Map) -> Vec<(Name, u64)> {
+    map.iter().map(|(&name, entry)| (name, entry.label)).collect()
 }
 
 #[derive(Clone, Default)]
@@ -95,37 +123,42 @@ pub struct Oracle {
     pub certain: Map,
     /// What the bucket holds instead if a request that has no answer took effect.
     pub possible: Vec<Map>,
+    /// The objects of a burst whose requests have no answer, as each is if its request took effect. Any of them may.
+    pub undecided: BTreeMap<Name, Option<Entry>>,
 }
 
 impl Oracle {
-    /// Whatever a reader can see is durable. Anything else may still be on its way.
-    pub fn observe(&mut self, listing: &BTreeMap<Name, Found>) {
-        let agrees = |map: &Map| {
-            map.keys().eq(listing.keys())
-                && map.values().zip(listing.values()).all(|(entry, found)| {
-                    let bytes = entry.pieces.iter().map(|&(_, bytes)| bytes as u64).sum::<u64>();
-                    entry.label == found.label
-                        && entry.attributes() == found.attributes
-                        && bytes == found.content.as_ref().map_or(0, Content::bytes)
-                })
-        };
-        if !agrees(&self.certain) {
-            let Some(index) = self.possible.iter().position(agrees) else {
-                let labels: Vec<_> = listing.iter().map(|(name, found)| (name, found.label)).collect();
-                let summary = |map: &Map| map.iter().map(|(&name, entry)| (name, entry.label)).collect::<Vec<_>>();
-                let allowed: Vec<_> = std::iter::once(&self.certain)
-                    .chain(&self.possible)
-                    .map(summary)
-                    .collect();
-                panic!("the store holds {labels:?}, which is none of {allowed:?}");
-            };
-            self.certain = std::mem::take(&mut self.possible).swap_remove(index);
-        }
+    /// Notes that the store has acknowledged the one request that was on its way.
+    pub fn acknowledge(&mut self, map: Map) {
+        self.certain = map;
+        self.possible.clear();
     }
 
-    /// For a moment when no request is on its way.
-    pub fn settle(&mut self, listing: &BTreeMap<Name, Found>) {
+    /// Checks a listing, and learns from it. Whatever a reader can see is durable; the rest may still be on its way.
+    pub fn observe(&mut self, listing: &Listing) {
+        for (&name, entry) in &self.undecided {
+            let seen_label = listing.get(&name).map(|found| found.label);
+            if seen_label == entry.as_ref().map(|entry| entry.label) {
+                set(&mut self.certain, name, entry.clone());
+            }
+        }
+        if agrees(&self.certain, listing) {
+            return;
+        }
+        let Some(index) = self.possible.iter().position(|map| agrees(map, listing)) else {
+            let held: Vec<_> = listing.iter().map(|(name, found)| (name, found.label)).collect();
+            let certain = labels(&self.certain);
+            let possible: Vec<_> = self.possible.iter().map(labels).collect();
+            panic!("the store holds {held:?}, which is neither {certain:?} nor any of {possible:?}");
+        };
+        let map = self.possible.swap_remove(index);
+        self.acknowledge(map);
+    }
+
+    /// Checks a listing from a moment when no request is on its way. What it does not show has not happened.
+    pub fn settle(&mut self, listing: &Listing) {
         self.observe(listing);
         self.possible.clear();
+        self.undecided.clear();
     }
 }

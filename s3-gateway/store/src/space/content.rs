@@ -1,11 +1,17 @@
 //! Stored bytes. Whoever holds a [`Content`] pins its extents, and the last holder frees them.
+//!
+//! Invariants:
+//! - A content never changes.
+//! - It is one blob, or is joined from pieces that are one blob each. Joins do not nest.
+//! - Finding a byte, a part or a total never visits all pieces, so a read costs what its range does.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::allocator::{Allocation, Space};
+use super::allocation::Allocation;
+use super::allocator::Space;
 use crate::format::{BLOCK_BYTES, BlobFields, Extent, Fingerprint, Fingerprinter, PlainBlob, Record, blob, narrow};
 use crate::memory::{allocated_bytes, heap_bytes};
 use crate::slice::Work;
@@ -14,28 +20,15 @@ use crate::slice::Work;
 pub struct Blob {
     pub bytes: u64,
     pub allocation: Allocation,
-    /// Of each table block if there are any, and else of each chunk.
+    /// The checksum of each table block if there are any, and else that of each chunk.
     pub checksums: SmallVec<[u32; 4]>,
-}
-
-impl Blob {
-    pub fn data_blocks(bytes: u64) -> u32 {
-        blob::data_blocks(bytes)
-    }
-
-    pub fn table_blocks(bytes: u64) -> u32 {
-        blob::table_blocks(bytes)
-    }
-
-    pub fn blocks(bytes: u64) -> u32 {
-        blob::blocks(bytes)
-    }
 }
 
 /// Bytes of a content that follow each other on a device.
 pub struct Location {
-    /// Its index in [`Store::devices`](crate::Store::devices).
+    /// The device's index in [`Store::devices`](crate::Store::devices).
     pub device: usize,
+    /// The offset of the first byte on that device.
     pub offset: u64,
     pub bytes: u64,
 }
@@ -55,17 +48,41 @@ struct Joined {
     piece_memory_bytes: u64,
 }
 
-/// Contents of one blob, each with the offset at which it ends.
+/// One part of a joined content.
+struct Piece {
+    /// The offset in the joined content at which this piece ends.
+    end: u64,
+    content: Content,
+}
+
+impl Piece {
+    fn range(&self) -> Range<u64> {
+        self.end - self.content.bytes()..self.end
+    }
+
+    /// Drops the piece, and returns the most work that this can have been.
+    fn free(self) -> Work {
+        let extents = self.content.blob().allocation.extents().len();
+        Work::EXTENT.times(1 + extents)
+    }
+}
+
+/// The pieces of a joined content, in order. Many of them are freed in slices.
 #[derive(Default)]
-struct Pieces(Vec<(u64, Content)>);
+struct Pieces(Vec<Piece>);
+
+impl Pieces {
+    fn bytes(&self) -> u64 {
+        self.0.last().map_or(0, |last| last.end)
+    }
+}
 
 impl Drop for Pieces {
     fn drop(&mut self) {
         if Work::EXTENT.times(self.0.len()).is_too_much_at_once() {
-            let litter = self.0[0].1.blob().allocation.space().litter.clone();
-            let pieces = std::mem::take(&mut self.0).into_iter();
-            // Each step drops one piece.
-            litter.leave(pieces.map(|(_, piece)| Work::EXTENT.times(1 + piece.blob().allocation.extents().len())));
+            let space = self.0[0].content.blob().allocation.space().clone();
+            let pieces = std::mem::take(&mut self.0);
+            space.litter.leave(pieces.into_iter().map(Piece::free));
         }
     }
 }
@@ -88,23 +105,25 @@ impl Joiner {
     }
 
     /// Appends a content that is not joined itself.
-    pub fn push(&mut self, piece: Content) {
-        let start = self.pieces.0.last().map_or(0, |(end, _)| *end);
-        self.fingerprinter.add(&piece);
-        self.piece_record_bytes += Record::piece_bytes(&piece);
-        self.piece_memory_bytes += piece.memory_bytes();
-        self.pieces.0.push((start + piece.bytes(), piece));
+    pub fn push(&mut self, content: Content) {
+        assert!(!content.is_joined());
+        self.fingerprinter.add(&content);
+        self.piece_record_bytes += Record::piece_bytes(&content);
+        self.piece_memory_bytes += content.memory_bytes();
+        let end = self.pieces.bytes() + content.bytes();
+        self.pieces.0.push(Piece { end, content });
     }
 
     pub fn finish(mut self) -> Content {
         self.pieces.0.shrink_to_fit();
         let list_bytes = allocated_bytes(size_of_val(&self.pieces.0[..]));
-        Content(triomphe::Arc::new(Shape::Joined(Joined {
+        let joined = Joined {
             pieces: self.pieces,
             fingerprint: self.fingerprinter.finish(),
             piece_record_bytes: self.piece_record_bytes,
             piece_memory_bytes: self.piece_memory_bytes + list_bytes,
-        })))
+        };
+        Content(triomphe::Arc::new(Shape::Joined(joined)))
     }
 }
 
@@ -114,11 +133,14 @@ pub struct Content(triomphe::Arc<Shape>);
 
 impl From<Blob> for Content {
     fn from(blob: Blob) -> Self {
+        // Readers index into both by the blob's size, with no further check.
+        debug_assert_eq!(blob.allocation.blocks(), blob::blocks(blob.bytes));
+        debug_assert_eq!(blob.checksums.len(), blob::checksum_count(blob.bytes) as usize);
         Self(triomphe::Arc::new(Shape::Blob(blob)))
     }
 }
 
-/// For a content that is not joined.
+/// The fields of a content that is not joined.
 impl BlobFields for Content {
     fn bytes(&self) -> u64 {
         self.blob().bytes
@@ -134,24 +156,80 @@ impl BlobFields for Content {
 }
 
 impl Content {
+    /// The size of the content.
+    pub fn bytes(&self) -> u64 {
+        match &*self.0 {
+            Shape::Blob(blob) => blob.bytes,
+            Shape::Joined(joined) => joined.pieces.bytes(),
+        }
+    }
+
+    /// Whether a multipart upload made the content.
+    pub fn is_joined(&self) -> bool {
+        matches!(*self.0, Shape::Joined(_))
+    }
+
+    /// The number of parts. Content that was written whole is one part.
+    pub fn part_count(&self) -> usize {
+        match &*self.0 {
+            Shape::Blob(_) => 1,
+            Shape::Joined(joined) => joined.pieces.0.len(),
+        }
+    }
+
+    /// The bytes of the content that are the part with this index, counting from 0.
+    pub fn part_range(&self, index: usize) -> Option<Range<u64>> {
+        match &*self.0 {
+            Shape::Blob(blob) if index == 0 => Some(0..blob.bytes),
+            Shape::Blob(_) => None,
+            Shape::Joined(joined) => joined.pieces.0.get(index).map(Piece::range),
+        }
+    }
+
+    /// The range of each part in turn.
+    pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        (0..).map_while(|index| self.part_range(index))
+    }
+
+    /// Whether both contents are the same bytes in the same places, as one version is in two mounts.
+    pub fn lies_like(&self, other: &Self) -> bool {
+        self.fingerprint() == other.fingerprint() && self.extents().eq(other.extents())
+    }
+
+    /// Where the byte at this offset lies, with those that follow it there. The byte is inside the content.
+    #[inline]
+    pub fn locate(&self, offset: u64) -> Location {
+        let (piece, piece_start) = self.piece_at(offset);
+        let blob = piece.blob();
+        let offset_in_blob = offset - piece_start;
+        let extent = blob.allocation.extent_from(narrow(offset_in_blob / BLOCK_BYTES as u64));
+        let offset_in_extent = offset_in_blob % BLOCK_BYTES as u64;
+
+        let rest_of_extent = extent.bytes() as u64 - offset_in_extent;
+        let rest_of_blob = blob.bytes - offset_in_blob;
+        Location {
+            device: extent.start.device(),
+            offset: extent.start.byte_offset() + offset_in_extent,
+            bytes: rest_of_extent.min(rest_of_blob),
+        }
+    }
+}
+
+/// What only the store itself needs.
+impl Content {
     pub(crate) fn empty(space: &Arc<Space>) -> Self {
-        Blob {
+        Self::from(Blob {
             bytes: 0,
             allocation: Allocation::empty(space.clone()),
             checksums: SmallVec::new(),
-        }
-        .into()
+        })
     }
 
     /// The content that a record describes. It holds its extents, and the mount claims them later.
     pub(crate) fn of_record(plain: PlainBlob, space: &Arc<Space>) -> Self {
-        let mut allocation = Allocation::empty(space.clone());
-        for extent in plain.extents {
-            allocation.push(extent);
-        }
         Self::from(Blob {
             bytes: plain.bytes,
-            allocation,
+            allocation: Allocation::of_record(space.clone(), plain.extents),
             checksums: plain.checksums,
         })
     }
@@ -185,86 +263,26 @@ impl Content {
         }
     }
 
-    /// The number of parts. Content that was written whole is one part.
-    pub fn part_count(&self) -> usize {
-        match &*self.0 {
-            Shape::Blob(_) => 1,
-            Shape::Joined(joined) => joined.pieces.0.len(),
-        }
-    }
-
-    /// Where the part with this index lies, counting from 0.
-    pub fn part_range(&self, index: usize) -> Option<Range<u64>> {
-        match &*self.0 {
-            Shape::Blob(blob) => (index == 0).then_some(0..blob.bytes),
-            Shape::Joined(joined) => {
-                let (end, piece) = joined.pieces.0.get(index)?;
-                Some(end - piece.bytes()..*end)
-            }
-        }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        match &*self.0 {
-            Shape::Blob(blob) => blob.bytes,
-            Shape::Joined(joined) => joined.pieces.0.last().map_or(0, |(end, _)| *end),
-        }
-    }
-
-    /// Whether a multipart upload made it.
-    pub fn is_joined(&self) -> bool {
-        matches!(*self.0, Shape::Joined(_))
-    }
-
-    /// Whether both are the same bytes in the same places, as one version is in two mounts.
-    pub fn lies_like(&self, other: &Self) -> bool {
-        self.extents().eq(other.extents()) && self.fingerprint() == other.fingerprint()
-    }
-
-    /// Where each part lies. Content that was written whole is one part.
-    pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.pieces()
-            .scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.bytes())..*end))
-    }
-
-    /// Where a byte lies. It is inside the content.
-    #[inline]
-    pub fn locate(&self, offset: u64) -> Location {
-        let (piece, start) = self.piece_at(offset);
-        let (blob, offset) = (piece.blob(), offset - start);
-        let (block, skipped) = (narrow(offset / BLOCK_BYTES as u64), offset % BLOCK_BYTES as u64);
-        let extent = blob
-            .allocation
-            .map(block..u32::MAX)
-            .next()
-            .expect("the byte is inside the content");
-        let bytes = (extent.bytes() as u64 - skipped).min(blob.bytes - offset);
-        Location {
-            device: extent.start.device(),
-            offset: extent.start.byte_offset() + skipped,
-            bytes,
-        }
-    }
-
-    /// The single-blob contents that this one is made of.
+    /// The contents of one blob each that this content is made of: itself, unless it is joined.
     pub(crate) fn pieces(&self) -> impl DoubleEndedIterator<Item = &Self> {
-        let (own, joined) = match &*self.0 {
-            Shape::Blob(_) => (Some(self), &[][..]),
-            Shape::Joined(joined) => (None, &joined.pieces.0[..]),
-        };
-        own.into_iter().chain(joined.iter().map(|(_, piece)| piece))
+        (0..self.part_count()).map(move |index| match &*self.0 {
+            Shape::Blob(_) => self,
+            Shape::Joined(joined) => &joined.pieces.0[index].content,
+        })
     }
 
     /// The piece that holds a byte, and the offset at which that piece starts.
     pub(crate) fn piece_at(&self, offset: u64) -> (&Self, u64) {
+        debug_assert!(offset < self.bytes());
         let Shape::Joined(joined) = &*self.0 else {
             return (self, 0);
         };
         let pieces = &joined.pieces.0;
-        let (end, piece) = &pieces[pieces.partition_point(|(end, _)| *end <= offset)];
-        (piece, end - piece.bytes())
+        let piece = &pieces[pieces.partition_point(|piece| piece.end <= offset)];
+        (&piece.content, piece.range().start)
     }
 
+    /// The one blob of a content that is not joined.
     pub(crate) fn blob(&self) -> &Blob {
         match &*self.0 {
             Shape::Blob(blob) => blob,
@@ -272,14 +290,12 @@ impl Content {
         }
     }
 
-    pub(crate) fn blobs(&self) -> impl Iterator<Item = &Blob> {
-        self.pieces().map(Self::blob)
-    }
-
+    /// The extents of all pieces, in order.
     pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {
-        self.blobs().flat_map(|blob| blob.allocation.extents())
+        self.pieces().flat_map(|piece| piece.blob().allocation.extents())
     }
 
+    /// Whether the content is one blob that was written in the mount that has this space.
     pub(crate) fn belongs_to(&self, space: &Arc<Space>) -> bool {
         !self.is_joined() && Arc::ptr_eq(self.blob().allocation.space(), space)
     }

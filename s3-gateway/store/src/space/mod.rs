@@ -1,10 +1,22 @@
 //! Which blocks are free, and who holds the others.
+//!
+//! `accounts` says whether something fits, and `placement` where it goes, from each device's `free_list`. `allocator`
+//! puts both under one lock. An `allocation` holds blocks, and `content` is the stored bytes in them.
 
+mod accounts;
+mod allocation;
 mod allocator;
 mod content;
 mod free_list;
 mod litter;
+mod placement;
+mod runs;
 
-pub use allocator::{Allocation, Shortage, Space};
+pub use accounts::Shortage;
+pub use allocation::Allocation;
+#[cfg(test)]
+pub use allocator::AHEAD_BLOCKS_MAX;
+pub use allocator::Space;
 pub use content::{Blob, Content, Joiner, Location};
+pub use free_list::Urgency;
 pub use litter::Sweeper;

@@ -6,8 +6,10 @@ mod local;
 mod open;
 mod room;
 mod scrub;
+mod writer;
 
 pub use changes::{Condition, Description, condition_holds};
 pub use handle::{Status, Store};
 pub use local::LocalStore;
 pub use scrub::{Damage, ScrubReport};
+pub use writer::Writer;

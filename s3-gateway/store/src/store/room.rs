@@ -52,7 +52,11 @@ impl<D: Device> Store<D> {
                 // The turn is free once the batch that is being unmapped is back.
                 let _turn = space.unmap_turn.lock().await;
             }
-            _ => return Err(Error::Full),
+            _ => {
+                // Checkpoints that others had started may have failed, and then it is the host that is full.
+                space.health.require_last_checkpoint()?;
+                return Err(Error::Full);
+            }
         }
         Ok(())
     }

@@ -4,65 +4,94 @@ use std::sync::Mutex;
 
 use super::*;
 use crate::ScrubReport;
-use crate::format::{Directory, Found, Frame, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
+use crate::format::{Directory, Found, Frame, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock, blob, narrow};
 use crate::limits::CHUNK_BYTES;
 use crate::simulator::disk::Fault;
-use crate::space::Blob;
 
-fn block(disks: &[Disk], address: Address) -> Vec<u8> {
-    disks[address.device()].state().medium.read(address.block(), 0).to_vec()
+/// The offset in a batch of a byte of its first record.
+const IN_FIRST_RECORD: usize = 60;
+
+fn read_block(disks: &[Disk], address: Address) -> Vec<u8> {
+    let state = disks[address.device()].state();
+    state.medium.read(address.block(), 0).to_vec()
 }
 
 /// Where the batch of the last commit lies, if that took one block and the log has not wrapped.
 fn last_batch(rig: &Rig) -> Address {
     let ring = (0..LOG_BLOCKS.into()).map(|index| Address::new(0, RESERVED_BLOCKS + index));
-    ring.take_while(|&address| block(&rig.disks, address).starts_with(b"KLOG"))
-        .last()
-        .unwrap()
+    let is_batch = |address: &Address| read_block(&rig.disks, *address).starts_with(b"KLOG");
+    ring.take_while(is_batch).last().unwrap()
 }
 
-fn checkpoint(disks: &[Disk]) -> ([Address; 2], Vec<Frame>) {
-    let Found::Valid(superblock) = Superblock::decode(&block(disks, Address::new(0, 0))) else {
-        panic!()
+/// Puts an object, and returns where its batch lies.
+fn put_and_find_batch(rig: &Rig, key: &str, bytes: &[u8]) -> Address {
+    rig.put(key, bytes).unwrap();
+    last_batch(rig)
+}
+
+/// The two copies of the checkpoint's first directory block, and the frames that it lists.
+fn find_checkpoint(disks: &[Disk]) -> ([Address; 2], Vec<Frame>) {
+    let Found::Valid(superblock) = Superblock::decode(&read_block(disks, Address::new(0, 0))) else {
+        panic!("the superblock is not valid");
     };
-    let roots = superblock.checkpoint.unwrap().copies;
-    (roots, Directory::decode(&block(disks, roots[0])).unwrap().frames)
+    let copies = superblock.checkpoint.unwrap().copies;
+    let directory = Directory::decode(&read_block(disks, copies[0])).unwrap();
+    (copies, directory.frames)
+}
+
+fn assert_damaged_at(error: &OpenError, damaged_part: &str, address: Address) {
+    let OpenError::Damaged { part, offset, .. } = error else {
+        panic!("unexpected: {error}");
+    };
+    assert_eq!(*part, damaged_part);
+    assert_eq!(*offset, address.byte_offset());
+}
+
+/// Damages one byte of the object `key`, reads ranges near that byte, and mends it again.
+fn check_ranges_around_damage(rig: &Rig, expected: &[u8], bad_byte: usize) {
+    let address_of = |byte: usize| rig.address("key", narrow(byte / BLOCK_BYTES));
+    let chunk_start = bad_byte / CHUNK_BYTES * CHUNK_BYTES;
+    let chunk_address = address_of(chunk_start);
+    let damaged = Error::Damaged {
+        device: rig.disks[chunk_address.device()].info().name.clone(),
+        offset: chunk_address.byte_offset(),
+    };
+
+    flip(&rig.disks, address_of(bad_byte), bad_byte % BLOCK_BYTES);
+    let nearby = chunk_start.saturating_sub(100_000)..expected.len().min(chunk_start + 100_000);
+    for _ in 0..20 {
+        let start = fastrand::usize(nearby.clone());
+        let end = expected.len().min(start + fastrand::usize(1..100_000));
+        let read = rig.get_range("key", start..end);
+        let touches_chunk = start < chunk_start + CHUNK_BYTES && chunk_start < end;
+        if touches_chunk {
+            assert_eq!(read.err(), Some(damaged.clone()));
+        } else {
+            assert!(read.unwrap() == expected[start..end]);
+        }
+    }
+    flip(&rig.disks, address_of(bad_byte), bad_byte % BLOCK_BYTES);
 }
 
 #[test]
 fn damaged_data_fails_exactly_the_ranges_that_touch_its_chunk() {
     // With checksums in the record, and in a table.
     for size in [300_000, 1_500_000] {
-        let (rig, expected) = (Rig::new(&[disk("a", 2 * MIB), disk("b", 2 * MIB)]), pattern(1, size));
+        let rig = Rig::new(&[disk("a", 2 * MIB), disk("b", 2 * MIB)]);
+        let expected = pattern(1, size);
         rig.put("key", &expected).unwrap();
-        let content = rig.object("key").unwrap().content;
-        for bad in [0, size - 1]
-            .into_iter()
-            .chain((0..20).map(|_| fastrand::usize(..size)))
-        {
-            let address = |byte: usize| rig.address("key", (byte / BLOCK_BYTES).try_into().unwrap());
-            let chunk = bad / CHUNK_BYTES * CHUNK_BYTES;
-            flip(&rig.disks, address(bad), bad % BLOCK_BYTES);
-            for _ in 0..20 {
-                let start = fastrand::usize(chunk.saturating_sub(100_000)..size.min(chunk + 100_000));
-                let end = size.min(start + fastrand::usize(1..100_000));
-                let read = block_on(data::read(&rig.local, &content, start as u64..end as u64));
-                if start < chunk + CHUNK_BYTES && chunk < end {
-                    let device = rig.disks[address(chunk).device()].info().name.clone();
-                    assert_eq!(
-                        read.err(),
-                        Some(Error::Damaged {
-                            device,
-                            offset: address(chunk).byte_offset()
-                        })
-                    );
-                } else {
-                    assert!(read.unwrap() == expected[start..end]);
-                }
-            }
-            flip(&rig.disks, address(bad), bad % BLOCK_BYTES);
+        check_ranges_around_damage(&rig, &expected, 0);
+        check_ranges_around_damage(&rig, &expected, size - 1);
+        for _ in 0..20 {
+            check_ranges_around_damage(&rig, &expected, fastrand::usize(..size));
         }
     }
+}
+
+fn scrub(rig: &Rig) -> ScrubReport {
+    let report = Mutex::default();
+    block_on(rig.local.scrub(&report)).unwrap();
+    report.into_inner().unwrap()
 }
 
 #[test]
@@ -72,35 +101,27 @@ fn a_scrub_names_the_objects_whose_data_table_or_part_is_damaged() {
         rig.put(key, &pattern(1, bytes)).unwrap();
     }
     let upload = rig.start_upload("part");
-    (1..4).for_each(|number| rig.put_part(&upload, number, &pattern(2, 100)).unwrap());
+    for number in 1..=3 {
+        rig.put_part(&upload, number, &pattern(2, 100)).unwrap();
+    }
     rig.complete(&upload).unwrap();
-    let scrub = || {
-        let report = Mutex::<ScrubReport>::default();
-        block_on(rig.local.scrub(&report)).unwrap();
-        report.into_inner().unwrap()
-    };
-    let clean = scrub();
-    assert_eq!(
-        (clean.objects_total, clean.objects_checked, clean.objects_damaged),
-        (5, 5, 0)
-    );
+    let clean = scrub(&rig);
+    assert_eq!(clean.objects_total, 5);
+    assert_eq!(clean.objects_checked, 5);
+    assert_eq!(clean.objects_damaged, 0);
     assert_eq!(clean.bytes_checked, 75_300 + 2 * MIB);
 
+    let table = rig.address("table", blob::data_blocks(2 * MIB));
+    let last_part = rig.content("part").extents().last().unwrap();
     flip(&rig.disks, rig.address("data", 1), 0);
-    flip(&rig.disks, rig.address("table", Blob::data_blocks(2 * MIB)), 0);
-    flip(
-        &rig.disks,
-        rig.object("part").unwrap().content.extents().last().unwrap().start,
-        99,
-    );
-    let report = scrub();
-    let named: Vec<_> = report
-        .damage
-        .iter()
-        .map(|damage| (&*damage.bucket, &*damage.key))
-        .collect();
-    assert_eq!(named, [("bucket", "data"), ("bucket", "part"), ("bucket", "table")]);
-    assert_eq!((report.objects_checked, report.objects_damaged), (5, 3));
+    flip(&rig.disks, table, 0);
+    flip(&rig.disks, last_part.start, 99);
+    let report = scrub(&rig);
+    let keys: Vec<_> = report.damage.iter().map(|damage| &damage.key).collect();
+    assert_eq!(keys, ["data", "part", "table"]);
+    assert!(report.damage.iter().all(|damage| damage.bucket == "bucket"));
+    assert_eq!(report.objects_checked, 5);
+    assert_eq!(report.objects_damaged, 3);
 }
 
 #[test]
@@ -115,39 +136,48 @@ fn a_damaged_superblock_copy_is_repaired_from_the_other() {
             flip(&disks, copies[copy], byte);
             let rig = Rig::open(&disks, Mode::Existing);
             assert_eq!(rig.get("key").unwrap(), b"value");
-            assert!(block(&disks, copies[0]) == block(&disks, copies[1]));
+            assert!(read_block(&disks, copies[0]) == read_block(&disks, copies[1]));
             rig.close();
         }
     }
-    SUPERBLOCK_COPIES
-        .into_iter()
-        .for_each(|block| flip(&disks, Address::new(1, block), 40));
-    assert!(
-        matches!(refusal(&disks, options(Mode::CreateIfBlank)), OpenError::SuperblocksDamaged(name) if name == "b")
-    );
+
+    for block in SUPERBLOCK_COPIES {
+        flip(&disks, Address::new(1, block), 40);
+    }
+    let error = refusal(&disks, options(Mode::CreateIfBlank));
+    assert!(matches!(error, OpenError::SuperblocksDamaged(name) if name == "b"));
+}
+
+/// A store as a mount leaves it that ends between its two copies of the superblock.
+fn store_with_a_stale_copy(stale_copy: usize) -> Disk {
+    let disks = [disk("a", 2 * MIB)];
+    Rig::new(&disks).put("key", b"value").unwrap();
+    scheduler::kill_process();
+
+    let block = SUPERBLOCK_COPIES[stale_copy];
+    let stale = read_block(&disks, Address::new(0, block));
+    let opened = block_on(Store::open(&disks, options(Mode::Existing)));
+    assert!(opened.is_ok());
+    let [disk] = disks;
+    disk.state().medium.alter(block, |bytes| bytes.copy_from_slice(&stale));
+    disk
 }
 
 #[test]
 fn a_mount_that_cannot_read_the_newer_superblock_copy_survives_a_power_cut_at_any_write() {
     for (newer, older) in [(0, 1), (1, 0)] {
-        let disks = [disk("a", 2 * MIB)];
-        Rig::new(&disks).put("key", b"value").unwrap();
-        scheduler::kill_process();
-        // As a mount leaves it that ends between its two copies.
-        let stale = block(&disks, Address::new(0, SUPERBLOCK_COPIES[older]));
-        drop(block_on(Store::open(&disks, options(Mode::Existing))).unwrap());
-        disks[0]
-            .state()
-            .medium
-            .alter(SUPERBLOCK_COPIES[older], |bytes| bytes.copy_from_slice(&stale));
-        let medium = disks[0].state().medium.clone();
-
+        let original = store_with_a_stale_copy(older);
         for seed in 0..100 {
             scheduler::reset(seed);
-            disks[0].state().medium = medium.clone();
-            disks[0].state().fault = Some((Fault::FailedRead, newer));
-            let (given, last_write) = (disks.clone(), writes(&disks) + 1 + seed % 6);
-            scheduler::spawn(async move { Store::open(&given, options(Mode::Existing)).await.map(drop).unwrap() });
+            let disks = [copy_of(&original, "a", 2 * MIB)];
+            // A mount's first two reads are those of the two copies.
+            disks[0].state().arm(Fault::FailedRead, newer);
+            let given = disks.clone();
+            scheduler::spawn(async move {
+                let opened = Store::open(&given, options(Mode::Existing)).await;
+                assert!(opened.is_ok());
+            });
+            let last_write = 1 + seed % 6;
             while writes(&disks) < last_write && scheduler::step() {}
             scheduler::kill_process();
             disks[0].state().medium.cut_power();
@@ -163,39 +193,45 @@ fn a_mount_that_cannot_read_the_newer_superblock_copy_survives_a_power_cut_at_an
 fn damage_in_the_log_refuses_to_open_says_where_and_can_be_salvaged() {
     let keys = ["first", "middle", "last"];
     // In the header, and in the records. A clean close protects the last commit too.
-    for (lost, byte) in [(0, 2), (1, 22), (1, 60), (2, 60)] {
+    for (lost, byte) in [(0, 2), (1, 22), (1, IN_FIRST_RECORD), (2, IN_FIRST_RECORD)] {
         let rig = Rig::new(&[disk("a", 2 * MIB)]);
-        let batches = keys.map(|key| rig.put(key, key.as_bytes()).map(|()| last_batch(&rig)).unwrap());
+        let batches = keys.map(|key| put_and_find_batch(&rig, key, key.as_bytes()));
         let disks = rig.close();
         flip(&disks, batches[lost], byte);
         let place = format!("byte {} of bdev \"a\"", batches[lost].byte_offset());
         let message = refusal(&disks, options(Mode::CreateIfBlank)).to_string();
-        assert!(
-            message.starts_with(&format!("the log is damaged at {place}")),
-            "{message}"
-        );
+        let beginning = format!("the log is damaged at {place}");
+        assert!(message.starts_with(&beginning), "{message}");
 
-        let before = writes(&disks);
+        let writes_before = writes(&disks);
         let rig = Rig::open(&disks, Mode::Salvage);
-        assert!(matches!(&rig.store.status().losses[..], [loss] if loss.contains(&place)));
-        assert!(rig.object(keys[lost]).is_none());
-        keys.iter()
-            .filter(|&&key| key != keys[lost])
-            .for_each(|key| assert_eq!(rig.get(key).unwrap(), key.as_bytes()));
+        let losses = rig.store.status().losses;
+        assert_eq!(losses.len(), 1);
+        assert!(losses[0].contains(&place));
+        for key in keys {
+            if key == keys[lost] {
+                assert!(rig.object(key).is_none());
+            } else {
+                assert_eq!(rig.get(key).unwrap(), key.as_bytes());
+            }
+        }
+
         assert_eq!(rig.put("new", b"value"), Err(Error::ReadOnly));
         assert_eq!(block_on(rig.store.checkpoint()), Err(Error::ReadOnly));
-        assert!(block_on(rig.store.add_device(disk("b", MIB))).is_err());
-        assert_eq!(writes(&rig.close()), before);
+        let grown = block_on(rig.store.add_device(disk("b", MIB)));
+        assert!(matches!(grown, Err(OpenError::Store(Error::ReadOnly))));
+        assert_eq!(writes(&rig.close()), writes_before);
     }
 }
 
 #[test]
 fn damage_that_runs_to_the_end_of_the_log_is_not_taken_for_its_end() {
-    for crashed in [false, true] {
+    for has_crashed in [false, true] {
         let rig = Rig::new(&[disk("a", 2 * MIB)]);
-        let [_, lost] = ["kept", "lost"].map(|key| rig.put(key, b"value").map(|()| last_batch(&rig)).unwrap());
+        rig.put("kept", b"value").unwrap();
+        let lost = put_and_find_batch(&rig, "lost", b"value");
         let disks = rig.disks.clone();
-        if crashed {
+        if has_crashed {
             // No close has seen these commits, but a mount has.
             scheduler::kill_process();
             Rig::open(&disks, Mode::Existing);
@@ -206,13 +242,11 @@ fn damage_that_runs_to_the_end_of_the_log_is_not_taken_for_its_end() {
         for block in lost.block()..RESERVED_BLOCKS + u64::from(LOG_BLOCKS) {
             disks[0].state().medium.alter(block, |bytes| bytes.fill(0));
         }
-        let error = refusal(&disks, options(Mode::Existing));
-        assert!(matches!(error, OpenError::Damaged { part: "log", offset, .. } if offset == lost.byte_offset()));
+
+        assert_damaged_at(&refusal(&disks, options(Mode::Existing)), "log", lost);
         let rig = Rig::open(&disks, Mode::Salvage);
-        assert_eq!(
-            (rig.get("kept").unwrap(), rig.store.status().losses.len()),
-            (b"value".to_vec(), 1)
-        );
+        assert_eq!(rig.get("kept").unwrap(), b"value");
+        assert_eq!(rig.store.status().losses.len(), 1);
     }
 }
 
@@ -224,24 +258,20 @@ fn a_salvage_never_passes_older_bytes_off_as_a_newer_version() {
     rig.put("relabelled", b"old").unwrap();
     // Pinned, so that the old bytes stay readable on the medium.
     let _old = rig.store.snapshot();
+
     rig.put_part(&upload, 1, b"new part").unwrap();
     let lost_part = last_batch(&rig);
-    rig.put("relabelled", b"new").unwrap();
-    let lost_object = last_batch(&rig);
+    let lost_object = put_and_find_batch(&rig, "relabelled", b"new");
     rig.complete(&upload).unwrap();
     let description = Description {
         time_ms: 1,
         attributes: b"of the new bytes",
     };
-    block_on(
-        rig.store
-            .describe_object(&rig.object("relabelled").unwrap(), description),
-    )
-    .unwrap();
+    let object = rig.object("relabelled").unwrap();
+    block_on(rig.store.describe_object(&object, description)).unwrap();
     let disks = rig.close();
-    [lost_part, lost_object]
-        .into_iter()
-        .for_each(|batch| flip(&disks, batch, 60));
+    flip(&disks, lost_part, IN_FIRST_RECORD);
+    flip(&disks, lost_object, IN_FIRST_RECORD);
 
     let rig = Rig::open(&disks, Mode::Salvage);
     assert!(rig.object("joined").is_none());
@@ -251,40 +281,44 @@ fn a_salvage_never_passes_older_bytes_off_as_a_newer_version() {
 
 #[test]
 fn a_damaged_checkpoint_refuses_to_open_and_a_salvage_loses_one_frame_of_it() {
+    const OBJECTS: usize = 800;
+    const KEY_BYTES: usize = 1000;
     let rig = Rig::new(&[disk("a", 16 * MIB)]);
-    let key = |number: u64| format!("{number:01000}");
-    (0..800).for_each(|number| rig.put(&key(number), &pattern(number, 10)).unwrap());
-    block_on(rig.store.checkpoint()).unwrap();
+    for number in 0..OBJECTS as u64 {
+        rig.put(&format!("{number:0KEY_BYTES$}"), &pattern(number, 10)).unwrap();
+    }
+    rig.checkpoint();
     let disks = rig.close();
-    let ([root, spare], frames) = checkpoint(&disks);
-    assert!(frames.len() > 3 && root.block().abs_diff(spare.block()) > 256);
+    let ([root, spare], frames) = find_checkpoint(&disks);
+    assert!(frames.len() > 3);
+    assert!(root.block().abs_diff(spare.block()) > 256);
 
+    // One copy of the directory is enough.
     flip(&disks, root, 100);
     let rig = Rig::open(&disks, Mode::Existing);
-    assert_eq!(rig.store.status().objects, 800);
+    assert_eq!(rig.store.status().objects, OBJECTS as u64);
     rig.close();
-    // From here on it is the other copy that stays damaged.
-    [root, spare].into_iter().for_each(|copy| flip(&disks, copy, 100));
+    flip(&disks, spare, 100);
+    assert_damaged_at(&refusal(&disks, options(Mode::Existing)), "checkpoint", root);
+    flip(&disks, root, 100);
 
-    for address in [root, frames[0].extent.start, frames[1].extent.start] {
+    for (index, frame) in frames[..2].iter().enumerate() {
+        let address = frame.extent.start;
         flip(&disks, address, 100);
-        let error = refusal(&disks, options(Mode::Existing));
-        assert!(
-            matches!(error, OpenError::Damaged { part: "checkpoint", offset, .. } if offset == address.byte_offset())
-        );
-        if address != root {
-            let rig = Rig::open(&disks, Mode::Salvage);
-            let snapshot = rig.store.snapshot();
-            // The first frame holds the bucket's own entry.
-            let bucket = snapshot.buckets("").next().unwrap();
-            assert_eq!(bucket.name().starts_with("lost-"), address == frames[0].extent.start);
-            assert!((800 - Frame::BYTES_MAX / 1000..800).contains(&snapshot.objects(&bucket, b"").count()));
-            for object in snapshot.objects(&bucket, b"") {
-                let bytes = block_on(data::read(&rig.local, &object.content, 0..10)).unwrap();
-                assert_eq!(bytes, pattern(object.key().parse().unwrap(), 10));
-            }
-            rig.close();
+        assert_damaged_at(&refusal(&disks, options(Mode::Existing)), "checkpoint", address);
+
+        let rig = Rig::open(&disks, Mode::Salvage);
+        let snapshot = rig.store.snapshot();
+        let bucket = snapshot.buckets("").next().unwrap();
+        // The first frame holds the bucket's own entry.
+        assert_eq!(bucket.name().starts_with("lost-"), index == 0);
+        let lost = OBJECTS - snapshot.objects(&bucket, b"").count();
+        assert!((1..=Frame::BYTES_MAX / KEY_BYTES).contains(&lost));
+        for object in snapshot.objects(&bucket, b"") {
+            let bytes = block_on(data::read(&rig.local, &object.content, 0..10)).unwrap();
+            assert_eq!(bytes, pattern(object.key().parse().unwrap(), 10));
         }
+        rig.close();
         flip(&disks, address, 100);
     }
 }

@@ -1,153 +1,491 @@
-//! Metadata that passes its checksums and holds anything at all gives errors, and never a panic.
+//! Each decoder, given valid bytes that were changed a little and then sealed with their checksum again.
+//!
+//! A decoder must return what encodes to the same bytes, or name what is wrong. Each test also asserts that it has seen
+//! every verdict that its decoder has, so it cannot pass by stopping at the magic number.
 
-use std::sync::Mutex;
+use std::collections::BTreeSet;
+use std::ops::Range;
 
-use super::*;
+use bytes::{Buf, BufMut};
+
 use crate::format::{
-    BatchHeader, Directory, Found, Link, RESERVED_BLOCKS, Record, SUPERBLOCK_COPIES, Superblock, checksum,
+    Address, BLOCK_BYTES, BatchHeader, Directory, Extent, Fingerprinter, Found, Frame, Head, KeyList, Link,
+    LogPosition, Malformed, Mark, PlainBlob, Process, RESERVED_BLOCKS, Record, Superblock, blob, checksum, narrow,
 };
+use crate::limits::PART_BYTES_MAX;
+use crate::simulator::scheduler::{one_in, one_of};
 
-fn mutate(bytes: &mut [u8]) {
+const SEEDS: u64 = 20_000;
+/// Where the checksums lie, as `docs/store-format.md` has it.
+pub const SECTOR_CHECKSUM_OFFSET: usize = 508;
+pub const BATCH_CHECKSUM_OFFSET: usize = 40;
+
+/// Changes up to three short spans, mostly to the values at which checks go wrong.
+pub fn mutate(bytes: &mut [u8]) {
     for _ in 0..fastrand::u8(1..4) {
         let start = fastrand::usize(..bytes.len());
-        let end = bytes.len().min(start + [1, 1, 2, 4, 8][fastrand::usize(..5)]);
-        match fastrand::u8(..4) {
+        let end = bytes.len().min(start + one_of(&[1, 1, 2, 4, 8]));
+        match fastrand::u8(..5) {
             0 => bytes[start..end].fill(0),
             1 => bytes[start..end].fill(0xff),
             2 => bytes[start] = bytes[start].wrapping_add(1),
+            3 => bytes[start] = bytes[start].wrapping_sub(1),
             _ => fastrand::fill(&mut bytes[start..end]),
         }
     }
 }
 
-fn seal(bytes: &mut [u8], offset: usize) {
+/// Writes at `offset` the checksum of all the bytes before it.
+pub fn seal(bytes: &mut [u8], offset: usize) {
     let sum = checksum(&bytes[..offset]);
     bytes[offset..offset + 4].copy_from_slice(&sum.to_le_bytes());
 }
 
-#[test]
-fn arbitrary_bytes_are_refused() {
-    for seed in 0..20_000 {
+/// Runs a case for each seed, and asserts that the cases' verdicts are exactly those expected.
+fn assert_verdicts(expected: &[&str], case: impl Fn() -> &'static str + std::panic::RefUnwindSafe) {
+    let mut seen = BTreeSet::new();
+    for seed in 0..SEEDS {
         fastrand::seed(seed);
-        let mut block = [0; BLOCK_BYTES];
-        fastrand::fill(&mut block);
-        assert!(BatchHeader::decode(&block).is_none(), "seed {seed}");
-        assert!(matches!(Superblock::decode(&block), Found::Nothing), "seed {seed}");
-        assert!(Directory::decode(&block).is_err(), "seed {seed}");
+        let verdict = std::panic::catch_unwind(&case);
+        seen.insert(verdict.unwrap_or_else(|_| panic!("seed {seed}")));
+    }
+    assert_eq!(seen, expected.iter().copied().collect());
+}
 
-        // A plausible length and kind get the decoder past its first checks.
-        let (bytes, kind) = (fastrand::u8(..), fastrand::u8(..9));
-        block[..5].copy_from_slice(&[bytes, 0, 0, 0, kind]);
-        let given = &block[..fastrand::usize(..300)];
-        if let Ok(record) = Record::decode(&mut &given[..]) {
-            let mut encoded = Vec::new();
-            record.encode(&mut encoded);
-            assert!(given.starts_with(&encoded), "seed {seed}");
-        }
+fn padded_to_a_block(bytes: &[u8]) -> Vec<u8> {
+    let mut block = bytes.to_vec();
+    block.resize(BLOCK_BYTES, 0);
+    block
+}
+
+/// Reads a little-endian number, without the help of the decoders.
+fn number(bytes: &[u8], span: Range<usize>) -> u64 {
+    (&bytes[span.start..]).get_uint_le(span.len())
+}
+
+fn any_link() -> Link {
+    Link {
+        copies: [Address::new(0, fastrand::u64(100..200)), Address::new(1, 300)],
+        checksum: fastrand::u32(..),
     }
 }
 
-/// Has every kind of record, in its checkpoint and in its log.
-fn varied_store() -> Disk {
-    let rig = Rig::new(&[disk("a", MIB)]);
-    for round in ["checkpoint", "log"] {
-        rig.put(round, &pattern(1, 70_000)).unwrap();
-        block_on(rig.store.describe_object(&rig.object(round).unwrap(), PLAIN)).unwrap();
-        let uploads = [rig.start_upload(&format!("{round} joined")), rig.start_upload("open")];
-        for (upload, number) in [(0, 1), (0, 2), (1, 1)] {
-            rig.put_part(&uploads[upload], number, b"part").unwrap();
-        }
-        rig.complete(&uploads[0]).unwrap();
-        if round == "checkpoint" {
-            block_on(rig.store.checkpoint()).unwrap();
-        }
+fn any_superblock() -> Superblock {
+    let device_index = fastrand::usize(..2);
+    Superblock {
+        store_id: [7; 16],
+        device_index,
+        device_blocks: one_of(&[48, 4096]),
+        generation: 9,
+        epoch: 3,
+        log_blocks: if device_index == 0 { 16 } else { 0 },
+        log_start: LogPosition {
+            sequence: 70,
+            block: one_of(&[0, 15]),
+        },
+        checkpoint: Some(any_link()),
+        log_reached: 72,
+        is_trimmed: fastrand::bool(),
+        tags: vec![0, 5],
     }
-    rig.close().remove(0)
 }
 
-/// Changes one structure, and makes every checksum above it agree.
-fn forge(disk: &Disk) {
-    let medium = &mut disk.state().medium;
-    let Found::Valid(mut superblock) = Superblock::decode(medium.read(0, 0)) else {
-        panic!()
-    };
-    let copies @ [root, _] = superblock.checkpoint.unwrap().copies;
-    let mut directory = Directory::decode(medium.read(root.block(), 0)).unwrap();
-    let target = fastrand::u8(..8);
-    if target < 2 {
-        let frame = &mut directory.frames[0];
-        medium.alter(frame.extent.start.block(), |block| {
-            mutate(&mut block[..frame.bytes as usize]);
-            frame.checksum = checksum(&block[..frame.bytes as usize]);
-        });
-    } else if target < 6 {
-        medium.alter(
-            RESERVED_BLOCKS + u64::from(superblock.log_start.block + fastrand::u32(..8)),
-            |block| {
-                let payload =
-                    BatchHeader::BYTES..BatchHeader::BYTES + BatchHeader::decode(block).unwrap().payload_bytes as usize;
-                mutate(&mut block[if target == 2 { 20..36 } else { payload.clone() }]);
-                let sum = checksum(&block[payload]);
-                block[36..40].copy_from_slice(&sum.to_le_bytes());
-                seal(block, 40);
-            },
-        );
-    }
-    medium.alter(root.block(), |block| {
-        block.copy_from_slice(&directory.encode());
-        if target == 6 {
-            mutate(&mut block[..48]);
-        }
-        superblock.checkpoint = Some(Link {
-            copies,
-            checksum: checksum(block),
-        });
-    });
-    let mut sector = superblock.encode();
-    if target == 7 {
-        mutate(&mut sector[8..96]);
-        seal(&mut sector, 508);
-    }
-    SUPERBLOCK_COPIES
-        .into_iter()
-        .for_each(|copy| medium.alter(copy, |block| block[..512].copy_from_slice(&sector)));
-}
-
-/// Uses every entry, and then writes.
-fn exercise(disk: &Disk, mode: Mode) -> Result<(), OpenError> {
-    let (store, owner) = block_on(Store::open(std::slice::from_ref(disk), options(mode)))?;
-    scheduler::spawn(owner.run());
-    block_on(data::local(&store, 2, 1).scrub(&Mutex::default()))?;
-    let snapshot = store.snapshot();
-    for bucket in snapshot.buckets("") {
-        for upload in snapshot.uploads(&bucket, b"") {
-            let parts: Vec<_> = snapshot.parts(&upload, 0).collect();
-            block_on(store.complete_upload(&upload, &parts, PLAIN, None))?;
-        }
-        snapshot
-            .objects(&bucket, b"")
-            .try_for_each(|object| block_on(store.delete_object(&bucket, object.key(), None)))?;
-    }
-    drop(snapshot);
-    Ok(block_on(store.checkpoint())?)
+/// The first rule that a superblock with a good checksum and of our version breaks.
+fn broken_rule(block: &[u8]) -> Option<&'static str> {
+    let device_index = number(block, 12..14);
+    let tag_count = number(block, 14..16);
+    let device_blocks = number(block, 32..40);
+    let log_blocks = number(block, 52..56);
+    let has_log = device_index == 0;
+    let rules = [
+        ("version 0", number(block, 8..12) == 0),
+        ("no tag of its own", device_index >= tag_count),
+        ("too many tags", tag_count > 64),
+        ("too few blocks", device_blocks < RESERVED_BLOCKS + log_blocks),
+        ("too many blocks", device_blocks >= 1 << 48),
+        ("generation too high", number(block, 40..48) >= 1 << 62),
+        ("epoch too high", number(block, 48..52) == u64::from(u32::MAX)),
+        ("log too small", has_log && log_blocks < 16),
+        ("log too large", has_log && log_blocks > 65_536),
+        ("sequence too high", number(block, 56..64) >= 1 << 62),
+        ("start outside the log", has_log && number(block, 64..68) >= log_blocks),
+    ];
+    let (rule, _) = rules.into_iter().find(|(_, is_broken)| *is_broken)?;
+    Some(rule)
 }
 
 #[test]
-fn forged_metadata_opens_or_is_refused() {
-    let (original, mut opened) = (varied_store(), 0);
-    for seed in 0..4000 {
-        let survived = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            scheduler::reset(seed);
-            let copy = disk("a", MIB);
-            copy.state().medium = original.state().medium.clone();
-            forge(&copy);
-            assert!(exercise(&copy, Mode::Salvage).is_err(), "a salvage took a write");
-            exercise(&copy, Mode::Existing).is_ok()
-        }));
-        opened += u32::from(survived.unwrap_or_else(|_| panic!("seed {seed}")));
+fn a_superblock_is_valid_exactly_if_it_keeps_every_rule() {
+    let expected = [
+        "no magic",
+        "bad checksum",
+        "newer",
+        "valid",
+        "version 0",
+        "no tag of its own",
+        "too many tags",
+        "too few blocks",
+        "too many blocks",
+        "generation too high",
+        "epoch too high",
+        "log too small",
+        "log too large",
+        "sequence too high",
+        "start outside the log",
+    ];
+    assert_verdicts(&expected, || {
+        let mut superblock = any_superblock();
+        superblock.device_blocks <<= one_of(&[0, 0, 20]);
+        let mut block = padded_to_a_block(&superblock.encode());
+        mutate(&mut block[..96]);
+        seal(&mut block, SECTOR_CHECKSUM_OFFSET);
+        let has_bad_checksum = one_in(20);
+        if has_bad_checksum {
+            block[fastrand::usize(8..512)] ^= 1;
+        }
+
+        let found = Superblock::decode(&block);
+        let version = number(&block, 8..12);
+        if !block.starts_with(b"KANTELE\0") {
+            assert!(matches!(found, Found::Nothing));
+            "no magic"
+        } else if has_bad_checksum {
+            assert!(matches!(found, Found::Damaged));
+            "bad checksum"
+        } else if version > 1 {
+            assert!(matches!(found, Found::Newer(named) if u64::from(named) == version));
+            "newer"
+        } else if let Some(rule) = broken_rule(&block) {
+            assert!(matches!(found, Found::Damaged), "accepted with {rule}");
+            rule
+        } else {
+            let Found::Valid(decoded) = found else {
+                panic!("a valid superblock was refused");
+            };
+            assert_superblock_is_faithful(&decoded, block);
+            "valid"
+        }
+    });
+}
+
+fn assert_superblock_is_faithful(decoded: &Superblock, mut block: Vec<u8>) {
+    // Nothing is kept of a link that points nowhere, or of the place for tags that the superblock does not count.
+    if decoded.checkpoint.is_none() {
+        assert_eq!(number(&block, 72..80), 0);
+        block[68..88].fill(0);
     }
-    assert!(
-        (400..3600).contains(&opened),
-        "{opened} opened: the forgeries test one outcome only"
+    block[252 + 4 * decoded.tags.len()..SECTOR_CHECKSUM_OFFSET].fill(0);
+    seal(&mut block, SECTOR_CHECKSUM_OFFSET);
+    assert_eq!(decoded.encode(), block[..512]);
+}
+
+#[test]
+fn a_batch_header_is_read_exactly_if_its_magic_and_checksum_hold() {
+    assert_verdicts(&["no magic", "bad checksum", "valid"], || {
+        let header = BatchHeader {
+            store_id: [7; 16],
+            sequence: 70,
+            epoch: 3,
+            payload_bytes: 100,
+            payload_checksum: 0x1234_5678,
+        };
+        let mut encoded = Vec::new();
+        header.encode(&mut encoded);
+        mutate(&mut encoded);
+        seal(&mut encoded, BATCH_CHECKSUM_OFFSET);
+        let has_bad_checksum = one_in(4);
+        if has_bad_checksum {
+            encoded[fastrand::usize(4..BatchHeader::BYTES)] ^= 1;
+        }
+
+        let decoded = BatchHeader::decode(&padded_to_a_block(&encoded));
+        if !encoded.starts_with(b"KLOG") {
+            assert!(decoded.is_none());
+            "no magic"
+        } else if has_bad_checksum {
+            assert!(decoded.is_none());
+            "bad checksum"
+        } else {
+            let mut again = Vec::new();
+            decoded.expect("a valid header was refused").encode(&mut again);
+            assert_eq!(again, encoded);
+            "valid"
+        }
+    });
+}
+
+#[test]
+fn a_mark_is_read_exactly_if_its_magic_and_checksum_hold() {
+    const HOST_OFFSET: usize = 81;
+    let expected = ["no magic", "bad checksum", "valid", "valid, but the host is no text"];
+    assert_verdicts(&expected, || {
+        let mark = Mark {
+            store_id: [7; 16],
+            token: [8; 16],
+            beats: 70,
+            lease_ms: 2000,
+            lock_scope: [9; 24],
+            owner: Process {
+                host: "väinö".into(),
+                id: 7,
+            },
+        };
+        let mut block = padded_to_a_block(&mark.encode());
+        mutate(&mut block[..96]);
+        seal(&mut block, SECTOR_CHECKSUM_OFFSET);
+        let has_bad_checksum = one_in(4);
+        if has_bad_checksum {
+            block[fastrand::usize(8..512)] ^= 1;
+        }
+
+        let decoded = Mark::decode(&block);
+        if !block.starts_with(b"KOWNER\0\0") {
+            assert!(decoded.is_none());
+            return "no magic";
+        }
+        if has_bad_checksum {
+            assert!(decoded.is_none());
+            return "bad checksum";
+        }
+        let decoded = decoded.expect("a valid mark was refused");
+        let host = &block[HOST_OFFSET..][..usize::from(block[HOST_OFFSET - 1])];
+        assert_eq!(decoded.owner.host, String::from_utf8_lossy(host));
+        assert_eq!(decoded.encode()[..HOST_OFFSET - 1], block[..HOST_OFFSET - 1]);
+        match str::from_utf8(host) {
+            Ok(_) => "valid",
+            Err(_) => "valid, but the host is no text",
+        }
+    });
+}
+
+/// What is wrong with a directory block, by the layout of `docs/store-format.md`.
+fn directory_defect(block: &[u8]) -> Option<&'static str> {
+    let mut frames = block[24..].chunks(24);
+    for _ in 0..number(block, 20..24) {
+        let frame = frames.next().expect("the last chunk is short, and ends the loop");
+        let extent_bytes = number(frame, 8..12) * BLOCK_BYTES as u64;
+        if extent_bytes == 0 {
+            return Some("an extent is empty");
+        }
+        if frame.len() < 24 {
+            return Some("a record ends early");
+        }
+        let bytes = number(frame, 12..16);
+        let first_record = number(frame, 20..24);
+        if first_record > bytes || bytes > extent_bytes || extent_bytes > 256 << 10 {
+            return Some("a frame's sizes disagree");
+        }
+    }
+    None
+}
+
+#[test]
+fn a_directory_comes_back_as_it_was_or_its_defect_is_named() {
+    let expected = [
+        "valid",
+        "an extent is empty",
+        "a frame's sizes disagree",
+        "a record ends early",
+    ];
+    assert_verdicts(&expected, || {
+        let any_frame = |_| {
+            let blocks = one_of(&[1, 64]);
+            let bytes = blocks * 4096 - one_of(&[0, 1]);
+            Frame {
+                extent: Extent {
+                    start: Address::new(0, 100),
+                    blocks,
+                },
+                bytes,
+                checksum: 0x1234_5678,
+                first_record: one_of(&[0, bytes]),
+            }
+        };
+        let directory = Directory {
+            next: Some(any_link()),
+            frames: (0..one_of(&[1, 3, Directory::FRAMES_MAX])).map(any_frame).collect(),
+        };
+        let mut block = directory.encode();
+        // With this, a count that is too high runs into the end of the block, and not into an empty extent.
+        block[BLOCK_BYTES - 16..].fill(1);
+        mutate(&mut block[..96]);
+
+        match (Directory::decode(&block), directory_defect(&block)) {
+            (Ok(decoded), None) => {
+                let start = if decoded.next.is_some() { 0 } else { 20 };
+                let end = 24 + 24 * narrow::<usize, _>(number(&block, 20..24));
+                assert_eq!(decoded.encode()[start..end], block[start..end]);
+                "valid"
+            }
+            (Ok(_), Some(defect)) => panic!("accepted, though {defect}"),
+            (Err(Malformed(cause)), defect) => {
+                assert_eq!(Some(cause), defect);
+                cause
+            }
+        }
+    });
+}
+
+/// The head of a bucket, an object, an upload or a part.
+fn any_head() -> Head {
+    let id = 5u64.to_be_bytes();
+    let key = match fastrand::u8(..4) {
+        0 => b"bname".to_vec(),
+        1 => [b"o", &id[..], "avaín".as_bytes()].concat(),
+        2 => [b"u", &id[..], b"key\0", &id[..]].concat(),
+        _ => [b"p", &id[..], &id[..], &[0, 1]].concat(),
+    };
+    Head::new(&key, 1000, &id)
+}
+
+/// A blob of at least three blocks, in two extents.
+fn any_blob() -> PlainBlob {
+    let bytes = one_of(&[9000, 1 << 20, (1 << 20) + 1]);
+    let extent = |block, blocks| Extent {
+        start: Address::new(0, block),
+        blocks,
+    };
+    PlainBlob {
+        bytes,
+        extents: [extent(100, 2), extent(200, blob::blocks(bytes) - 2)]
+            .into_iter()
+            .collect(),
+        checksums: (0..blob::checksum_count(bytes)).collect(),
+    }
+}
+
+fn any_record() -> Record {
+    let fingerprint = Fingerprinter::default().finish();
+    let mut sources = KeyList::default();
+    sources.push(any_head().key());
+    sources.push(any_head().key());
+    match fastrand::u8(..7) {
+        0 => Record::Put(any_head(), any_blob()),
+        1 => Record::Remove(any_head().key().to_vec()),
+        2 => Record::RemovePrefix(b"p".to_vec()),
+        3 => Record::Join(any_head(), fingerprint, sources),
+        4 => Record::Relabel(any_head(), fingerprint),
+        5 => Record::Piece(any_blob()),
+        _ => Record::Gather(any_head(), 2),
+    }
+}
+
+/// Readers index into a blob's extents and checksums by its size, without a further check.
+fn assert_consistent(blob: &PlainBlob) {
+    let blocks: u32 = blob.extents.iter().map(|extent| extent.blocks).sum();
+    assert!(blob.bytes <= PART_BYTES_MAX);
+    assert_eq!(blocks, blob::blocks(blob.bytes));
+    assert_eq!(blob.checksums.len(), blob::checksum_count(blob.bytes) as usize);
+}
+
+/// Decodes a record, checks one that is accepted, and returns its kind or the reason for its refusal.
+fn record_verdict(encoded: &[u8]) -> &'static str {
+    let mut rest = encoded;
+    let record = match Record::decode(&mut rest) {
+        Ok(record) => record,
+        Err(Malformed(cause)) => return cause,
+    };
+    let mut again = Vec::new();
+    record.encode(&mut again);
+    assert_eq!([&again, rest].concat(), encoded);
+
+    if let Record::Put(_, blob) | Record::Piece(blob) = &record {
+        assert_consistent(blob);
+    }
+    match record {
+        Record::Put(..) => "put",
+        Record::Remove(_) => "remove",
+        Record::RemovePrefix(_) => "remove prefix",
+        Record::Join(..) => "join",
+        Record::Relabel(..) => "relabel",
+        Record::Piece(_) => "piece",
+        Record::Gather(..) => "gather",
+    }
+}
+
+fn encoded(record: &Record) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    record.encode(&mut bytes);
+    bytes
+}
+
+#[test]
+fn a_record_comes_back_as_it_was_or_is_refused_with_a_reason() {
+    let expected = [
+        "put",
+        "remove",
+        "remove prefix",
+        "join",
+        "relabel",
+        "piece",
+        "gather",
+        "a record ends early",
+        "a record is longer than its fields",
+        "a record is of an unknown kind",
+        "an entry has no valid key",
+        "an extent is empty",
+        "a blob is too long",
+        "a blob has too many blocks",
+        "a blob has too few blocks",
+    ];
+    assert_verdicts(&expected, || {
+        let mut bytes = encoded(&any_record());
+        assert!(Record::decode(&mut &bytes[..]).is_ok());
+        mutate(&mut bytes);
+        record_verdict(&bytes)
+    });
+}
+
+#[test]
+fn each_defect_of_a_record_gets_its_own_reason() {
+    let with_blob = |change: fn(&mut PlainBlob)| {
+        let mut blob = any_blob();
+        change(&mut blob);
+        record_verdict(&encoded(&Record::Piece(blob)))
+    };
+    assert_eq!(with_blob(|_| {}), "piece");
+    assert_eq!(with_blob(|blob| blob.bytes = PART_BYTES_MAX + 1), "a blob is too long");
+    assert_eq!(with_blob(|blob| blob.extents[0].blocks = 0), "an extent is empty");
+    assert_eq!(
+        with_blob(|blob| blob.extents[0].blocks += 1),
+        "a blob has too many blocks"
     );
+    assert_eq!(
+        with_blob(|blob| blob.extents[0].blocks -= 1),
+        "a blob has too few blocks"
+    );
+    assert_eq!(with_blob(|blob| blob.checksums.clear()), "a record ends early");
+    assert_eq!(
+        with_blob(|blob| blob.checksums.push(0)),
+        "a record is longer than its fields"
+    );
+
+    let with_head = |kind: u8, key: &[u8], attributes: &[u8]| {
+        let key_bytes: u16 = narrow(key.len());
+        let head = [&key_bytes.to_le_bytes(), key, &[0; 8], attributes].concat();
+        let mut bytes = Vec::new();
+        bytes.put_u32_le(narrow(1 + 4 + head.len() + 4));
+        bytes.put_u8(kind);
+        bytes.put_u32_le(narrow(head.len()));
+        bytes.put_slice(&head);
+        bytes.put_u32_le(0);
+        record_verdict(&bytes)
+    };
+    const GATHER: u8 = 7;
+    assert_eq!(with_head(GATHER, b"bname", b"bucketid"), "gather");
+    assert_eq!(with_head(0, b"bname", b"bucketid"), "a record is of an unknown kind");
+    assert_eq!(with_head(8, b"bname", b"bucketid"), "a record is of an unknown kind");
+    assert_eq!(with_head(GATHER, b"bname", b"no id"), "an entry has no valid key");
+    let bad_keys: [&[u8]; 7] = [
+        b"",
+        b"xbucketid",
+        b"b\xff",
+        b"oshort",
+        b"obucketid\xff",
+        b"ubucketidshort",
+        b"pbucketiduploadid1",
+    ];
+    for key in bad_keys {
+        assert_eq!(with_head(GATHER, key, b"bucketid"), "an entry has no valid key");
+    }
 }
