@@ -171,7 +171,7 @@ pub struct Shard<D: Device> {
 impl<D: Device> Shard<D> {
     /// Lets this thread's requests find the store.
     pub fn attach_store(&self, store: &Store<D>) -> Result<(), StoreError> {
-        let local = store.local(self.pool.clone())?;
+        let local = store.local_with_write_share(self.pool.clone(), self.write_buffers.clone())?;
         self.store.replace(Some(local));
         Ok(())
     }
