@@ -30,6 +30,6 @@ mod transport;
 pub use config::{Access, Etag, Grant, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig};
 pub use control::{Error, Gateway, Host, PinnedObject, ScrubStatus, StoreStatus};
 pub use kantele_rdma::DeviceConfig;
-pub use kantele_rdma::shared::ListenerConfig as ShmListenerConfig;
+pub use kantele_rdma::ShmListenerConfig;
 pub use kantele_store::Process;
 pub use stats::{Stats, Traffic};

@@ -108,7 +108,7 @@ pub fn header_value(input: &[u8]) {
     {
         assert!(time::parse_amz_date(&time::amz_date(ms)).is_some_and(|again| again <= ms));
     }
-    use kantele_rdma::token::{Endpoint, Token};
+    use kantele_token::{Endpoint, Token};
     let _ = (Token::parse(text), Token::parse_dial(text), Endpoint::parse(text));
 }
 

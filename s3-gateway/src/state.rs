@@ -108,7 +108,7 @@ impl<D: Device> GatewayState<D> {
         let pool = BufferPool::new(memory, BUFFER_BYTES);
         let write_buffers = pool.share(WRITE_BUFFERS_MAX);
         self.shards.set(Rc::new(Shard {
-            rdma: kantele_rdma::Shard::new(pool.clone(), &self.rdma),
+            rdma: kantele_rdma::Shard::new(pool.clone(), write_buffers.clone(), &self.rdma),
             pool,
             write_buffers,
             store: RefCell::default(),

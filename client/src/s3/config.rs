@@ -108,7 +108,7 @@ impl Config {
             traffic_class: 0,
             service_level: 0,
             pkey_index: 0,
-            dc_key: kantele_rdma::verbs::DEFAULT_DC_KEY,
+            dc_key: kantele_verbs::DEFAULT_DC_KEY,
         }
     }
 

@@ -41,7 +41,7 @@ impl Error {
         move |cause| Self::System { action, cause }
     }
 
-    pub(super) fn rdma(cause: kantele_rdma::Error) -> Self {
+    pub(super) fn rdma(cause: kantele_verbs::Error) -> Self {
         Self::Rdma(cause.to_string())
     }
 

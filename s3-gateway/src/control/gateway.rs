@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use kantele_rdma::shared::Listener as ShmListener;
+use kantele_rdma::ShmListener;
 use kantele_runtime::{Device, OutOfMemory, Remote, Task, sleep, spawn};
 
 use super::open_store::OpenStore;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use kantele_rdma::shared::{Listener as ShmListener, ListenerConfig as ShmListenerConfig};
+use kantele_rdma::{ShmListener, ShmListenerConfig};
 use kantele_runtime::{Device, unix_socket};
 
 use super::error::Error;
@@ -50,7 +50,7 @@ impl<D: Device> Gateway<D> {
 
     pub fn add_shm_listener(&mut self, config: ShmListenerConfig) -> Result<(), Error> {
         let path = config.socket.clone();
-        let started = ShmListener::start(config, &self.state.rdma);
+        let started = ShmListener::start(config, self.state.rdma.grants(), super::memory::usable_bytes());
         let listener = started.map_err(|cause| Error::ListenForMemory(path, cause))?;
         self.shm_listeners.push(listener);
         Ok(())

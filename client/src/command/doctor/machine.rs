@@ -1,7 +1,7 @@
 //! What this machine has: RDMA devices, a memlock limit, and GPUs.
 
 use kantele_client::s3::{self, Transport};
-use kantele_rdma::verbs::Device;
+use kantele_verbs::Device;
 use rustix::process::{Resource, getrlimit};
 
 use super::verdict::Verdict;

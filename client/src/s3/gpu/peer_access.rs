@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 use cudarc::driver::sys::CUpointer_attribute::{CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS};
-use kantele_rdma::verbs::{Device, MemoryRegion};
+use kantele_verbs::{Access, Device, MemoryRegion};
 
 use super::context::cuda_failed;
 use super::memory::{GPU_PAGE_BYTES, GpuMemory};
@@ -39,9 +39,8 @@ pub unsafe fn register_gpu_memory(
         Err(cause) => cause,
     };
     let start = std::ptr::without_provenance_mut(to_usize(memory.address()));
-    let is_for_peers = true;
     // SAFETY: the memory outlives the region, and Rust has no reference to it.
-    let peermem_cause = match unsafe { device.register(start, bytes, is_for_peers) } {
+    let peermem_cause = match unsafe { device.register(start, bytes, Access::Remote) } {
         Ok(region) => return Ok(region),
         Err(error) => cause_of_refusal(error),
     };
@@ -51,9 +50,9 @@ pub unsafe fn register_gpu_memory(
 }
 
 /// The cause of a failed registration, without the advice on the memlock limit, which does not count a GPU's memory.
-fn cause_of_refusal(error: kantele_rdma::Error) -> String {
+fn cause_of_refusal(error: kantele_verbs::Error) -> String {
     match error {
-        kantele_rdma::Error::Register { cause, .. } => cause.to_string(),
+        kantele_verbs::Error::Register { cause, .. } => cause.to_string(),
         other => other.to_string(),
     }
 }

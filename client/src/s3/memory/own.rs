@@ -14,7 +14,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use kantele_rdma::shared::SealedMemory;
+use kantele_shm::SealedMemory;
 use rangemap::RangeSet;
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};

@@ -11,9 +11,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kantele_rdma::shared::Grant;
-use kantele_rdma::token::{Peer, Token, Window};
-use kantele_rdma::verbs::MemoryRegion;
+use kantele_shm::Grant;
+use kantele_token::{Peer, Token, Window};
+use kantele_verbs::{Access, MemoryRegion};
 
 use super::backing::{Backing, MemoryKind};
 use crate::s3::error::Error;
@@ -64,9 +64,8 @@ impl MemoryKey {
             }
             (PayloadRoute::Rdma(adapter), _) => {
                 let start = backing.host_start().expect("it is not on a GPU");
-                let is_for_peers = true;
                 // SAFETY: the caller's promise is the same.
-                let region = unsafe { adapter.device().register(start, backing.len(), is_for_peers) };
+                let region = unsafe { adapter.device().register(start, backing.len(), Access::Remote) };
                 Ok(Self::Rdma(region.map_err(Error::rdma)?))
             }
             (PayloadRoute::Shm { socket }, MemoryKind::Own(memory)) => {
@@ -130,7 +129,7 @@ impl Registration {
         let mut slot = self.slot.lock().unwrap();
         // SAFETY: the caller's promise is the same.
         let (peer, pairing) = match unsafe { slot.key(link, backing) }? {
-            MemoryKey::Shm(grant) => (Peer::Shared(grant.id), None),
+            MemoryKey::Shm(grant) => (Peer::Shm(grant.id), None),
             MemoryKey::Rdma(region) => {
                 window.address += backing.address();
                 window.key = region.remote_key();

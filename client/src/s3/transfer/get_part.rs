@@ -1,6 +1,6 @@
 //! One request that downloads into a window: by token where the server takes one, and else in the body.
 
-use kantele_rdma::receipt::{self, Scope};
+use kantele_token::receipt::{self, Scope};
 
 use super::offer::{Delivery, offer_window};
 use super::report::Report;

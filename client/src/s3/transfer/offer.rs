@@ -4,8 +4,8 @@
 //! - When an offer ends, the server is done with its window: the server has answered, or the key has been revoked.
 //! - A download counts as moved only if its digest, where the server has sent one, is that of the window.
 
-use kantele_rdma::receipt::{self, Receipt, Scope};
-use kantele_rdma::token::{self, Peer};
+use kantele_token::receipt::{self, Receipt, Scope};
+use kantele_token::{self as token, Peer};
 
 use crate::s3::error::Error;
 use crate::s3::http::{S3Request, S3Response, with_retries};

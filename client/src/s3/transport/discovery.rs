@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use http::Method;
-use kantele_rdma::token::discovery;
+use kantele_token::discovery;
 use percent_encoding::percent_decode_str;
 
 use crate::s3::error::Error;

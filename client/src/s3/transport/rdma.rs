@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use kantele_rdma::token::{Peer, as_gid};
-use kantele_rdma::verbs::{DcTarget, Device, Listener, Route};
+use kantele_token::{Peer, as_gid};
+use kantele_verbs::{DcTarget, Device, Listener, Route};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::shim::{IdlePairings, ShimPairing};

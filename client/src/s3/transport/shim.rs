@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use http::Method;
-use kantele_rdma::token::{self, Endpoint, Peer, hex_field};
-use kantele_rdma::verbs::{Device, QueuePair, Route};
+use kantele_token::{self as token, Endpoint, Peer, hex_field};
+use kantele_verbs::{Access, Device, QueuePair, Route};
 
 use crate::s3::error::Error;
 use crate::s3::http::{HttpClient, S3Request, S3Response};
@@ -55,8 +55,7 @@ impl ServerEnd {
 impl ShimPairing {
     /// Makes a queue pair with this source GID, and pairs it with one that the server makes.
     pub fn connect(http: &HttpClient, device: &Arc<Device>, gid: Ipv6Addr, route: Route) -> Result<Self, Error> {
-        let is_for_peers = true;
-        let queue_pair = QueuePair::unpaired(device, is_for_peers, route).map_err(Error::rdma)?;
+        let queue_pair = QueuePair::unpaired(device, Access::Remote, route).map_err(Error::rdma)?;
         let own_sequence = fastrand::u32(1..SEQUENCE_END);
         let request = S3Request::new(Method::POST, CONTROL_BUCKET, "connect")
             .header(token::HEADER, queue_pair.endpoint(gid))

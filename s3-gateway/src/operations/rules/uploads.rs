@@ -19,7 +19,7 @@ pub struct UploadId(pub u64);
 
 impl UploadId {
     pub fn parse(text: &str) -> Option<Self> {
-        kantele_rdma::token::hex_field(text, ID_DIGITS).ok().map(Self)
+        kantele_token::hex_field(text, ID_DIGITS).ok().map(Self)
     }
 
     /// The id in the request's `uploadId`, if that is well-formed.

@@ -1,7 +1,7 @@
 //! Finding the header that carries a request's token.
 
 use http::HeaderName;
-use kantele_rdma::token::{DIAL_HEADER, HEADER, Token, TokenError};
+use kantele_token::{DIAL_HEADER, HEADER, Token, TokenError};
 
 use super::errors::unsupported;
 use crate::protocol::error::{Code, Result};

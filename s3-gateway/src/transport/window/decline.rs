@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use kantele_rdma::token::{DECLINE_REASON, REPLY};
+use kantele_token::{DECLINE_REASON, REPLY};
 
 use super::carrier::Carrier;
 use crate::http::Response;

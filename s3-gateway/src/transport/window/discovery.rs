@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kantele_rdma::token::discovery;
+use kantele_token::discovery;
 use percent_encoding::percent_encode;
 
 use crate::http::Response;
@@ -19,7 +19,7 @@ pub fn describe_transports(engine: &kantele_rdma::Shard) -> Response {
     if !mtus.is_empty() {
         response = response.with(discovery::MTUS, mtus.join(","));
     }
-    response.with_optional(discovery::SOCKET, engine.shared_memory_socket().as_deref().map(escaped))
+    response.with_optional(discovery::SOCKET, engine.shm_socket().as_deref().map(escaped))
 }
 
 fn escaped(path: &Path) -> String {

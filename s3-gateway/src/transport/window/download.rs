@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use kantele_rdma::receipt::{self, Receipt, Scope};
+use kantele_rdma::ChunkSource;
 use kantele_runtime::{Buffer, Device};
 use kantele_store::{Content, Reader};
+use kantele_token::receipt::{self, Receipt, Scope};
 
 use super::decline::{Declined, Failure};
-use super::engine::{Begin, ChunkSource};
 use super::moved::{Direction, Moved};
 use super::offer::{Offer, caller};
 use crate::context::Context;

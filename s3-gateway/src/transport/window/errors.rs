@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use kantele_rdma::token::TokenError;
 use kantele_store::Error as StoreError;
+use kantele_token::TokenError;
 
 use crate::protocol::error::{Code, S3Error};
 

@@ -11,7 +11,6 @@ mod carrier;
 mod decline;
 mod discovery;
 mod download;
-mod engine;
 mod errors;
 mod moved;
 mod offer;

@@ -1,8 +1,8 @@
 //! Telling a client that its payload has gone through its window.
 
-use kantele_rdma::receipt::{self, Receipt};
-use kantele_rdma::token::{BYTES_MOVED, DIAL_REPLY, REPLY};
 use kantele_runtime::Device;
+use kantele_token::receipt::{self, Receipt};
+use kantele_token::{BYTES_MOVED, DIAL_REPLY, REPLY};
 
 use super::carrier::Carrier;
 use crate::context::Context;

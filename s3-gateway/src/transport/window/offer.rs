@@ -3,13 +3,12 @@
 use std::fmt::Display;
 
 use http::Method;
-use kantele_rdma::Refusal;
-use kantele_rdma::token::{Token, TokenError};
+use kantele_rdma::{Caller, Refusal};
 use kantele_runtime::Device;
+use kantele_token::{Token, TokenError};
 
 use super::carrier::Carrier;
 use super::decline::{Declined, Failure};
-use super::engine::Caller;
 use super::errors::{malformed, unsupported};
 use super::moved::{AGENT_HEADER, CUOBJECT_AGENT, Direction, Moved};
 use crate::context::Context;

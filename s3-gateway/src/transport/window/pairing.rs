@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use http::Method;
-use kantele_rdma::token::{Endpoint, HEADER, REPLY, hex_field};
 use kantele_rdma::{Refusal, Shard};
+use kantele_token::{Endpoint, HEADER, REPLY, hex_field};
 
 use super::errors::{malformed, unsupported};
 use crate::http::Response;

@@ -3,11 +3,11 @@
 //! Invariants:
 //! - The transfer has finished or failed before this returns, so the client's memory is left alone after the answer.
 
+use kantele_rdma::WindowUpload;
 use kantele_runtime::Device;
 use kantele_store::Writer;
 
 use super::decline::Failure;
-use super::engine::{Begin, WindowUpload};
 use super::moved::{Direction, Moved};
 use super::offer::{Offer, caller};
 use crate::config::Etag;

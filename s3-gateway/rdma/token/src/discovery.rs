@@ -1,0 +1,12 @@
+//! Kantele's own route on which a client learns which transports the target has: a signed GET of [`KEY`] in
+//! [`BUCKET`] is answered with the headers below.
+
+pub const BUCKET: &str = ".kantele";
+pub const KEY: &str = "transports";
+
+/// Lists the dialects that the target serves, of `dc`, `rc` and `shim`.
+pub const DIALECTS: &str = "x-kantele-rdma-dialects";
+/// Lists the MTUs of the devices that serve `dc`, or of all devices if none does.
+pub const MTUS: &str = "x-kantele-rdma-mtu";
+/// Gives the path of the socket that takes shared memory, percent-encoded.
+pub const SOCKET: &str = "x-kantele-shm-socket";
