@@ -3,11 +3,13 @@
 import filecmp
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 
 import pytest
-from harness import PROGRAMS, SECRET, aio, call, malloc, random_bytes, s3_service, wait_until
+from harness import PROGRAMS, ROOT, SECRET, aio, call, malloc, random_bytes, s3_service, wait_until
 from harness.target import MIB
 
 SHARED_MEMORY = call("s3_add_shm_listener", socket="s3.sock")
@@ -118,3 +120,24 @@ def test_tls_is_checked_against_the_ca_bundle(target, folder):
     environment = target.environment() | {"AWS_ENDPOINT_URL": "https://" + target.rpc("s3_get_listeners")[1]["address"]}
     assert "certificate" in run("mb", "secure", **environment).stderr
     assert run("mb", "secure", AWS_CA_BUNDLE=str(folder / "cert"), **environment).returncode == 0
+
+
+def test_no_proxy_is_used(target):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        target.client("mb", "direct", variables=dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], url))
+        waiting_connections, _, _ = select.select([proxy], [], [], 0)
+    assert not waiting_connections
+
+
+def test_the_client_builds_without_libclang_and_links_nothing_of_the_server():
+    command = ["cargo", "tree", "--frozen", "--package", "kantele-client", "--edges", "normal,build", "--prefix=none"]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    crates = {line.split()[0] for line in lines}
+    assert not crates & {"bindgen", "clang-sys"}
+
+    # Only a crate of this workspace is listed with its folder.
+    own_crates = {line.split()[0] for line in lines if f"({ROOT}" in line}
+    gusli = {"kantele-gusli", "gusli-wire"}
+    s3 = {"kantele-token", "kantele-verbs", "kantele-shm"}
+    assert own_crates == {"kantele-client"} | gusli | s3
