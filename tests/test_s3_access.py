@@ -133,6 +133,36 @@ def test_each_grant_allows_its_operations_and_no_more(target, bucket, guest):
     assert error_code(Bucket(bucket.s3, own.name).get, "copy") == "AccessDenied"
 
 
+def test_the_expected_owner_is_checked_for_the_bucket_and_for_a_copys_source(bucket):
+    bucket.put("key", b"data")
+    copy = {"Key": "copy", "CopySource": f"{bucket.name}/key"}
+    bucket.copy_object(**copy, ExpectedBucketOwner="main", ExpectedSourceBucketOwner="main")
+    assert error_code(bucket.get, "key", ExpectedBucketOwner="other") == "AccessDenied"
+    assert error_code(bucket.put, "key", ExpectedBucketOwner="other") == "AccessDenied"
+    assert error_code(bucket.copy_object, **copy, ExpectedBucketOwner="other") == "AccessDenied"
+    assert error_code(bucket.copy_object, **copy, ExpectedSourceBucketOwner="other") == "AccessDenied"
+    part = {"PartNumber": 1, "CopySource": copy["CopySource"], "ExpectedSourceBucketOwner": "other"}
+    assert error_code(bucket.begin("copy").upload_part_copy, **part) == "AccessDenied"
+
+
+@pytest.mark.parametrize(
+    ("method", "uri", "headers", "expected"),
+    [
+        ("GET", "/absent?list-type=3", {}, "InvalidArgument"),
+        ("GET", "/absent?max-keys=many", {}, "InvalidArgument"),
+        ("GET", "/absent?versions&version-id-marker=1", {}, "InvalidArgument"),
+        ("GET", "/absent?uploads&max-uploads=many", {}, "NoSuchBucket"),
+        ("PUT", "/absent/key", {"content-md5": "bad"}, "NoSuchBucket"),
+        ("PUT", "/absent/key?uploadId=1&partNumber=1", {"content-md5": "bad"}, "InvalidDigest"),
+        ("PUT", "/absent/key?uploadId=1&partNumber=0", {"x-amz-copy-source": "a/b"}, "InvalidArgument"),
+        ("PUT", "/absent/key", {"x-amz-copy-source": "bad"}, "NoSuchBucket"),
+        ("PUT", "/{bucket}/key?uploadId=1&partNumber=1", {"x-amz-copy-source": "bad"}, "NoSuchUpload"),
+    ],
+)
+def test_of_two_mistakes_the_same_one_is_always_named(target, bucket, method, uri, headers, expected):
+    assert outcome(target, method, uri.format(bucket=bucket.name), headers) == expected
+
+
 def test_a_removed_user_is_refused_at_once_and_its_buckets_wait_for_its_name(target):
     target.rpc("s3_add_user", name="leaver", access_key="old", secret_key="old")
     bucket = Bucket(target.s3("old", "old"))

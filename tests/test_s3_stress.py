@@ -1,7 +1,6 @@
 """Many connections and large bodies, in bounded memory."""
 
 import hashlib
-import re
 import resource
 import socket
 import ssl
@@ -10,12 +9,10 @@ from pathlib import Path
 
 import pytest
 from harness import aio, call, random_bytes, s3_service, wait_until
-from harness.raw_s3 import Request, connect, outcome, receive
-from harness.s3 import PART, Bucket, add_tls_listener, error_code, free_bytes
+from harness.raw_s3 import NARROW, Request, connect, crowd, outcome, receive
+from harness.s3 import PART, Bucket, add_tls_listener, error_code, free_bytes, peak_mib
 from harness.target import MIB
 
-# With loopback's own segment size, the kernel would buffer megabytes for each slow reader.
-NARROW = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384), (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)]
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
@@ -32,23 +29,8 @@ def start(folder, launch):
     return start
 
 
-def peak_mib(target):
-    """Without SPDK's fixed memory, which holds the I/O buffers and becomes resident as it is first used."""
-    status = Path(f"/proc/{target.process.pid}/status").read_text()
-    peak, fixed = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) for field in ("VmHWM", "RssShmem"))
-    return (peak - fixed) / 1024
-
-
 def open_files(target):
     return len(list(Path(f"/proc/{target.process.pid}/fd").iterdir()))
-
-
-def crowd(address, count, data, options=NARROW):
-    connections = []
-    for _ in range(count):
-        connections.append(connect(address, options))
-        connections[-1].sendall(data)
-    return connections
 
 
 def test_5000_slow_and_vanishing_clients_starve_nobody_and_stay_within_the_budget(start):

@@ -14,6 +14,8 @@ UNSIGNED = "UNSIGNED-PAYLOAD"
 UNSIGNED_TRAILER = "STREAMING-UNSIGNED-PAYLOAD-TRAILER"
 SIGNED_CHUNKS = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD"
 SIGNED_TRAILER = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER"
+# Socket options for a slow reader. With loopback's own segment size, the kernel would buffer megabytes for each.
+NARROW = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384), (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)]
 
 
 def sha256(data):
@@ -103,6 +105,15 @@ def connect(address, options=()):
     connection.settimeout(120)
     connection.connect((host, int(port)))
     return connection
+
+
+def crowd(address, count, data, options=NARROW):
+    """Opens many connections, and sends the same bytes on each."""
+    connections = []
+    for _ in range(count):
+        connections.append(connect(address, options))
+        connections[-1].sendall(data)
+    return connections
 
 
 def receive(connection):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import itertools
+import re
 import subprocess
 import tempfile
 import zlib
@@ -99,6 +100,13 @@ def error_code(request, /, *arguments, **params):
 
 def free_bytes(target):
     return target.rpc("s3_get_store")["free_bytes"]
+
+
+def peak_mib(target):
+    """Without SPDK's fixed memory, which holds the I/O buffers and becomes resident as it is first used."""
+    status = Path(f"/proc/{target.process.pid}/status").read_text()
+    peak, fixed = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) for field in ("VmHWM", "RssShmem"))
+    return (peak - fixed) / 1024
 
 
 def reflected_crc(polynomial, size):
