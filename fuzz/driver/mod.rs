@@ -13,6 +13,7 @@
 mod checksums;
 mod choices;
 mod connection;
+mod disk;
 mod draft;
 mod model;
 mod mutations;

@@ -7,11 +7,12 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kantele_runtime::{Executor, RamDisk, Remote};
+use kantele_runtime::{Executor, Remote};
 use s3_gateway::{Gateway, Host, Process};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::disk::Disk;
 use super::values::{BUCKETS, DOMAIN, READER, REGION, SECRET, USERS, WRITER};
 
 /// A few full parts fill it.
@@ -21,9 +22,9 @@ const WAIT_MAX: Duration = Duration::from_secs(60);
 
 pub struct Server {
     /// `None` while a management call has it.
-    gateway: Option<Gateway<RamDisk>>,
+    gateway: Option<Gateway<Disk>>,
     executor: Executor,
-    disk: RamDisk,
+    disk: Disk,
     pub address: SocketAddr,
 }
 
@@ -49,13 +50,13 @@ impl Server {
             address: gateway.listeners()[0].address,
             gateway: Some(gateway),
             executor,
-            disk: RamDisk::new("disk", 4096, vec![0; DISK_BYTES]),
+            disk: Disk::blank("disk", DISK_BYTES),
         };
         server.open_store();
         server
     }
 
-    fn manage(&mut self, call: impl AsyncFnOnce(&mut Gateway<RamDisk>) + 'static) {
+    fn manage(&mut self, call: impl AsyncFnOnce(&mut Gateway<Disk>) + 'static) {
         let mut gateway = self.gateway.take().unwrap();
         let calling = async move {
             call(&mut gateway).await;
@@ -108,7 +109,7 @@ impl Server {
     }
 }
 
-fn add_users(gateway: &Gateway<RamDisk>) {
+fn add_users(gateway: &Gateway<Disk>) {
     for name in USERS {
         let user = json!({"name": name, "access_key": name, "secret_key": SECRET});
         gateway.add_user(parameters(user)).unwrap();

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| s3_gateway::parsers::header_value(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    s3_gateway::parsers::header_value(input);
+});

@@ -22,6 +22,9 @@ pub struct StoreConfig {
     /// The limit on objects, buckets, uploads and parts together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_objects: Option<u64>,
+    /// The limit on the RAM of the store's index. The default follows from the memory that the process may use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index_memory_mib: Option<u32>,
     /// Whether to displace an owner of the store that is alive.
     #[serde(default, skip_serializing_if = "is_false")]
     pub takeover: bool,

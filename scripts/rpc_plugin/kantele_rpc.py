@@ -4,38 +4,67 @@ import argparse
 import json
 import os
 import sys
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-Parameter = tuple[str, dict[str, Any]]
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter of an RPC method. A required one is a positional argument, and any other is a flag."""
+
+    name: str
+    is_required: bool
+    # Keywords for argparse's add_argument.
+    settings: dict[str, Any]
+
+    @property
+    def destination(self) -> str:
+        """Where argparse puts the value. It has a prefix, since rpc.py's own options (such as its port) are there."""
+        return "kantele_" + self.name
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        settings = {"dest": self.destination} | self.settings
+        # The help shows a list of choices as it is, and no value for a switch.
+        if "choices" not in settings and "const" not in settings:
+            settings["metavar"] = self.name.upper()
+        if self.is_required:
+            parser.add_argument(**settings)
+        else:
+            parser.add_argument("--" + self.name.replace("_", "-"), **settings)
 
 
 def required(name: str, text: str, **settings: Any) -> Parameter:
-    return name, {"help": text, **settings}
+    return Parameter(name, is_required=True, settings={"help": text, **settings})
 
 
 def optional(name: str, text: str, **settings: Any) -> Parameter:
-    return "--" + name.replace("_", "-"), {"help": text, **settings}
+    return Parameter(name, is_required=False, settings={"help": text, **settings})
 
 
 def switch(name: str, text: str) -> Parameter:
+    """A flag without a value. The parameter is true if the flag is given, and is left out otherwise."""
     return optional(name, text, action="store_const", const=True)
 
 
 def number(text: str) -> int:
+    """An integer in decimal, or in hex after 0x."""
     return int(text, 0)
 
 
-# The target may run in another directory.
-path = os.path.abspath
+def path(text: str) -> str:
+    """An absolute path, since the target may run in another directory."""
+    return os.path.abspath(text)
 
 
 def optional_path(text: str) -> str:
-    return text and path(text)
+    """A path, or the empty text that stands for no file."""
+    return path(text) if text else ""
 
 
 UNSAFE_MIRROR = switch("allow_unsafe_mirror", "format a raid1 although it has no superblock")
 
+# For each method, its summary and its parameters.
 METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "gusli_create_export": (
         "Serve a bdev to local processes over Gusli",
@@ -67,6 +96,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             switch("takeover", "shut out another machine that has the store open"),
             UNSAFE_MIRROR,
             optional("max_objects", "limit on objects, buckets, uploads and parts", type=int),
+            optional("index_memory_mib", "limit on the index's RAM (default: from the usable memory)", type=int),
         ],
     ),
     "s3_close_store": ("Close the object store", []),
@@ -112,6 +142,12 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
         [
             required("socket", "path of the Unix socket", type=path),
             optional("socket_mode", "its permissions, in octal (default: as the umask has it)"),
+            optional(
+                "client_memory_mib",
+                "how much of its clients' memory the target keeps mapped, and how much it allocates for clients "
+                "that have not touched their pages (default: each a quarter of the usable memory)",
+                type=int,
+            ),
         ],
     ),
     "s3_remove_shm_listener": ("Stop taking shared memory on a socket", [required("socket", "its path", type=path)]),
@@ -168,15 +204,21 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
 }
 
 
-def call(method: str, names: list[str], arguments: argparse.Namespace) -> None:
-    given = {name: value for name in names if (value := getattr(arguments, "kantele_" + name)) is not None}
+def call(method: str, parameters: list[Parameter], arguments: argparse.Namespace) -> None:
+    """Calls a method with the parameters that the command line gives, and prints its result."""
+    given = {}
+    for parameter in parameters:
+        value = getattr(arguments, parameter.destination)
+        if value is not None:
+            given[parameter.name] = value
     result = arguments.client.call(method, given)
+    # A method that has nothing to tell answers true.
     if result is not True:
         print(json.dumps(result, indent=2, ensure_ascii=False))
 
 
 def shorten_connection_failures() -> None:
-    """SPDK's rpc.py prints a traceback or several lines, depending on its version."""
+    """Makes a failure to connect one line. SPDK's rpc.py prints a traceback or several lines, by its version."""
     module: Any = sys.modules.get("spdk.rpc.client") or sys.modules.get("rpc.client")
     if module is None or "--server" in sys.argv:
         return
@@ -194,21 +236,18 @@ def shorten_connection_failures() -> None:
 
 
 def keep_flushes_on(subparsers: Any) -> None:
-    """SPDK's rpc.py sends enable_flush as false whenever any other NVMe option is set."""
+    """Keeps SPDK's rpc.py from sending enable_flush as false whenever any other NVMe option is set."""
     parser = subparsers.choices.get("bdev_nvme_set_options")
     if parser and parser.get_default("enable_flush") is False:
         parser.set_defaults(enable_flush=None)
 
 
 def spdk_rpc_plugin_initialize(subparsers: Any) -> None:
+    """What SPDK's rpc.py calls in a plugin, to let the plugin add its subcommands."""
     shorten_connection_failures()
     keep_flushes_on(subparsers)
     for method, (summary, parameters) in METHODS.items():
         parser = subparsers.add_parser(method, help=summary, description=summary)
-        names = [flag.lstrip("-").replace("-", "_") for flag, _ in parameters]
-        for name, (flag, settings) in zip(names, parameters, strict=True):
-            # With a prefix, since rpc.py's own options (such as its port) share the namespace.
-            shown = {} if "choices" in settings or "const" in settings else {"metavar": name.upper()}
-            flags = [flag] if flag.startswith("-") else []
-            parser.add_argument(*flags, dest="kantele_" + name, **shown, **settings)
-        parser.set_defaults(func=partial(call, method, names))
+        for parameter in parameters:
+            parameter.add_to(parser)
+        parser.set_defaults(func=partial(call, method, parameters))

@@ -1,5 +1,4 @@
 //! How much memory the process may use, and how much of that the store's index gets by default.
-#![allow(dead_code)]
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -29,7 +28,7 @@ fn cgroup_limit_bytes() -> Option<u64> {
     Some(limits.total_memory)
 }
 
-/// The limit on the index of a store that is opened without `index_memory_mib`.
+/// The limit on the index of a store that is opened without `index_memory_mib`. It is a whole number of MiB.
 ///
 /// It is half of what connections, buffers and the program leave over. The other half is for a checkpoint, which
 /// keeps the old version of every entry that changes while the checkpoint is written.
@@ -39,7 +38,7 @@ pub fn default_index_bytes(usable_bytes: u64, options: &Options, workers: usize)
     let half_of_the_rest = usable_bytes.saturating_sub(set_aside) / 2;
     // On a small machine nothing is left over on paper, although connections seldom use their budget.
     let floor = usable_bytes / 8;
-    half_of_the_rest.max(floor)
+    half_of_the_rest.max(floor) / MIB * MIB
 }
 
 #[cfg(test)]

@@ -234,16 +234,6 @@ impl Metadata {
         }
         Some(())
     }
-
-    /// The checksum of one part of a multipart object. The first part has the index 0.
-    pub fn part_checksum(&self, index: usize) -> Option<Checksum> {
-        let value = values_of_equal_fields(&self.part_checksums.fields).nth(index)?;
-        Some(Checksum {
-            algorithm: self.checksum.as_ref()?.algorithm,
-            value: value.to_vec(),
-            parts: 0,
-        })
-    }
 }
 
 /// One field of stored attributes.

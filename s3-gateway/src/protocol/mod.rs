@@ -1,6 +1,5 @@
 //! S3's language: requests, signatures, XML, ranges, checksums and errors. It knows no socket, and only `store_terms`
 //! knows the store.
-#![allow(dead_code)]
 
 pub mod auth;
 pub mod checksum;

@@ -26,8 +26,8 @@ impl From<StoreError> for S3Error {
             StoreError::ReadOnly => Code::AccessDenied,
 
             // There is no room until something is deleted.
-            StoreError::Full | StoreError::Fragmented | StoreError::TooManyEntries(_) => Code::StorageFull,
-            StoreError::HostFull { .. } => Code::StorageFull,
+            StoreError::Full | StoreError::Fragmented | StoreError::HostFull { .. } => Code::StorageFull,
+            StoreError::TooManyEntries(_) | StoreError::IndexFull { .. } => Code::StorageFull,
             StoreError::Halted(_) if error.is_host_full() => Code::StorageFull,
 
             // The same request may work later.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 
 /// The end of the year 9998. Every format here can write that time, and later times are written as that one.
-const MS_MAX: u64 = 253_370_764_799_000;
+pub const MS_MAX: u64 = 253_370_764_799_000;
 
 /// A time before 1970 becomes zero.
 fn to_ms(time: SystemTime) -> u64 {

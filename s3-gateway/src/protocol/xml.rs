@@ -166,10 +166,6 @@ pub async fn parse_document<T: DeserializeOwned + Send + 'static>(document: Byte
     helper.run(parse_in_turn).await
 }
 
-pub async fn parse_body<T: DeserializeOwned + Send + 'static>(document: &[u8]) -> Result<T> {
-    parse_document(Bytes::copy_from_slice(document)).await
-}
-
 #[cfg(test)]
 mod tests {
     use kantele_runtime::Executor;

@@ -90,3 +90,70 @@ async fn abort<D: Device>(store: &Store<D>, bucket: &Bucket, upload: &Upload) {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::task::{Context, Poll, Waker};
+
+    use kantele_runtime::{BufferPool, Executor, RamDisk, Region, spawn};
+    use kantele_store::limits::CHUNK_BYTES;
+    use kantele_store::{Description, Mode, Options};
+
+    use super::*;
+
+    const PARTS: u16 = 640;
+
+    fn stamped(time_ms: u64) -> Description<'static> {
+        Description {
+            time_ms,
+            attributes: &[],
+        }
+    }
+
+    /// An upload from the time 0 with empty parts, each of which is stamped with its own number.
+    async fn upload_with_parts(store: &Store<RamDisk>) -> Upload {
+        let pool = BufferPool::new(Region::heap(4 * CHUNK_BYTES).unwrap(), CHUNK_BYTES);
+        let local = store.local(pool).unwrap();
+        let bucket = store.create_bucket("bucket", stamped(0)).await.unwrap();
+        let upload = store.create_upload(&bucket, "key", stamped(0)).await.unwrap();
+        for number in 1..=PARTS {
+            let content = local.writer(0).await.unwrap().finish().await.unwrap();
+            let description = stamped(number.into());
+            store.put_part(&upload, number, description, content).await.unwrap();
+        }
+        upload
+    }
+
+    /// The result of a future that waits for nothing but its next turn, and the number of turns that it took.
+    fn count_turns<T>(future: impl Future<Output = T>) -> (T, usize) {
+        let mut future = pin!(future);
+        let mut turns = 1;
+        loop {
+            match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(result) => return (result, turns),
+                Poll::Pending => turns += 1,
+            }
+        }
+    }
+
+    #[test]
+    fn every_part_counts_and_parts_are_looked_at_in_slices() {
+        Executor::new().unwrap().block_on(async {
+            let disk = RamDisk::new("disk", 4096, vec![0; 64 << 20]);
+            let options = Options::new(Mode::CreateIfBlank, [1; 16]);
+            let (store, owner) = Store::open(&[disk], options).await.unwrap();
+            let committing = spawn(owner.run());
+            let upload = upload_with_parts(&store).await;
+
+            let last_part_ms = u64::from(PARTS);
+            assert!(!is_abandoned(&store, &upload, last_part_ms).await);
+            let (abandoned, turns) = count_turns(is_abandoned(&store, &upload, last_part_ms + 1));
+            assert!(abandoned);
+            assert!(turns >= usize::from(PARTS) / PARTS_PER_SLICE, "{turns} turns");
+
+            store.close();
+            committing.await;
+        });
+    }
+}

@@ -39,6 +39,8 @@ pub struct OpenStore<D: Device> {
     state: Arc<GatewayState<D>>,
     /// The parameters that the store was opened with, and the bdevs that have joined it since.
     config: StoreConfig,
+    /// The limit on the index's RAM, for every mount. A default is kept out of `config`, so that it is not saved.
+    index_limit_bytes: u64,
     /// In the store's own order, from the first mount on.
     devices: Vec<D>,
     tenure: Tenure<D>,
@@ -61,7 +63,8 @@ impl<D: Device> OpenStore<D> {
         devices: Vec<D>,
         host: Host,
     ) -> Result<Self, Error> {
-        let options = mount_options::for_open(&config)?;
+        let index_limit_bytes = mount_options::index_limit_bytes(&config, &state)?;
+        let options = mount_options::for_open(&config, index_limit_bytes)?;
         let applicant = Applicant {
             process: host.process,
             token: mount_options::random_id()?,
@@ -73,6 +76,7 @@ impl<D: Device> OpenStore<D> {
         let mut store = Self {
             state,
             config,
+            index_limit_bytes,
             devices,
             tenure,
             mounted: Err("it has not been mounted yet".into()),
@@ -146,13 +150,13 @@ impl<D: Device> OpenStore<D> {
             mounted.close().await;
             return Err(error);
         }
-        StoreStatus::of(&mounted.store, &self.devices, &self.tenure).log_opening();
         self.mounted = Ok(mounted);
+        self.status()?.log_opening();
         Ok(())
     }
 
     async fn mount_again(&mut self) -> Result<(), Error> {
-        let options = mount_options::for_remount(&self.config)?;
+        let options = mount_options::for_remount(&self.config, self.index_limit_bytes)?;
         self.mount(options).await
     }
 
@@ -223,7 +227,13 @@ impl<D: Device> OpenStore<D> {
     }
 
     pub fn status(&self) -> Result<StoreStatus, Error> {
-        Ok(StoreStatus::of(self.store()?, &self.devices, &self.tenure))
+        let store = self.store()?;
+        Ok(StoreStatus::of(
+            store,
+            &self.devices,
+            &self.tenure,
+            self.index_limit_bytes,
+        ))
     }
 
     /// The config that opens this store at the next start.

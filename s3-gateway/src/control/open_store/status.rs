@@ -14,13 +14,17 @@ pub struct StoreStatus {
     pub capacity_bytes: u64,
     pub free_bytes: u64,
     pub objects: u64,
+    /// The RAM that the store's index takes, by the store's own count.
+    pub index_memory_bytes: u64,
+    /// The limit on that RAM, whether it was given or is the default.
+    pub index_memory_mib: u64,
     pub writable: bool,
     /// Why the store is not writable, what a salvage passed over, and what is amiss with the store's bdevs.
     pub warnings: Vec<String>,
 }
 
 impl StoreStatus {
-    pub(super) fn of<D: Device>(store: &Store<D>, devices: &[D], tenure: &Tenure<D>) -> Self {
+    pub(super) fn of<D: Device>(store: &Store<D>, devices: &[D], tenure: &Tenure<D>, index_limit_bytes: u64) -> Self {
         let status = store.status();
         let mut warnings = Vec::new();
         if let Some(refusal) = &status.refusal {
@@ -31,6 +35,9 @@ impl StoreStatus {
         }
         // The warnings so far are those that stop writes.
         let writable = warnings.is_empty();
+        if status.index_memory_bytes > index_limit_bytes {
+            warnings.push("the index is larger than index_memory_mib, so the store takes nothing new".into());
+        }
         for loss in &status.losses {
             warnings.push(format!("the salvage passed over damage: {loss}"));
         }
@@ -43,6 +50,8 @@ impl StoreStatus {
             capacity_bytes: status.capacity_bytes,
             free_bytes: status.free_bytes,
             objects: status.objects,
+            index_memory_bytes: status.index_memory_bytes,
+            index_memory_mib: index_limit_bytes >> 20,
             writable,
             warnings,
         }
