@@ -24,7 +24,7 @@ class Parameter:
         return "kantele_" + self.name
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        settings = {"dest": self.destination} | self.settings
+        settings: dict[str, Any] = {"dest": self.destination} | self.settings
         # The help shows a list of choices as it is, and no value for a switch.
         if "choices" not in settings and "const" not in settings:
             settings["metavar"] = self.name.upper()
