@@ -43,7 +43,7 @@ mod tenure;
 #[cfg(test)]
 mod tests;
 
-pub use commit::{Owner, Precondition};
+pub use commit::{Change, Condition, Description, Owner, Precondition, condition_holds};
 pub use disks::members::probe;
 pub use disks::{Chunk, Reader};
 pub use error::{Error, OpenError};
@@ -52,5 +52,5 @@ pub use health::lease::Lease;
 pub use index::{Bucket, Object, Part, Snapshot, Upload};
 pub use mount::{Mode, Options};
 pub use space::{Content, Location};
-pub use store::{Condition, Damage, Description, LocalStore, ScrubReport, Status, Store, Writer, condition_holds};
+pub use store::{Damage, LocalStore, ScrubReport, Status, Store, Writer};
 pub use tenure::{Applicant, Lock, Tenure};

@@ -25,10 +25,10 @@ impl Work {
     /// Setting or removing an entry anywhere in the index.
     pub const UPDATE: Self = Self(16);
     /// Removing one of many neighbouring entries. The simulator's uploads have few parts, and should take slices too.
-    pub const SWEEP: Self = Self(if cfg!(test) { 512 } else { 8 });
+    pub const REMOVAL_IN_A_ROW: Self = Self(if cfg!(test) { 512 } else { 8 });
     /// Deciding and applying a change. That takes longest during a checkpoint, when it copies nodes of the index.
     /// The simulator's groups are small, and should be interrupted too.
-    pub const CHANGE: Self = Self(if cfg!(test) { 512 } else { 128 });
+    pub const CHANGE: Self = Self(if cfg!(test) { 512 } else { 112 });
 
     /// Encoding, copying or checksumming so many bytes.
     pub fn bytes(bytes: usize) -> Self {
@@ -54,14 +54,11 @@ pub struct Slice {
 
 impl Slice {
     /// Counts work that has been done, and lets the thread's other tasks run if that fills the slice.
-    /// Returns whether it did.
-    pub async fn spend(&mut self, work: Work) -> bool {
+    pub async fn spend(&mut self, work: Work) {
         self.spent += work.0;
-        if self.spent < Work::SLICE {
-            return false;
+        if self.spent >= Work::SLICE {
+            self.spent = 0;
+            yield_now().await;
         }
-        self.spent = 0;
-        yield_now().await;
-        true
     }
 }

@@ -35,7 +35,7 @@ impl<D: Device> Mounted<D> {
         Ok(Self {
             state,
             store,
-            committing: spawn(owner.run()),
+            committing: owner.spawn(),
             expiry: None,
             unmapping: Stop::default(),
             scrubber: Scrubber::default(),

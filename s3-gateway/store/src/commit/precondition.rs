@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use crate::error::Error;
 use crate::index::Object;
 
 /// A statement about the object that a key has at the moment when a change is decided.
@@ -26,7 +27,29 @@ pub enum Precondition {
     Any(Vec<Self>),
 }
 
+pub type Condition = Option<Precondition>;
+
+pub fn condition_holds(condition: &Condition, current: Option<&Object>) -> bool {
+    condition
+        .as_ref()
+        .is_none_or(|precondition| precondition.holds(current))
+}
+
 impl Precondition {
+    pub fn into_condition(self) -> Condition {
+        Some(self)
+    }
+
+    /// Fails as a change with this precondition would, on a key that has this object or none.
+    pub fn require(&self, current: Option<&Object>) -> Result<(), Error> {
+        if self.holds(current) {
+            return Ok(());
+        }
+        Err(Error::ConditionFailed {
+            object_exists: current.is_some(),
+        })
+    }
+
     /// Whether the statement is true of a key that has this object, or none.
     pub fn holds(&self, current: Option<&Object>) -> bool {
         match self {

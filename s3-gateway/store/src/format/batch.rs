@@ -29,16 +29,19 @@ impl BatchHeader {
         narrow(blocks_for((Self::BYTES + payload_bytes) as u64))
     }
 
-    pub fn encode(&self, output: &mut Vec<u8>) {
-        let start = output.len();
-        output.put_slice(MAGIC);
-        output.put_slice(&self.store_id);
-        output.put_u64_le(self.sequence);
-        output.put_u32_le(self.epoch);
-        output.put_u32_le(self.payload_bytes);
-        output.put_u32_le(self.payload_checksum);
-        output.put_u32_le(checksum(&output[start..]));
-        debug_assert_eq!(output.len() - start, Self::BYTES);
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut header = [0; Self::BYTES];
+        let mut fields = &mut header[..Self::CHECKED_BYTES];
+        fields.put_slice(MAGIC);
+        fields.put_slice(&self.store_id);
+        fields.put_u64_le(self.sequence);
+        fields.put_u32_le(self.epoch);
+        fields.put_u32_le(self.payload_bytes);
+        fields.put_u32_le(self.payload_checksum);
+        debug_assert!(fields.is_empty());
+        let header_checksum = checksum(&header[..Self::CHECKED_BYTES]);
+        header[Self::CHECKED_BYTES..].copy_from_slice(&header_checksum.to_le_bytes());
+        header
     }
 
     /// The header that a block starts with, if it starts with an intact one.

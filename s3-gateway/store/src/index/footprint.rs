@@ -1,4 +1,8 @@
 //! What an entry takes, in a checkpoint and in RAM.
+//!
+//! The sum over all entries leaves out two things that take RAM for a while. A checkpoint or a snapshot pins what has
+//! been replaced since it began. And an inner node of the tree may keep a replaced head as the boundary between two
+//! leaves, until those leaves are merged: at most one head for each leaf.
 
 use std::ops::{AddAssign, SubAssign};
 
@@ -7,7 +11,7 @@ use crate::memory::allocated_bytes;
 use crate::space::Content;
 
 /// An entry's share of the tree's nodes. A leaf has room for 16 entries, and is half full when keys arrive in order.
-const TREE_BYTES_PER_ENTRY: u64 = 56;
+const TREE_BYTES_PER_ENTRY: u64 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {

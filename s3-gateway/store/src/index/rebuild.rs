@@ -72,18 +72,26 @@ impl Rebuild {
         }
     }
 
-    /// Derives the free space once all records have been read: whatever the index and the checkpoint do not use is
-    /// free. Returns the index, and what a salvage has lost.
+    /// The index as far as it has been rebuilt.
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
+    pub fn into_index(self) -> Index {
+        self.index
+    }
+
+    /// Completes the index once all records have been read, and derives the free space: whatever the index and the
+    /// checkpoint do not use is free.
     pub async fn finish<D: Device>(
-        mut recovery: Recovery<Self>,
+        recovery: &mut Recovery<Self>,
         disks: &Disks<D>,
         checkpoint: &Checkpoint,
-    ) -> Result<(Index, Vec<String>), OpenError> {
-        let mut slice = std::mem::take(&mut recovery.slice);
+    ) -> Result<(), OpenError> {
+        let mut slice = Slice::default();
         let space = recovery.sink.space.clone();
-        let mut lost_buckets = Vec::new();
-        if recovery.is_salvage() {
-            lost_buckets = recovery.sink.name_lost_buckets(&mut slice).await;
+        if let Some(losses) = recovery.policy.losses() {
+            recovery.sink.name_lost_buckets(losses, &mut slice).await;
         }
         // Pieces that no record has gathered belong to no entry.
         recovery.sink.note_gap();
@@ -102,27 +110,23 @@ impl Rebuild {
             }
         }
 
-        let (rebuild, mut losses) = recovery.into_parts();
-        losses.append(&mut lost_buckets);
         assert!(space.litter.is_empty());
-        space.start_accounting(data_blocks, rebuild.index.checkpoint_bytes(), checkpoint.blocks());
-        Ok((rebuild.index, losses))
+        space.start_accounting(data_blocks, recovery.sink.index.checkpoint_bytes(), checkpoint.blocks());
+        Ok(())
     }
 
     /// Makes up an entry for each bucket whose own entry is lost, since its objects would otherwise be hidden.
-    /// Returns a message for each.
-    async fn name_lost_buckets(&mut self, slice: &mut Slice) -> Vec<String> {
-        let mut messages = Vec::new();
-        for id in catalog::lost_buckets(&self.index, slice).await {
+    async fn name_lost_buckets(&mut self, losses: &mut Vec<String>, slice: &mut Slice) {
+        let lost = catalog::lost_buckets(&self.index, slice).await;
+        for (count, id) in lost.into_iter().enumerate() {
             let name = format!("lost-{id:x}");
             let bucket = Bucket::new(&name, id, 0, &[]);
             let work = self.index.insert(bucket.head, Content::empty(&self.space));
             slice.spend(work).await;
-            if messages.len() < LOST_BUCKETS_LISTED_MAX {
-                messages.push(format!("a bucket's name is lost; its objects are in bucket {name:?}"));
+            if count < LOST_BUCKETS_LISTED_MAX {
+                losses.push(format!("a bucket's name is lost; its objects are in bucket {name:?}"));
             }
         }
-        messages
     }
 }
 

@@ -10,6 +10,7 @@ use std::collections::LinkedList;
 use std::ops::Bound;
 
 use imbl::OrdMap;
+use kantele_runtime::yield_now;
 
 use super::footprint::Footprint;
 use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
@@ -17,6 +18,11 @@ use crate::slice::{Slice, Work};
 use crate::space::{Content, Joiner, Space, Sweeper};
 
 const NO_SUCH_ENTRY: Malformed = Malformed("a record names an entry that is not there");
+
+#[cfg(test)]
+thread_local! {
+    static LOOKUPS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
 
 #[derive(Clone, Default)]
 pub struct Index {
@@ -48,7 +54,15 @@ impl Index {
     }
 
     pub fn get(&self, key: &[u8]) -> Option<(&Head, &Content)> {
+        #[cfg(test)]
+        LOOKUPS.set(LOOKUPS.get() + 1);
         self.entries.get_key_value(key)
+    }
+
+    /// How often this thread has called [`Index::get`].
+    #[cfg(test)]
+    pub fn lookups_on_this_thread() -> usize {
+        LOOKUPS.get()
     }
 
     /// The entries from `start` on, in the order of their keys.
@@ -88,7 +102,7 @@ impl Index {
                 self.insert(head, content)
             }
             Record::Relabel(head, fingerprint) => {
-                let content = self.entries.get(head.key()).ok_or(NO_SUCH_ENTRY)?;
+                let (_, content) = self.get(head.key()).ok_or(NO_SUCH_ENTRY)?;
                 require_fingerprint(content, fingerprint)?;
                 self.insert(head, content.clone())
             }
@@ -102,7 +116,7 @@ impl Index {
     async fn join(&self, sources: &KeyList, slice: &mut Slice) -> Result<Content, Malformed> {
         let mut joiner = Joiner::with_capacity(sources.iter().len());
         for key in sources.iter() {
-            let source = self.entries.get(key).ok_or(NO_SUCH_ENTRY)?;
+            let (_, source) = self.get(key).ok_or(NO_SUCH_ENTRY)?;
             if source.is_joined() {
                 return Err(Malformed("a record joins what is joined already"));
             }
@@ -115,10 +129,10 @@ impl Index {
     async fn remove_prefix(&mut self, prefix: Vec<u8>, slice: &mut Slice, mut trail: Option<&mut Trail>) {
         while let Some(head) = self.first_within(&prefix) {
             self.remove(head.key());
-            let has_yielded = slice.spend(Work::SWEEP).await;
-            if has_yielded && let Some(trail) = &mut trail {
-                trail.copies.push_back(self.clone());
+            if let Some(trail) = &mut trail {
+                trail.note_removal(self);
             }
+            slice.spend(Work::REMOVAL_IN_A_ROW).await;
         }
     }
 
@@ -179,7 +193,7 @@ fn require_fingerprint(content: &Content, fingerprint: Fingerprint) -> Result<()
     Ok(())
 }
 
-/// The copies that an index went through in a large removal, one for each slice.
+/// The copies that an index went through in a large removal, a slice's worth of entries apart.
 ///
 /// Dropping the copy from before the removal would free all that was removed, at once. While the trail exists it frees
 /// only the first slice's entries, since the trail's first copy holds the rest; and so on along the trail.
@@ -187,21 +201,34 @@ fn require_fingerprint(content: &Content, fingerprint: Fingerprint) -> Result<()
 pub struct Trail {
     /// The oldest comes first. A vector would be moved as it grows, which takes long when it is large.
     copies: LinkedList<Index>,
+    removals_since_last_copy: usize,
 }
 
 impl Trail {
+    /// The simulator's uploads have few parts, and should leave a trail too.
+    const REMOVALS_PER_COPY: usize = if cfg!(test) { 2 } else { 128 };
+
+    /// Takes note that an entry has been removed, which has left this index.
+    fn note_removal(&mut self, index: &Index) {
+        self.removals_since_last_copy += 1;
+        if self.removals_since_last_copy == Self::REMOVALS_PER_COPY {
+            self.removals_since_last_copy = 0;
+            self.copies.push_back(index.clone());
+        }
+    }
+
     /// Frees what was removed, a slice at a time. The copy from before the removal has been dropped.
-    pub async fn drop_oldest_first(mut self, slice: &mut Slice) {
+    pub async fn drop_oldest_first(mut self) {
         while !self.copies.is_empty() {
-            slice.spend(Work::WHOLE_SLICE).await;
+            yield_now().await;
             self.copies.pop_front();
         }
     }
 
     /// Undoes the removal, a slice at a time. The copy from after the removal has been dropped.
-    pub async fn drop_newest_first(mut self, slice: &mut Slice) {
+    pub async fn drop_newest_first(mut self) {
         while !self.copies.is_empty() {
-            slice.spend(Work::WHOLE_SLICE).await;
+            yield_now().await;
             self.copies.pop_back();
         }
     }

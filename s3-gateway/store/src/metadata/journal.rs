@@ -1,346 +1,223 @@
-//! The write-ahead log: a ring of blocks on device 0. One batch is in flight at a time, and each starts a block.
+//! Writing the write-ahead log: a ring of batches on device 0. `replay.rs` reads it.
+//!
+//! Invariants:
+//! - Each batch starts a block, and its sequence is one more than that of the batch before.
+//! - One batch is in flight at a time. So a batch that a mount finds proves that all before it were durable.
+//! - The log's end moves only once the batch is durable.
+//! - Behind the last batch there is room for a blank block and a copy of that batch, which a mount writes there. The
+//!   room is both in the ring and, where the ring is in a sparse file, on the host.
 
-use futures_util::stream::{self, LocalBoxStream, StreamExt};
-use kantele_runtime::{Device, yield_now};
+use kantele_runtime::Device;
 
-use super::recovery::{RecordSink, Recovery};
+use super::batch::Batch;
+use super::ring::Ring;
 use crate::disks::{Barrier, Disks};
-use crate::format::{
-    Address, BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LOG_BLOCKS_MAX, LogPosition, RESERVED_BLOCKS, StoreId,
-    Superblock, checksum, narrow,
-};
-use crate::{Error, OpenError};
+use crate::error::Error;
+use crate::format::{BLOCK_BYTES, BatchHeader, Extent, LOG_BLOCKS_MAX, LogPosition, StoreId, Superblock, narrow};
+use crate::slice::{Slice, Work};
 
+/// The size of a batch with its header, in a ring that is large enough.
 const BATCH_BYTES_MAX: usize = 2 << 20;
-const READS_IN_FLIGHT: usize = 4;
+/// The smallest log that a new store gets.
+const DEFAULT_LOG_BLOCKS_MIN: u32 = 2048;
+/// A ring has room for at least this many of its largest batches.
+const BATCHES_PER_RING_MIN: usize = 4;
 /// On a file, this much of the log ahead is kept allocated, so that a full host still has room for deletes.
 const RESERVE_BLOCKS: u32 = if cfg!(test) { 8 } else { 1024 };
 
-/// A larger log means fewer checkpoints, but every mount reads all of it.
+// Every new store takes batches of the full size.
+const _: () = assert!(BATCHES_PER_RING_MIN * BATCH_BYTES_MAX <= DEFAULT_LOG_BLOCKS_MIN as usize * BLOCK_BYTES);
+
+/// The size of a new store's log. A larger log means fewer checkpoints, but every mount reads all of it.
 pub fn default_log_blocks(device_blocks: u64) -> u32 {
-    narrow((device_blocks / 64).clamp(2048, LOG_BLOCKS_MAX.into()))
+    narrow((device_blocks / 64).clamp(DEFAULT_LOG_BLOCKS_MIN.into(), LOG_BLOCKS_MAX.into()))
 }
 
-#[derive(Clone, Copy)]
-struct Ring {
-    blocks: u32,
+/// The last batch that a mount has accepted.
+pub struct Tail {
+    /// The block of the ring where the batch belongs.
+    pub(super) block: u32,
+    pub(super) batch: Batch,
+    /// Whether it was read from the copy that an unfinished mount left, and not from where it belongs.
+    pub(super) is_from_copy: bool,
 }
 
-impl Ring {
-    fn address(self, block: u32) -> Address {
-        Address::new(0, RESERVED_BLOCKS + u64::from(block % self.blocks))
-    }
-
-    /// Where so many blocks from `block` on lie.
-    fn extents(self, block: u32, count: u32) -> Vec<Extent> {
-        let (block, count) = (block % self.blocks, count.min(self.blocks));
-        let before_wrap = count.min(self.blocks - block);
-        let both = [(block, before_wrap), (0, count - before_wrap)];
-        let filled = both.into_iter().filter(|(_, blocks)| *blocks > 0);
-        filled
-            .map(|(block, blocks)| Extent {
-                start: self.address(block),
-                blocks,
-            })
-            .collect()
-    }
-
-    async fn write<D: Device>(self, disks: &Disks<D>, block: u32, bytes: &[u8]) -> Result<(), Error> {
-        let (first, wrapped) = bytes.split_at(bytes.len().min((self.blocks - block) as usize * BLOCK_BYTES));
-        disks.write(self.address(block), first, ()).await?;
-        disks.write(self.address(0), wrapped, ()).await
+/// The blocks that a mount writes behind the log's end: a blank one, and a copy of the last batch if there is one.
+fn settling_blocks(tail: Option<&Tail>) -> u32 {
+    match tail {
+        Some(tail) => 1 + tail.batch.blocks(),
+        None => 1,
     }
 }
 
 pub struct Journal {
-    ring: Ring,
-    store_id: StoreId,
-    epoch: u32,
+    pub(super) ring: Ring,
+    pub(super) store_id: StoreId,
+    /// The epoch of this mount, which each batch that it writes carries.
+    pub(super) epoch: u32,
+    /// Where the next batch is due.
     pub end: LogPosition,
     /// Whether the last batch is empty. Damage to a last batch looks like a torn write, so an empty one protects it.
-    pub sealed: bool,
-    /// What a mount would have to replay on top of the newest checkpoint, finished or not.
-    pub bytes_since_checkpoint: u64,
+    is_sealed: bool,
+    /// The bytes that a mount would have to replay on top of the newest checkpoint, finished or not.
+    bytes_since_checkpoint: u64,
     /// How many blocks from the end on can be written even if the host is full.
     provisioned_blocks: u32,
 }
 
 impl Journal {
+    /// The log as it would be if no batch followed the checkpoint.
+    pub(super) fn at_checkpoint(superblock: &Superblock) -> Self {
+        Self {
+            ring: Ring {
+                blocks: superblock.log_blocks,
+            },
+            store_id: superblock.store_id,
+            epoch: superblock.epoch + 1,
+            end: superblock.log_start,
+            is_sealed: true,
+            bytes_since_checkpoint: 0,
+            provisioned_blocks: 0,
+        }
+    }
+
+    /// The bytes of records that one batch can have.
     pub fn payload_bytes_max(&self) -> usize {
-        BATCH_BYTES_MAX.min(self.ring.blocks as usize / 4 * BLOCK_BYTES) - BatchHeader::BYTES
+        let share_of_ring = self.ring.blocks as usize / BATCHES_PER_RING_MIN * BLOCK_BYTES;
+        BATCH_BYTES_MAX.min(share_of_ring) - BatchHeader::BYTES
     }
 
-    /// For [`Superblock::log_reached`]. An empty last batch is left out, since nothing is lost with it.
+    /// Whether the log ends in an empty batch, or has none.
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed
+    }
+
+    /// The value for [`Superblock::log_reached`]. An empty last batch is left out, since nothing is lost with it.
     pub fn reached(&self) -> u64 {
-        self.end.sequence.saturating_sub(self.sealed.into())
+        self.end.sequence.saturating_sub(self.is_sealed.into())
     }
 
+    pub fn bytes_since_checkpoint(&self) -> u64 {
+        self.bytes_since_checkpoint
+    }
+
+    /// Takes note that a checkpoint of all batches so far has begun. Returns where the log starts once that is stored.
+    pub fn begin_checkpoint(&mut self) -> LogPosition {
+        self.bytes_since_checkpoint = 0;
+        self.end
+    }
+
+    /// The blocks that a mount would replay, if the log starts at `start`.
     fn used_blocks(&self, start: LogPosition) -> u32 {
-        (self.end.block + self.ring.blocks - start.block) % self.ring.blocks
+        self.ring.distance(start.block, self.end.block)
     }
 
     pub fn is_half_full(&self, start: LogPosition) -> bool {
         self.used_blocks(start) >= self.ring.blocks / 2
     }
 
-    /// It leaves room for what [`Journal::settle`] writes behind the batch.
+    /// Whether the ring has room for a batch, and for what a mount would write behind that batch.
     pub fn has_room(&self, start: LogPosition, payload_bytes: usize) -> bool {
-        self.used_blocks(start) + 2 * BatchHeader::blocks(payload_bytes) < self.ring.blocks
+        self.used_blocks(start) + blocks_with_settling(payload_bytes) <= self.ring.blocks
     }
 
+    /// The part of the ring that no mount will read anything from.
+    pub fn unused(&self, start: LogPosition, tail: Option<&Tail>) -> Vec<Extent> {
+        let kept_behind_end = settling_blocks(tail);
+        let first = self.ring.advance(self.end.block, kept_behind_end);
+        let needed = self.used_blocks(start) + kept_behind_end;
+        self.ring.extents(first, self.ring.blocks.saturating_sub(needed))
+    }
+
+    /// Makes the host allocate so many blocks from the log's end on.
     async fn provision<D: Device>(&mut self, disks: &Disks<D>, blocks: u32) -> Result<(), Error> {
         disks.provision(&self.ring.extents(self.end.block, blocks)).await?;
         self.provisioned_blocks = blocks;
         Ok(())
     }
 
-    /// Makes sure that the host has room for a batch, and for what [`Journal::settle`] would write behind it.
+    /// Makes sure that the host has room for a batch, and for what a mount would write behind that batch.
     pub async fn provision_batch<D: Device>(&mut self, disks: &Disks<D>, payload_bytes: usize) -> Result<(), Error> {
-        let blocks = 2 * BatchHeader::blocks(payload_bytes) + 1;
+        let blocks = blocks_with_settling(payload_bytes);
         if self.provisioned_blocks < blocks {
-            self.provision(disks, blocks).await
-        } else {
-            Ok(())
+            self.provision(disks, blocks).await?;
         }
+        Ok(())
     }
 
+    /// Whether the host has allocated enough of the log ahead for deletes to go on once it is full.
     pub fn has_reserve(&self) -> bool {
         self.provisioned_blocks >= RESERVE_BLOCKS
     }
 
+    /// Makes the host allocate the reserve, and half as much again so that this is seldom needed.
     pub async fn provision_reserve<D: Device>(&mut self, disks: &Disks<D>) -> Result<(), Error> {
         self.provision(disks, RESERVE_BLOCKS + RESERVE_BLOCKS / 2).await
     }
 
-    /// Makes sure that the host has room for what [`Journal::settle`] writes.
+    /// Makes sure that the host has room for what [`Journal::close_off_end`] writes.
     pub async fn provision_settling<D: Device>(&mut self, disks: &Disks<D>, tail: Option<&Tail>) -> Result<(), Error> {
-        self.provision(disks, Tail::settling_blocks(tail)).await
+        self.provision(disks, settling_blocks(tail)).await
     }
 
-    /// The part of the ring that no mount will read anything from.
-    pub fn unused(&self, start: LogPosition, tail: Option<&Tail>) -> Vec<Extent> {
-        let kept = Tail::settling_blocks(tail);
-        self.ring.extents(
-            self.end.block + kept,
-            self.ring.blocks.saturating_sub(self.used_blocks(start) + kept),
-        )
-    }
-
-    fn advance(&mut self, payload_bytes: usize) {
-        self.provisioned_blocks = self
-            .provisioned_blocks
-            .saturating_sub(BatchHeader::blocks(payload_bytes));
-        let block = (self.end.block + BatchHeader::blocks(payload_bytes)) % self.ring.blocks;
-        self.end = LogPosition {
-            sequence: self.end.sequence + 1,
-            block,
-        };
-        self.sealed = payload_bytes == 0;
-        self.bytes_since_checkpoint += payload_bytes as u64;
-    }
-
-    fn encode(&self, sequence: u64, payload: &[u8]) -> Vec<u8> {
-        let header = BatchHeader {
-            store_id: self.store_id,
-            sequence,
-            epoch: self.epoch,
-            payload_bytes: narrow(payload.len()),
-            payload_checksum: checksum(payload),
-        };
-        let mut batch = Vec::with_capacity(BatchHeader::BYTES + payload.len());
-        header.encode(&mut batch);
-        batch.extend_from_slice(payload);
-        batch
-    }
-
-    /// Returns once the batch is durable.
-    pub async fn append<D: Device>(&mut self, disks: &Disks<D>, payload: &[u8]) -> Result<(), Error> {
-        self.ring
-            .write(disks, self.end.block, &self.encode(self.end.sequence, payload))
-            .await?;
+    /// Appends a batch, and returns once it is durable. The caller has seen to its room, in the ring and on the host.
+    pub async fn append<D: Device>(&mut self, disks: &Disks<D>, batch: &mut Batch) -> Result<(), Error> {
+        let payload_bytes = batch.payload_bytes();
+        assert!(payload_bytes <= self.payload_bytes_max());
+        assert!(blocks_with_settling(payload_bytes) <= self.provisioned_blocks);
+        let bytes = batch.finish(self.store_id, self.end.sequence, self.epoch).await;
+        self.ring.write(disks, self.end.block, bytes).await?;
         disks.flush(Barrier::Log, [0]).await?;
-        self.advance(payload.len());
+        self.advance(payload_bytes);
         Ok(())
     }
-}
 
-/// The last batch that a mount accepted.
-pub struct Tail {
-    block: u32,
-    payload: Vec<u8>,
-    is_from_copy: bool,
-}
-
-impl Tail {
-    /// The blank block and the copy.
-    fn settling_blocks(tail: Option<&Self>) -> u32 {
-        1 + tail.map_or(0, |tail| BatchHeader::blocks(tail.payload.len()))
+    /// Moves the log's end past a batch that is on the disk.
+    pub(super) fn advance(&mut self, payload_bytes: usize) {
+        let blocks = BatchHeader::blocks(payload_bytes);
+        self.end = LogPosition {
+            sequence: self.end.sequence + 1,
+            block: self.ring.advance(self.end.block, blocks),
+        };
+        self.is_sealed = payload_bytes == 0;
+        self.bytes_since_checkpoint += payload_bytes as u64;
+        self.provisioned_blocks = self.provisioned_blocks.saturating_sub(blocks);
     }
-}
 
-impl Journal {
-    /// Reads the whole ring once, from the checkpoint's position on. For the block where batch N is due:
+    /// A mount's second step: writes a blank block at the log's end, and behind it a copy of the last batch.
     ///
-    /// | That block             | Any later block         | Verdict                                          |
-    /// |------------------------|-------------------------|--------------------------------------------------|
-    /// | batch N, whole         |                         | apply it, and expect N + 1 behind it             |
-    /// | anything else          | an unfinished mount's N | apply that copy; the log ends behind N           |
-    /// | anything else          | no header above N       | the log ends here; N was never acknowledged      |
-    /// | anything else          | a header above N        | damage: N was flushed before that one was begun  |
-    pub async fn replay<D: Device>(
-        disks: &Disks<D>,
-        superblock: &Superblock,
-        recovery: &mut Recovery<impl RecordSink>,
-    ) -> Result<(Self, Option<Tail>), OpenError> {
-        let ring = Ring {
-            blocks: superblock.log_blocks,
-        };
-        let (store_id, epoch, end) = (superblock.store_id, superblock.epoch + 1, superblock.log_start);
-        let mut journal = Self {
-            ring,
-            store_id,
-            epoch,
-            end,
-            sealed: true,
-            bytes_since_checkpoint: 0,
-            provisioned_blocks: 0,
-        };
-        let mut window = Window::new(disks, ring, end.block);
-        let (mut tail, mut last_epoch) = (None, 0);
-
-        while let Some(block) = window.peek(1, recovery).await? {
-            let header = BatchHeader::decode(block).filter(|header| {
-                let plausible =
-                    header.payload_bytes as usize <= journal.payload_bytes_max() && header.sequence < COUNTER_MAX;
-                plausible
-                    && header.store_id == store_id
-                    && header.sequence >= journal.end.sequence
-                    && header.epoch >= last_epoch
-            });
-            let Some(header) = header else {
-                window.consume(1);
-                continue;
-            };
-            if header.sequence > journal.end.sequence {
-                recovery.report_damage(
-                    disks,
-                    "log",
-                    ring.address(journal.end.block),
-                    "a batch is bad, and a later one follows",
-                )?;
-                journal.end = LogPosition {
-                    sequence: header.sequence,
-                    block: window.block,
-                };
-            }
-            let (block, payload_bytes) = (window.block, header.payload_bytes as usize);
-            let batch = window.peek(BatchHeader::blocks(payload_bytes), recovery).await?;
-            let payload = batch.map(|batch| &batch[BatchHeader::BYTES..][..payload_bytes]);
-            let copy_block = (journal.end.block + BatchHeader::blocks(payload_bytes) + 1) % ring.blocks;
-            let is_from_copy = block == copy_block && header.epoch >= epoch;
-            let is_due = block == journal.end.block || is_from_copy;
-            match payload.filter(|payload| is_due && checksum(payload) == header.payload_checksum) {
-                Some(payload) => {
-                    recovery.apply(disks, "log", ring.address(block), payload).await?;
-                    tail = Some(Tail {
-                        block: journal.end.block,
-                        payload: payload.to_vec(),
-                        is_from_copy,
-                    });
-                    last_epoch = header.epoch;
-                    journal.advance(payload_bytes);
-                    window.consume(BatchHeader::blocks(payload_bytes));
-                }
-                None => window.consume(1),
-            }
-        }
-        if journal.end.sequence < superblock.log_reached {
-            recovery.report_damage(
-                disks,
-                "log",
-                ring.address(journal.end.block),
-                "its last batches are missing",
-            )?;
-        }
-        Ok((journal, tail))
-    }
-
-    /// Makes the verdict stick by writing the last batch again, and a blank block behind it: the legs of a mirror can
-    /// hold different tails, and the next mount may read the other. That batch may have been acknowledged, and a power
-    /// cut may garble what is being written, so a copy of it is made durable first.
-    pub async fn close_off_end<D: Device>(&self, disks: &Disks<D>, tail: Option<&Tail>) -> Result<(), Error> {
+    /// The blank block keeps the next mount from finding a further batch on another leg of a mirror. The copy is for
+    /// [`Journal::rewrite_tail`], in which a power cut may garble a batch that was acknowledged.
+    pub async fn close_off_end<D: Device>(&self, disks: &Disks<D>, tail: Option<&mut Tail>) -> Result<(), Error> {
         let mut blocks = vec![0; BLOCK_BYTES];
-        if let Some(tail) = tail.filter(|tail| !tail.is_from_copy) {
-            blocks.extend(self.encode(self.end.sequence - 1, &tail.payload));
+        // A copy that this mount has read may be the only one, so it is not written over.
+        if let Some(tail) = tail
+            && !tail.is_from_copy
+        {
+            blocks.extend_from_slice(self.encode_tail(tail).await);
         }
+        Slice::default().spend(Work::bytes(blocks.len())).await;
         self.ring.write(disks, self.end.block, &blocks).await?;
         disks.flush(Barrier::TailCopy, [0]).await
     }
 
-    pub async fn rewrite_tail<D: Device>(&self, disks: &Disks<D>, tail: &Tail) -> Result<(), Error> {
-        let batch = self.encode(self.end.sequence - 1, &tail.payload);
-        self.ring.write(disks, tail.block, &batch).await?;
+    /// A mount's third step: writes the last batch again where it belongs, so that every leg of a mirror has it.
+    pub async fn rewrite_tail<D: Device>(&self, disks: &Disks<D>, mut tail: Tail) -> Result<(), Error> {
+        assert_eq!(self.ring.advance(tail.block, tail.batch.blocks()), self.end.block);
+        let block = tail.block;
+        self.ring.write(disks, block, self.encode_tail(&mut tail).await).await?;
         disks.flush(Barrier::Tail, [0]).await
     }
+
+    /// The bytes of the last batch, with this mount's epoch.
+    async fn encode_tail<'a>(&self, tail: &'a mut Tail) -> &'a [u8] {
+        tail.batch
+            .finish(self.store_id, self.end.sequence - 1, self.epoch)
+            .await
+    }
 }
 
-type Read = (Extent, Result<kantele_runtime::Buffer, Error>);
-
-/// One lap of the ring as a stream of blocks.
-struct Window<'a> {
-    reads: LocalBoxStream<'a, Read>,
-    ring: Ring,
-    bytes: Vec<u8>,
-    consumed: usize,
-    /// The position in the ring of the first block that is not consumed.
-    block: u32,
-}
-
-impl<'a> Window<'a> {
-    fn new<D: Device>(disks: &'a Disks<D>, ring: Ring, start: u32) -> Self {
-        let step: u32 = narrow(disks.pool.buffer_bytes() / BLOCK_BYTES);
-        let extents = [start..ring.blocks, 0..start].into_iter().flat_map(move |span| {
-            let end = span.end;
-            span.step_by(step as usize).map(move |block| Extent {
-                start: ring.address(block),
-                blocks: step.min(end - block),
-            })
-        });
-        let reads = stream::iter(extents).map(async |extent| (extent, disks.read(extent, ()).await));
-        Self {
-            reads: reads.buffered(READS_IN_FLIGHT).boxed_local(),
-            ring,
-            bytes: Vec::new(),
-            consumed: 0,
-            block: start,
-        }
-    }
-
-    async fn peek(
-        &mut self,
-        blocks: u32,
-        recovery: &mut Recovery<impl RecordSink>,
-    ) -> Result<Option<&[u8]>, OpenError> {
-        let wanted = blocks as usize * BLOCK_BYTES;
-        while self.bytes.len() - self.consumed < wanted {
-            yield_now().await;
-            let Some((extent, read)) = self.reads.next().await else {
-                return Ok(None);
-            };
-            self.bytes.drain(..std::mem::take(&mut self.consumed));
-            match read {
-                Ok(buffer) => self.bytes.extend_from_slice(&buffer[..extent.bytes()]),
-                Err(error) => {
-                    recovery.tolerate(error.into())?;
-                    self.bytes.resize(self.bytes.len() + extent.bytes(), 0);
-                }
-            }
-        }
-        Ok(Some(&self.bytes[self.consumed..][..wanted]))
-    }
-
-    fn consume(&mut self, blocks: u32) {
-        self.consumed += blocks as usize * BLOCK_BYTES;
-        self.block = (self.block + blocks) % self.ring.blocks;
-    }
+/// The blocks of a batch, with the blank block and the copy that a mount would write behind it.
+fn blocks_with_settling(payload_bytes: usize) -> u32 {
+    2 * BatchHeader::blocks(payload_bytes) + 1
 }

@@ -33,7 +33,7 @@ impl RecordSink for Discard {
 }
 
 /// What to do about damage.
-enum Policy {
+pub enum Policy {
     /// Refuse to open the store.
     Strict,
     /// Pass over damage and reads that fail, and list them.
@@ -42,12 +42,22 @@ enum Policy {
     Skim { damaged_devices: BTreeSet<usize> },
 }
 
+impl Policy {
+    /// What a salvage has passed over so far. Other policies keep no such list.
+    pub fn losses(&mut self) -> Option<&mut Vec<String>> {
+        match self {
+            Self::Salvage { losses } => Some(losses),
+            Self::Strict | Self::Skim { .. } => None,
+        }
+    }
+}
+
 /// One reading of a store's checkpoint and log.
 pub struct Recovery<S = Discard> {
     pub sink: S,
-    policy: Policy,
+    pub policy: Policy,
     /// One slice spans all the steps of the reading, so that many short steps yield as a long one does.
-    pub slice: Slice,
+    pub(super) slice: Slice,
 }
 
 impl Recovery {
@@ -83,18 +93,6 @@ impl<S: RecordSink> Recovery<S> {
     /// A reading that passes over damage, and lists it.
     pub fn salvaging(sink: S) -> Self {
         Self::new(sink, Policy::Salvage { losses: Vec::new() })
-    }
-
-    pub fn is_salvage(&self) -> bool {
-        matches!(self.policy, Policy::Salvage { .. })
-    }
-
-    /// Ends the reading. Returns the sink, and what a salvage has passed over.
-    pub fn into_parts(self) -> (S, Vec<String>) {
-        match self.policy {
-            Policy::Salvage { losses } => (self.sink, losses),
-            Policy::Strict | Policy::Skim { .. } => (self.sink, Vec::new()),
-        }
     }
 
     /// Tells a skim that the device of this address has damage.

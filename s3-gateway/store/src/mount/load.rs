@@ -48,17 +48,16 @@ impl<D: Device> Loaded<D> {
             Recovery::strict(rebuild)
         };
 
-        let sources = members.iter().map(|member| member.source.clone()).collect();
-        let disks = members::unleased_disks(sources)?;
-        let load = Checkpoint::load(&disks, superblock.checkpoint, &mut recovery);
-        let checkpoint = disks.close_on_error(load).await?;
-        let replay = Journal::replay(&disks, &superblock, &mut recovery);
-        let (journal, tail) = disks.close_on_error(replay).await?;
-        let (index, losses) = Rebuild::finish(recovery, &disks, &checkpoint).await?;
-
-        if mode != Mode::Salvage {
-            mirror::compare_data(&members, &index).await?;
-        }
+        let outcome = read_metadata(&members, mode, &mut recovery).await;
+        let losses = recovery.policy.losses().cloned().unwrap_or_default();
+        let index = recovery.sink.into_index();
+        let (checkpoint, journal, tail) = match outcome {
+            Ok(metadata) => metadata,
+            Err(error) => {
+                index.drop_in_slices(&space).await;
+                return Err(error);
+            }
+        };
         Ok(Self {
             members,
             superblock,
@@ -70,6 +69,28 @@ impl<D: Device> Loaded<D> {
             losses,
         })
     }
+}
+
+/// Rebuilds the index and the free space in `recovery`. Returns the checkpoint, the log and the log's last batch.
+async fn read_metadata<D: Device>(
+    members: &[Member<D>],
+    mode: Mode,
+    recovery: &mut Recovery<Rebuild>,
+) -> Result<(Checkpoint, Journal, Option<Tail>), OpenError> {
+    let superblock = &members[0].superblock;
+    let sources = members.iter().map(|member| member.source.clone()).collect();
+    let disks = members::unleased_disks(sources)?;
+
+    let load = Checkpoint::load(&disks, superblock.checkpoint, recovery);
+    let checkpoint = disks.close_on_error(load).await?;
+    let replay = Journal::replay(&disks, superblock, recovery);
+    let (journal, tail) = disks.close_on_error(replay).await?;
+    Rebuild::finish(recovery, &disks, &checkpoint).await?;
+
+    if mode != Mode::Salvage {
+        mirror::compare_data(members, recovery.sink.index()).await?;
+    }
+    Ok((checkpoint, journal, tail))
 }
 
 /// Compares the legs of any mirror as a mount would, for whoever must write before the mount does.

@@ -21,11 +21,11 @@ impl<D: Device> Loaded<D> {
 
         // 2. Nothing may pass for a further batch. And step 3 may garble an acknowledged batch, so that needs a copy.
         self.make_room_to_settle(disks).await?;
-        self.journal.close_off_end(disks, self.tail.as_ref()).await?;
+        self.journal.close_off_end(disks, self.tail.as_mut()).await?;
 
         // 3. Every leg gets the last batch, in its place.
         if let Some(tail) = self.tail.take() {
-            self.journal.rewrite_tail(disks, &tail).await?;
+            self.journal.rewrite_tail(disks, tail).await?;
         }
 
         // 4. The new epoch voids the copy of step 2.

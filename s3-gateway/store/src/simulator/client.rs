@@ -115,7 +115,7 @@ impl Client {
 
     /// Requests are answered in order, so an empty one is answered after the one that was dropped.
     async fn wait_for_dropped_request(&self) -> Result<(), Error> {
-        self.store().commit(|_| Ok(Vec::new())).await
+        self.store().wait_for_queued_commits().await
     }
 
     /// Fails unless the current request had a reason to meet this error.

@@ -1,26 +1,32 @@
-//! The handle that all threads share.
+//! The handle on an open store that all threads share.
 
 use std::sync::Arc;
 
-use futures_channel::oneshot;
 use kantele_runtime::Device;
 
-use crate::commit::{Request, StoreState};
+use crate::commit::StoreState;
+use crate::disks::members;
+use crate::error::{Error, OpenError};
 use crate::format::BLOCK_BYTES;
-use crate::{Error, Lease, OpenError, Snapshot};
+use crate::health::lease::Lease;
+use crate::index::Snapshot;
 
+/// An open store. Clones are cheap, and any thread may use one.
 #[derive(Clone)]
 pub struct Store<D> {
     pub(crate) shared: Arc<StoreState<D>>,
 }
 
+/// How a store is doing at one moment.
 #[derive(Clone, Debug)]
 pub struct Status {
     pub id: [u8; 16],
+    /// The room for data and checkpoints, on all devices together.
     pub capacity_bytes: u64,
+    /// The room that data can still take.
     pub free_bytes: u64,
     pub objects: u64,
-    /// The RAM that the index takes.
+    /// The RAM that the index takes, as [`Options::index_memory_bytes_max`](crate::Options) counts it.
     pub index_memory_bytes: u64,
     /// Why writes are refused, if they are.
     pub refusal: Option<Error>,
@@ -29,73 +35,69 @@ pub struct Status {
 }
 
 impl<D: Device> Store<D> {
+    /// Everything that has been committed so far.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot(self.shared.published.read().unwrap().clone())
+        Snapshot(self.shared.published())
     }
 
     pub fn status(&self) -> Status {
         let (total, free) = self.shared.space.blocks();
+        let index = self.shared.published();
         Status {
             id: self.shared.id,
             capacity_bytes: total * BLOCK_BYTES as u64,
             free_bytes: free * BLOCK_BYTES as u64,
-            objects: self.snapshot().0.objects(),
-            index_memory_bytes: self.snapshot().0.memory_bytes(),
+            objects: index.objects(),
+            index_memory_bytes: index.memory_bytes(),
             refusal: self.shared.health.refusal(),
             losses: self.shared.losses.clone(),
         }
     }
 
-    /// What a snapshot holds is current only within the lease.
+    /// The lease on the store. What a snapshot holds is current only within the lease.
     pub fn lease(&self) -> &Arc<Lease> {
         &self.shared.lease
     }
 
+    /// The store's devices, in the order of their indexes. A store whose owner has ended has none.
     pub fn devices(&self) -> Vec<D> {
         self.shared.devices.read().unwrap().clone()
     }
 
-    /// Formats a blank device and makes it part of the store.
+    /// Formats a blank device and makes it part of the store. Commits and checkpoints go on meanwhile.
     pub async fn add_device(&self, device: D) -> Result<(), OpenError> {
-        // Checked here, because reading a device takes long and commits should not wait for it.
         self.shared.health.require_writable()?;
-        crate::disks::members::require_blank(&device).await?;
-        self.ask(|reply| Request::AddDevice(device, reply)).await?
+        // Reading a device takes long, so that is done here, where closing the store does not wait for it.
+        members::require_blank(&device).await?;
+        self.shared.queues.add_device(device).await
     }
 
     /// Writes a checkpoint now, which shortens the next start and rewrites all metadata.
     pub async fn checkpoint(&self) -> Result<(), Error> {
-        // One that is already running may be of an older index.
-        if self.wait_for_checkpoint().await? {
+        let was_running = self.wait_for_checkpoint().await?;
+        // A checkpoint that was already running may be of an older index.
+        if was_running {
             self.wait_for_checkpoint().await?;
         }
         Ok(())
     }
 
-    /// Finishes the commits that are queued, and makes the owner end. Close every [`LocalStore`] first.
+    /// Finishes the requests that are queued, and makes the owner end. Close every
+    /// [`LocalStore`](crate::LocalStore) first.
     pub fn close(&self) {
-        self.shared.requests.close_channel();
+        self.shared.queues.close();
     }
 
-    pub(super) async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request<D>) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
-        self.shared
-            .requests
-            .unbounded_send(request(reply))
-            .map_err(|_| Error::Closed)?;
-        answer.await.map_err(|_| Error::Closed)
-    }
-
-    /// Starts a checkpoint unless one is running, waits for it, and returns whether it had been running.
+    /// Starts a checkpoint unless one is running, and waits for its end. Returns whether it had been running.
     pub(super) async fn wait_for_checkpoint(&self) -> Result<bool, Error> {
-        let (done, was_running) = self.ask(Request::Checkpoint).await?;
-        // The sender is dropped, not used.
-        let _ = done.await;
+        let checkpoint = self.shared.queues.start_checkpoint().await?;
+        // The health says how the checkpoint has ended.
+        let _ = checkpoint.end.await;
         self.shared.health.require_writable()?;
-        // One that was running may have failed before the deletes that make room on the host.
-        if !was_running {
+        // A checkpoint that was running may have failed before the deletes that make room on the host.
+        if !checkpoint.was_running {
             self.shared.health.require_last_checkpoint()?;
         }
-        Ok(was_running)
+        Ok(checkpoint.was_running)
     }
 }

@@ -8,7 +8,6 @@ mod room;
 mod scrub;
 mod writer;
 
-pub use changes::{Condition, Description, condition_holds};
 pub use handle::{Status, Store};
 pub use local::LocalStore;
 pub use scrub::{Damage, ScrubReport};

@@ -3,11 +3,10 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, RwLock};
 
-use futures_channel::mpsc;
 use kantele_runtime::Device;
 
 use super::handle::Store;
-use crate::commit::{COMMITS_QUEUED_MAX, Durable, Owner, StoreState};
+use crate::commit::{Durable, IndexLimits, Owner, Queues, StoreState};
 use crate::disks::members::{self, name};
 use crate::error::{Error, OpenError};
 use crate::mount::{Loaded, Mode, Options, Survey};
@@ -48,31 +47,34 @@ impl<D: Device> Store<D> {
             && let Err(cause) = loaded.make_verdict_stick(&disks).await
         {
             if !options.may_open_halted && !cause.is_host_full() {
+                loaded.index.drop_in_slices(&loaded.space).await;
                 return Err(cause.into());
             }
             loaded.space.health.refuse(Error::Halted(Arc::new(cause)));
         }
 
-        let (requests, inbox) = mpsc::unbounded();
+        let (queues, inboxes) = Queues::new();
         let shared = Arc::new(StoreState {
             id,
             devices,
             health: loaded.space.health.clone(),
             space: loaded.space,
             lease: options.lease,
-            published: RwLock::new(loaded.index.clone()),
+            published: RwLock::new(loaded.index),
             next_id: AtomicU64::new(u64::from(loaded.superblock.epoch) << ID_COUNTER_BITS),
-            places: Arc::new(async_lock::Semaphore::new(COMMITS_QUEUED_MAX)),
-            requests,
+            queues,
             losses: loaded.losses,
         });
         let durable = Durable {
             superblock: loaded.superblock,
             checkpoint: loaded.checkpoint,
             journal: loaded.journal,
-            index: loaded.index,
         };
-        let owner = Owner::new(shared.clone(), disks, durable, inbox, options.entries_max);
+        let limits = IndexLimits {
+            entries_max: options.entries_max,
+            memory_bytes_max: options.index_memory_bytes_max,
+        };
+        let mut owner = Owner::new(shared.clone(), inboxes, disks, durable, limits);
         for device in survey.blank {
             owner.add_device(device).await?;
         }

@@ -1,0 +1,26 @@
+//! The devices that have to be flushed.
+
+use crate::format::Extent;
+use crate::limits::DEVICES_MAX;
+
+/// Some of a store's devices, with a bit for each.
+#[derive(Clone, Copy, Default)]
+pub struct DeviceSet(u64);
+
+const _: () = assert!(DEVICES_MAX <= u64::BITS as usize);
+
+impl DeviceSet {
+    /// Adds the devices that these extents lie on.
+    pub fn add_devices_of(&mut self, extents: impl Iterator<Item = Extent>) {
+        for extent in extents {
+            debug_assert!(extent.start.device() < DEVICES_MAX);
+            self.0 |= 1 << extent.start.device();
+        }
+    }
+
+    /// The devices' indexes, in ascending order.
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        let end = (u64::BITS - self.0.leading_zeros()) as usize;
+        (0..end).filter(move |device| self.0 & (1 << device) != 0)
+    }
+}

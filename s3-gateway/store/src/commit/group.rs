@@ -1,0 +1,68 @@
+//! A group: the changes that share one batch of the log, and so both its flushes.
+//!
+//! Invariants:
+//! - The batch holds all the records of each change that was accepted, and no record of any other.
+//! - No caller is answered before the batch is durable or has failed. That goes for a refusal too, since a refusal may
+//!   rest on an earlier change of the same group.
+
+use futures_channel::oneshot;
+
+use super::device_set::DeviceSet;
+use super::queue::Answer;
+use crate::error::Error;
+use crate::index::Trail;
+use crate::metadata::Batch;
+use crate::slice::Slice;
+
+/// The changes in one group. The comparison of a mirror's legs relies on this limit.
+pub const GROUP_COMMITS_MAX: usize = 64;
+
+pub struct Group {
+    pub batch: Batch,
+    /// The devices that hold data which the batch's records name.
+    pub devices_with_data: DeviceSet,
+    /// Spreads the cost of freeing what the group removes from the index.
+    pub trail: Trail,
+    pub slice: Slice,
+    /// The changes that have been decided, whether they were accepted or not.
+    pub changes_decided: usize,
+    /// The size of one change's records. The group is full beyond this size, so one more change always fits its batch.
+    pub change_bytes_max: usize,
+    answers: Vec<(oneshot::Sender<Answer>, Answer)>,
+}
+
+impl Group {
+    /// An empty group, for a log whose batches can have so many bytes of records.
+    pub fn new(payload_bytes_max: usize) -> Self {
+        Self {
+            batch: Batch::default(),
+            devices_with_data: DeviceSet::default(),
+            trail: Trail::default(),
+            slice: Slice::default(),
+            changes_decided: 0,
+            change_bytes_max: payload_bytes_max / 2,
+            answers: Vec::new(),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        debug_assert!(self.changes_decided <= GROUP_COMMITS_MAX);
+        self.changes_decided == GROUP_COMMITS_MAX || self.batch.payload_bytes() > self.change_bytes_max
+    }
+
+    /// Keeps a caller's answer until [`Group::send_answers`].
+    pub fn hold_answer(&mut self, reply: oneshot::Sender<Answer>, answer: Answer) {
+        self.answers.push((reply, answer));
+    }
+
+    /// Answers all callers. If the batch has failed, then that failure is the outcome of every change.
+    pub fn send_answers(self, batch_outcome: Result<(), Error>) {
+        for (reply, mut answer) in self.answers {
+            if batch_outcome.is_err() {
+                answer.outcomes.fill(batch_outcome.clone());
+            }
+            // The caller may have given up.
+            let _ = reply.send(answer);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! How any thread asks the owner's tasks for something, and what they answer.
+//!
+//! Invariants:
+//! - Each change in the committer's queue holds a place, so the queue has at most `CHANGES_QUEUED_MAX` of them.
+//! - Each change that is submitted either gets an outcome or is handed back, and the outcomes are of the first ones.
+
+use std::sync::Arc;
+
+use async_lock::{Semaphore, SemaphoreGuardArc};
+use futures_channel::{mpsc, oneshot};
+use futures_util::future;
+use smallvec::SmallVec;
+
+use super::change::Change;
+use crate::error::{Error, OpenError};
+use crate::space::Shortage;
+
+/// Callers with further changes wait for a place.
+const CHANGES_QUEUED_MAX: usize = 16_384;
+
+/// The right to have one change in the queue.
+pub type Place = SemaphoreGuardArc;
+
+pub struct Queued {
+    pub change: Change,
+    /// The place goes with the change and not with its caller, who may give up while the change is still queued.
+    _place: Place,
+}
+
+impl Queued {
+    pub fn new(change: Change, place: Place) -> Self {
+        Self { change, _place: place }
+    }
+}
+
+/// Changes that are decided in this order. Most callers have only one, and that needs no allocation.
+pub type QueuedChanges = SmallVec<[Queued; 1]>;
+/// What became of each of some changes.
+pub type Outcomes = SmallVec<[Result<(), Error>; 1]>;
+
+/// The committer's answer to a list of changes.
+#[derive(Default)]
+pub struct Answer {
+    /// The outcomes of the list's first changes.
+    pub outcomes: Outcomes,
+    /// The other changes, which the caller may submit again. The group was full, or there is a shortage.
+    pub handed_back: Vec<Queued>,
+    /// What the first of the changes that are handed back lacks, if it lacks space.
+    pub shortage: Option<Shortage>,
+}
+
+pub struct Submission {
+    pub changes: QueuedChanges,
+    pub reply: oneshot::Sender<Answer>,
+}
+
+/// Ends when a checkpoint has ended, whether well or not. Its sender is dropped, and never used.
+pub type CheckpointEnd = future::Shared<oneshot::Receiver<()>>;
+
+/// The committer's answer to a request for a checkpoint.
+pub struct CheckpointUnderWay {
+    pub end: CheckpointEnd,
+    /// Whether this checkpoint began before the request, and so may be of an older index.
+    pub was_running: bool,
+}
+
+pub enum CommitterRequest {
+    Commit(Submission),
+    /// Asks for a checkpoint to be started, unless one is running.
+    Checkpoint(oneshot::Sender<CheckpointUnderWay>),
+}
+
+/// Asks the grower to add a blank device.
+pub struct GrowthRequest<D> {
+    pub device: D,
+    pub reply: oneshot::Sender<Result<(), OpenError>>,
+}
+
+/// The receiving ends of [`Queues`].
+pub struct Inboxes<D> {
+    pub committer: mpsc::UnboundedReceiver<CommitterRequest>,
+    pub grower: mpsc::UnboundedReceiver<GrowthRequest<D>>,
+}
+
+/// The sending ends of the owner's queues. A request fails with [`Error::Closed`] once the owner takes no more.
+pub struct Queues<D> {
+    places: Arc<Semaphore>,
+    committer: mpsc::UnboundedSender<CommitterRequest>,
+    grower: mpsc::UnboundedSender<GrowthRequest<D>>,
+}
+
+impl<D> Queues<D> {
+    pub fn new() -> (Self, Inboxes<D>) {
+        let (committer, committer_inbox) = mpsc::unbounded();
+        let (grower, grower_inbox) = mpsc::unbounded();
+        let queues = Self {
+            places: Arc::new(Semaphore::new(CHANGES_QUEUED_MAX)),
+            committer,
+            grower,
+        };
+        let inboxes = Inboxes {
+            committer: committer_inbox,
+            grower: grower_inbox,
+        };
+        (queues, inboxes)
+    }
+
+    /// Waits for a place. Whoever holds one must use [`Queues::spare_place`] for more, or callers could deadlock.
+    pub async fn place(&self) -> Place {
+        self.places.acquire_arc().await
+    }
+
+    /// A place, if one is free now.
+    pub fn spare_place(&self) -> Option<Place> {
+        self.places.try_acquire_arc()
+    }
+
+    pub async fn submit(&self, changes: QueuedChanges) -> Result<Answer, Error> {
+        let (reply, answer) = oneshot::channel();
+        send(&self.committer, CommitterRequest::Commit(Submission { changes, reply }))?;
+        answer.await.map_err(|_| Error::Closed)
+    }
+
+    pub async fn start_checkpoint(&self) -> Result<CheckpointUnderWay, Error> {
+        let (reply, answer) = oneshot::channel();
+        send(&self.committer, CommitterRequest::Checkpoint(reply))?;
+        answer.await.map_err(|_| Error::Closed)
+    }
+
+    pub async fn add_device(&self, device: D) -> Result<(), OpenError> {
+        let (reply, answer) = oneshot::channel();
+        send(&self.grower, GrowthRequest { device, reply })?;
+        answer.await.map_err(|_| Error::Closed)?
+    }
+
+    /// Refuses further requests. Those that are queued are still served.
+    pub fn close(&self) {
+        self.committer.close_channel();
+        self.grower.close_channel();
+    }
+}
+
+fn send<T>(queue: &mpsc::UnboundedSender<T>, request: T) -> Result<(), Error> {
+    queue.unbounded_send(request).map_err(|_| Error::Closed)
+}

@@ -1,0 +1,91 @@
+//! The limit on the index's RAM.
+
+use kantele_store::{Change, Description, Error};
+
+use crate::allocator;
+use crate::rig::Rig;
+
+/// About the most metadata that the gateway stores for an object.
+const LONG_ATTRIBUTES: [u8; 13_000] = [1; 13_000];
+
+/// Fills a new store, and checks what its status says about RAM against what the allocator has handed out.
+#[track_caller]
+fn check_estimate(fill: impl FnOnce(&Rig)) {
+    let rig = Rig::new(128);
+    let live_before = allocator::live_bytes();
+    fill(&rig);
+    // A running checkpoint would hold a copy of the index.
+    rig.checkpoint();
+    let real_bytes = allocator::live_bytes().wrapping_sub(live_before) as u64;
+    let estimate = rig.store.status().index_memory_bytes;
+    let percent = 100 * real_bytes / estimate;
+    assert!(
+        (85..=103).contains(&percent),
+        "{real_bytes} bytes were counted as {estimate}"
+    );
+
+    assert_eq!(rig.reopen().store.status().index_memory_bytes, estimate);
+}
+
+#[test]
+fn the_count_is_what_the_allocator_hands_out() {
+    check_estimate(|rig| rig.commit_all((0..10_000).map(|number| rig.put(&format!("{number:040}"), &[1; 31]))));
+    check_estimate(|rig| {
+        let key = |number: u64| format!("{:x}", number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        rig.commit_all((0..10_000).map(|number| rig.put(&key(number), b"")));
+    });
+    check_estimate(|rig| rig.commit_all((0..500).map(|number| rig.put(&format!("{number:01024}"), &LONG_ATTRIBUTES))));
+    check_estimate(|rig| rig.commit_all((0..2000).map(|number| rig.put(&number.to_string(), &vec![1; number]))));
+    check_estimate(|rig| {
+        rig.upload("open", 10_000, 1);
+    });
+    check_estimate(|rig| rig.complete(&rig.upload("joined", 10_000, 1)).unwrap());
+}
+
+#[test]
+fn empty_objects_with_long_metadata_stop_at_the_limit() {
+    let limit_bytes = 2 << 20;
+    let rig = Rig::open(Rig::new(64).close(), limit_bytes);
+    let puts = (0..200).map(|number| rig.put(&format!("{number:01024}"), &LONG_ATTRIBUTES));
+    let outcomes = rig.commit(puts.collect());
+
+    let stored = outcomes.iter().take_while(|outcome| outcome.is_ok()).count();
+    assert!((120..150).contains(&stored), "{stored} were stored");
+    let refusal = Error::IndexFull { limit_bytes };
+    assert!(
+        outcomes[stored..]
+            .iter()
+            .all(|outcome| *outcome == Err(refusal.clone()))
+    );
+    assert!(refusal.to_string().contains("2 MiB") && refusal.to_string().contains("index_memory_mib"));
+    assert!(rig.store.status().index_memory_bytes <= limit_bytes);
+
+    rig.commit_one(Change::delete_object(&rig.bucket(), &format!("{:01024}", 0), None))
+        .unwrap();
+    rig.commit_one(rig.put("in its place", &LONG_ATTRIBUTES)).unwrap();
+}
+
+#[test]
+fn a_store_beyond_its_limit_opens_and_takes_whatever_does_not_grow_it() {
+    let rig = Rig::new(64);
+    rig.commit_all(["a", "b", "c"].iter().map(|key| rig.put(key, &[1; 500])));
+    let completed = rig.upload("completed", 2, 1);
+    let aborted = rig.upload("aborted", 2, 1);
+    let rig = Rig::open(rig.close(), 1);
+    let describe = |key, attributes| {
+        let description = Description { time_ms: 1, attributes };
+        rig.commit_one(Change::describe_object(&rig.object(key).unwrap(), description).unwrap())
+    };
+
+    let refused = Err(Error::IndexFull { limit_bytes: 1 });
+    assert_eq!(rig.commit_one(rig.put("new", b"")), refused);
+    assert_eq!(rig.commit_one(rig.put("a", &[2; 1000])), refused);
+    assert_eq!(describe("b", &[2; 1000]), refused);
+
+    rig.commit_one(rig.put("a", &[2; 500])).unwrap();
+    describe("b", b"shorter").unwrap();
+    rig.commit_one(Change::delete_object(&rig.bucket(), "c", None)).unwrap();
+    rig.complete(&completed).unwrap();
+    rig.commit_one(Change::abort_upload(&aborted)).unwrap();
+    assert_eq!(rig.reopen().store.status().objects, 3);
+}
