@@ -6,31 +6,36 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 thread_local! {
-    /// Present while the device's time is being left out.
+    /// The time that the device has taken so far. It is present only while that time is being left out.
     static DEVICE_TIME: Cell<Option<Duration>> = const { Cell::new(None) };
 }
 
 fn now() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime)
-        .try_into()
-        .expect("CPU time is not negative")
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.try_into().expect("CPU time is not negative")
 }
 
+/// Does some work, and returns its result and the time that it took.
 pub fn time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     let start = now();
-    (work(), now() - start)
+    let result = work();
+    (result, now() - start)
 }
 
-/// Leaves out the copying that a real device does by DMA.
+/// Times some work, and leaves out the copying that a real device does by DMA.
 pub fn time_without_device<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     DEVICE_TIME.set(Some(Duration::ZERO));
     let (result, spent) = time(work);
-    (result, spent - DEVICE_TIME.take().unwrap_or_default())
+    let device_time = DEVICE_TIME.take().unwrap_or_default();
+    (result, spent - device_time)
 }
 
-pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
-    let Some(before) = DEVICE_TIME.get() else { return work() };
+/// Does work that counts as the device's.
+pub fn as_device<T>(work: impl FnOnce() -> T) -> T {
+    let Some(device_time) = DEVICE_TIME.get() else {
+        return work();
+    };
     let (result, spent) = time(work);
-    DEVICE_TIME.set(Some(before + spent));
+    DEVICE_TIME.set(Some(device_time + spent));
     result
 }

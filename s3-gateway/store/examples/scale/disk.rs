@@ -2,37 +2,72 @@
 #![expect(unsafe_code)]
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use kantele_runtime::{Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region};
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+use crate::clock;
+
+const BLOCK_BYTES: u32 = 4096;
 
 #[derive(Clone)]
-pub struct FileDisk(Arc<(DeviceInfo, File)>);
+pub struct FileDisk {
+    info: Arc<DeviceInfo>,
+    file: Arc<File>,
+}
 
 impl FileDisk {
-    pub fn new(file: File) -> std::io::Result<Self> {
+    pub fn open(path: &str) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
         let info = DeviceInfo {
             name: "file".into(),
-            block_bytes: 4096,
-            blocks: file.metadata()?.len() / 4096,
+            block_bytes: BLOCK_BYTES,
+            blocks: file.metadata()?.len() / u64::from(BLOCK_BYTES),
             memory_alignment: 1,
             takes_any_memory: true,
             durability: Durability::Unproven("it ignores flushes"),
         };
-        Ok(Self(Arc::new((info, file))))
+        Ok(Self {
+            info: Arc::new(info),
+            file: Arc::new(file),
+        })
     }
 
-    fn write(&self, bytes: &[u8], offset: u64) -> std::io::Result<()> {
-        let is_zeros = |bytes: &[u8]| bytes.iter().fold(0, |seen, byte| seen | byte) == 0;
-        let in_hole = || {
-            let next_data = rustix::fs::seek(&self.0.1, rustix::fs::SeekFrom::Data(offset));
-            next_data.is_ok_and(|data| data >= offset + bytes.len() as u64) || next_data == Err(rustix::io::Errno::NXIO)
-        };
-        if is_zeros(bytes) && in_hole() {
-            Ok(())
-        } else {
-            self.0.1.write_all_at(bytes, offset)
+    /// Whether the file has no data in a range.
+    fn is_hole(&self, offset: u64, bytes: usize) -> bool {
+        match seek(&*self.file, SeekFrom::Data(offset)) {
+            Ok(next_data) => next_data >= offset + bytes as u64,
+            // This error says that no data follows.
+            Err(error) => error == Errno::NXIO,
+        }
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        // Unlike a search for the first other byte, this is vectorised.
+        let is_zeros = bytes.iter().fold(0, |seen, byte| seen | byte) == 0;
+        if is_zeros && self.is_hole(offset, bytes.len()) {
+            return Ok(());
+        }
+        self.file.write_all_at(bytes, offset)
+    }
+
+    fn execute(&self, operation: &impl Operation) -> io::Result<()> {
+        match operation.command() {
+            Command::Read { offset, memory } => {
+                // SAFETY: the operation has not completed, so the memory is valid and no other reference is in use.
+                let target = unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) };
+                self.file.read_exact_at(target, offset)
+            }
+            Command::Write { offset, memory } => {
+                // SAFETY: as for a read.
+                let source = unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) };
+                self.write(source, offset)
+            }
+            Command::Flush | Command::Unmap { .. } | Command::Provision { .. } => Ok(()),
         }
     }
 }
@@ -41,7 +76,7 @@ impl Device for FileDisk {
     type Channel = Self;
 
     fn info(&self) -> &DeviceInfo {
-        &self.0.0
+        &self.info
     }
 
     fn channel(&self) -> Result<Self, IoError> {
@@ -55,23 +90,7 @@ impl Device for FileDisk {
 
 impl Channel for FileDisk {
     fn submit<O: Operation>(&self, operation: Box<O>) {
-        let result = crate::clock::uncounted(|| match operation.command() {
-            Command::Read { offset, memory } => {
-                // SAFETY: the operation has not completed, so the memory is valid and no other reference is in use.
-                self.0.1.read_exact_at(
-                    unsafe { std::slice::from_raw_parts_mut(memory.start(), memory.bytes()) },
-                    offset,
-                )
-            }
-            Command::Write { offset, memory } => {
-                // SAFETY: as for a read.
-                self.write(
-                    unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) },
-                    offset,
-                )
-            }
-            _ => Ok(()),
-        });
+        let result = clock::as_device(|| self.execute(&*operation));
         operation.complete(result.map_err(|_| IoError::Failed));
     }
 }

@@ -1,0 +1,136 @@
+//! An open store with one bucket, and the work that the phases give it.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use kantele_runtime::{BufferPool, Executor, Region, Task, spawn};
+use kantele_store::limits::{CHUNK_BYTES, PARTS_MAX};
+use kantele_store::{Bucket, Change, Content, Description, Error, LocalStore, Mode, Options, Store, Upload};
+
+use crate::clock;
+use crate::disk::FileDisk;
+use crate::polls::watched;
+
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const OBJECT_BYTES: usize = 4096;
+/// The PUTs that are under way at once.
+pub const CLIENTS: u64 = 64;
+/// The attributes are as long as what the gateway stores for an ETag and a CRC32.
+pub const DESCRIPTION: Description = Description {
+    time_ms: 0,
+    attributes: &[1; 31],
+};
+
+/// The key of an object. Keys arrive in no order.
+pub fn key(number: u64) -> String {
+    let scrambled = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    format!("datasets/training/{scrambled:016x}.array")
+}
+
+async fn write_zeros(local: &LocalStore<FileDisk>) -> Result<Content> {
+    let mut writer = local.writer(OBJECT_BYTES as u64).await?;
+    let mut buffer = local.pool().acquire().await?;
+    buffer[..OBJECT_BYTES].fill(0);
+    writer.write(buffer, OBJECT_BYTES).await?;
+    Ok(writer.finish().await?)
+}
+
+pub struct Bench {
+    pub executor: Executor,
+    pub store: Store<FileDisk>,
+    /// How long the store took to open.
+    pub open_time: Duration,
+    local: LocalStore<FileDisk>,
+    owner: Task<()>,
+}
+
+impl Bench {
+    /// Opens the store in a file, or makes one there. The polls of the opening and of the owner are watched.
+    pub fn open(path: &str) -> Result<Self> {
+        let executor = Executor::new()?;
+        let disk = FileDisk::open(path)?;
+        let open = async { Store::open(&[disk], Options::new(Mode::CreateIfBlank, [7; 16])).await };
+        let (opened, open_time) = clock::time(|| executor.block_on(watched(open)));
+        let (store, owner) = opened?;
+        let pool = BufferPool::new(Region::heap(4 * CHUNK_BYTES)?, CHUNK_BYTES);
+        Ok(Self {
+            executor,
+            local: store.local(pool)?,
+            store,
+            open_time,
+            owner: spawn(watched(owner.run())),
+        })
+    }
+
+    /// Runs a request to its end, and watches its polls.
+    pub fn request<T: 'static>(
+        &self,
+        request: impl AsyncFnOnce(Store<FileDisk>) -> std::result::Result<T, Error> + 'static,
+    ) -> Result<T> {
+        let store = self.store.clone();
+        Ok(self.executor.block_on(watched(async move { request(store).await }))?)
+    }
+
+    pub fn create_bucket(&self) -> Result<Bucket> {
+        self.request(async |store| store.create_bucket("bucket", DESCRIPTION).await)
+    }
+
+    pub fn bucket(&self) -> Result<Bucket> {
+        Ok(self.store.snapshot().bucket("bucket").ok_or("the bucket is missing")?)
+    }
+
+    pub fn checkpoint(&self) -> Result {
+        self.request(async |store| store.checkpoint().await)
+    }
+
+    /// Puts objects for as long as `next_number` gives their numbers.
+    pub fn put(&self, next_number: impl Fn() -> Option<u64> + 'static) -> Result {
+        let local = self.local.clone();
+        let bucket = self.bucket()?;
+        self.executor.block_on(async move {
+            let client = async |_| -> Result {
+                while let Some(number) = next_number() {
+                    let content = write_zeros(&local).await?;
+                    let store = local.store();
+                    store
+                        .put_object(&bucket, &key(number), DESCRIPTION, content, None)
+                        .await?;
+                }
+                Ok(())
+            };
+            try_join_all((0..CLIENTS).map(client)).await?;
+            Ok(())
+        })
+    }
+
+    /// Puts the objects with the first so many numbers.
+    pub fn put_first(&self, count: u64) -> Result {
+        let numbers = RefCell::new(0..count);
+        self.put(move || numbers.borrow_mut().next())
+    }
+
+    /// Begins an upload, and gives it as many parts as it can have.
+    pub fn full_upload(&self, key: &'static str) -> Result<Upload> {
+        let local = self.local.clone();
+        let bucket = self.bucket()?;
+        self.executor.block_on(async move {
+            let upload = local.store().create_upload(&bucket, key, DESCRIPTION).await?;
+            let mut changes = Vec::new();
+            for number in 1..=PARTS_MAX {
+                let content = write_zeros(&local).await?;
+                changes.push(Change::put_part(&upload, number, DESCRIPTION, content)?);
+            }
+            for outcome in local.store().commit(changes).await {
+                outcome?;
+            }
+            Ok(upload)
+        })
+    }
+
+    pub fn close(self) {
+        self.store.close();
+        self.executor.block_on(self.owner);
+    }
+}

@@ -1,0 +1,123 @@
+//! The phases with millions of small objects. Each takes the store as the one before has left it.
+
+use std::cell::Cell;
+use std::hint::black_box;
+
+use kantele_runtime::spawn;
+
+use crate::bench::{Bench, CLIENTS, Result, key};
+use crate::{clock, polls};
+
+/// What the checkpoint and the log hold for each object.
+const RECORD_BYTES: u64 = 127;
+const LOOKUPS: usize = 200_000;
+const PAGES: usize = 2000;
+const PAGE_OBJECTS: usize = 1000;
+
+/// Fills a new store, and closes it with a checkpoint.
+pub fn fill(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    bench.create_bucket()?;
+    let (filled, spent) = clock::time(|| bench.put_first(objects));
+    filled?;
+    println!("  put: {:.1?}", spent.div_f64(objects as f64));
+    bench.checkpoint()?;
+    report_memory("after filling", objects)?;
+    report_lookups(&bench, objects)?;
+    bench.close();
+    Ok(())
+}
+
+/// Opens the store from its checkpoint, writes further checkpoints, and ends as a crash would.
+pub fn restart_cleanly(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    report_restart(&bench, "clean", objects);
+    report_memory("after a restart", objects)?;
+    report_lookups(&bench, objects)?;
+    polls::report("in a checkpoint", || bench.checkpoint())?;
+    polls::report("in a checkpoint under load", || {
+        overwrite_during_checkpoint(&bench, objects)
+    })?;
+    report_memory("after that", objects)?;
+
+    // The process dies with the longest log that does not start a checkpoint.
+    bench.checkpoint()?;
+    let records_in_log_max = (objects / 16).max((4 << 20) / RECORD_BYTES);
+    bench.put_first(records_in_log_max.saturating_sub(CLIENTS).min(objects))?;
+    std::process::exit(0)
+}
+
+/// Opens the store from its checkpoint and a long log.
+pub fn restart_after_crash(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    report_restart(&bench, "after a crash", objects);
+    std::process::exit(0)
+}
+
+/// Opens the store once more. Timing each poll slows that down, so it is not done where the whole is timed.
+pub fn restart_watched(path: &str) -> Result {
+    let _bench = polls::report("in opening the store", || Bench::open(path))?;
+    std::process::exit(0)
+}
+
+fn overwrite_during_checkpoint(bench: &Bench, objects: u64) -> Result {
+    let store = bench.store.clone();
+    let checkpoint = spawn(async move { store.checkpoint().await });
+    let puts = Cell::new(0);
+    bench.put(move || {
+        if checkpoint.is_finished() {
+            return None;
+        }
+        let number = puts.get();
+        puts.set(number + 1);
+        Some(number % objects)
+    })
+}
+
+/// A figure of this process's memory, by the name of its line in the kernel's status file.
+fn memory_bytes(field: &str) -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field));
+    let value = value.ok_or("the kernel does not report memory")?;
+    let kibibytes: u64 = value.trim_end_matches("kB").trim().parse()?;
+    Ok(kibibytes * 1024)
+}
+
+fn report_memory(when: &str, objects: u64) -> Result {
+    let now = memory_bytes("RssAnon:")? / objects;
+    let peak = memory_bytes("VmHWM:")? / objects;
+    println!("  RAM {when}: {now} bytes per object, and {peak} at the peak");
+    Ok(())
+}
+
+fn report_restart(bench: &Bench, kind: &str, objects: u64) {
+    assert_eq!(bench.store.status().objects, objects);
+    let per_million = bench.open_time.mul_f64(1e6 / objects as f64);
+    println!(
+        "  restart {kind}: {:.2?}, {per_million:.2?} per million",
+        bench.open_time
+    );
+}
+
+fn report_lookups(bench: &Bench, objects: u64) -> Result {
+    let bucket = bench.bucket()?;
+    let keys: Vec<String> = (0..LOOKUPS).map(|_| key(fastrand::u64(..objects))).collect();
+
+    let ((), spent) = clock::time(|| {
+        for key in &keys {
+            assert!(bench.store.snapshot().object(&bucket, key).is_some());
+        }
+    });
+    println!("  lookup: {:.2?}", spent.div_f64(LOOKUPS as f64));
+
+    let ((), spent) = clock::time(|| {
+        for start in &keys[..PAGES] {
+            let snapshot = bench.store.snapshot();
+            for object in snapshot.objects(&bucket, start.as_bytes()).take(PAGE_OBJECTS) {
+                black_box((object.key(), object.attributes(), object.content.bytes()));
+            }
+        }
+    });
+    println!("  listing page of {PAGE_OBJECTS}: {:.0?}", spent.div_f64(PAGES as f64));
+    Ok(())
+}
