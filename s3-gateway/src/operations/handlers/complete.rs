@@ -95,15 +95,7 @@ async fn commit<D: Device>(
     };
     let condition = conditions::for_write(context.request);
     let store = context.store();
-    match store
-        .complete_upload(
-            upload,
-            parts,
-            description,
-            condition.and_then(kantele_store::Precondition::into_condition),
-        )
-        .await
-    {
+    match store.complete_upload(upload, parts, description, condition).await {
         Ok(()) => Ok(metadata),
         Err(StoreError::Changed) => Code::InvalidPart.fail("A part was uploaded again meanwhile"),
         Err(error) => Err(error.into()),

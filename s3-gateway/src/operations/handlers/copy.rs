@@ -64,13 +64,7 @@ pub async fn to_object<D: Device>(
     };
     let store = context.store();
     store
-        .put_object(
-            bucket,
-            &request.key,
-            description,
-            stored.content,
-            condition.and_then(kantele_store::Precondition::into_condition),
-        )
+        .put_object(bucket, &request.key, description, stored.content, condition)
         .await?;
     Ok(object_answer(&metadata, description.time_ms))
 }

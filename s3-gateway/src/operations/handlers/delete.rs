@@ -1,8 +1,7 @@
 //! DeleteObject and DeleteObjects.
 
-use futures_util::{StreamExt, stream};
 use kantele_runtime::Device;
-use kantele_store::Condition;
+use kantele_store::Change;
 use serde::Deserialize;
 
 use crate::context::Context;
@@ -32,14 +31,7 @@ pub async fn object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
         bytes: request.header_number("x-amz-if-match-size")?,
         modified: request.header("x-amz-if-match-last-modified-time"),
     })?;
-    context
-        .store()
-        .delete_object(
-            bucket,
-            &request.key,
-            condition.and_then(kantele_store::Precondition::into_condition),
-        )
-        .await?;
+    context.store().delete_object(bucket, &request.key, condition).await?;
     Ok(Response::no_content())
 }
 
@@ -64,7 +56,7 @@ struct DeleteEntry {
 }
 
 impl DeleteEntry {
-    fn change(&self) -> Result<(&str, Condition)> {
+    fn change(&self, bucket: &AuthorisedBucket) -> Result<Change> {
         check_key(&self.key)?;
         unsupported::check_version(self.version_id.as_deref())?;
         if self.e_tag.as_ref().is_some_and(|list| list.len() > ETAG_BYTES_MAX) {
@@ -75,10 +67,7 @@ impl DeleteEntry {
             bytes: self.size,
             modified: self.last_modified_time.as_deref(),
         })?;
-        Ok((
-            &self.key,
-            condition.and_then(kantele_store::Precondition::into_condition),
-        ))
+        Ok(Change::delete_object(bucket, &self.key, condition))
     }
 
     fn write_outcome(&self, xml: &mut Xml, outcome: &Result<()>) {
@@ -135,7 +124,7 @@ async fn delete_all<D: Device>(
     let mut outcomes = Vec::with_capacity(entries.len());
     let mut changes = Vec::with_capacity(entries.len());
     for (index, entry) in entries.iter().enumerate() {
-        match entry.change() {
+        match entry.change(bucket) {
             Ok(change) => {
                 changes.push(change);
                 outcomes.push(Ok(()));
@@ -145,8 +134,7 @@ async fn delete_all<D: Device>(
         pace(index).await;
     }
 
-    let deletes = stream::iter(changes).map(|(key, condition)| context.store().delete_object(bucket, key, condition));
-    let results: Vec<_> = deletes.buffered(64).collect().await;
+    let results = context.store().commit(changes).await;
     let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
     for (index, (outcome, result)) in undecided.zip(results).enumerate() {
         if let Err(error) = result {

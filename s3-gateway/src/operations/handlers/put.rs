@@ -42,13 +42,7 @@ pub async fn object<D: Device>(
     let store = context.store();
     // The object is durable when this returns.
     store
-        .put_object(
-            bucket,
-            &request.key,
-            description,
-            stored.content,
-            condition.and_then(kantele_store::Precondition::into_condition),
-        )
+        .put_object(bucket, &request.key, description, stored.content, condition)
         .await?;
     Ok(acknowledgement.add_to(context, response))
 }

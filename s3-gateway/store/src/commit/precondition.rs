@@ -29,12 +29,6 @@ pub enum Precondition {
 
 pub type Condition = Option<Precondition>;
 
-pub fn condition_holds(condition: &Condition, current: Option<&Object>) -> bool {
-    condition
-        .as_ref()
-        .is_none_or(|precondition| precondition.holds(current))
-}
-
 impl Precondition {
     pub fn into_condition(self) -> Condition {
         Some(self)
