@@ -22,7 +22,7 @@ fn in_slices<T>(work: impl FnOnce() -> T) -> T {
 
 #[test]
 fn a_bucket_full_of_parts_is_deleted_in_slices_and_all_at_once() {
-    let rig = Rig::new(128);
+    let rig = Rig::new(160);
     let uploads = ["a", "b", "c"].map(|key| rig.upload(key, PARTS, 1));
     rig.checkpoint();
 
