@@ -1,7 +1,10 @@
+//! What can go wrong, in words that name the cause.
+
 use std::sync::Arc;
 
 use kantele_runtime::{IoError, OutOfMemory, Stranded};
 
+/// Why an open store has refused or failed a request.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the store is full")]
@@ -27,8 +30,10 @@ pub enum Error {
     BucketNotEmpty,
     #[error("the upload does not exist")]
     NoSuchUpload,
+    /// The change names a version of a bucket, an object or a part that is no longer the current one.
     #[error("another request changed it meanwhile")]
     Changed,
+    /// The change's precondition is false.
     #[error("the condition does not hold")]
     ConditionFailed { object_exists: bool },
     #[error("the data at byte {offset} of bdev {device:?} fails its checksum")]
@@ -39,8 +44,10 @@ pub enum Error {
         device: String,
         cause: IoError,
     },
+    /// Devices that no longer answer hold all the buffers.
     #[error(transparent)]
     Stranded(#[from] Stranded),
+    /// A write or a flush of metadata has failed. A change that gets this error may have happened all the same.
     #[error("the store takes no writes until its bdevs work again, after this failure: {0}")]
     Halted(Arc<Error>),
     #[error("the store has been taken over by {owner}")]
@@ -60,6 +67,7 @@ pub(crate) fn require_within(what: &'static str, value: u64, limit: u64) -> Resu
 }
 
 impl Error {
+    /// The error for a device's failure. `action` completes the words "could not".
     pub(crate) fn io(action: &'static str, device: String, cause: IoError) -> Self {
         match cause {
             IoError::NoSpace => Self::HostFull { device },
@@ -67,7 +75,7 @@ impl Error {
         }
     }
 
-    /// Whether a full host is the cause, also of a halt.
+    /// Whether this error, or the halt that it reports, comes from the host's file system being full.
     pub fn is_host_full(&self) -> bool {
         match self {
             Self::Halted(cause) => cause.is_host_full(),
@@ -76,6 +84,7 @@ impl Error {
     }
 }
 
+/// Why a store does not open, or a device cannot be added to it.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("a store needs between 1 and {} bdevs", crate::limits::DEVICES_MAX)]

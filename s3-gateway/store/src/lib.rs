@@ -43,7 +43,7 @@ mod tenure;
 #[cfg(test)]
 mod tests;
 
-pub use commit::{Change, Condition, Description, Owner, Precondition};
+pub use commit::{Change, Description, Owner, Precondition};
 pub use disks::members::probe;
 pub use disks::{Chunk, Reader};
 pub use error::{Error, OpenError};

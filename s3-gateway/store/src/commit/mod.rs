@@ -22,6 +22,6 @@ pub use admission::IndexLimits;
 pub use change::{Change, Description};
 pub use group::GROUP_COMMITS_MAX;
 pub use owner::{Durable, Owner};
-pub use precondition::{Condition, Precondition};
+pub use precondition::Precondition;
 pub use queue::{Outcomes, Queued, QueuedChanges, Queues};
 pub use store_state::StoreState;

@@ -27,13 +27,7 @@ pub enum Precondition {
     Any(Vec<Self>),
 }
 
-pub type Condition = Option<Precondition>;
-
 impl Precondition {
-    pub fn into_condition(self) -> Condition {
-        Some(self)
-    }
-
     /// Fails as a change with this precondition would, on a key that has this object or none.
     pub fn require(&self, current: Option<&Object>) -> Result<(), Error> {
         if self.holds(current) {

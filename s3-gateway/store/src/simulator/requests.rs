@@ -9,7 +9,7 @@ use super::data;
 use super::oracle::{self, Entry, Map, Name};
 use super::scheduler::{one_in, one_of};
 use crate::commit::GROUP_COMMITS_MAX;
-use crate::{Bucket, Condition, Description, Error, Precondition, Upload};
+use crate::{Bucket, Description, Error, Precondition, Upload};
 
 /// Bursts have keys of their own, above those of all other requests.
 const BURST_KEYS: RangeFrom<char> = '\u{100}'..;
@@ -17,17 +17,17 @@ const BURST_KEYS: RangeFrom<char> = '\u{100}'..;
 /// A condition, and the refusal that it must lead to.
 #[derive(Default)]
 struct Gate {
-    condition: Condition,
+    condition: Option<Precondition>,
     refusal: Option<Error>,
 }
 
 /// The condition that the key has the version with this label, or no object.
-fn has_label(label: Option<u64>) -> Condition {
+fn has_label(label: Option<u64>) -> Option<Precondition> {
     let precondition = match label {
         Some(label) => Precondition::ModifiedMs(label..=label),
         None => !Precondition::Exists,
     };
-    precondition.into_condition()
+    Some(precondition)
 }
 
 fn describe<'a>(entry: &Entry, attributes: &'a [u8]) -> Description<'a> {
@@ -226,7 +226,13 @@ impl Client {
     }
 
     /// Writes an entry's content and commits it, without telling the oracle.
-    async fn upload(&self, bucket: &Bucket, key: char, entry: &Entry, condition: Condition) -> Result<(), Error> {
+    async fn upload(
+        &self,
+        bucket: &Bucket,
+        key: char,
+        entry: &Entry,
+        condition: Option<Precondition>,
+    ) -> Result<(), Error> {
         let content = data::write(&self.local, &entry.bytes()).await?;
         let text = key.to_string();
         let attributes = entry.attributes();

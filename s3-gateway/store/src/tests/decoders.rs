@@ -189,8 +189,7 @@ fn a_batch_header_is_read_exactly_if_its_magic_and_checksum_hold() {
             payload_bytes: 100,
             payload_checksum: 0x1234_5678,
         };
-        let mut encoded = Vec::new();
-        header.encode(&mut encoded);
+        let mut encoded = header.encode().to_vec();
         mutate(&mut encoded);
         seal(&mut encoded, BATCH_CHECKSUM_OFFSET);
         let has_bad_checksum = one_in(4);
@@ -206,8 +205,7 @@ fn a_batch_header_is_read_exactly_if_its_magic_and_checksum_hold() {
             assert!(decoded.is_none());
             "bad checksum"
         } else {
-            let mut again = Vec::new();
-            decoded.expect("a valid header was refused").encode(&mut again);
+            let again = decoded.expect("a valid header was refused").encode().to_vec();
             assert_eq!(again, encoded);
             "valid"
         }
