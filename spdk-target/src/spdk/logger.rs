@@ -1,12 +1,11 @@
-//! Sends the `log` crate's records to SPDK's log, and that to outputs which never block.
-
-use std::ffi::CStr;
+//! Sends the `log` crate's records to SPDK's log, and SPDK's log to outputs that never block.
+#![expect(unsafe_code)]
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use spdk_sys as sys;
 
-use super::c_text;
-use crate::log_output;
+use super::text;
+use crate::logging;
 
 struct SpdkLog;
 
@@ -19,31 +18,27 @@ impl Log for SpdkLog {
         let level = match record.level() {
             Level::Error => sys::SPDK_LOG_ERROR,
             Level::Warn => sys::SPDK_LOG_WARN,
-            _ => sys::SPDK_LOG_NOTICE,
+            Level::Info | Level::Debug | Level::Trace => sys::SPDK_LOG_NOTICE,
         };
         // A line break in a name must not start a line of its own.
-        let text = c_text(&record.args().to_string().replace(char::is_control, "\u{fffd}"));
-        let file = c_text(
-            record
-                .file()
-                .and_then(|path| path.rsplit('/').next())
-                .unwrap_or_default(),
-        );
-        let (line, source) = (
-            record.line().unwrap_or(0).cast_signed(),
-            c_text(record.target().split("::").next().unwrap_or_default()),
-        );
+        let message = record.args().to_string().replace(char::is_control, "\u{fffd}");
+        let message = text::to_c(&message);
+        let path = record.file().unwrap_or_default();
+        let file_name = text::to_c(path.rsplit('/').next().unwrap_or_default());
+        let line = record.line().unwrap_or(0).cast_signed();
+        // It stands where SPDK shows the function.
+        let crate_name = text::to_c(record.target().split("::").next().unwrap_or_default());
         // SAFETY: all are C strings, and the format takes exactly one. Any thread may log.
         unsafe {
             sys::spdk_log(
                 level,
-                file.as_ptr(),
+                file_name.as_ptr(),
                 line,
-                source.as_ptr(),
+                crate_name.as_ptr(),
                 c"%s\n".as_ptr(),
-                text.as_ptr(),
-            )
-        };
+                message.as_ptr(),
+            );
+        }
     }
 
     fn flush(&self) {}
@@ -51,26 +46,25 @@ impl Log for SpdkLog {
 
 /// Takes the place of SPDK's own output.
 pub(super) unsafe extern "C" fn on_line(line: *const sys::kantele_log_line) {
-    // SAFETY: the shim passes a line whose strings are set, and valid during this call.
-    let (line, [time, origin, text]) = unsafe {
-        let line = &*line;
-        (
-            line,
-            [line.time, line.origin, line.text].map(|text| CStr::from_ptr(text).to_string_lossy()),
-        )
-    };
-    if line.is_debug || log_output::admits(&origin, &text) {
-        if line.is_for_stderr {
-            log_output::to_stderr(&format!("{time}{origin}{text}"));
-        }
-        if line.is_for_syslog {
-            log_output::to_syslog(line.severity, &format!("{origin}{text}"));
-        }
+    // SAFETY: the shim passes a line that is valid during this call.
+    let line = unsafe { &*line };
+    // SAFETY: the shim sets each of a line's strings.
+    let [time, origin, message] = [line.time, line.origin, line.text].map(|part| unsafe { text::from_c(part) });
+    // Whoever turns on a debug log wants all of it.
+    if !line.is_debug && !logging::admits(&origin, &message) {
+        return;
+    }
+    if line.is_for_stderr {
+        logging::to_stderr(&format!("{time}{origin}{message}"));
+    }
+    if line.is_for_syslog {
+        logging::to_syslog(line.severity, &format!("{origin}{message}"));
     }
 }
 
+/// Starts the log's outputs, and makes SPDK's log the `log` crate's. Call this before the application starts.
 pub fn install() {
-    log_output::start();
+    logging::start();
     if log::set_logger(&SpdkLog).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }

@@ -1,22 +1,29 @@
-//! The workers that both subsystems share. They start with the first subsystem and stop with the last.
+//! The workers that the subsystems share. They start with the first subsystem that needs them, and stop with the last.
+//!
+//! Invariants:
+//! - The main worker runs while any subsystem has acquired the workers.
+//! - A core has at most one worker.
+//! - No worker stops while a bdev is open.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use kantele_runtime::{Remote, reserve_helper_cpus, sleep};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::Launch;
+use crate::launch::Launch;
 use crate::spdk::{AppThread, Bdev};
 
+/// What the command line says of the workers.
 pub struct Settings {
     pub gusli_cores: Option<Vec<u32>>,
     pub s3_cores: Option<Vec<u32>>,
     busy_poll: bool,
-    /// Before SPDK pinned the main thread.
+    /// The cores that the process could use before SPDK pinned the main thread.
     allowed_cpus: CpuSet,
 }
 
@@ -24,55 +31,53 @@ static SETTINGS: OnceLock<Settings> = OnceLock::new();
 static MAIN: OnceLock<Remote> = OnceLock::new();
 
 thread_local! {
+    /// The number of subsystems that have acquired the workers.
     static USERS: Cell<usize> = const { Cell::new(0) };
-    /// On the cores other than the main one.
-    static OTHERS: RefCell<Vec<(u32, Remote)>> = const { RefCell::new(Vec::new()) };
+    /// The workers other than the main one, by core.
+    static OTHERS: RefCell<BTreeMap<u32, Remote>> = const { RefCell::new(BTreeMap::new()) };
 }
 
+/// Keeps the settings. Call this before SPDK starts.
 pub fn configure(launch: &Launch) -> anyhow::Result<()> {
-    let (gusli_cores, s3_cores, allowed_cpus) = (
-        launch.gusli_cores.clone(),
-        launch.s3_cores.clone(),
-        sched_getaffinity(None)?,
-    );
-    SETTINGS
-        .set(Settings {
-            gusli_cores,
-            s3_cores,
-            busy_poll: launch.busy_poll,
-            allowed_cpus,
-        })
-        .ok()
-        .context("a process runs one target")
+    let settings = Settings {
+        gusli_cores: launch.gusli_cores.clone(),
+        s3_cores: launch.s3_cores.clone(),
+        busy_poll: launch.busy_poll,
+        allowed_cpus: sched_getaffinity(None)?,
+    };
+    if SETTINGS.set(settings).is_err() {
+        bail!("a process runs one target");
+    }
+    Ok(())
 }
 
-fn settings() -> &'static Settings {
+pub fn settings() -> &'static Settings {
     SETTINGS.get().expect("it is configured before SPDK starts")
 }
 
-pub fn main_worker() -> Option<&'static Remote> {
-    MAIN.get()
+/// Whether the main worker has been started. Any thread may ask.
+pub fn has_main_worker() -> bool {
+    MAIN.get().is_some()
 }
 
-/// With their cores.
-pub fn all(app: AppThread) -> Vec<(u32, Remote)> {
-    OTHERS.with_borrow(|others| {
-        std::iter::once((app.cores()[0], Remote::current()))
-            .chain(others.iter().cloned())
-            .collect()
-    })
+/// Runs a function on the main worker, from any thread. It never runs unless that worker is running.
+pub fn call_on_main_worker(call: impl FnOnce(AppThread) + Send + 'static) {
+    if let Some(main) = MAIN.get() {
+        main.call(|| call(AppThread::of_main_worker().expect("this is the main worker")));
+    }
 }
 
-/// After this, tasks can be spawned.
+/// Every worker, by its core.
+pub fn all(app: AppThread) -> BTreeMap<u32, Remote> {
+    let mut workers = OTHERS.with_borrow(BTreeMap::clone);
+    workers.insert(app.main_core(), Remote::current());
+    workers
+}
+
+/// Counts a subsystem as a user, and starts the main worker for the first. After this, tasks can be spawned.
 pub fn acquire(app: AppThread) -> anyhow::Result<()> {
     if USERS.get() == 0 {
-        let mut spare = settings().allowed_cpus;
-        app.cores().into_iter().for_each(|core| spare.unset(core as usize));
-        reserve_helper_cpus(if spare.count() > 0 {
-            spare
-        } else {
-            settings().allowed_cpus
-        });
+        reserve_helper_cpus(helper_cpus(app));
         let main = app
             .start_main_worker(settings().busy_poll)
             .context("cannot start the main reactor's worker")?;
@@ -82,41 +87,46 @@ pub fn acquire(app: AppThread) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn on_cores(
-    app: AppThread,
-    chosen: fn(&Settings) -> Option<&[u32]>,
-    name: &CStr,
-) -> anyhow::Result<Vec<Remote>> {
-    let (reactors, mut workers) = (app.cores(), Vec::new());
-    for &core in chosen(settings()).unwrap_or(&reactors) {
-        anyhow::ensure!(
-            reactors.contains(&core),
-            "--{}-cpumask names core {core}, which -m gives no reactor",
-            name.to_string_lossy()
-        );
-        let running = OTHERS.with_borrow(|others| {
-            others
-                .iter()
-                .find(|(own, _)| *own == core)
-                .map(|(_, worker)| worker.clone())
-        });
-        workers.push(match running {
-            Some(worker) => worker,
-            None if core == reactors[0] => Remote::current(),
-            None => {
-                let worker = app
-                    .start_worker(core, settings().busy_poll)
-                    .await
-                    .with_context(|| format!("cannot start a worker on core {core}"))?;
-                OTHERS.with_borrow_mut(|others| others.push((core, worker.clone())));
-                worker
-            }
-        });
+/// The allowed cores that have no reactor, or all allowed cores if each has one.
+fn helper_cpus(app: AppThread) -> CpuSet {
+    let allowed = settings().allowed_cpus;
+    let mut spare = allowed;
+    for core in app.cores() {
+        spare.unset(core as usize);
+    }
+    if spare.count() > 0 { spare } else { allowed }
+}
+
+/// The workers on the cores that a subsystem has chosen, or on all reactors. It starts those that are not running yet.
+pub async fn on_cores(app: AppThread, chosen: Option<&[u32]>, subsystem: &CStr) -> anyhow::Result<Vec<Remote>> {
+    let reactors = app.cores();
+    let mut workers = Vec::new();
+    for &core in chosen.unwrap_or(&reactors) {
+        if !reactors.contains(&core) {
+            let subsystem = subsystem.to_string_lossy();
+            bail!("--{subsystem}-cpumask names core {core}, which -m gives no reactor");
+        }
+        workers.push(on_core(app, core).await?);
     }
     Ok(workers)
 }
 
+async fn on_core(app: AppThread, core: u32) -> anyhow::Result<Remote> {
+    if let Some(running) = all(app).remove(&core) {
+        return Ok(running);
+    }
+    let worker = app
+        .start_worker(core, settings().busy_poll)
+        .await
+        .with_context(|| format!("cannot start a worker on core {core}"))?;
+    let previous = OTHERS.with_borrow_mut(|others| others.insert(core, worker.clone()));
+    assert!(previous.is_none(), "subsystems start one at a time");
+    Ok(worker)
+}
+
+/// Undoes one [`acquire`], and then calls `done`. For the last user, it stops every worker before that.
 pub async fn release(app: AppThread, done: impl FnOnce() + 'static) {
+    assert!(USERS.get() > 0);
     USERS.set(USERS.get() - 1);
     if USERS.get() > 0 {
         return done();
@@ -125,8 +135,8 @@ pub async fn release(app: AppThread, done: impl FnOnce() + 'static) {
     while Bdev::any_open(app) {
         sleep(Duration::from_millis(1)).await;
     }
-    for (_, worker) in OTHERS.take() {
-        app.stop_worker(&worker).await;
+    for worker in OTHERS.take().values() {
+        app.stop_worker(worker).await;
     }
     app.stop_main_worker(done);
 }

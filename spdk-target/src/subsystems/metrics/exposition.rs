@@ -1,230 +1,146 @@
-//! The metrics, in Prometheus's text format. `docs/monitoring.md` lists them.
-
-use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
+//! Which metrics there are, and where each comes from. `docs/monitoring.md` lists them.
 
 use gusli_server::ExportStatus;
-use kantele_runtime::{Latencies, yield_now};
+use kantele_runtime::{busy_time, yield_now};
 use s3_gateway::{Stats, StoreStatus, Traffic};
 
-use crate::log_output;
+use super::page::{Family, Label, Page};
+use crate::logging;
 use crate::spdk::AppThread;
+use crate::subsystems::front_end::inspect;
 use crate::subsystems::gusli::Gusli;
 use crate::subsystems::s3::S3;
-use crate::subsystems::{inspect, workers};
+use crate::subsystems::workers;
 use crate::vitals::Vitals;
 
-type Labels<'a> = &'a [(&'a str, &'a str)];
+const GUSLI_OPERATIONS: Family = Family::counter("gusli_operations_total", "Requests that reached the bdev.");
+const GUSLI_BYTES: Family = Family::counter("gusli_bytes_total", "Bytes of the requests that succeeded.");
+const GUSLI_LATENCY: Family = Family::histogram("gusli_latency_seconds", "From a request's start to its completion.");
+const GUSLI_PATH_BYTES: Family =
+    Family::counter("gusli_path_bytes_total", "Bytes moved straight, or by way of a copy.");
+const GUSLI_ERRORS: Family = Family::counter("gusli_errors_total", "Requests that failed or were refused.");
+const GUSLI_SESSIONS: Family = Family::gauge("gusli_sessions", "Connected clients.");
 
-/// Each family's lines, by its name.
-#[derive(Default)]
-struct Page(BTreeMap<&'static str, String>);
+const S3_REQUESTS: Family = Family::counter("s3_requests_total", "Requests.");
+const S3_ERRORS: Family = Family::counter("s3_errors_total", "Hang-ups and 4xx answers, or 5xx answers.");
+const S3_BYTES: Family = Family::counter("s3_bytes_total", "Bytes of payloads.");
+const S3_LATENCY: Family = Family::histogram("s3_latency_seconds", "From a request's head to its response's.");
+const S3_TRANSPORT_BYTES: Family = Family::counter("s3_transport_bytes_total", "Bytes of payloads.");
+const S3_RDMA_DECLINES: Family = Family::counter("s3_rdma_declines_total", "Tokens that were declined.");
+const S3_RDMA_FAILURES: Family = Family::counter("s3_rdma_failures_total", "Transfers by token that failed.");
+const S3_ACCESS_LOG_DROPPED: Family = Family::counter(
+    "s3_access_log_dropped_total",
+    "Lines that the file could not take in time.",
+);
 
-impl Page {
-    fn sample(&mut self, family: &'static str, help: &str, suffix: &str, labels: Labels<'_>, value: impl Display) {
-        let kind = match suffix {
-            "" if family.ends_with("_total") => "counter",
-            "" => "gauge",
-            _ => "histogram",
-        };
-        let lines = self
-            .0
-            .entry(family)
-            .or_insert_with(|| format!("# HELP kantele_{family} {help}\n# TYPE kantele_{family} {kind}\n"));
-        let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels: Vec<_> = labels
-            .iter()
-            .map(|(name, text)| format!("{name}=\"{}\"", escaped(text)))
-            .collect();
-        let labels = if labels.is_empty() {
-            String::new()
-        } else {
-            format!("{{{}}}", labels.join(","))
-        };
-        writeln!(lines, "kantele_{family}{suffix}{labels} {value}").expect("a string takes anything");
+const STORE_OPEN: Family = Family::gauge("store_open", "Whether a store is open.");
+const STORE_WRITABLE: Family = Family::gauge("store_writable", "Whether the store takes writes.");
+const STORE_CAPACITY: Family = Family::gauge("store_capacity_bytes", "The store's size.");
+const STORE_FREE: Family = Family::gauge("store_free_bytes", "The store's free space.");
+const STORE_OBJECTS: Family = Family::gauge("store_objects", "Objects in the store.");
+
+const BDEV_ERRORS: Family = Family::counter(
+    "bdev_errors_total",
+    "Operations that failed, and deadlines that passed.",
+);
+const LOG_LINES_DROPPED: Family = Family::counter("log_lines_dropped_total", "Repeats, and lines that nobody read.");
+const REACTOR_BUSY: Family = Family::counter("reactor_busy_seconds_total", "Time in turns that found work.");
+
+/// The text of `/metrics`. It yields after each export and each S3 operation, so that it holds up no I/O.
+pub async fn gather(app: AppThread) -> anyhow::Result<String> {
+    let mut page = Page::default();
+    add_gusli(&mut page).await?;
+    add_s3(&mut page).await?;
+    add_process(&mut page, app).await;
+    Ok(page.into_text())
+}
+
+async fn add_gusli(page: &mut Page) -> anyhow::Result<()> {
+    let exports = inspect(async |gusli: &Gusli| gusli.server.exports()).await?;
+    let sessions = inspect(async |gusli: &Gusli| gusli.server.sessions()).await?;
+    for export in &exports {
+        let own_sessions = sessions.iter().filter(|session| session.export == export.config.id);
+        add_export(page, export, own_sessions.count());
+        yield_now().await;
     }
+    Ok(())
+}
 
-    fn add(&mut self, family: &'static str, help: &str, labels: Labels<'_>, value: impl Display) {
-        self.sample(family, help, "", labels, value);
+fn add_export(page: &mut Page, status: &ExportStatus, sessions: usize) {
+    let export = ("export", status.config.id.as_str());
+    let counts = &status.counts;
+
+    let reads = [export, ("operation", "read")];
+    page.add(GUSLI_OPERATIONS, &reads, counts.reads);
+    page.add(GUSLI_BYTES, &reads, counts.read_bytes);
+    page.add_histogram(GUSLI_LATENCY, &reads, &counts.read_latencies);
+
+    let writes = [export, ("operation", "write")];
+    page.add(GUSLI_OPERATIONS, &writes, counts.writes);
+    page.add(GUSLI_BYTES, &writes, counts.written_bytes);
+    page.add_histogram(GUSLI_LATENCY, &writes, &counts.write_latencies);
+
+    page.add(GUSLI_PATH_BYTES, &[export, ("path", "direct")], counts.direct_bytes);
+    page.add(GUSLI_PATH_BYTES, &[export, ("path", "bounced")], counts.bounced_bytes);
+    page.add(GUSLI_ERRORS, &[export], counts.errors);
+    page.add(GUSLI_SESSIONS, &[export], sessions);
+}
+
+async fn add_s3(page: &mut Page) -> anyhow::Result<()> {
+    let stats = inspect(async |s3: &S3| s3.gateway.stats().await).await?;
+    let store = inspect(async |s3: &S3| s3.gateway.store_status().ok()).await?;
+    add_operations(page, &stats).await;
+    add_transports(page, &stats);
+    page.add(S3_ACCESS_LOG_DROPPED, &[], stats.access_log_lines_dropped);
+    page.add(STORE_OPEN, &[], u8::from(store.is_some()));
+    if let Some(store) = &store {
+        add_store(page, store);
     }
+    Ok(())
+}
 
-    fn histogram(&mut self, family: &'static str, help: &str, labels: Labels<'_>, latencies: &Latencies) {
-        for (bound, count) in latencies.cumulative() {
-            let text = if bound.is_finite() {
-                bound.to_string()
-            } else {
-                "+Inf".into()
-            };
-            self.sample(family, help, "_bucket", &[labels, &[("le", &text)]].concat(), count);
-        }
-        self.sample(family, help, "_sum", labels, latencies.total_seconds());
-        self.sample(
-            family,
-            help,
-            "_count",
-            labels,
-            latencies.cumulative().last().map_or(0, |(_, count)| count),
-        );
-    }
-
-    fn traffic(&mut self, family: &'static str, help: &str, label: (&str, &str), traffic: Traffic) {
-        self.add(
-            family,
-            help,
-            &[label, ("direction", "received")],
-            traffic.received_bytes,
-        );
-        self.add(family, help, &[label, ("direction", "sent")], traffic.sent_bytes);
-    }
-
-    fn export(&mut self, ExportStatus { config, counts, .. }: &ExportStatus, sessions: usize) {
-        let export = ("export", config.id.as_str());
-        for (operation, count, bytes, latencies) in [
-            ("read", counts.reads, counts.read_bytes, &counts.read_latencies),
-            ("write", counts.writes, counts.written_bytes, &counts.write_latencies),
-        ] {
-            let labels = [export, ("operation", operation)];
-            self.add(
-                "gusli_operations_total",
-                "Requests that reached the bdev.",
-                &labels,
-                count,
-            );
-            self.add(
-                "gusli_bytes_total",
-                "Bytes of the requests that succeeded.",
-                &labels,
-                bytes,
-            );
-            self.histogram(
-                "gusli_latency_seconds",
-                "From a request's start to its completion.",
-                &labels,
-                latencies,
-            );
-        }
-        for (path, bytes) in [("direct", counts.direct_bytes), ("bounced", counts.bounced_bytes)] {
-            self.add(
-                "gusli_path_bytes_total",
-                "Bytes moved straight, or by way of a copy.",
-                &[export, ("path", path)],
-                bytes,
-            );
-        }
-        self.add(
-            "gusli_errors_total",
-            "Requests that failed or were refused.",
-            &[export],
-            counts.errors,
-        );
-        self.add("gusli_sessions", "Connected clients.", &[export], sessions);
-    }
-
-    async fn requests(&mut self, stats: Stats) {
-        for (name, operation) in &stats.operations {
-            let label = ("operation", *name);
-            self.add("s3_requests_total", "Requests.", &[label], operation.requests);
-            for (side, count) in [("client", operation.client_errors), ("server", operation.server_errors)] {
-                self.add(
-                    "s3_errors_total",
-                    "Hang-ups and 4xx answers, or 5xx answers.",
-                    &[label, ("side", side)],
-                    count,
-                );
-            }
-            self.traffic("s3_bytes_total", "Bytes of payloads.", label, operation.traffic);
-            self.histogram(
-                "s3_latency_seconds",
-                "From a request's head to its response's.",
-                &[label],
-                &operation.latencies,
-            );
-            yield_now().await;
-        }
-        for (name, traffic) in stats.transports {
-            self.traffic(
-                "s3_transport_bytes_total",
-                "Bytes of payloads.",
-                ("transport", name),
-                traffic,
-            );
-        }
-        for (reason, count) in &stats.rdma_declines {
-            self.add(
-                "s3_rdma_declines_total",
-                "Tokens that were declined.",
-                &[("reason", reason)],
-                count,
-            );
-        }
-        self.add(
-            "s3_rdma_failures_total",
-            "Transfers by token that failed.",
-            &[],
-            stats.rdma_failures,
-        );
-        self.add(
-            "s3_access_log_dropped_total",
-            "Lines that the file could not take in time.",
-            &[],
-            stats.access_log_lines_dropped,
-        );
-    }
-
-    fn store(&mut self, store: Option<StoreStatus>) {
-        self.add("store_open", "Whether a store is open.", &[], u8::from(store.is_some()));
-        let Some(store) = store else { return };
-        self.add(
-            "store_writable",
-            "Whether the store takes writes.",
-            &[],
-            u8::from(store.writable),
-        );
-        self.add("store_capacity_bytes", "The store's size.", &[], store.capacity_bytes);
-        self.add("store_free_bytes", "The store's free space.", &[], store.free_bytes);
-        self.add("store_objects", "Objects in the store.", &[], store.objects);
+async fn add_operations(page: &mut Page, stats: &Stats) {
+    for (name, counts) in &stats.operations {
+        let operation = ("operation", *name);
+        page.add(S3_REQUESTS, &[operation], counts.requests);
+        page.add(S3_ERRORS, &[operation, ("side", "client")], counts.client_errors);
+        page.add(S3_ERRORS, &[operation, ("side", "server")], counts.server_errors);
+        add_traffic(page, S3_BYTES, operation, &counts.traffic);
+        page.add_histogram(S3_LATENCY, &[operation], &counts.latencies);
+        yield_now().await;
     }
 }
 
-pub async fn gather(app: AppThread) -> anyhow::Result<String> {
-    let mut page = Page::default();
-    let (exports, sessions) = inspect(async |gusli: &Gusli| (gusli.server.exports(), gusli.server.sessions())).await?;
-    for export in &exports {
-        page.export(
-            export,
-            sessions
-                .iter()
-                .filter(|session| session.export == export.config.id)
-                .count(),
-        );
-        yield_now().await;
+fn add_transports(page: &mut Page, stats: &Stats) {
+    for (name, traffic) in &stats.transports {
+        add_traffic(page, S3_TRANSPORT_BYTES, ("transport", name), traffic);
     }
-    let (stats, store) = inspect(async |s3: &S3| (s3.gateway.stats().await, s3.gateway.store_status().ok())).await?;
-    page.requests(stats).await;
-    page.store(store);
+    for (reason, count) in &stats.rdma_declines {
+        page.add(S3_RDMA_DECLINES, &[("reason", reason)], count);
+    }
+    page.add(S3_RDMA_FAILURES, &[], stats.rdma_failures);
+}
+
+fn add_traffic(page: &mut Page, family: Family, label: Label<'_>, traffic: &Traffic) {
+    page.add(family, &[label, ("direction", "received")], traffic.received_bytes);
+    page.add(family, &[label, ("direction", "sent")], traffic.sent_bytes);
+}
+
+fn add_store(page: &mut Page, store: &StoreStatus) {
+    page.add(STORE_WRITABLE, &[], u8::from(store.writable));
+    page.add(STORE_CAPACITY, &[], store.capacity_bytes);
+    page.add(STORE_FREE, &[], store.free_bytes);
+    page.add(STORE_OBJECTS, &[], store.objects);
+}
+
+/// Adds what belongs to no front end: the bdevs, the log and the reactors.
+async fn add_process(page: &mut Page, app: AppThread) {
     for vitals in Vitals::all() {
-        let bdev = [("bdev", vitals.name.as_str())];
-        page.add(
-            "bdev_errors_total",
-            "Operations that failed, and deadlines that passed.",
-            &bdev,
-            vitals.errors(),
-        );
+        page.add(BDEV_ERRORS, &[("bdev", &vitals.name)], vitals.errors());
     }
-    page.add(
-        "log_lines_dropped_total",
-        "Repeats, and lines that nobody read.",
-        &[],
-        log_output::dropped_lines(),
-    );
+    page.add(LOG_LINES_DROPPED, &[], logging::dropped_lines());
     for (core, worker) in workers::all(app) {
-        let busy = worker.run(async || kantele_runtime::busy_time()).await.as_secs_f64();
-        page.add(
-            "reactor_busy_seconds_total",
-            "Time in turns that found work.",
-            &[("core", &core.to_string())],
-            busy,
-        );
+        let busy = worker.run(async || busy_time()).await;
+        page.add(REACTOR_BUSY, &[("core", &core.to_string())], busy.as_secs_f64());
     }
-    Ok(page.0.into_values().collect())
 }

@@ -1,88 +1,121 @@
-//! Just enough HTTP for a scraper: one request on each connection.
+//! HTTP for a scraper: one request on each connection.
+//!
+//! Invariants:
+//! - A connection has three steps, each with its own time limit: the request arrives, is answered, and the answer leaves.
+//!   So no client keeps its place among the `CONNECTIONS_MAX` for long.
 
-use std::io::{self, Read, Write};
+use std::cell::Cell;
+use std::convert::Infallible;
 use std::net::{TcpListener, TcpStream};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_lock::Semaphore;
-use futures_util::FutureExt;
-use kantele_runtime::{Async, Direction, StopToken, spawn, timeout};
+use futures_channel::oneshot;
+use futures_util::future::select;
+use hyper::body::Incoming;
+use hyper::header::{CONNECTION, CONTENT_TYPE};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use kantele_runtime::{Async, HyperStream, HyperTimer, StopToken, TimedOut, sleep, spawn, timeout};
 
-use super::exposition;
+use super::{exposition, health};
 use crate::spdk::AppThread;
-use crate::subsystems::{inspect, s3::S3};
-use crate::vitals::Vitals;
 
-/// Further ones wait in the kernel's backlog.
+/// Further connections wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 64;
 const HEAD_BYTES_MAX: usize = 8 << 10;
+/// As many as fit into a head, so that only its size is a limit.
+const HEADERS_MAX: usize = HEAD_BYTES_MAX / "a:\r\n".len();
 /// For the request to arrive, for an RPC that is in the way, and for the response to leave.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
+/// Accepts and serves connections until it is asked to stop.
 pub async fn serve(app: AppThread, listener: Async<TcpListener>, stop: StopToken) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
-    let accept = async || (places.acquire_arc().await, listener.accept(TcpListener::accept).await.0);
-    while let Some((place, stream)) = stop.or_stop(accept()).await {
+    loop {
+        let Some(place) = stop.or_stop(places.acquire_arc()).await else {
+            return;
+        };
+        let Some((stream, _peer)) = stop.or_stop(listener.accept(TcpListener::accept)).await else {
+            return;
+        };
         let stop = stop.clone();
-        spawn(async move { drop((stop.or_stop(answer(app, stream)).await, place)) }).detach();
+        spawn(async move {
+            stop.or_stop(serve_connection(app, stream)).await;
+            drop(place);
+        })
+        .detach();
     }
 }
 
-async fn read_head(stream: &Async<TcpStream>) -> io::Result<String> {
-    let (mut head, mut filled) = (vec![0; HEAD_BYTES_MAX], 0);
-    while !head[..filled].windows(3).any(|end| end == b"\n\r\n") {
-        match stream
-            .io(Direction::Read, |mut stream| stream.read(&mut head[filled..]))
-            .await?
-        {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => filled += count,
+/// Errors here are the client's doing, and there is nobody to tell.
+async fn serve_connection(app: AppThread, stream: TcpStream) {
+    let Ok(stream) = HyperStream::new(stream) else { return };
+
+    // hyper has no limit on the time for a response to leave. Ours starts when the service drops this sender.
+    let (unanswered, answered) = oneshot::channel::<()>();
+    let unanswered = &Cell::new(Some(unanswered));
+    let sending_is_overdue = async {
+        let _closed = answered.await;
+        sleep(STEP_TIMEOUT).await;
+    };
+
+    let service = service_fn(|request: Request<Incoming>| async move {
+        let response = respond(app, &request).await;
+        unanswered.set(None);
+        Ok::<_, Infallible>(response)
+    });
+    let connection = http1::Builder::new()
+        .timer(HyperTimer)
+        .header_read_timeout(STEP_TIMEOUT)
+        .max_buf_size(HEAD_BYTES_MAX)
+        .max_headers(HEADERS_MAX)
+        .keep_alive(false)
+        // A probe in a shell script often closes its side as soon as it has asked.
+        .half_close(true)
+        .auto_date_header(false)
+        .serve_connection(stream, service);
+    select(pin!(connection), pin!(sending_is_overdue)).await;
+}
+
+/// The response to a request. hyper leaves out its body if the request is a HEAD.
+async fn respond(app: AppThread, request: &Request<Incoming>) -> Response<String> {
+    if request.method() != Method::GET && request.method() != Method::HEAD {
+        return plain_text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are allowed\n");
+    }
+    match timeout(STEP_TIMEOUT, route(app, request.uri().path())).await {
+        Ok(Ok(response)) => response,
+        Ok(Err(cause)) => plain_text(StatusCode::SERVICE_UNAVAILABLE, format!("{cause:#}\n")),
+        Err(TimedOut) => plain_text(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "a management call has been running for long\n",
+        ),
+    }
+}
+
+async fn route(app: AppThread, path: &str) -> anyhow::Result<Response<String>> {
+    match path {
+        "/metrics" => {
+            let page = exposition::gather(app).await?;
+            Ok(plain_text(StatusCode::OK, page))
         }
-    }
-    Ok(String::from_utf8_lossy(&head[..filled]).into_owned())
-}
-
-/// Sick bdevs are named even while a management call is waiting for one of them.
-async fn health() -> anyhow::Result<()> {
-    let mut complaints: Vec<_> = Vitals::all().iter().filter_map(|vitals| vitals.complaint()).collect();
-    let of_store = inspect(async |s3: &S3| s3.health());
-    if complaints.is_empty() {
-        return of_store.await?;
-    } else if let Some(Ok(Err(cause))) = of_store.now_or_never() {
-        complaints.push(format!("{cause:#}"));
-    }
-    anyhow::bail!(complaints.join("\n"))
-}
-
-async fn route(app: AppThread, method: &str, path: &str) -> anyhow::Result<(&'static str, String)> {
-    Ok(match (method, path) {
-        ("GET" | "HEAD", "/metrics") => ("200 OK", exposition::gather(app).await?),
-        ("GET" | "HEAD", "/health") => health().await.map(|()| ("200 OK", "ok\n".into()))?,
-        ("GET" | "HEAD", _) => ("404 Not Found", "there are /metrics and /health\n".into()),
-        _ => ("405 Method Not Allowed", "only GET and HEAD are allowed\n".into()),
-    })
-}
-
-async fn answer(app: AppThread, stream: TcpStream) -> anyhow::Result<()> {
-    let stream = Async::new(stream)?;
-    let head = timeout(STEP_TIMEOUT, read_head(&stream)).await??;
-    let mut words = head.split([' ', '?']);
-    let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-    let routed = timeout(STEP_TIMEOUT, route(app, method, path)).await;
-    let routed = routed.unwrap_or_else(|_| Err(anyhow::anyhow!("a management call has been running for long")));
-    let (status, body) = routed.unwrap_or_else(|cause| ("503 Service Unavailable", format!("{cause:#}\n")));
-    let response = format!(
-        "HTTP/1.1 {status}\r\ncontent-type: text/plain; version=0.0.4; charset=utf-8\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{}",
-        body.len(),
-        if method == "HEAD" { "" } else { &body }
-    );
-    let mut rest = response.as_bytes();
-    timeout(STEP_TIMEOUT, async {
-        while !rest.is_empty() {
-            rest = &rest[stream.io(Direction::Write, |mut stream| stream.write(rest)).await?..];
+        "/health" => {
+            health::check().await?;
+            Ok(plain_text(StatusCode::OK, "ok\n"))
         }
-        Ok(())
-    })
-    .await?
+        _ => Ok(plain_text(StatusCode::NOT_FOUND, "there are /metrics and /health\n")),
+    }
+}
+
+fn plain_text(status: StatusCode, body: impl Into<String>) -> Response<String> {
+    Response::builder()
+        .status(status)
+        .header(CONTENT_TYPE, PROMETHEUS_TEXT)
+        .header(CONNECTION, "close")
+        .body(body.into())
+        .expect("the headers are constants")
 }

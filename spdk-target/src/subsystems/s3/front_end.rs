@@ -1,41 +1,73 @@
-//! The `s3` subsystem.
+//! The RPC methods of S3, and the store's bdevs, which the gateway cannot open by itself.
+//!
+//! Invariants:
+//! - `bdevs` is empty exactly while no store is open.
+//! - The object bdevs are deleted before the store is closed, and lapse before it is mounted anew.
 
 use std::ffi::CStr;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use kantele_runtime::{Device, Remote, spawn};
+use anyhow::bail;
+use kantele_runtime::{Device, Remote};
 use s3_gateway::{
     DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, ShmListenerConfig, StoreConfig, UserConfig,
 };
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::object_bdevs::{self, ObjectBdevs};
-use super::{FrontEnd, NoParameters, State, call_entry, host, methods, workers};
+use super::host;
+use super::object_bdevs::{ObjectBdevConfig, ObjectBdevs};
 use crate::spdk::{AppThread, Bdev, Purpose};
+use crate::subsystems::calls::{NoParameters, methods};
+use crate::subsystems::front_end::{FrontEnd, Slot, change_soon, config_call};
+use crate::subsystems::workers::Settings;
 
 pub struct S3 {
     app: AppThread,
     pub gateway: Gateway<Bdev>,
-    /// The open store's.
+    /// The bdevs of the open store.
     bdevs: Vec<Bdev>,
     objects: ObjectBdevs,
 }
 
-macro_rules! parameters {
-    ($($name:ident { $($field:ident: $type:ty),* })*) => {
-        $(#[derive(Deserialize)] #[serde(deny_unknown_fields)] struct $name { $($field: $type),* })*
-    };
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Name {
+    name: String,
 }
 
-parameters! {
-    Name { name: String }
-    Growth { bdev_name: String, allow_unsafe_mirror: Option<bool> }
-    Address { address: SocketAddr }
-    DeviceName { device: String }
-    Socket { socket: std::path::PathBuf }
-    GrantName { bucket: String, user: String }
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Growth {
+    bdev_name: String,
+    allow_unsafe_mirror: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Address {
+    address: SocketAddr,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DeviceName {
+    device: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Socket {
+    socket: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GrantName {
+    bucket: String,
+    user: String,
 }
 
 methods!(S3 {
@@ -66,35 +98,36 @@ methods!(S3 {
     "s3_remove_rdma_device" => |this, name: DeviceName| Ok(this.gateway.remove_rdma_device(&name.device).await?),
     "s3_get_rdma_devices" => |this, _: NoParameters| Ok(this.gateway.rdma_devices()),
 
-    "bdev_object_create" => |this, config: object_bdevs::Config| this.objects.create(this.app, &this.gateway, config),
+    "bdev_object_create" => |this, config: ObjectBdevConfig| this.objects.create(this.app, &this.gateway, config),
     "bdev_object_delete" => |this, bdev: Name| this.objects.delete(&bdev.name).await,
+
     "s3_get_stats" => |this, _: NoParameters| Ok(this.gateway.stats().await),
     "s3_set_options" => |this, change: OptionsChange| Ok(this.gateway.set_options(change)?),
     "s3_get_options" => |this, _: NoParameters| Ok(this.gateway.options()),
 });
 
 impl S3 {
-    fn open_bdev(&self, name: &str, purpose: Purpose) -> anyhow::Result<Bdev> {
-        Ok(Bdev::open(self.app, name, purpose, || {
-            spawn(super::with(Self::follow_removals)).detach()
-        })?)
+    /// Opens a bdev for the store, which is closed if someone deletes the bdev.
+    fn open_bdev(&self, name: &str) -> anyhow::Result<Bdev> {
+        let on_removed = || change_soon(Self::follow_removals);
+        Ok(Bdev::open(self.app, name, Purpose::Own, on_removed)?)
     }
 
     async fn open_store(&mut self, config: StoreConfig) -> anyhow::Result<()> {
-        let names = &config.bdev_names;
-        anyhow::ensure!(self.bdevs.is_empty(), s3_gateway::Error::StoreOpen);
-        if let Some(name) = names
-            .iter()
-            .enumerate()
-            .find_map(|(index, name)| names[..index].contains(name).then_some(name))
-        {
-            anyhow::bail!("bdev {name:?} is listed twice");
+        if !self.bdevs.is_empty() {
+            bail!(s3_gateway::Error::StoreOpen);
         }
-        let bdevs = names
-            .iter()
-            .map(|name| self.open_bdev(name, Purpose::Own))
-            .collect::<Result<Vec<_>, _>>()?;
-        let host = host::this_process(|| spawn(super::with(Self::follow_trouble)).detach());
+        let names = &config.bdev_names;
+        for (index, name) in names.iter().enumerate() {
+            if names[..index].contains(name) {
+                bail!("bdev {name:?} is listed twice");
+            }
+        }
+        let mut bdevs = Vec::new();
+        for name in names {
+            bdevs.push(self.open_bdev(name)?);
+        }
+        let host = host::this_process(|| change_soon(Self::follow_trouble));
         self.gateway.open_store(config, bdevs.clone(), host).await?;
         self.bdevs = bdevs;
         Ok(())
@@ -107,30 +140,30 @@ impl S3 {
     }
 
     async fn grow_store(&mut self, growth: Growth) -> anyhow::Result<()> {
-        let bdev = self.open_bdev(&growth.bdev_name, Purpose::Own)?;
-        self.gateway
-            .grow_store(bdev.clone(), growth.allow_unsafe_mirror.unwrap_or(false))
-            .await?;
+        let bdev = self.open_bdev(&growth.bdev_name)?;
+        let allow_unsafe_mirror = growth.allow_unsafe_mirror.unwrap_or(false);
+        self.gateway.grow_store(bdev.clone(), allow_unsafe_mirror).await?;
         self.bdevs.push(bdev);
         Ok(())
     }
 
+    /// Closes the store if one of its bdevs is being deleted.
     async fn follow_removals(&mut self) -> anyhow::Result<()> {
         let Some(removed) = self.bdevs.iter().find(|bdev| bdev.is_removed()) else {
             return Ok(());
         };
-        log::error!(
-            "closing the store, whose bdev {:?} is being removed",
-            removed.info().name
-        );
+        let name = &removed.info().name;
+        log::error!("closing the store, whose bdev {name:?} is being removed");
         self.close_store().await
     }
 
+    /// Closes a store that another host has taken over, or mounts anew one whose bdev has recovered.
     async fn follow_trouble(&mut self) -> anyhow::Result<()> {
         if let Some(cause) = self.gateway.store_displacement() {
             log::error!("{cause}, and is being closed here");
             return self.close_store().await;
-        } else if self.gateway.store_needs_remount() {
+        }
+        if self.gateway.store_needs_remount() {
             self.objects.lapse();
             self.gateway.remount_store().await?;
             self.objects.renew(&self.gateway).await;
@@ -138,36 +171,36 @@ impl S3 {
         Ok(())
     }
 
+    /// Fails with the reason why S3 cannot serve every request, if there is one.
     pub fn health(&self) -> anyhow::Result<()> {
         match self.gateway.store_status() {
-            Ok(store) if !store.writable => anyhow::bail!("the store takes no writes: {}", store.warnings.join("; ")),
+            Ok(store) if store.writable => Ok(()),
+            Ok(store) => bail!("the store takes no writes: {}", store.warnings.join("; ")),
             Err(cause @ s3_gateway::Error::Remounting(_)) => Err(cause.into()),
-            Err(cause) if !self.gateway.listeners().is_empty() => Err(cause.into()),
-            _ => Ok(()),
+            // A target that does not serve S3 needs no store.
+            Err(_) if self.gateway.listeners().is_empty() => Ok(()),
+            Err(cause) => Err(cause.into()),
         }
     }
 
     fn users_without_secrets(&self) -> Vec<UserConfig> {
-        self.gateway
-            .users()
-            .into_iter()
-            .map(|user| UserConfig {
-                secret_key: None,
-                ..user
-            })
-            .collect()
+        let mut users = self.gateway.users();
+        for user in &mut users {
+            user.secret_key = None;
+        }
+        users
     }
 }
 
 impl FrontEnd for S3 {
     const NAME: &CStr = c"s3";
 
-    fn state() -> Rc<State<Self>> {
-        thread_local!(static STATE: Rc<State<S3>> = Rc::default());
-        STATE.with(Rc::clone)
+    fn slot() -> Rc<Slot<Self>> {
+        thread_local!(static SLOT: Rc<Slot<S3>> = Slot::empty());
+        SLOT.with(Rc::clone)
     }
 
-    fn cores(settings: &workers::Settings) -> Option<&[u32]> {
+    fn cores(settings: &Settings) -> Option<&[u32]> {
         settings.s3_cores.as_deref()
     }
 
@@ -180,41 +213,31 @@ impl FrontEnd for S3 {
         })
     }
 
-    /// Listeners come last, so that the first client finds everything in place.
     fn config(&self) -> Vec<Value> {
         let gateway = &self.gateway;
-        let mut calls = vec![call_entry("s3_set_options", gateway.options())];
-        calls.extend(gateway.store_config().map(|store| call_entry("s3_open_store", store)));
-        calls.extend(
-            self.objects
-                .configs()
-                .map(|object| call_entry("bdev_object_create", object)),
-        );
-        calls.extend(gateway.users().into_iter().map(|user| call_entry("s3_add_user", user)));
-        calls.extend(
-            gateway
-                .grants()
-                .into_iter()
-                .map(|grant| call_entry("s3_add_grant", grant)),
-        );
-        calls.extend(
-            gateway
-                .rdma_devices()
-                .into_iter()
-                .map(|device| call_entry("s3_add_rdma_device", device)),
-        );
-        calls.extend(
-            gateway
-                .shm_listeners()
-                .into_iter()
-                .map(|listener| call_entry("s3_add_shm_listener", listener)),
-        );
-        calls.extend(
-            gateway
-                .listeners()
-                .into_iter()
-                .map(|listener| call_entry("s3_add_listener", listener)),
-        );
+        let mut calls = vec![config_call("s3_set_options", gateway.options())];
+        if let Some(store) = gateway.store_config() {
+            calls.push(config_call("s3_open_store", store));
+        }
+        for object in self.objects.configs() {
+            calls.push(config_call("bdev_object_create", object));
+        }
+        for user in gateway.users() {
+            calls.push(config_call("s3_add_user", user));
+        }
+        for grant in gateway.grants() {
+            calls.push(config_call("s3_add_grant", grant));
+        }
+        for device in gateway.rdma_devices() {
+            calls.push(config_call("s3_add_rdma_device", device));
+        }
+        // Listeners come last, so that the first client finds everything in place.
+        for listener in gateway.shm_listeners() {
+            calls.push(config_call("s3_add_shm_listener", listener));
+        }
+        for listener in gateway.listeners() {
+            calls.push(config_call("s3_add_listener", listener));
+        }
         calls
     }
 

@@ -1,0 +1,91 @@
+//! One call in a config, and what the loader needs to know of its meaning.
+
+use std::os::unix::fs::FileTypeExt;
+
+use serde_json::Value;
+
+/// One RPC call in a config.
+pub struct ConfigEntry {
+    /// The file and the line.
+    pub place: String,
+    pub method: String,
+    pub params: Option<Value>,
+}
+
+impl ConfigEntry {
+    /// The parameter at a JSON pointer, such as `/name`.
+    fn parameter(&self, pointer: &str) -> Option<&Value> {
+        self.params.as_ref()?.pointer(pointer)
+    }
+
+    fn is_set(&self, pointer: &str) -> bool {
+        self.parameter(pointer) == Some(&Value::Bool(true))
+    }
+
+    /// Whether this entry serves a bdev, which may not have been found yet.
+    pub(super) fn names_bdev(&self) -> bool {
+        let pointers = ["/bdev_name", "/bdev_names", "/namespace/bdev_name"];
+        pointers.iter().any(|pointer| self.parameter(pointer).is_some())
+    }
+
+    /// The bdevs whose first blocks this entry lets clients write to, directly or through the bdev that it creates.
+    pub(super) fn exposed_bdevs(&self) -> Vec<&str> {
+        let pointer = match self.method.as_str() {
+            "gusli_create_export" if !self.is_set("/read_only") => "/bdev_name",
+            "nvmf_subsystem_add_ns" => "/namespace/bdev_name",
+            "bdev_split_create" => "/base_bdev",
+            "bdev_error_create" => "/base_name",
+            "bdev_delay_create" | "bdev_passthru_create" | "bdev_crypto_create" => "/base_bdev_name",
+            "bdev_raid_create" if !self.is_set("/superblock") => "/base_bdevs",
+            _ => return Vec::new(),
+        };
+        match self.parameter(pointer) {
+            Some(Value::String(name)) => vec![name],
+            Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether this entry makes a bdev of an NVMe controller or of a block device.
+    pub(super) fn names_drive(&self) -> bool {
+        if self.method == "bdev_nvme_attach_controller" {
+            return true;
+        }
+        let Some(Value::String(path)) = self.parameter("/filename") else {
+            return false;
+        };
+        std::fs::metadata(path).is_ok_and(|file| file.file_type().is_block_device())
+    }
+
+    pub(super) fn is_for_gateway(&self) -> bool {
+        self.method.starts_with("s3_")
+    }
+
+    /// Whether this entry has the kernel pin memory, which counts against the memlock limit.
+    pub(super) fn pins_memory(&self) -> bool {
+        self.method == "s3_add_rdma_device"
+    }
+
+    pub(super) fn creates_object_bdev(&self) -> bool {
+        self.method == "bdev_object_create"
+    }
+
+    /// Whether this entry presents one certain version of an object, as the entries of a saved config do.
+    pub(super) fn names_object_version(&self) -> bool {
+        self.creates_object_bdev() && self.parameter("/etag").is_some()
+    }
+
+    /// Names the entry for a message, with the parameters that say what it is about. Others may be secrets.
+    pub(super) fn describe(&self) -> String {
+        let mut description = format!("{}: {}", self.place, self.method.escape_debug());
+        let subjects: Vec<String> = ["/name", "/filename", "/base_bdev"]
+            .iter()
+            .filter_map(|pointer| self.parameter(pointer))
+            .map(Value::to_string)
+            .collect();
+        if !subjects.is_empty() {
+            description += &format!(" ({})", subjects.join(", "));
+        }
+        description
+    }
+}

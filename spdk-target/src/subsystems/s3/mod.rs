@@ -1,0 +1,7 @@
+//! The `s3` subsystem: the gateway, the bdevs of its store, and the bdevs that present its objects.
+
+mod front_end;
+mod host;
+mod object_bdevs;
+
+pub use front_end::S3;
