@@ -2,8 +2,8 @@
 
 fn main() {
     let arguments = std::env::var("DEP_SPDK_LINK_ARGUMENTS").expect("spdk-sys sets it");
-    arguments
-        .split('\t')
-        .for_each(|argument| println!("cargo::rustc-link-arg={argument}"));
+    for argument in arguments.split('\t') {
+        println!("cargo::rustc-link-arg={argument}");
+    }
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -3,8 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use spdk_target::{ConfigEntry, Launch, PCI_ALLOWED_FLAG, spdk_version};
+
+use crate::cores::Cores;
 
 /// Without huge pages SPDK takes all its memory at the start. Pages that are never used cost nothing.
 const NO_HUGE_MEGABYTES_MIN: usize = 1024;
@@ -13,7 +16,6 @@ const MEGABYTES_PER_REACTOR: usize = 128;
 /// SPDK 20.07 locks its trace buffer in memory, where an ordinary user has 8 MiB.
 const IDLE_TRACE_ENTRIES: u32 = 32;
 const TRACE_ENTRIES: u32 = 32_768;
-const CORES_MAX: u32 = 1024;
 
 static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} ({})", env!("CARGO_PKG_VERSION"), spdk_version()));
 
@@ -35,7 +37,7 @@ pub struct Cli {
     wait_for_rpc: bool,
 
     /// Cores that run a reactor, as 0x3 or [0-1,4] (default: the first that the process may use)
-    #[arg(short = 'm', long, value_name = "MASK", value_parser = Cores::available)]
+    #[arg(short = 'm', long, value_name = "MASK", value_parser = Cores::parse_online)]
     cpumask: Option<Cores>,
     /// Core of the main reactor, which also runs RPCs and commits to the store
     #[arg(short = 'p', long, alias = "master-core", value_name = "CORE")]
@@ -125,165 +127,86 @@ pub struct Cli {
     version: (),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Cores(Vec<u32>);
-
-impl Cores {
-    fn parse(text: &str) -> Result<Self, String> {
-        let listed = |list: &str| {
-            let span = |item: &str| {
-                let (first, last) = item.split_once('-').unwrap_or((item, item));
-                Some(first.trim().parse::<u32>().ok()?..=last.trim().parse().ok().filter(|&last| last < CORES_MAX)?)
-            };
-            Some(
-                list.split(',')
-                    .map(span)
-                    .collect::<Option<Vec<_>>>()?
-                    .into_iter()
-                    .flatten()
-                    .collect(),
-            )
-        };
-        let masked = |mask: &str| {
-            let digits = mask
-                .chars()
-                .rev()
-                .map(|digit| digit.to_digit(16))
-                .collect::<Option<Vec<_>>>()?;
-            Some(
-                (0..CORES_MAX)
-                    .filter(|core| {
-                        digits
-                            .get(*core as usize / 4)
-                            .is_some_and(|digit| digit >> (core % 4) & 1 == 1)
-                    })
-                    .collect(),
-            )
-        };
-        let cores: Option<std::collections::BTreeSet<u32>> =
-            match text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-                Some(list) => listed(list),
-                None => masked(text.trim_start_matches("0x").trim_start_matches("0X")),
-            };
-        cores
-            .filter(|cores| !cores.is_empty())
-            .map(|cores| Self(cores.into_iter().collect()))
-            .ok_or("give at least one core, as 0x3 or [0-1,4]".into())
-    }
-
-    fn listed_in(path: &str, prefix: &str) -> Option<Self> {
-        let text = std::fs::read_to_string(path).ok()?;
-        Self::parse(&format!(
-            "[{}]",
-            text.lines().find_map(|line| line.strip_prefix(prefix))?.trim()
-        ))
-        .ok()
-    }
-
-    fn available(text: &str) -> Result<Self, String> {
-        let (this, online) = (
-            Self::parse(text)?,
-            Self::listed_in("/sys/devices/system/cpu/online", ""),
-        );
-        match this
-            .0
-            .iter()
-            .find(|core| online.as_ref().is_some_and(|online| !online.0.contains(core)))
-        {
-            Some(core) => Err(format!("this machine has no core {core}")),
-            None => Ok(this),
-        }
-    }
-
-    /// In a container, core 0 is often not among them.
-    fn first_allowed() -> Self {
-        Self(vec![
-            Self::listed_in("/proc/self/status", "Cpus_allowed_list:").map_or(0, |allowed| allowed.0[0]),
-        ])
-    }
-}
-
 impl Cli {
+    /// Combines the flags with the entries of the config that they name.
     pub fn into_launch(self, config: Vec<ConfigEntry>) -> Launch {
-        let cores: Vec<String> = self
-            .cpumask
-            .unwrap_or_else(Cores::first_allowed)
-            .0
-            .iter()
-            .map(u32::to_string)
-            .collect();
-        let trace_entries = self.num_trace_entries.unwrap_or(if self.tpoint_group.is_some() {
-            TRACE_ENTRIES
-        } else {
-            IDLE_TRACE_ENTRIES
-        });
-        let no_huge_megabytes = NO_HUGE_MEGABYTES_MIN.max(MEGABYTES_SHARED + MEGABYTES_PER_REACTOR * cores.len());
-        let with_values = [
-            ("-m", Some(format!("[{}]", cores.join(",")))),
-            ("-p", self.main_core.map(|core| core.to_string())),
-            (
-                "-s",
-                self.mem_size.or(self.no_huge.then(|| no_huge_megabytes.to_string())),
-            ),
-            ("--huge-dir", self.huge_dir),
-            ("-n", self.mem_channels),
-            ("--iova-mode", self.iova_mode),
-            ("--base-virtaddr", self.base_virtaddr),
-            ("-i", self.shm_id),
-            ("-e", self.tpoint_group),
-            ("--num-trace-entries", Some(trace_entries.to_string())),
-        ];
-        let repeated = [
-            (PCI_ALLOWED_FLAG, self.pci_allowed),
-            ("-B", self.pci_blocked),
-            ("-L", self.logflag),
-        ];
-        let switches = [
-            ("-R", self.huge_unlink),
-            ("-g", self.single_file_segments),
-            ("-u", self.no_pci),
-            ("--silence-noticelog", self.silence_noticelog),
-            ("-d", self.limit_coredump),
-        ];
-        let valued = with_values
-            .into_iter()
-            .map(|(flag, value)| (flag, Vec::from_iter(value)))
-            .chain(repeated);
-        let valued = valued.flat_map(|(flag, values)| {
-            values
-                .into_iter()
-                .flat_map(move |value| [flag.into(), OsString::from(value)])
-        });
         Launch {
-            spdk_flags: valued
-                .chain(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.into()))
-                .collect(),
+            spdk_flags: self.spdk_flags(),
             rpc_socket: self.rpc_socket,
             no_huge: self.no_huge,
             lock_cores: !self.no_huge && !self.disable_cpumask_locks,
             busy_poll: self.busy_poll,
-            stop_timeout: std::time::Duration::from_secs(self.stop_timeout.into()),
-            device_timeout: std::time::Duration::from_secs(self.device_timeout.into()),
-            gusli_cores: self.gusli_cpumask.map(|cores| cores.0),
-            s3_cores: self.s3_cpumask.map(|cores| cores.0),
+            stop_timeout: Duration::from_secs(self.stop_timeout.into()),
+            device_timeout: Duration::from_secs(self.device_timeout.into()),
+            gusli_cores: self.gusli_cpumask.map(Cores::into_vec),
+            s3_cores: self.s3_cpumask.map(Cores::into_vec),
             config,
             wait_for_rpc: self.wait_for_rpc,
             ignore_config_errors: self.json_ignore_init_errors,
         }
     }
+
+    /// The flags that SPDK handles itself, as the linked SPDK spells them.
+    fn spdk_flags(&self) -> Vec<OsString> {
+        let reactors = self.cpumask.clone().unwrap_or_else(Cores::first_allowed);
+        let mut flags = SpdkFlags::default();
+
+        flags.add_values("-m", [reactors.to_list()]);
+        flags.add_values("-p", self.main_core);
+        flags.add_values("-s", self.memory_size(&reactors));
+        flags.add_values("--huge-dir", &self.huge_dir);
+        flags.add_values("-n", &self.mem_channels);
+        flags.add_values("--iova-mode", &self.iova_mode);
+        flags.add_values("--base-virtaddr", &self.base_virtaddr);
+        flags.add_values("-i", &self.shm_id);
+        flags.add_values("-e", &self.tpoint_group);
+        flags.add_values("--num-trace-entries", [self.trace_entries()]);
+        flags.add_values(PCI_ALLOWED_FLAG, &self.pci_allowed);
+        flags.add_values("-B", &self.pci_blocked);
+        flags.add_values("-L", &self.logflag);
+
+        flags.add_switch("-R", self.huge_unlink);
+        flags.add_switch("-g", self.single_file_segments);
+        flags.add_switch("-u", self.no_pci);
+        flags.add_switch("--silence-noticelog", self.silence_noticelog);
+        flags.add_switch("-d", self.limit_coredump);
+        flags.0
+    }
+
+    /// The value of `-s`. With huge pages SPDK needs none, and takes memory as it goes.
+    fn memory_size(&self, reactors: &Cores) -> Option<String> {
+        if self.mem_size.is_some() || !self.no_huge {
+            return self.mem_size.clone();
+        }
+        let megabytes = MEGABYTES_SHARED + MEGABYTES_PER_REACTOR * reactors.count();
+        Some(megabytes.max(NO_HUGE_MEGABYTES_MIN).to_string())
+    }
+
+    fn trace_entries(&self) -> u32 {
+        match self.num_trace_entries {
+            Some(count) => count,
+            None if self.tpoint_group.is_some() => TRACE_ENTRIES,
+            None => IDLE_TRACE_ENTRIES,
+        }
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// A command line for SPDK, as it is built up.
+#[derive(Default)]
+struct SpdkFlags(Vec<OsString>);
 
-    #[test]
-    fn cores_are_a_mask_or_a_list() {
-        for text in ["0x13", "13", "[0-1,4]", "[4, 0, 1, 1]"] {
-            assert_eq!(Cores::parse(text), Ok(Cores(vec![0, 1, 4])), "{text}");
+impl SpdkFlags {
+    /// Adds a flag once for each value, and so not at all for `None` or an empty list.
+    fn add_values(&mut self, flag: &str, values: impl IntoIterator<Item = impl ToString>) {
+        for value in values {
+            self.0.push(flag.into());
+            self.0.push(value.to_string().into());
         }
-        for text in ["", "0x0", "0xg", "[]", "[3-1]", "[0-4000000000]", "[1"] {
-            assert!(Cores::parse(text).is_err(), "{text}");
+    }
+
+    fn add_switch(&mut self, flag: &str, is_on: bool) {
+        if is_on {
+            self.0.push(flag.into());
         }
     }
 }

@@ -2,25 +2,36 @@
 
 mod cli;
 mod config;
+mod cores;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+use crate::cli::Cli;
+
 /// With glibc's allocator, a sixth of a small S3 request is spent allocating.
+///
+/// AddressSanitizer sees only the system allocator's blocks, so a build for it goes without.
+#[cfg(not(sanitized))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Runs the program with these arguments, of which the first is its name.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let cli = cli::Cli::parse_from(arguments);
+    let cli = Cli::parse_from(arguments);
     if let Some(shell) = cli.completions {
-        clap_complete::generate(shell, &mut cli::Cli::command(), "kantele", &mut std::io::stdout());
+        clap_complete::generate(shell, &mut Cli::command(), "kantele", &mut std::io::stdout());
         return ExitCode::SUCCESS;
     }
-    match cli.json.as_deref().map(config::read).transpose() {
-        Ok(entries) => spdk_target::run(cli.into_launch(entries.unwrap_or_default())),
+    let entries = match &cli.json {
+        Some(path) => config::read(path),
+        None => Ok(Vec::new()),
+    };
+    match entries {
+        Ok(entries) => spdk_target::run(cli.into_launch(entries)),
         Err(message) => {
             eprintln!("kantele: {message}");
             ExitCode::FAILURE

@@ -3,17 +3,20 @@
 
 #include <spdk/bdev_module.h>
 
+/* A module, and its own examine_disk, which one of ours has replaced. */
 struct examiner {
 	struct spdk_bdev_module *module;
 	void (*examine)(struct spdk_bdev *bdev);
 };
 
-static struct examiner g_raid, g_lvol, g_gpt;
+static struct examiner g_raid;
+static struct examiner g_lvol;
+static struct examiner g_gpt;
 static bool (*g_is_shielded)(const char *name);
 static bool (*g_before_raid)(const char *name);
 
-/* Returns whether the bdev has been passed over. */
-static bool pass_over(const struct examiner *examiner, struct spdk_bdev *bdev)
+/* Ends a module's examination of a bdev at once if the bdev is shielded, and returns whether it was. */
+static bool skip_if_shielded(const struct examiner *examiner, struct spdk_bdev *bdev)
 {
 	bool is_shielded = g_is_shielded(bdev->name);
 
@@ -30,31 +33,37 @@ void kantele_raid_examine(struct spdk_bdev *bdev)
 
 static void examine_raid(struct spdk_bdev *bdev)
 {
-	if (!pass_over(&g_raid, bdev) && !g_before_raid(bdev->name)) {
+	if (skip_if_shielded(&g_raid, bdev)) {
+		return;
+	}
+	bool is_put_off = g_before_raid(bdev->name);
+	if (!is_put_off) {
 		g_raid.examine(bdev);
 	}
 }
 
 static void examine_lvol(struct spdk_bdev *bdev)
 {
-	if (!pass_over(&g_lvol, bdev)) {
+	if (!skip_if_shielded(&g_lvol, bdev)) {
 		g_lvol.examine(bdev);
 	}
 }
 
 static void examine_gpt(struct spdk_bdev *bdev)
 {
-	if (!pass_over(&g_gpt, bdev)) {
+	if (!skip_if_shielded(&g_gpt, bdev)) {
 		g_gpt.examine(bdev);
 	}
 }
 
+/* Replaces a module's examine_disk, if this SPDK has the module. */
 static void wrap(struct examiner *examiner, const char *name, void (*wrapper)(struct spdk_bdev *bdev))
 {
 	struct spdk_bdev_module *module = spdk_bdev_module_list_find(name);
 
 	if (module != NULL && module->examine_disk != NULL) {
-		*examiner = (struct examiner){.module = module, .examine = module->examine_disk};
+		examiner->module = module;
+		examiner->examine = module->examine_disk;
 		module->examine_disk = wrapper;
 	}
 }

@@ -3,6 +3,10 @@
  *
  * SPDK reports success when the IOMMU has refused a mapping, and when it has left one behind. A drive would then fault,
  * or use the pages of the client that had the address before. So the IOMMU itself is asked, both ways.
+ *
+ * Invariants:
+ * - Memory is reported as registered only if each device address is its virtual address, and the IOMMU has both ends.
+ * - After unregistering, the IOMMU has none of the memory.
  */
 #include "versions.h"
 
@@ -15,6 +19,7 @@ int rte_eal_iova_mode(void);
 #define PAGE_BYTES (4UL << 10)
 #define HUGE_PAGE_BYTES (2UL << 20)
 
+/* The descriptor of DPDK's vfio container, or -1 if there is none. */
 static int g_container = -1;
 
 /* DPDK opens its vfio container at the start, and has no call that returns it in every version. */
@@ -25,12 +30,14 @@ static void find_container(void)
 	if (descriptors == NULL) {
 		return;
 	}
-	for (struct dirent *entry; g_container < 0 && (entry = readdir(descriptors)) != NULL;) {
+	struct dirent *entry;
+	while ((entry = readdir(descriptors)) != NULL) {
 		char target[32] = {0};
+		ssize_t length = readlinkat(dirfd(descriptors), entry->d_name, target, sizeof(target) - 1);
 
-		if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof(target) - 1) > 0 &&
-		    strcmp(target, "/dev/vfio/vfio") == 0) {
+		if (length > 0 && strcmp(target, "/dev/vfio/vfio") == 0) {
 			g_container = atoi(entry->d_name);
+			break;
 		}
 	}
 	closedir(descriptors);
@@ -44,7 +51,7 @@ static bool iommu_is_in_use(void)
 	return ioctl(g_container, VFIO_IOMMU_GET_INFO, &info) == 0;
 }
 
-/* Returns whether anything was mapped there. */
+/* Takes a span out of the IOMMU, and returns whether anything was mapped there. */
 static bool iommu_unmap(void *start, size_t bytes)
 {
 	struct vfio_iommu_type1_dma_unmap unmap = {.argsz = sizeof(unmap), .iova = (uintptr_t)start, .size = bytes};
@@ -52,7 +59,7 @@ static bool iommu_unmap(void *start, size_t bytes)
 	return ioctl(g_container, VFIO_IOMMU_UNMAP_DMA, &unmap) == 0 && unmap.size > 0;
 }
 
-/* vfio has no query, but it refuses to map a page twice. */
+/* Whether the IOMMU has a page. vfio has no query, but it refuses to map a page twice. */
 static bool iommu_has(void *page)
 {
 	struct vfio_iommu_type1_dma_map map = {
@@ -70,6 +77,7 @@ static bool iommu_has(void *page)
 	return false;
 }
 
+/* Whether a drive that is given these addresses would find these pages. */
 static bool is_reachable(char *start, size_t bytes, size_t step)
 {
 	for (size_t offset = 0; offset < bytes; offset += step) {
@@ -77,14 +85,27 @@ static bool is_reachable(char *start, size_t bytes, size_t step)
 			return false;
 		}
 	}
-	return !iommu_is_in_use() || (iommu_has(start) && iommu_has(start + bytes - PAGE_BYTES));
+	if (!iommu_is_in_use()) {
+		return true;
+	}
+	char *last_page = start + bytes - PAGE_BYTES;
+	return iommu_has(start) && iommu_has(last_page);
+}
+
+/* The one page size in which a region is registered, since SPDK cannot unregister a region that mixes its two. */
+static size_t registration_step(size_t bytes)
+{
+	/* 20.07 has only the larger size. */
+	if (FALLBACK || bytes >= HUGE_PAGE_BYTES) {
+		return HUGE_PAGE_BYTES;
+	}
+	return PAGE_BYTES;
 }
 
 size_t kantele_memory_register(void *start, size_t bytes)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	/* SPDK cannot unregister a region that mixes its two page sizes. */
-	const size_t step = FALLBACK || bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : PAGE_BYTES;
+	const size_t step = registration_step(bytes);
 
 	/* Without an IOMMU, SPDK would take ordinary pages for huge ones, and DMA would land in other memory. */
 	if (g_kantele_app->no_huge || !spdk_iommu_is_enabled() || rte_eal_iova_mode() != IOVA_IS_VIRTUAL) {

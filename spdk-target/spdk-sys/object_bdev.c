@@ -1,4 +1,4 @@
-/* The parts of a read-only bdev module that need the layouts of SPDK's structures. */
+/* The parts of a read-only bdev module that need the layouts of SPDK's structures. Rust does the rest. */
 #include "shim.h"
 
 #include <spdk/bdev_module.h>
@@ -13,12 +13,22 @@ static int io_state_bytes(void)
 	return sizeof(struct kantele_read);
 }
 
-static struct spdk_bdev_module g_module = {.name = "object", .module_init = init_module, .get_ctx_size = io_state_bytes};
+static struct spdk_bdev_module g_module = {
+	.name = "object",
+	.module_init = init_module,
+	.get_ctx_size = io_state_bytes,
+};
 
+/* It is also the "I/O device" of SPDK, which the functions here are given as `device`. */
 struct object_bdev {
 	struct spdk_bdev bdev;
 	const struct kantele_bdev_callbacks *callbacks;
 	void *context;
+};
+
+/* What SPDK keeps for each thread that reads from an object bdev. */
+struct object_channel {
+	void *state;
 };
 
 void kantele_object_module_add(void)
@@ -26,19 +36,24 @@ void kantele_object_module_add(void)
 	spdk_bdev_module_list_add(&g_module);
 }
 
-static int create_channel(void *device, void *channel)
+static int create_channel(void *device, void *context)
 {
 	struct object_bdev *object = device;
+	struct object_channel *channel = context;
 
-	*(void **)channel = object->callbacks->open_channel(object->context);
-	return *(void **)channel == NULL ? -ENOMEM : 0;
+	channel->state = object->callbacks->open_channel(object->context);
+	return channel->state == NULL ? -ENOMEM : 0;
 }
 
-static void destroy_channel(void *device, void *channel)
+static void destroy_channel(void *device, void *context)
 {
-	((struct object_bdev *)device)->callbacks->close_channel(*(void **)channel);
+	struct object_bdev *object = device;
+	struct object_channel *channel = context;
+
+	object->callbacks->close_channel(channel->state);
 }
 
+/* SPDK calls this when the last channel has been destroyed. */
 static void free_object(void *device)
 {
 	struct object_bdev *object = device;
@@ -56,6 +71,8 @@ static int destruct(void *device)
 
 static void start_read(struct spdk_io_channel *channel, struct spdk_bdev_io *io, bool has_buffer)
 {
+	struct object_bdev *object = io->bdev->ctxt;
+	struct object_channel *own_channel = spdk_io_channel_get_ctx(channel);
 	struct kantele_read *read = (struct kantele_read *)io->driver_ctx;
 
 	if (!has_buffer) {
@@ -63,13 +80,13 @@ static void start_read(struct spdk_io_channel *channel, struct spdk_bdev_io *io,
 		return;
 	}
 	*read = (struct kantele_read){
-		.channel = *(void **)spdk_io_channel_get_ctx(channel),
+		.channel = own_channel->state,
 		.vectors = io->u.bdev.iovs,
 		.vector_count = io->u.bdev.iovcnt,
 		.offset = io->u.bdev.offset_blocks * io->bdev->blocklen,
 		.bytes = io->u.bdev.num_blocks * io->bdev->blocklen,
 	};
-	((struct object_bdev *)io->bdev->ctxt)->callbacks->read(read);
+	object->callbacks->read(read);
 }
 
 static bool is_supported(void *device, enum spdk_bdev_io_type type)
@@ -78,14 +95,29 @@ static bool is_supported(void *device, enum spdk_bdev_io_type type)
 	return type == SPDK_BDEV_IO_TYPE_READ || type == SPDK_BDEV_IO_TYPE_RESET;
 }
 
-static void submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
+static void submit_read(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
 {
-	if (io->type != SPDK_BDEV_IO_TYPE_READ) {
-		spdk_bdev_io_complete(io, is_supported(NULL, io->type) ? SPDK_BDEV_IO_STATUS_SUCCESS : SPDK_BDEV_IO_STATUS_FAILED);
-	} else if (io->u.bdev.iovs != NULL && io->u.bdev.iovs[0].iov_base != NULL) {
+	bool has_buffer = io->u.bdev.iovs != NULL && io->u.bdev.iovs[0].iov_base != NULL;
+
+	if (has_buffer) {
 		start_read(channel, io, true);
 	} else {
 		spdk_bdev_io_get_buf(io, start_read, io->u.bdev.num_blocks * io->bdev->blocklen);
+	}
+}
+
+static void submit(struct spdk_io_channel *channel, struct spdk_bdev_io *io)
+{
+	switch (io->type) {
+	case SPDK_BDEV_IO_TYPE_READ:
+		submit_read(channel, io);
+		break;
+	case SPDK_BDEV_IO_TYPE_RESET:
+		spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_SUCCESS);
+		break;
+	default:
+		spdk_bdev_io_complete(io, SPDK_BDEV_IO_STATUS_FAILED);
+		break;
 	}
 }
 
@@ -110,19 +142,21 @@ int kantele_object_register(const char *name, uint32_t block_bytes, uint64_t blo
 			    const struct kantele_bdev_callbacks *callbacks, void *context)
 {
 	struct object_bdev *object = calloc(1, sizeof(*object));
+	char *own_name = strdup(name);
 
-	if (object == NULL || (object->bdev.name = strdup(name)) == NULL) {
+	if (object == NULL || own_name == NULL) {
 		abort();
 	}
 	object->callbacks = callbacks;
 	object->context = context;
+	object->bdev.name = own_name;
 	object->bdev.product_name = KANTELE_OBJECT_PRODUCT;
 	object->bdev.blocklen = block_bytes;
 	object->bdev.blockcnt = blocks;
 	object->bdev.ctxt = object;
 	object->bdev.fn_table = &g_functions;
 	object->bdev.module = &g_module;
-	spdk_io_device_register(object, create_channel, destroy_channel, sizeof(void *), name);
+	spdk_io_device_register(object, create_channel, destroy_channel, sizeof(struct object_channel), name);
 
 	int result = spdk_bdev_register(&object->bdev);
 	if (result != 0) {
@@ -143,6 +177,7 @@ void kantele_object_unregister(const char *name)
 void kantele_read_complete(void *state)
 {
 	struct kantele_read *read = state;
+	struct spdk_bdev_io *io = spdk_bdev_io_from_ctx(read);
 
-	spdk_bdev_io_complete(spdk_bdev_io_from_ctx(read), read->failed ? SPDK_BDEV_IO_STATUS_FAILED : SPDK_BDEV_IO_STATUS_SUCCESS);
+	spdk_bdev_io_complete(io, read->failed ? SPDK_BDEV_IO_STATUS_FAILED : SPDK_BDEV_IO_STATUS_SUCCESS);
 }

@@ -1,4 +1,5 @@
-//! Raw bindings to SPDK, and to `shim.c`, which holds every difference between its versions.
+//! Raw bindings to SPDK, and to the shim: the C files beside this crate's manifest, which `shim.h` declares. The shim
+//! holds every difference between SPDK's versions.
 #![allow(
     unsafe_code,
     warnings,

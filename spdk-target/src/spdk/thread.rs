@@ -16,13 +16,13 @@ use spdk_sys as sys;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// A helper, or a reactor whose worker has not started or has stopped.
-    NoWorker,
+    Outsider,
     MainWorker,
     OtherWorker,
 }
 
 thread_local! {
-    static ROLE: Cell<Role> = const { Cell::new(Role::NoWorker) };
+    static ROLE: Cell<Role> = const { Cell::new(Role::Outsider) };
     static IN_FLIGHT: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -34,7 +34,7 @@ pub unsafe fn set_role(role: Role) {
 
 /// Whether SPDK may be called on this thread.
 pub fn is_worker() -> bool {
-    ROLE.get() != Role::NoWorker
+    ROLE.get() != Role::Outsider
 }
 
 /// This thread's operations that the bdev layer has. Their completions are polled for, so the thread must not sleep.

@@ -88,7 +88,7 @@ unsafe extern "C" fn poll(argument: *mut c_void) -> c_int {
         unsafe {
             sys::spdk_poller_unregister(&raw mut worker.poller);
             drop(Box::from_raw(argument.cast::<Worker>()));
-            thread::set_role(Role::NoWorker);
+            thread::set_role(Role::Outsider);
         }
         after_stop();
     }

@@ -1,6 +1,11 @@
+/*
+ * Running SPDK's application framework, and what has to be changed in SPDK before it starts.
+ *
+ * The __wrap_ functions replace SPDK 20.07's own at link time; build/link.rs lists them. They must stay in a file that
+ * the program refers to, or the linker would not take them from the shim's archive.
+ */
 #include "versions.h"
 
-#include <spdk/bdev_module.h>
 #include <spdk/cpuset.h>
 #include <spdk/nvme.h>
 #include <spdk/nvmf.h>
@@ -14,25 +19,8 @@
 #include <spdk/module/bdev/nvme.h>
 #endif
 
-#if !FALLBACK && VERSION < 2605
-/* These are exported, but their header is not installed. */
-struct spdk_subsystem {
-	const char *name;
-	void (*init)(void);
-	void (*fini)(void);
-	void (*write_config_json)(struct spdk_json_write_ctx *w);
-	TAILQ_ENTRY(spdk_subsystem) tailq;
-};
-struct spdk_subsystem_depend {
-	const char *name;
-	const char *depends_on;
-	TAILQ_ENTRY(spdk_subsystem_depend) tailq;
-};
-void spdk_add_subsystem(struct spdk_subsystem *subsystem);
-void spdk_add_subsystem_depend(struct spdk_subsystem_depend *depend);
-#endif
-
 const struct kantele_app *g_kantele_app;
+/* Until the start, no number of threads counts as more than this. */
 static uint32_t g_threads_at_start = UINT32_MAX;
 
 #if FALLBACK
@@ -46,10 +34,14 @@ int __wrap_rte_eal_init(int argc, char **argv)
 	if (!g_kantele_app->no_huge) {
 		return __real_rte_eal_init(argc, argv);
 	}
+	/* With room for two more flags and the closing NULL. */
 	char *kept[argc + 3];
 	int count = 0;
 	for (int i = 0; i < argc; i++) {
-		if (strcmp(argv[i], "--match-allocations") != 0 && strncmp(argv[i], "--iova-mode", 11) != 0) {
+		bool needs_huge_pages = strcmp(argv[i], "--match-allocations") == 0;
+		bool is_replaced = strncmp(argv[i], "--iova-mode", strlen("--iova-mode")) == 0;
+
+		if (!needs_huge_pages && !is_replaced) {
 			kept[count++] = argv[i];
 		}
 	}
@@ -91,7 +83,7 @@ const char *kantele_spdk_version(void)
 	return SPDK_VERSION_STRING;
 }
 
-static void started(void *unused)
+static void on_started(void *unused)
 {
 	(void)unused;
 	g_threads_at_start = spdk_thread_get_count();
@@ -104,7 +96,10 @@ static void started(void *unused)
  */
 static void share_out_buffers(void)
 {
-	uint64_t shares = 4 * 2 * 2 * spdk_env_get_core_count();
+	const uint64_t threads_per_reactor = 2;
+	const uint64_t caches_per_thread = 2;
+	const uint64_t caches = spdk_env_get_core_count() * threads_per_reactor * caches_per_thread;
+	const uint64_t shares = 4 * caches;
 	struct spdk_iobuf_opts pools = {0};
 	struct spdk_bdev_opts bdev = {0};
 	struct spdk_accel_opts accel = {0};
@@ -116,9 +111,15 @@ static void share_out_buffers(void)
 	bdev.iobuf_large_cache_size = spdk_min(bdev.iobuf_large_cache_size, pools.large_pool_count / shares);
 	accel.small_cache_size = spdk_min(accel.small_cache_size, pools.small_pool_count / shares);
 	accel.large_cache_size = spdk_min(accel.large_cache_size, pools.large_pool_count / shares);
-	spdk_subsystem_init_next(spdk_bdev_set_opts(&bdev) || spdk_accel_set_opts(&accel) ? -1 : 0);
+
+	int result = spdk_bdev_set_opts(&bdev);
+	if (result == 0) {
+		result = spdk_accel_set_opts(&accel);
+	}
+	spdk_subsystem_init_next(result == 0 ? 0 : -1);
 }
 
+/* Has NVMe bdevs send their flushes, and has the buffers shared out before anyone takes some. */
 static void change_defaults(void)
 {
 	struct spdk_bdev_nvme_opts nvme = {0};
@@ -148,11 +149,15 @@ enum kantele_app_result kantele_app_run(const struct kantele_app *app)
 	options.name = "kantele";
 	options.log = kantele_log;
 	options.shutdown_cb = app->on_shutdown;
-	if (spdk_app_parse_args(app->argc, app->argv, &options, FALLBACK ? "" : NULL, NULL, NULL, NULL) != SPDK_APP_PARSE_ARGS_SUCCESS) {
+
+	/* We add no flags. 20.07 needs an empty string for that, and current releases take NULL. */
+	const char *own_flags = FALLBACK ? "" : NULL;
+	int parsed = spdk_app_parse_args(app->argc, app->argv, &options, own_flags, NULL, NULL, NULL);
+	if (parsed != SPDK_APP_PARSE_ARGS_SUCCESS) {
 		return KANTELE_APP_BAD_FLAGS;
 	}
 	/* After a failed start there is nothing that spdk_app_fini could safely take down. */
-	if (spdk_app_start(&options, started, NULL) != 0) {
+	if (spdk_app_start(&options, on_started, NULL) != 0) {
 		return KANTELE_APP_FAILED;
 	}
 	spdk_app_fini();
@@ -170,133 +175,12 @@ void kantele_rpc_move(const char *address)
 #endif
 }
 
-void kantele_subsystem_add(const char *name, void (*init)(void), void (*fini)(void),
-			   void (*write_config)(struct spdk_json_write_ctx *))
-{
-	struct spdk_subsystem *subsystem = calloc(1, sizeof(*subsystem));
-
-	if (subsystem == NULL) {
-		abort();
-	}
-	*subsystem = (struct spdk_subsystem){.name = name, .init = init, .fini = fini, .write_config_json = write_config};
-	spdk_add_subsystem(subsystem);
-}
-
-void kantele_subsystem_order(const char *later, const char *earlier)
-{
-	struct spdk_subsystem_depend *dependency = calloc(1, sizeof(*dependency));
-
-	if (dependency == NULL) {
-		abort();
-	}
-	*dependency = (struct spdk_subsystem_depend){.name = later, .depends_on = earlier};
-	spdk_add_subsystem_depend(dependency);
-}
-
-struct spdk_thread *kantele_thread_create(const char *name, uint32_t core)
-{
-	struct spdk_cpuset cores;
-
-	spdk_cpuset_zero(&cores);
-	spdk_cpuset_set_cpu(&cores, core, true);
-	return spdk_thread_create(name, &cores);
-}
-
-void kantele_thread_bind(void)
-{
-#if !FALLBACK
-	spdk_thread_bind(spdk_get_thread(), true);
-#endif
-}
-
-void kantele_thread_send(struct spdk_thread *thread, spdk_msg_fn function, void *argument)
-{
-#if FALLBACK
-	if (spdk_thread_send_msg(thread, function, argument) != 0) {
-		abort();
-	}
-#else
-	spdk_thread_send_msg(thread, function, argument);
-#endif
-}
-
-uint64_t kantele_thread_busy_ticks(void)
-{
-	struct spdk_thread_stats stats = {0};
-
-	spdk_thread_get_stats(&stats);
-	return stats.busy_tsc;
-}
-
-int kantele_bdev_claim(struct spdk_bdev_desc *descriptor)
-{
-	static struct spdk_bdev_module claimant = {.name = "s3 store"};
-
-	return spdk_bdev_module_claim_bdev(spdk_bdev_desc_get_bdev(descriptor), descriptor, &claimant);
-}
-
-void kantele_bdev_release(struct spdk_bdev_desc *descriptor)
-{
-	spdk_bdev_module_release_bdev(spdk_bdev_desc_get_bdev(descriptor));
-}
-
-/* SPDK sends NVMe commands only through a descriptor for writing, and split, raid and lvol pass none on. */
-int kantele_bdev_open_past_claim(const char *name, spdk_bdev_event_cb_t on_event, void *argument,
-				 struct spdk_bdev_desc **descriptor)
-{
-	struct spdk_bdev *bdev = spdk_bdev_get_by_name(name);
-
-	if (bdev == NULL) {
-		return -ENODEV;
-	}
-#if FALLBACK
-	__auto_type claim = &bdev->internal.claim_module;
-#else
-	__auto_type claim = &bdev->internal.claim_type;
-#endif
-	__auto_type saved = *claim;
-	*claim = 0;
-	int result = spdk_bdev_open_ext(name, true, on_event, argument, descriptor);
-	*claim = saved;
-	return result;
-}
-
-int kantele_nvme_command(struct spdk_bdev_desc *descriptor, struct spdk_io_channel *channel, uint8_t opcode,
-			 uint32_t dword_10, void *data, size_t bytes, spdk_bdev_io_completion_cb done, void *argument)
-{
-	struct spdk_nvme_cmd command = {.opc = opcode, .cdw10 = dword_10};
-
-	return spdk_bdev_nvme_io_passthru(descriptor, channel, &command, data, bytes, done, argument);
-}
-
-bool kantele_nvme_sends_flushes(void)
-{
-#if FALLBACK
-	return false;
-#else
-	struct spdk_bdev_nvme_opts options = {0};
-
-	spdk_bdev_nvme_get_opts(&options, sizeof(options));
-	return options.enable_flush;
-#endif
-}
-
 bool kantele_spdk_has_work(void)
 {
 	struct spdk_nvmf_tgt *target = spdk_nvmf_get_first_tgt();
 
-	return (target != NULL && spdk_nvmf_transport_get_first(target) != NULL) ||
-	       spdk_thread_get_count() > g_threads_at_start;
-}
-
-uint32_t kantele_bdev_io_pool_size(void)
-{
-	struct spdk_bdev_opts options = {0};
-
-#if FALLBACK
-	spdk_bdev_get_opts(&options);
-#else
-	spdk_bdev_get_opts(&options, sizeof(options));
-#endif
-	return options.bdev_io_pool_size;
+	if (target != NULL && spdk_nvmf_transport_get_first(target) != NULL) {
+		return true;
+	}
+	return spdk_thread_get_count() > g_threads_at_start;
 }
