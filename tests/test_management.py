@@ -1,7 +1,7 @@
 """Managing a running target."""
 
-import contextlib
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from botocore.exceptions import ClientError
-from harness import ROOT, SECRET, RpcError, aio, call, export, malloc, s3_service, wait_until
+from harness import PROGRAMS, ROOT, SECRET, RpcError, aio, call, export, malloc, s3_service, wait_until
 from harness.gusli import Client, config_line, healthy_client
 
 OWN = ("gusli_", "s3_", "metrics_", "bdev_object_")
@@ -30,6 +30,7 @@ def state(target):
 def test_rpc_py_has_help_for_every_method_and_every_method_is_documented(launch):
     target = launch()
     methods = {method for method in target.rpc("rpc_get_methods") if method.startswith(OWN)}
+    assert {"gusli_create_export", "s3_open_store", "metrics_add_listener", "bdev_object_create"} <= methods
     assert {word for word in rpc_py(target, "--help").split() if word.startswith(OWN)} == methods
     reference = (ROOT / "docs/configuration.md").read_text()
     assert [method for method in methods if f"`{method}`" not in reference] == []
@@ -46,11 +47,9 @@ def test_rpc_py_creates_and_deletes_an_export(launch):
     assert target.rpc("gusli_get_exports") == [] and not target.gusli_socket.exists()
     for line, expected in [("gusli_delete_export 11", "does not exist"), ("s3_get_store", "no store is open")]:
         refused = target.rpc_py(*line.split())
-        assert (
-            refused.returncode != 0
-            and expected in refused.stdout + refused.stderr
-            and "Traceback" not in refused.stderr
-        )
+        assert refused.returncode != 0
+        assert expected in refused.stdout + refused.stderr
+        assert "Traceback" not in refused.stderr
 
 
 def test_the_plugin_loads_into_spdk_rpc(launch):
@@ -89,7 +88,8 @@ def test_a_saved_config_recreates_the_state(launch, folder, way):
         rpc_py(target, "load_config", input=saved)
     after = state(target)
     before[-1]["free_bytes"] = after[-1]["free_bytes"]
-    assert after == before and target.s3("other").get_object(Bucket="bucket", Key="key")["Body"].read() == b"data"
+    assert after == before
+    assert target.s3("other").get_object(Bucket="bucket", Key="key")["Body"].read() == b"data"
 
 
 def test_everything_that_was_added_can_be_removed(launch):
@@ -97,6 +97,7 @@ def test_everything_that_was_added_can_be_removed(launch):
     entries = [call("s3_add_grant", **grant, access="read"), call("s3_add_shm_listener", socket="s3.sock")]
     entries += [call("metrics_add_listener", address="127.0.0.1:0"), export("Ram1")]
     target = launch(malloc("Ram0"), malloc("Ram1"), *s3_service("Ram0"), *entries)
+    assert all(target.rpc(method) for method in LISTS.split())
     assert SECRET not in json.dumps(state(target))
     for method, params in [
         ("s3_remove_grant", grant),
@@ -166,11 +167,42 @@ def test_a_store_on_a_logical_volume_comes_back_from_a_saved_config(launch, fold
     assert target.restart().rpc("s3_get_store")["id"] == store
 
 
+def cores_of_spdk_threads(target):
+    """The core on whose reactor each SPDK thread is, by the thread's name."""
+    reactors = target.rpc("framework_get_reactors")["reactors"]
+    return {thread["name"]: reactor["lcore"] for reactor in reactors for thread in reactor["lw_threads"]}
+
+
+def affinities(target, name):
+    """The cores that the kernel allows to each of the target's threads with this name."""
+    threads = Path(f"/proc/{target.process.pid}/task").iterdir()
+    named = [thread for thread in threads if (thread / "comm").read_text().strip() == name]
+    return [os.sched_getaffinity(int(thread.name)) for thread in named]
+
+
 def test_our_threads_cannot_be_moved_to_another_core(launch):
     target = launch(malloc("Ram0"), export("Ram0"), flags=["-m", "0x3"])
+    assert cores_of_spdk_threads(target)["kantele_1"] == 1
     (thread,) = (thread for thread in target.rpc("thread_get_stats")["threads"] if thread["name"] == "kantele_1")
-    with contextlib.suppress(RpcError):
+    try:
         target.rpc("thread_set_cpumask", id=thread["id"], cpumask="0x1")
+        refusal = None
+    except RpcError as error:
+        refusal = str(error)
+
+    assert cores_of_spdk_threads(target)["kantele_1"] == 1
+    assert affinities(target, "reactor_1") == [{1}]
+    # On 20.07 the shim refuses the call. Current releases take the mask, and leave a bound thread where it is.
+    is_fallback = "SPDK v20.07" in subprocess.check_output([PROGRAMS / "kantele", "--version"], text=True)
+    assert refusal == ("Operation not supported" if is_fallback else None)
+    # Sessions are dealt out in turn, so each reactor serves one.
     for _ in range(2):
         with Client(config_line(target.gusli_socket)) as client:
             client.round_trip()
+
+
+def test_helpers_keep_off_the_reactors_cores(launch, folder):
+    target = launch(aio(folder, "Disk0"), *s3_service("Disk0"), flags=["-m", "0x1"])
+    spare = os.sched_getaffinity(0) - {0}
+    for helper in ("flusher", "unmapper"):
+        wait_until(lambda helper=helper: affinities(target, helper) == [spare], f"the {helper} to be on cores {spare}")

@@ -10,11 +10,13 @@ import socket
 import struct
 import subprocess
 import termios
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PROGRAMS, ROOT, SECRET, RpcError, call, export, malloc, s3_service, wait_until
+from harness import PROGRAMS, ROOT, SECRET, RpcError, call, delayed, export, malloc, s3_service, wait_until
 from harness.gusli import Client, config_line, sessions
-from harness.monitoring import fetch
+from harness.monitoring import METRICS, fetch, metric, wait_for_complaint, wait_for_health
 from harness.target import MIB
 from harness.tokens import HEADER, SharedWindow
 from harness.window_cases import Service
@@ -30,8 +32,28 @@ def target(launch):
     return launch(*bdevs, *s3_service("Ram0"), *more, flags=["-m", "0x3"])
 
 
+def connect(target):
+    host, port = target.rpc("metrics_get_listeners")[0]["address"].split(":")
+    return socket.create_connection((host, port), timeout=60)
+
+
+def exchange(target, request):
+    """Sends a request, closes the sending side, and returns the lines of the response's head, and its body."""
+    with connect(target) as connection:
+        connection.sendall(request)
+        connection.shutdown(socket.SHUT_WR)
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    return head.decode().split("\r\n"), body
+
+
+def closed_by_target(connections):
+    """Those of some silent connections that the target has closed. It sends nothing else on them."""
+    return select.select(connections, [], [], 0)[0]
+
+
 def test_metrics_count_what_was_done(target, folder):
-    service, window = Service(target), SharedWindow(folder / "s3.sock", MIB)
+    service = Service(target)
+    window = SharedWindow(folder / "s3.sock", MIB)
     key = service.stored(bytes(1000))
     for headers in (window.token(), window.token(0, 999), {HEADER: "new"}):
         service("GET", key, headers)
@@ -57,27 +79,96 @@ def test_metrics_count_what_was_done(target, folder):
         ("store_objects",): 1,
     }
     assert {name: samples[name] for name in expected} == expected
-    assert samples["reactor_busy_seconds_total", "0"] > 0 and samples["reactor_busy_seconds_total", "1"] > 0
+    assert samples["reactor_busy_seconds_total", "0"] > 0
+    assert samples["reactor_busy_seconds_total", "1"] > 0
     reference = (ROOT / "docs/monitoring.md").read_text()
     assert [family.name for family in families if f"`{family.name[8:]}" not in reference] == []
 
 
 def test_health_follows_the_store_and_bad_requests_fail_alone(target):
-    host, port = target.rpc("metrics_get_listeners")[0]["address"].split(":")
-    with socket.create_connection((host, port)) as silent, socket.create_connection((host, port)) as noisy:
+    with connect(target) as silent, connect(target) as noisy:
         silent.sendall(b"GET /met")
         noisy.sendall(b"\xff" * 9000)
         assert fetch(target, "/health") == (200, "ok\n")
     assert [fetch(target, *request)[0] for request in (["/other"], ["/health", "PUT"])] == [404, 405]
     target.rpc("s3_close_store")
-    assert (
-        fetch(target, "/health") == (503, "no store is open\n")
-        and "kantele_store_open 0" in fetch(target, "/metrics")[1]
-    )
+    assert fetch(target, "/health") == (503, "no store is open\n")
+    assert "kantele_store_open 0" in fetch(target, "/metrics")[1]
+
+
+def test_a_scraper_gets_one_plain_answer_on_each_connection(launch):
+    target = launch(METRICS)
+    head, body = exchange(target, b"GET /health?verbose HTTP/1.1\r\n\r\n" * 2)
+    assert head[0] == "HTTP/1.1 200 OK"
+    content_type = "content-type: text/plain; version=0.0.4; charset=utf-8"
+    assert sorted(head[1:]) == ["connection: close", "content-length: 3", content_type]
+    assert body == b"ok\n"
+    assert exchange(target, b"HEAD /health HTTP/1.1\r\n\r\n") == (head, b"")
+    assert exchange(target, b"GET /health HTTP/1.0\r\n\r\n")[1] == b"ok\n"
+
+
+def test_the_head_of_a_scrapers_request_has_8_kib(launch):
+    target = launch(METRICS)
+    many_headers = b"GET /health HTTP/1.1\r\n" + b"a: b\r\n" * 1300
+    assert exchange(target, many_headers + b"\r\n")[1] == b"ok\n"
+    endless = (many_headers + b"c: ").ljust(8192, b"d")
+    assert exchange(target, endless)[0][0] == "HTTP/1.1 431 Request Header Fields Too Large"
+
+
+def test_64_scrapers_are_served_at_a_time_and_each_has_5_seconds_to_ask(launch, closing):
+    target = launch(METRICS)
+    began = time.monotonic()
+    silent = [closing(connect(target)) for _ in range(63)]
+    assert fetch(target, "/health") == (200, "ok\n")
+    assert closed_by_target(silent) == []
+
+    silent.append(closing(connect(target)))
+    assert fetch(target, "/health") == (200, "ok\n")
+    assert closed_by_target(silent) != []
+    assert time.monotonic() - began >= 5
+    wait_until(lambda: len(closed_by_target(silent)) == 64, "the target to close every silent connection")
+
+
+def test_health_answers_while_a_management_call_is_in_the_way(launch):
+    target = launch(*delayed("Slow", 0), METRICS)
+    target.delay_reads("Slow", 8_000_000)
+    with ThreadPoolExecutor() as pool:
+        opening = pool.submit(target.rpc, "s3_open_store", bdev_names=["Slow"], create_if_blank=True)
+        wait_for_complaint(target, "a management call has been running for long")
+        target.delay_reads("Slow", 0)
+        opening.result()
+    wait_for_health(target)
+
+
+def test_an_access_log_that_is_16_mib_behind_drops_lines_and_holds_up_no_request(target, folder, closing):
+    s3 = target.s3()
+    s3.create_bucket(Bucket="bucket")
+    # JSON spells each of these characters with 6 bytes.
+    key = "\x01" * 1024
+    url = s3.generate_presigned_url("head_object", {"Bucket": "bucket", "Key": key})
+    path = url.partition(target.address)[2]
+    connection = closing(http.client.HTTPConnection(target.address, timeout=60))
+
+    def request(count):
+        for _ in range(count):
+            connection.request("HEAD", path)
+            with connection.getresponse() as response:
+                assert response.status == 404
+
+    pipe = folder / "access.pipe"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb"):
+        target.rpc("s3_set_options", access_log=str(pipe))
+        request(14 * MIB // (6 * len(key)))
+        assert metric(target, "s3_access_log_dropped_total") == 0
+        request(4 * MIB // (6 * len(key)))
+        assert metric(target, "s3_access_log_dropped_total") > 0
 
 
 def test_the_access_log_has_a_line_for_each_request_and_no_secret(target, folder):
-    s3, key, log = target.s3(), 'a\n"é', folder / "access.log"
+    s3 = target.s3()
+    key = 'a\n"é'
+    log = folder / "access.log"
     with pytest.raises(RpcError, match="cannot open the access log"):
         target.rpc("s3_set_options", access_log="missing/access.log")
     target.rpc("s3_set_options", access_log=str(log))
@@ -85,23 +176,26 @@ def test_the_access_log_has_a_line_for_each_request_and_no_secret(target, folder
     request_id = s3.put_object(Bucket="bucket", Key=key, Body=b"123")["ResponseMetadata"]["RequestId"]
     log.rename(folder / "rotated.log")
     target.rpc("s3_set_options", access_log=str(log))
-    url, connection = (
-        s3.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "none"}),
-        http.client.HTTPConnection(target.address),
-    )
+    url = s3.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "none"})
+    connection = http.client.HTTPConnection(target.address)
     connection.request("GET", url.partition(target.address)[2])
     connection.getresponse()
     target.stop()
     _, put = map(json.loads, (folder / "rotated.log").read_text().splitlines())
     expected = {"request_id": request_id, "operation": "PutObject", "user": "main", "key": key, "received_bytes": 3}
-    assert expected.items() <= put.items() and json.loads(log.read_text())["error"] == "NoSuchKey"
-    assert SECRET not in log.read_text() and url.rpartition("=")[2] not in log.read_text()
+    assert expected.items() <= put.items()
+    assert json.loads(log.read_text())["error"] == "NoSuchKey"
+    both_logs = (folder / "rotated.log").read_text() + log.read_text()
+    signature = url.partition("X-Amz-Signature=")[2][:64]
+    assert SECRET not in both_logs
+    assert signature not in both_logs
 
 
 def test_top_shows_a_session_and_ends_it(target):
     terminal, program_side = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
-    command, shown = [PROGRAMS / "kantele-client", "top", "-s", target.rpc_socket, "--interval", "0.1"], bytearray()
+    command = [PROGRAMS / "kantele-client", "top", "-s", target.rpc_socket, "--interval", "0.1"]
+    shown = bytearray()
 
     def expect(text):
         def has_appeared():

@@ -38,7 +38,8 @@ def test_the_version_names_the_linked_spdk():
 )
 def test_a_bad_start_ends_in_one_message(folder, entries, flags, expected):
     target = Target(folder, entries, flags)
-    assert expected in target.refusal() and SECRET not in target.log
+    assert expected in target.refusal()
+    assert SECRET not in target.log
 
 
 def test_a_port_or_an_rpc_socket_in_use_is_named(launch, folder):
@@ -50,7 +51,8 @@ def test_a_port_or_an_rpc_socket_in_use_is_named(launch, folder):
 
 
 def test_a_config_loads_as_people_save_it_or_gives_its_line(folder):
-    target, entry = Target(folder, []), '{"method": "s3_set_options", "params": {"domain": "a.test",}},'
+    target = Target(folder, [])
+    entry = '{"method": "s3_set_options", "params": {"domain": "a.test",}},'
     text = f'\ufeff// mine\r\n{{"subsystems": [{{"subsystem": "s3", /* all */ "config": [\r\n{entry}\r\n]}}]}}\r\n'
     target.write_config = lambda: target.config.write_bytes(text.encode())
     assert target.start().rpc("s3_get_options")["domain"] == "a.test"

@@ -1,7 +1,9 @@
 """A log that nobody reads, few file descriptors, a clock that jumps, and no target at all."""
 
 import contextlib
+import email.utils
 import fcntl
+import http.client
 import os
 import resource
 import socket
@@ -19,6 +21,13 @@ from harness.store import contents, fill
 def knock(target, id):
     with pytest.raises(OSError):
         Client(config_line(target.gusli_socket, id=id))
+
+
+def clock_of(target):
+    """The target's time of day in seconds, from the Date header of a refusal."""
+    with contextlib.closing(http.client.HTTPConnection(target.address, timeout=60)) as connection:
+        connection.request("GET", "/")
+        return email.utils.parsedate_to_datetime(connection.getresponse().headers["Date"]).timestamp()
 
 
 def test_a_log_that_nobody_reads_holds_nothing_up(launch):
@@ -82,6 +91,7 @@ def test_a_clock_that_steps_ahead_aborts_no_fresh_upload(launch, folder):
     time.sleep(5)
     s3.create_multipart_upload(Bucket="bucket", Key="fresh")
     offset.write_text("+8d")
+    assert clock_of(target) > time.time() + 7 * 24 * 3600, "the target does not see the faked clock"
     wait_until(lambda: 'the upload of "old"' in target.log, "the sweep")
     assert 'the upload of "fresh"' not in target.log.partition('the upload of "old"')[0]
 

@@ -2,5 +2,6 @@
 
 mod output;
 mod repeats;
+mod syslog;
 
 pub use output::{admits, dropped_lines, start, to_stderr, to_syslog};

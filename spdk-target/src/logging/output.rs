@@ -4,43 +4,25 @@
 //! - No caller ever waits for a reader: a line that finds no room is dropped.
 //! - Each line that stderr misses is counted, and a later line says how many there were.
 
-use std::ffi::CString;
 use std::hash::Hash;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{LazyLock, Mutex, mpsc};
+use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::repeats::Repeats;
+use super::syslog::Syslog;
 use crate::process;
 
 /// A pipe that is ready takes this much without blocking.
 const WRITE_BYTES_MAX: usize = 4096;
-const SYSLOG_BACKLOG_MAX: usize = 1024;
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 static REPEATS: LazyLock<Mutex<Repeats>> = LazyLock::new(Mutex::default);
 /// The lines that stderr has had no room for since it last said so. The lock also keeps lines from mixing.
 static UNWRITTEN: Mutex<u64> = Mutex::new(0);
-static SYSLOG: LazyLock<mpsc::SyncSender<SyslogLine>> = LazyLock::new(start_syslog_thread);
-
-struct SyslogLine {
-    severity: i32,
-    text: CString,
-}
-
-fn start_syslog_thread() -> mpsc::SyncSender<SyslogLine> {
-    let (sender, lines) = mpsc::sync_channel::<SyslogLine>(SYSLOG_BACKLOG_MAX);
-    let forward = move || {
-        for line in lines {
-            process::syslog(line.severity, &line.text);
-        }
-    };
-    // Without the thread, stderr still has every line.
-    let _ = std::thread::Builder::new().name("syslog".into()).spawn(forward);
-    sender
-}
+static SYSLOG: LazyLock<Syslog> = LazyLock::new(|| Syslog::start(process::syslog));
 
 /// Starts the thread that writes to syslog. Call this before any thread is bound to a reactor's core.
 pub fn start() {
@@ -97,7 +79,5 @@ fn try_write(text: &str) -> bool {
 
 /// Queues a line for syslog, unless the queue is full.
 pub fn to_syslog(severity: i32, line: &str) {
-    if let Ok(text) = CString::new(line) {
-        let _ = SYSLOG.try_send(SyslogLine { severity, text });
-    }
+    SYSLOG.send(severity, line);
 }
