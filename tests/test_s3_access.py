@@ -89,7 +89,9 @@ def test_any_region_is_accepted_until_one_is_set(launch):
 
 def test_each_grant_allows_its_operations_and_no_more(target, bucket, guest):
     bucket.put("key", b"data")
-    theirs, own, source = Bucket(guest, bucket.name), Bucket(guest), f"{bucket.name}/key"
+    theirs = Bucket(guest, bucket.name)
+    own = Bucket(guest)
+    source = f"{bucket.name}/key"
     upload = bucket.begin("parts", b"part")
     upload.bucket = theirs
     reads = [
@@ -185,7 +187,8 @@ def test_a_certificate_is_replaced_while_connections_stay_open(target):
             connection.sendall(Request("GET", "/").head())
             return receive(connection).status == 200
 
-    old, established = shutil.copy(certificate, target.folder / "old.crt"), handshake(certificate)
+    old = shutil.copy(certificate, target.folder / "old.crt")
+    established = handshake(certificate)
     new = make_certificate(target.folder, "new")
     shutil.copy(new["tls_cert"], certificate)
     with pytest.raises(RpcError, match="the certificate and the key cannot be used"):

@@ -44,7 +44,8 @@ def test_boto3_moves_objects_of_every_size_over_http_and_tls_and_across_a_restar
 
 
 def test_boto3_addresses_buckets_as_virtual_hosts(target, monkeypatch):
-    asked, resolve = set(), socket.getaddrinfo
+    asked = set()
+    resolve = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: asked.add(host) or resolve("127.0.0.1", *rest))
     target.rpc("s3_set_options", domain="S3.Kantele.test")
     s3 = target.s3(
@@ -87,7 +88,8 @@ def test_s3fs_treats_a_bucket_as_a_file_system(target, bucket):
     import s3fs
 
     files = s3fs.S3FileSystem(key="main", secret=SECRET, client_kwargs={"endpoint_url": f"http://{target.address}"})
-    data, path = random_bytes(12 * MIB), f"{bucket.name}/folder/file"
+    data = random_bytes(12 * MIB)
+    path = f"{bucket.name}/folder/file"
     with files.open(path, "wb", block_size=5 * MIB) as file:
         file.write(data[: 6 * MIB])
         file.write(data[6 * MIB :])
@@ -137,7 +139,8 @@ def test_rclone_syncs_and_checks_a_tree(target, folder, provider, etag):
     target.rpc("s3_set_options", etag=etag)
     settings = {"TYPE": "s3", "PROVIDER": provider, "ENDPOINT": f"http://{target.address}", "ENV_AUTH": "true"}
     environment = target.environment() | {f"RCLONE_CONFIG_KANTELE_{name}": value for name, value in settings.items()}
-    tree, name = folder / "tree", f"rclone-{provider.lower()}-{etag}"
+    tree = folder / "tree"
+    name = f"rclone-{provider.lower()}-{etag}"
 
     def rclone(*arguments, status=0):
         flags = ["--config=", "--retries=1", "--low-level-retries=1", "--s3-upload-cutoff=6M"]

@@ -44,7 +44,8 @@ def test_a_body_that_ends_early_publishes_nothing_and_returns_its_space(target, 
 
 def test_the_error_of_a_full_store_is_read_even_by_a_client_that_sends_its_whole_part_first(launch):
     target = launch(malloc("Ram", 32), *s3_service("Ram"))
-    upload, part = Bucket(target.s3()).begin("key"), bytes(40 * MIB)
+    upload = Bucket(target.s3()).begin("key")
+    part = bytes(40 * MIB)
     uri = f"/{upload.bucket.name}/key?partNumber=1&uploadId={upload.where['UploadId']}"
     response = exchange(target, Request("PUT", uri).with_body(part))
     assert (response.status, response.outcome, response.headers["connection"]) == (507, "StorageFull", "close")
@@ -55,7 +56,8 @@ def test_the_error_of_a_full_store_is_read_even_by_a_client_that_sends_its_whole
 
 def test_of_parallel_conditional_puts_one_wins_at_the_commit(target, bucket):
     for condition in [lambda: {"if-none-match": "*"}, lambda: {"if-match": bucket.head_object(Key="key")["ETag"]}]:
-        headers, mark = condition(), bytes([len(bucket.stored_keys())])
+        headers = condition()
+        mark = bytes([len(bucket.stored_keys())])
         connections = [start_put(target, bucket, "key", 2, mark, headers) for _ in range(16)]
         for index, connection in enumerate(connections):
             connection.sendall(bytes([index]))
@@ -77,7 +79,8 @@ def test_a_slow_put_does_not_hold_up_readers_or_writers_of_its_key(target, bucke
 
 def test_a_crash_inside_complete_leaves_the_object_or_the_upload_and_abort_harms_neither(folder, launch):
     target = launch(aio(folder, "Disk"), *s3_service("Disk"))
-    name, published = Bucket(target.s3()).name, []
+    name = Bucket(target.s3()).name
+    published = []
     # The kill comes right behind the request, a few RPCs later, or after the answer.
     for delay in [0, 1, 2, 4, None]:
         upload = Bucket(target.s3(), name).begin(f"key-{delay}", PART, b"end")
@@ -130,7 +133,8 @@ def test_a_key_copied_onto_itself_keeps_its_data(bucket):
     bucket.put("single", PART, Metadata={"old": "1"})
     bucket.begin("parts", PART, b"", Metadata={"old": "1"}).complete()
     for key in ["single", "parts"]:
-        etag, copy = bucket.head_object(Key=key)["ETag"], {"Key": key, "CopySource": f"{bucket.name}/{key}"}
+        etag = bucket.head_object(Key=key)["ETag"]
+        copy = {"Key": key, "CopySource": f"{bucket.name}/{key}"}
         assert error_code(bucket.copy_object, **copy) == "InvalidRequest"
         bucket.copy_object(**copy, MetadataDirective="REPLACE", Metadata={"new": "2"})
         response = bucket.get_object(Key=key)
@@ -138,7 +142,8 @@ def test_a_key_copied_onto_itself_keeps_its_data(bucket):
 
 
 def test_a_get_sees_one_version_while_the_key_is_overwritten(bucket):
-    bodies, stop = {"small": random_bytes(1000, 1), "large": random_bytes(3 * MIB, 2)}, threading.Event()
+    bodies = {"small": random_bytes(1000, 1), "large": random_bytes(3 * MIB, 2)}
+    stop = threading.Event()
     etags = {name: bucket.put("key", body, Metadata={"name": name})["ETag"] for name, body in bodies.items()}
 
     def overwrite():
@@ -147,7 +152,8 @@ def test_a_get_sees_one_version_while_the_key_is_overwritten(bucket):
                 bucket.put("key", body, Metadata={"name": name})
 
     with ThreadPoolExecutor() as pool:
-        writer, seen = pool.submit(overwrite), []
+        writer = pool.submit(overwrite)
+        seen = []
         try:
             while not writer.done() and (len(seen) < 60 or len(set(seen)) < 2):
                 response = bucket.get_object(Key="key")

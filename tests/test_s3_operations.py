@@ -88,7 +88,8 @@ def test_any_text_is_a_key(bucket):
 
 
 def test_ranges_and_part_numbers_select_bytes(bucket):
-    data, edge = PART + PART[:100_000], len(PART)
+    data = PART + PART[:100_000]
+    edge = len(PART)
     bucket.begin("key", PART, PART[:100_000]).complete()
     for selection, first, last in [
         ({"Range": "bytes=0-0"}, 0, 0),
@@ -108,7 +109,8 @@ def test_ranges_and_part_numbers_select_bytes(bucket):
 
 
 def test_reads_and_copies_are_conditional(bucket):
-    etag, time = bucket.put("key", b"data")["ETag"], bucket.head_object(Key="key")["LastModified"]
+    etag = bucket.put("key", b"data")["ETag"]
+    time = bucket.head_object(Key="key")["LastModified"]
     earlier = time - timedelta(seconds=1)
     for conditions, refusal in [
         ({"IfMatch": f'"other", {etag}', "IfUnmodifiedSince": earlier}, None),
@@ -131,7 +133,8 @@ def test_reads_and_copies_are_conditional(bucket):
 
 def test_writes_and_deletes_are_conditional(bucket):
     assert error_code(bucket.put, "key", IfMatch='"other"') == "NoSuchKey"
-    etag, upload = bucket.put("key", b"first", IfNoneMatch="*")["ETag"], bucket.begin("key", b"second")
+    etag = bucket.put("key", b"first", IfNoneMatch="*")["ETag"]
+    upload = bucket.begin("key", b"second")
     assert error_code(upload.complete, IfNoneMatch="*") == "PreconditionFailed"
     new_etag = upload.complete(IfMatch=etag)["ETag"]
     assert error_code(bucket.put, "key", IfMatch=etag) == "PreconditionFailed"
@@ -203,7 +206,8 @@ def test_complete_checks_its_list_and_can_be_repeated(bucket):
 
 
 def test_parts_are_copied_from_other_objects(bucket):
-    source, upload = Bucket(bucket.s3), bucket.begin("key")
+    source = Bucket(bucket.s3)
+    upload = bucket.begin("key")
     source.put("source", PART)
     copy = {"CopySource": f"{source.name}/source"}
     assert (
@@ -221,7 +225,8 @@ def test_an_abandoned_upload_expires_and_returns_its_space(launch):
     target = launch(malloc("Ram"), *s3_service("Ram"))
     bucket = Bucket(target.s3())
     bucket.begin("finished", PART).complete()
-    before, upload = free_bytes(target), bucket.begin("abandoned", PART)
+    before = free_bytes(target)
+    upload = bucket.begin("abandoned", PART)
     target.rpc("s3_set_options", upload_expiry_seconds=1)
     wait_until(lambda: free_bytes(target) == before, "the expiry")
     assert error_code(upload.complete) == "NoSuchUpload"

@@ -21,7 +21,8 @@ def plain(target):
 
 
 def framed(bucket, mode, data, algorithm="CRC32", value=None, length=None):
-    uri, name = f"/{bucket.name}/key", f"x-amz-checksum-{algorithm.lower()}"
+    uri = f"/{bucket.name}/key"
+    name = f"x-amz-checksum-{algorithm.lower()}"
     if mode not in STREAMING:
         return Request("PUT", uri, payload=UNSIGNED if mode == UNSIGNED else sha256(data)), data
     trailer = mode != SIGNED_CHUNKS and f"{name}:{value or checksum(algorithm, data)}"
@@ -68,7 +69,9 @@ def test_broken_framing_stores_nothing(target, bucket, mode, length, change, exp
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_checksum_is_verified_in_a_header_or_a_trailer_and_kept(target, bucket, algorithm):
-    name, right, wrong = f"Checksum{algorithm}", checksum(algorithm, DATA), checksum(algorithm, b"other")
+    name = f"Checksum{algorithm}"
+    right = checksum(algorithm, DATA)
+    wrong = checksum(algorithm, b"other")
     assert error_code(bucket.put, "key", DATA, **{name: wrong}) == "BadDigest"
     for mode in [UNSIGNED_TRAILER, SIGNED_TRAILER]:
         assert exchange(target, Request.with_body(*framed(bucket, mode, DATA, algorithm, wrong))).outcome == "BadDigest"
@@ -85,7 +88,8 @@ def test_a_checksum_is_verified_in_a_header_or_a_trailer_and_kept(target, bucket
 
 @pytest.mark.parametrize("algorithm", ["CRC32", "CRC32C", "CRC64NVME"])
 def test_put_and_multipart_give_equal_whole_object_checksums_and_complete_inherits_the_type(plain, algorithm):
-    name, whole = f"Checksum{algorithm}", checksum(algorithm, PART + DATA)
+    name = f"Checksum{algorithm}"
+    whole = checksum(algorithm, PART + DATA)
     upload = plain.begin("parts", PART, DATA, ChecksumAlgorithm=algorithm, ChecksumType="FULL_OBJECT")
     assert error_code(upload.complete, **{name: checksum(algorithm, b"other")}) == "BadDigest"
     assert error_code(upload.complete, ChecksumType="COMPOSITE") == "BadDigest"
@@ -98,7 +102,8 @@ def test_put_and_multipart_give_equal_whole_object_checksums_and_complete_inheri
 
 @pytest.mark.parametrize("algorithm", ["CRC32", "CRC32C", "SHA1", "SHA256"])
 def test_a_composite_checksum_is_that_of_the_parts_checksums(plain, algorithm):
-    name, upload = f"Checksum{algorithm}", plain.begin("key", PART, ChecksumAlgorithm=algorithm)
+    name = f"Checksum{algorithm}"
+    upload = plain.begin("key", PART, ChecksumAlgorithm=algorithm)
     assert error_code(upload.add, 2, DATA, **{name: checksum(algorithm, b"other")}) == "BadDigest"
     assert error_code(upload.add, 2, DATA, ChecksumCRC64NVME=checksum("CRC64NVME", DATA)) == "InvalidRequest"
     upload.add(2, DATA, **{name: checksum(algorithm, DATA)})

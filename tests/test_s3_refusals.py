@@ -147,7 +147,8 @@ def test_what_is_not_http_is_refused(target):
 
 def test_connections_that_make_no_progress_are_closed(launch):
     target = launch(malloc("Ram"), *s3_service("Ram"))
-    bucket, tls_address = Bucket(target.s3()), add_tls_listener(target)[0].removeprefix("https://")
+    bucket = Bucket(target.s3())
+    tls_address = add_tls_listener(target)[0].removeprefix("https://")
     empty = free_bytes(target)
     bucket.put("key", bytes(30 * MIB))
     target.rpc("s3_set_options", idle_timeout_seconds=1)

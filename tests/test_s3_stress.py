@@ -36,13 +36,18 @@ def open_files(target):
 def test_5000_slow_and_vanishing_clients_starve_nobody_and_stay_within_the_budget(start):
     target, bucket = start(connection_memory_mib=1600)
     bucket.put("large", PART)
-    address, before, files, space = target.address, peak_mib(target), open_files(target), free_bytes(target)
-    get, put = Request("GET", f"/{bucket.name}/large").head(), Request("PUT", f"/{bucket.name}/slow").head(MIB)
+    address = target.address
+    before = peak_mib(target)
+    files = open_files(target)
+    space = free_bytes(target)
+    get = Request("GET", f"/{bucket.name}/large").head()
+    put = Request("PUT", f"/{bucket.name}/slow").head(MIB)
 
     for data in [get, put + PART[:100_000], get[:50]]:
         for connection in crowd(address, 200, data, [*NARROW, RESET_ON_CLOSE]):
             connection.close()
-    readers, writers = crowd(address, 2000, get), crowd(address, 2000, put + PART[:100_000])
+    readers = crowd(address, 2000, get)
+    writers = crowd(address, 2000, put + PART[:100_000])
     idle = crowd(address, 500, b"") + crowd(address, 500, get[:50])
     assert all(reader.recv(12, socket.MSG_PEEK | socket.MSG_WAITALL) == b"HTTP/1.1 200" for reader in readers)
     assert outcome(target, "PUT", f"/{bucket.name}/quick", body=PART) == 200
@@ -67,7 +72,8 @@ def test_5000_slow_and_vanishing_clients_starve_nobody_and_stay_within_the_budge
 def test_connections_beyond_the_budget_are_told_to_slow_down_and_cost_nothing(start):
     target, bucket = start(connection_memory_mib=64)
     bucket.put("large", PART)
-    address, before = target.address, peak_mib(target)
+    address = target.address
+    before = peak_mib(target)
     readers = crowd(address, 5000, Request("GET", f"/{bucket.name}/large").head())
     statuses = [reader.recv(12, socket.MSG_PEEK | socket.MSG_WAITALL)[-3:] for reader in readers]
     assert set(statuses) == {b"200", b"503"}
@@ -84,7 +90,8 @@ def test_more_slow_tls_readers_than_io_buffers_starve_nobody_on_two_cores(start)
     target, bucket = start("-m", "0x3")
     bucket.put("large", PART)
     endpoint, certificate = add_tls_listener(target)
-    context, readers = ssl.create_default_context(cafile=certificate), []
+    context = ssl.create_default_context(cafile=certificate)
+    readers = []
     for _ in range(600):
         reader = context.wrap_socket(connect(endpoint.removeprefix("https://"), NARROW), server_hostname="127.0.0.1")
         reader.sendall(Request("GET", f"/{bucket.name}/large").head())

@@ -31,10 +31,12 @@ def http_chunked(data, size=5000):
 
 
 class Request:
-    """Signed as it is made. Headers that are added to it afterwards are not."""
+    """A request that is signed as it is made. Headers that are added to it afterwards are not signed."""
 
     def __init__(self, method, uri, headers=None, payload=UNSIGNED, skew_seconds=0, user="main"):
-        self.method, self.uri, self.payload = method, uri, payload
+        self.method = method
+        self.uri = uri
+        self.payload = payload
         self.date = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + skew_seconds))
         self.scope = f"{self.date[:8]}/us-east-1/s3/aws4_request"
         self.key = f"AWS4{SECRET}".encode()
@@ -44,19 +46,18 @@ class Request:
         self.headers = {"host": "127.0.0.1", "x-amz-date": self.date, "x-amz-content-sha256": payload} | (headers or {})
         path, _, query = uri.partition("?")
         query = "&".join(sorted(pair if "=" in pair else f"{pair}=" for pair in query.split("&") if pair))
-        names, lines = (
-            ";".join(sorted(self.headers)),
-            [f"{name}:{value}" for name, value in sorted(self.headers.items())],
-        )
-        self.sign("AWS4-HMAC-SHA256", sha256("\n".join([method, path, query, *lines, "", names, payload]).encode()))
+        names = ";".join(sorted(self.headers))
+        lines = [f"{name}:{value}" for name, value in sorted(self.headers.items())]
+        canonical_request = "\n".join([method, path, query, *lines, "", names, payload])
+        self.sign("AWS4-HMAC-SHA256", sha256(canonical_request.encode()))
         self.headers["authorization"] = (
             f"AWS4-HMAC-SHA256 Credential={user}/{self.scope}, SignedHeaders={names}, Signature={self.signature}"
         )
 
     def sign(self, kind, *lines):
-        self.signature = hmac.digest(
-            self.key, "\n".join([kind, self.date, self.scope, *lines]).encode(), "sha256"
-        ).hex()
+        """Makes the next signature of the chain that starts with the request's own."""
+        string_to_sign = "\n".join([kind, self.date, self.scope, *lines])
+        self.signature = hmac.digest(self.key, string_to_sign.encode(), "sha256").hex()
         return self.signature
 
     def head(self, length=None):
@@ -72,11 +73,17 @@ class Request:
         return self.head() + http_chunked(body)
 
     def aws_chunked(self, data, trailer=None, size=8192):
-        is_signed, lines = self.payload != UNSIGNED_TRAILER, []
+        """The data in the aws-chunked encoding, signed if the request's payload mode says so."""
+        is_signed = self.payload != UNSIGNED_TRAILER
+        lines = []
         for chunk in [*slices(data, size), b""]:
-            signature = is_signed and self.sign("AWS4-HMAC-SHA256-PAYLOAD", self.signature, sha256(b""), sha256(chunk))
-            lines += [f"{len(chunk):x}{f';chunk-signature={signature}' if is_signed else ''}".encode(), chunk]
-        lines.pop()
+            header = f"{len(chunk):x}"
+            if is_signed:
+                signature = self.sign("AWS4-HMAC-SHA256-PAYLOAD", self.signature, sha256(b""), sha256(chunk))
+                header += f";chunk-signature={signature}"
+            lines.append(header.encode())
+            if chunk:
+                lines.append(chunk)
         if trailer:
             lines.append(trailer.encode())
         if trailer and is_signed:

@@ -16,16 +16,17 @@ from botocore.exceptions import ClientError
 from .target import MIB, Target, aio, random_bytes, s3_service
 
 ALGORITHMS = ["CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256"]
-# The smallest that may have another behind it.
+# The smallest part that may have another part behind it.
 PART = random_bytes(5 * MIB)
 bucket_numbers = itertools.count()
 
 
 class Bucket:
-    """Has the methods of a boto3 client, with Bucket filled in."""
+    """A bucket that has the methods of a boto3 client, with Bucket filled in."""
 
     def __init__(self, s3, name=None):
-        self.s3, self.name = s3, name or f"bucket-{next(bucket_numbers)}"
+        self.s3 = s3
+        self.name = name or f"bucket-{next(bucket_numbers)}"
         if not name:
             self.create_bucket()
 
@@ -53,8 +54,11 @@ class Bucket:
 
 
 class Upload:
+    """A multipart upload that remembers its parts. It has its bucket's methods, with Key and UploadId filled in."""
+
     def __init__(self, bucket, key, params):
-        self.bucket, self.parts = bucket, {}
+        self.bucket = bucket
+        self.parts = {}
         self.where = {"Key": key, "UploadId": bucket.create_multipart_upload(Key=key, **params)["UploadId"]}
 
     def __getattr__(self, method):
@@ -73,7 +77,7 @@ class Upload:
 
 
 def fixtures():
-    """For a module: `target`, which its tests share, and `bucket`, which is new for each."""
+    """Makes a module's fixtures: `target`, which its tests share, and `bucket`, which is new for each test."""
 
     @pytest.fixture(scope="module")
     def target():
@@ -92,7 +96,7 @@ def fixtures():
 
 
 def error_code(request, /, *arguments, **params):
-    """Of a request that must fail. A response to HEAD has only its status."""
+    """The S3 error code of a request that must fail. For a HEAD, whose response has no body, it is the status."""
     with pytest.raises(ClientError) as caught:
         request(*arguments, **params)
     return caught.value.response["Error"]["Code"]
@@ -103,7 +107,7 @@ def free_bytes(target):
 
 
 def peak_mib(target):
-    """Without SPDK's fixed memory, which holds the I/O buffers and becomes resident as it is first used."""
+    """The target's peak memory, without SPDK's fixed memory, which holds the I/O buffers and is touched gradually."""
     status = Path(f"/proc/{target.process.pid}/status").read_text()
     peak, fixed = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) for field in ("VmHWM", "RssShmem"))
     return (peak - fixed) / 1024
@@ -140,8 +144,9 @@ def checksum(algorithm, data):
 
 
 def make_certificate(folder, name):
-    """For 127.0.0.1, and signed by itself. Returns it as a listener's parameters."""
-    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
+    """Makes a self-signed certificate for 127.0.0.1, and returns its files as a listener's parameters."""
+    certificate = folder / f"{name}.crt"
+    key = folder / f"{name}.key"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj".split()  # noqa: SIM905
     files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
     subprocess.run([*command, f"/CN={name}", *files], check=True, capture_output=True)
@@ -149,7 +154,7 @@ def make_certificate(folder, name):
 
 
 def add_tls_listener(target):
-    """Returns its endpoint, and the certificate to trust."""
+    """Adds a listener with TLS. Returns its endpoint, and the certificate to trust."""
     files = make_certificate(target.folder, "listener")
     target.rpc("s3_add_listener", address="127.0.0.1:0", **files)
     return f"https://{target.rpc('s3_get_listeners')[-1]['address']}", files["tls_cert"]

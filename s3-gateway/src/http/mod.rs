@@ -16,5 +16,7 @@ pub use connection::{Connection, Hurry};
 pub use handler::{Handler, Server};
 pub use listener::{ListenError, Listener};
 pub use response::{BodyPiece, CutShort, Response, ResponseBody};
+#[cfg(test)]
+pub use serve::REQUEST_STATE_BYTES;
 pub use strangers::Strangers;
 pub use tls::TlsError;

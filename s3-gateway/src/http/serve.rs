@@ -23,7 +23,8 @@ use super::stream::{BACKLOG_BYTES_COVERED, Stream, Wire};
 
 /// The size of hyper's buffer for reading, and of what hyper queues for writing before it waits.
 const HYPER_BUFFER_BYTES: usize = 64 << 10;
-const REQUEST_STATE_BYTES: usize = 16 << 10;
+/// The room for the future that answers one request.
+pub const REQUEST_STATE_BYTES: usize = 16 << 10;
 /// What a connection is charged: hyper's buffer, a slow reader's backlog or a slow writer's chunk, and its request.
 const CONNECTION_BYTES: usize = HYPER_BUFFER_BYTES + BACKLOG_BYTES_COVERED + REQUEST_STATE_BYTES;
 /// What a connection with TLS is charged on top.

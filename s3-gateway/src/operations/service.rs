@@ -158,3 +158,22 @@ fn answer_error(error: &S3Error, request_id: &str, connection: &Connection, inco
         response.with("connection", "close")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kantele_runtime::RamDisk;
+
+    use super::*;
+    use crate::http::REQUEST_STATE_BYTES;
+
+    fn size_of_result<A, B, C, R>(_: impl Fn(A, B, C) -> R) -> usize {
+        size_of::<R>()
+    }
+
+    #[test]
+    fn a_connections_charge_covers_the_state_of_its_request() {
+        let bytes = size_of_result(S3Handler::<RamDisk>::respond);
+        println!("a request's future has {bytes} bytes");
+        assert!(bytes <= REQUEST_STATE_BYTES);
+    }
+}

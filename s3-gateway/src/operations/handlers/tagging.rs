@@ -37,6 +37,8 @@ pub async fn put_for_object<D: Device>(
     let document = Document::receive(context, body).await?;
     let tagging: Tagging = document.parse().await?;
     let tags = tagging.tag_set.for_object()?;
+    // The change may wait for a reservation, which a request must not do while it holds one.
+    drop(document);
     retry(async || tag_object(context, bucket, &tags).await).await?;
     Ok(Response::ok())
 }

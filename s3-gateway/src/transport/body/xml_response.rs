@@ -161,3 +161,26 @@ async fn write_again<F: Fn(&mut Xml, usize) -> Result<()> + 'static>(
     let has_more = unkept.next < unkept.rows.count;
     Ok(Some((BodyPiece::text(text, None), has_more.then_some(unkept))))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 1,000 rows of this size the first piece has.
+    fn rows_in_a_piece(row_bytes: usize) -> usize {
+        let rows = Rows::new(1000, move |xml, _| {
+            xml.text("x".repeat(row_bytes));
+            Ok(())
+        });
+        let mut next = 0;
+        rows.write_piece(&mut Xml::fragment(PIECE_BYTES), &mut next).unwrap();
+        next
+    }
+
+    #[test]
+    fn a_piece_is_bounded_in_rows_and_in_bytes_and_always_makes_progress() {
+        assert_eq!(rows_in_a_piece(1), ROWS_PER_PIECE_MAX);
+        assert_eq!(rows_in_a_piece(1024), PIECE_BYTES_ENOUGH / 1024);
+        assert_eq!(rows_in_a_piece(2 * PIECE_BYTES), 1);
+    }
+}
