@@ -1,26 +1,30 @@
-//! A Gusli server. Control messages are handled by a task per connection; rings are polled with plain callbacks, and
+//! A Gusli server. A task for each connection handles the control messages. Rings are polled with plain callbacks, and
 //! their I/O goes straight to and from the client's memory where the device allows.
+//!
+//! The parts, from the top. Each uses only those below it.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `server` | Creates and deletes exports, and deals connections out to the workers |
+//! | `session` | Control messages: the hello, registrations and the close |
+//! | `data_path` | Requests, from the submission ring to the device and back to the completion ring |
+//! | `socket` | Listening, whole messages, and finding out who a client is |
+//! | `shm` | Client memory: proving whose it is, mapping it, and surviving its loss |
+//! | `export`, `counts`, `budget`, `peer` | What is served, how much has been, what a process may hold, and who a client is |
+//!
+//! To follow a read, start at `DataPath::poll` in `data_path/poll.rs`.
 
-mod admission;
 mod budget;
-mod buffers;
-mod connection;
 mod counts;
 mod data_path;
 mod export;
-mod fault_guard;
-mod listener;
-mod mapping;
 mod peer;
-mod proof;
-mod recall;
-mod request;
-mod rings;
 mod server;
 mod session;
-mod transfer;
+mod shm;
+mod socket;
 
 pub use export::{ExportConfig, ExportStatus};
-pub use fault_guard::install_sigbus_handler;
 pub use server::{Error, Server};
 pub use session::SessionStatus;
+pub use shm::install_sigbus_handler;

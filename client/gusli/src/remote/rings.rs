@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gusli_wire::{ClientEnd, Completion, Corrupt, LOCK_FREE_RING_BYTES, RING_BYTES, Rings, Submission};
+use gusli_wire::{ClientEnd, Completion, Corrupt, LOCK_FREE_RING_BYTES, STOCK_RING_BYTES, StockRings, Submission};
 
 use crate::Error;
 use crate::buffer::Region;
@@ -20,14 +20,14 @@ pub struct ClientRings {
 
 impl ClientRings {
     pub fn new(is_extended: bool) -> Result<Self, Error> {
-        let region = Region::new(RING_BYTES.max(LOCK_FREE_RING_BYTES), !is_extended)?;
+        let region = Region::new(STOCK_RING_BYTES.max(LOCK_FREE_RING_BYTES), !is_extended)?;
         if is_extended {
             return Ok(Self {
                 kind: Kind::LockFree(ClientEnd::new(&region.memory)),
                 region,
             });
         }
-        Rings::new(&region.memory).initialise();
+        StockRings::new(&region.memory).initialise();
         Ok(Self {
             kind: Kind::Stock(Vec::new()),
             region,
@@ -49,7 +49,7 @@ impl ClientRings {
             Kind::LockFree(end) => Ok(end.publish(&self.region.memory)),
             Kind::Stock(waiting) if waiting.is_empty() => Ok(false),
             Kind::Stock(waiting) => {
-                let Some(mut ring) = Rings::new(&self.region.memory).try_submissions()? else {
+                let Some(mut ring) = StockRings::new(&self.region.memory).try_lock_submissions()? else {
                     return Ok(false);
                 };
                 let was_empty = ring.is_empty();
@@ -66,9 +66,9 @@ impl ClientRings {
         let memory = &self.region.memory;
         match &mut self.kind {
             Kind::LockFree(end) => drop(end.pop_all(memory, take)?),
-            Kind::Stock(_) if !Rings::new(memory).has_completions() => {}
+            Kind::Stock(_) if !StockRings::new(memory).has_completions() => {}
             Kind::Stock(_) => {
-                if let Some(mut ring) = Rings::new(memory).try_completions()? {
+                if let Some(mut ring) = StockRings::new(memory).try_lock_completions()? {
                     std::iter::from_fn(|| ring.pop()).for_each(take);
                 }
             }
@@ -80,7 +80,7 @@ impl ClientRings {
     pub fn prepare_to_sleep(&mut self) -> bool {
         match &mut self.kind {
             Kind::LockFree(end) => end.prepare_to_sleep(&self.region.memory),
-            Kind::Stock(waiting) => waiting.is_empty() && !Rings::new(&self.region.memory).has_completions(),
+            Kind::Stock(waiting) => waiting.is_empty() && !StockRings::new(&self.region.memory).has_completions(),
         }
     }
 }

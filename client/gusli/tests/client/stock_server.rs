@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use gusli_wire::{Completion, DeviceDescription, MESSAGE_BYTES, Message, RING_BYTES, Rings, SharedMemory, Text};
+use gusli_wire::{
+    Completion, DeviceDescription, MESSAGE_BYTES, Message, STOCK_RING_BYTES, SharedMemory, StockRings, Text,
+};
 use kantele_gusli::{Device, DeviceConfig, Location, Options, Request};
 
 use crate::fixture::one_block;
@@ -31,19 +33,19 @@ fn serve(mut socket: UnixStream) -> u16 {
                     .read(true)
                     .write(true)
                     .open(format!("/dev/shm{}", memory.name.lossy()));
-                ring.get_or_insert(SharedMemory::map(file.unwrap().as_fd(), RING_BYTES).unwrap());
+                ring.get_or_insert(SharedMemory::map(file.unwrap().as_fd(), STOCK_RING_BYTES).unwrap());
                 index = Some(memory.index);
                 Message::RegisterReply(memory.accepted())
             }
             Message::Submitted => {
-                let rings = Rings::new(ring.as_ref().unwrap());
-                let submission = rings.try_submissions().unwrap().unwrap().pop().unwrap();
+                let rings = StockRings::new(ring.as_ref().unwrap());
+                let submission = rings.try_lock_submissions().unwrap().unwrap().pop().unwrap();
                 assert_ne!(submission.token, 0);
                 let completion = Completion {
                     token: submission.token,
                     result: Ok(submission.range.bytes),
                 };
-                rings.try_completions().unwrap().unwrap().push(&completion);
+                rings.try_lock_completions().unwrap().unwrap().push(&completion);
                 Message::Completed
             }
             _ => break,
