@@ -8,8 +8,6 @@
 
 #define BLOCK 4096
 
-static sem_t finished;
-
 static void require(int holds, const char *what)
 {
 	if (!holds) {
@@ -18,45 +16,85 @@ static void require(int holds, const char *what)
 	}
 }
 
+/* Blocking: one request writes two blocks that lie apart on the device. */
+static void write_blocking(kantele_device *device, char *memory)
+{
+	struct kantele_range ranges[] = {
+		{.memory = memory, .bytes = BLOCK, .offset = 0},
+		{.memory = memory + BLOCK, .bytes = BLOCK, .offset = 8 * BLOCK},
+	};
+	struct kantele_request request = {.operation = KANTELE_WRITE, .ranges = ranges, .range_count = 2};
+	require(kantele_run(device, &request) == 0, "a write");
+}
+
+/* Polled: submit a read, and ask for its event. */
+static void read_polled(kantele_device *device, char *memory, uint64_t offset)
+{
+	struct kantele_range range = {.memory = memory, .bytes = BLOCK, .offset = offset};
+	struct kantele_request request = {
+		.operation = KANTELE_READ,
+		.timeout_ms = 10000,
+		.ranges = &range,
+		.range_count = 1,
+	};
+	require(kantele_submit(device, &request) == 0, "a submission");
+
+	struct kantele_event event;
+	require(kantele_poll(device, &event, 1, -1) == 1, "polling");
+	require(event.status == 0, "a polled read");
+}
+
+/* This runs on a thread of the library. */
 static void on_event(const struct kantele_event *event)
 {
 	require(event->status == 0, "a read with a callback");
 	sem_post(event->context);
 }
 
-int main(int argc, char **argv)
+/* With a callback: submit a read to a device that was opened with on_event, and wait until that has run. */
+static void read_with_callback(kantele_device *device, char *memory, uint64_t offset)
 {
-	kantele_device *device;
-	require(argc == 3 && kantele_open(argv[1], argv[2], NULL, &device) == 0, "opening");
-	char *memory = kantele_alloc(device, 4 * BLOCK);
-	require(memory != NULL, "allocating");
-	memset(memory, 'a', BLOCK);
-	memset(memory + BLOCK, 'b', BLOCK);
-
-	/* Blocking: one request writes two blocks that lie apart. */
-	struct kantele_range ranges[] = {{memory, BLOCK, 0}, {memory + BLOCK, BLOCK, 8 * BLOCK}};
-	struct kantele_request request = {.operation = KANTELE_WRITE, .ranges = ranges, .range_count = 2};
-	require(kantele_run(device, &request) == 0, "a write");
-
-	/* Polled. */
-	struct kantele_event event;
-	ranges[0] = (struct kantele_range){memory + 2 * BLOCK, BLOCK, 0};
-	request = (struct kantele_request){.operation = KANTELE_READ, .timeout_ms = 10000, .ranges = ranges, .range_count = 1};
-	require(kantele_submit(device, &request) == 0, "a submission");
-	require(kantele_poll(device, &event, 1, -1) == 1 && event.status == 0, "a polled read");
-	kantele_close(device);
-
-	/* With a callback. */
-	require(kantele_open(argv[1], argv[2], &(struct kantele_options){.callback = on_event}, &device) == 0, "opening");
+	static sem_t finished;
 	sem_init(&finished, 0, 0);
-	ranges[0] = (struct kantele_range){memory + 3 * BLOCK, BLOCK, 8 * BLOCK};
-	request.context = &finished;
+	struct kantele_range range = {.memory = memory, .bytes = BLOCK, .offset = offset};
+	struct kantele_request request = {
+		.operation = KANTELE_READ,
+		.ranges = &range,
+		.range_count = 1,
+		.context = &finished,
+	};
 	require(kantele_submit(device, &request) == 0, "a submission");
 	sem_wait(&finished);
+}
+
+int main(int argc, char **argv)
+{
+	if (argc != 3) {
+		fputs("usage: round_trip 'CONFIG LINE' ID\n", stderr);
+		return 1;
+	}
+	const char *config = argv[1];
+	const char *id = argv[2];
+
+	kantele_device *device;
+	require(kantele_open(config, id, NULL, &device) == 0, "opening");
+	char *written = kantele_alloc(device, 4 * BLOCK);
+	require(written != NULL, "allocating");
+	char *read_back = written + 2 * BLOCK;
+	memset(written, 'a', BLOCK);
+	memset(written + BLOCK, 'b', BLOCK);
+
+	write_blocking(device, written);
+	read_polled(device, read_back, 0);
 	kantele_close(device);
 
-	require(memcmp(memory, memory + 2 * BLOCK, 2 * BLOCK) == 0, "the comparison");
-	kantele_free(memory);
+	struct kantele_options with_callback = {.callback = on_event};
+	require(kantele_open(config, id, &with_callback, &device) == 0, "opening");
+	read_with_callback(device, read_back + BLOCK, 8 * BLOCK);
+	kantele_close(device);
+
+	require(memcmp(written, read_back, 2 * BLOCK) == 0, "the comparison");
+	kantele_free(written);
 	puts("read back what was written");
 	return 0;
 }

@@ -4,18 +4,25 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use crate::Error;
+use crate::error::Error;
 
+/// The size of the hello's field for a device's id.
 const ID_BYTES_MAX: usize = 16;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
+/// Where a device is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Location {
+    /// A server's Unix socket.
     Socket(PathBuf),
+    /// A server's TCP address, on loopback.
     Tcp(IpAddr),
+    /// A server's UDP address, on loopback.
     Udp(IpAddr),
-    /// It is created if need be, and grows when written to.
+    /// A local file. It is created if need be, and grows when written to.
     File(PathBuf),
+    /// A block device of the kernel.
     BlockDevice(PathBuf),
     /// For an application's tests: every request fails.
     Failing,
@@ -23,22 +30,50 @@ pub enum Location {
     Stuck,
 }
 
+impl Location {
+    /// Reads the words TYPE and ADDRESS of a config line.
+    fn parse(kind: &str, address: &str) -> Result<Self, String> {
+        match kind {
+            "N" => Self::of_server(address)
+                .ok_or_else(|| format!("{address:?} is neither an absolute path nor t or u and an IP address")),
+            "F" => Ok(Self::File(address.into())),
+            "K" => Ok(Self::BlockDevice(address.into())),
+            "x" => Ok(Self::Failing),
+            "s" => Ok(Self::Stuck),
+            _ => Err(format!("the type {kind:?} is none of N, F, K, x and s")),
+        }
+    }
+
+    fn of_server(address: &str) -> Option<Self> {
+        match address.split_at_checked(1)? {
+            ("/", _) => Some(Self::Socket(address.into())),
+            ("t", ip) => Some(Self::Tcp(ip.parse().ok()?)),
+            ("u", ip) => Some(Self::Udp(ip.parse().ok()?)),
+            _ => None,
+        }
+    }
+}
+
+/// What the client may do with a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
     Write,
-    /// A local file is locked against other clients. A server never hears of it.
+    /// Writing, with a local file locked against other clients. A server never hears of the lock.
     Exclusive,
 }
 
+/// One line of a config text. It prints without its cookie.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceConfig {
+    /// The device's name in the config, and the id of a server's export. It has 1 to 16 bytes.
     pub id: String,
     pub location: Location,
     pub access: Access,
-    /// A local device bypasses the page cache.
+    /// Whether a local device bypasses the page cache.
     pub direct: bool,
+    /// What a server's export asks for. Only its first 8 bytes travel.
     pub cookie: String,
 }
 
@@ -53,7 +88,7 @@ impl fmt::Debug for DeviceConfig {
 }
 
 impl DeviceConfig {
-    /// For writing, with no cookie.
+    /// The config of a device that is opened for writing, with no cookie.
     pub fn new(id: impl Into<String>, location: Location) -> Self {
         Self {
             id: id.into(),
@@ -64,28 +99,31 @@ impl DeviceConfig {
         }
     }
 
-    /// Every device of a config text. A word that starts with `#` begins a comment.
+    /// Reads every device of a config text. A word that starts with `#` begins a comment.
     pub fn parse(text: &str) -> Result<Vec<Self>, Error> {
-        let mut devices: Vec<Self> = Vec::new();
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-            let fail = |problem| Error::Config {
+        let mut devices = Vec::new();
+        for (index, line) in text.trim_start_matches(BYTE_ORDER_MARK).lines().enumerate() {
+            let device = Self::from_line(line, &devices).map_err(|problem| Error::Config {
                 line: index + 1,
                 problem,
-            };
-            match line
-                .split_whitespace()
-                .take_while(|word| !word.starts_with('#'))
-                .collect::<Vec<_>>()[..]
-            {
-                [] | ["version=1"] => {}
-                [version] if version.starts_with("version=") => return Err(fail("only version=1 is known".into())),
-                [id, ..] if devices.iter().any(|other| other.id == id) => {
-                    return Err(fail(format!("the id {id:?} is given twice")));
-                }
-                ref words => devices.push(Self::from_words(words).map_err(fail)?),
-            }
+            })?;
+            devices.extend(device);
         }
         Ok(devices)
+    }
+
+    /// Reads one line, which may have no device. An error says what is wrong with the line.
+    fn from_line(line: &str, earlier: &[Self]) -> Result<Option<Self>, String> {
+        let words: Vec<&str> = line
+            .split_whitespace()
+            .take_while(|word| !word.starts_with('#'))
+            .collect();
+        match words[..] {
+            [] | ["version=1"] => Ok(None),
+            [version] if version.starts_with("version=") => Err("only version=1 is known".into()),
+            [id, ..] if earlier.iter().any(|other| other.id == id) => Err(format!("the id {id:?} is given twice")),
+            _ => Ok(Some(Self::from_words(&words)?)),
+        }
     }
 
     fn from_words(words: &[&str]) -> Result<Self, String> {
@@ -95,40 +133,30 @@ impl DeviceConfig {
                 words.len()
             ));
         };
-        let ip = |text: &str| {
-            text.parse()
-                .map_err(|_| format!("{address:?} is neither an absolute path nor t or u and an IP address"))
-        };
-        let location = match (kind, address.split_at_checked(1).unwrap_or_default()) {
-            ("N", ("/", _)) => Location::Socket(address.into()),
-            ("N", ("t", rest)) => Location::Tcp(ip(rest)?),
-            ("N", (first, rest)) => Location::Udp(ip(if first == "u" { rest } else { "" })?),
-            ("F", _) => Location::File(address.into()),
-            ("K", _) => Location::BlockDevice(address.into()),
-            ("x", _) => Location::Failing,
-            ("s", _) => Location::Stuck,
-            _ => return Err(format!("the type {kind:?} is none of N, F, K, x and s")),
-        };
+        let location = Location::parse(kind, address)?;
         let access = match access {
             "R" => Access::Read,
             "W" => Access::Write,
             "X" => Access::Exclusive,
             _ => return Err(format!("the access {access:?} is none of R, W and X")),
         };
-        let this = Self {
+        let config = Self {
             id: id.into(),
             location,
             access,
             direct: direct.eq_ignore_ascii_case("d"),
             cookie: cookie.into(),
         };
-        this.id_problem().map_or(Ok(this), Err)
+        config.check_id()?;
+        Ok(config)
     }
 
-    /// A longer id would be cut short, and could name another device.
-    pub(crate) fn id_problem(&self) -> Option<String> {
-        let fits = (1..=ID_BYTES_MAX).contains(&self.id.len());
-        (!fits).then(|| format!("the id {:?} must have 1 to {ID_BYTES_MAX} bytes", self.id))
+    /// Checks the id's length. An id that is too long would be cut short, and could name another device.
+    pub(crate) fn check_id(&self) -> Result<(), String> {
+        if !(1..=ID_BYTES_MAX).contains(&self.id.len()) {
+            return Err(format!("the id {:?} must have 1 to {ID_BYTES_MAX} bytes", self.id));
+        }
+        Ok(())
     }
 }
 
@@ -138,7 +166,16 @@ mod tests {
 
     #[test]
     fn every_kind_of_device_parses() {
-        let text = "\u{feff}# devices\r\nversion=1\r\n11 N W N /run/g.sock sec # ours\r\n\r\nb N R D t127.0.0.2 c\nc N X N u::1 c\nd F W d a.img c\ne K R N /dev/sdz c";
+        let text = concat!(
+            "\u{feff}# devices\r\n",
+            "version=1\r\n",
+            "11 N W N /run/g.sock sec # ours\r\n",
+            "\r\n",
+            "b N R D t127.0.0.2 c\n",
+            "c N X N u::1 c\n",
+            "d F W d a.img c\n",
+            "e K R N /dev/sdz c",
+        );
         let devices = DeviceConfig::parse(text).unwrap();
         let locations = [
             Location::Socket("/run/g.sock".into()),
@@ -151,10 +188,9 @@ mod tests {
             devices.iter().map(|device| device.location.clone()).collect::<Vec<_>>(),
             locations
         );
-        assert_eq!(
-            (devices[0].cookie.as_str(), devices[1].access, devices[1].direct),
-            ("sec", Access::Read, true)
-        );
+        assert_eq!(devices[0].cookie, "sec");
+        assert_eq!(devices[1].access, Access::Read);
+        assert!(devices[1].direct);
         assert!(!format!("{devices:?}").contains("sec"));
     }
 

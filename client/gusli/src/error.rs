@@ -1,9 +1,10 @@
+//! What can go wrong.
+
 use std::io;
 
 use gusli_wire::Failure;
 
-use crate::Request;
-
+/// Why a device could not be opened, or a request failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -38,6 +39,7 @@ pub enum Error {
 }
 
 impl Error {
+    /// For `map_err`: turns the failure of a system call into an error that says "cannot `action`".
     pub(crate) fn system<E: Into<io::Error>>(action: impl ToString) -> impl FnOnce(E) -> Self {
         move |cause| Self::System {
             action: action.to_string(),
@@ -55,20 +57,5 @@ impl From<Failure> for Error {
             Failure::BadParameters => Self::BadRange,
             Failure::Internal | Failure::DeviceFault => Self::DeviceFault,
         }
-    }
-}
-
-/// A request that was not taken, with its buffers.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-#[non_exhaustive]
-pub struct Rejected {
-    pub error: Error,
-    pub request: Box<Request>,
-}
-
-impl From<Rejected> for Error {
-    fn from(rejected: Rejected) -> Self {
-        rejected.error
     }
 }

@@ -1,10 +1,16 @@
-//! Counting what is in flight.
+//! Counting what is outstanding against the limits in the options.
+//!
+//! Invariants:
+//! - What is counted is the sum of the costs that have been taken and not given back.
+//! - That sum is within the limits, unless it is the cost of one request.
 
-use crate::{Options, Request};
+use crate::options::Options;
+use crate::request::Request;
 
-/// A token has this many slots.
-pub const REQUESTS_MAX: usize = 1 << 16;
+/// How many requests may be outstanding, whatever the options say.
+const REQUESTS_MAX: usize = 1 << 16;
 
+/// The size of a request, or of several together.
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub bytes: u64,
@@ -22,26 +28,42 @@ impl Cost {
 }
 
 pub struct Throttle {
-    pub requests: usize,
-    used: Cost,
+    requests: usize,
     requests_max: usize,
+    used: Cost,
     limit: Cost,
 }
 
 impl Throttle {
     pub fn new(options: &Options) -> Self {
-        let limit = Cost {
-            bytes: options.bytes_max,
-            ranges: options.ranges_max,
-        };
         Self {
             requests: 0,
-            used: Cost::default(),
             requests_max: options.requests_max.min(REQUESTS_MAX),
-            limit,
+            used: Cost::default(),
+            limit: Cost {
+                bytes: options.bytes_max,
+                ranges: options.ranges_max,
+            },
         }
     }
 
+    /// A throttle with no limits but [`REQUESTS_MAX`].
+    pub fn widest() -> Self {
+        Self::new(&Options {
+            requests_max: usize::MAX,
+            bytes_max: u64::MAX,
+            ranges_max: usize::MAX,
+            ..Options::default()
+        })
+    }
+
+    /// Whether no request is counted.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.requests == 0
+    }
+
+    /// Counts a request if there is room for it, and returns whether there was. A lone request always has room.
     #[inline]
     pub fn try_take(&mut self, cost: Cost) -> bool {
         let used = Cost {
@@ -50,19 +72,20 @@ impl Throttle {
         };
         let fits =
             self.requests < self.requests_max && used.bytes <= self.limit.bytes && used.ranges <= self.limit.ranges;
-        let is_taken = fits || self.requests == 0;
-        if is_taken {
-            (self.requests, self.used) = (self.requests + 1, used);
+        if !fits && !self.is_empty() {
+            return false;
         }
-        is_taken
+        self.requests += 1;
+        self.used = used;
+        true
     }
 
+    /// Stops counting a request.
     #[inline]
     pub fn give_back(&mut self, cost: Cost) {
         self.requests -= 1;
-        self.used = Cost {
-            bytes: self.used.bytes - cost.bytes,
-            ranges: self.used.ranges - cost.ranges,
-        };
+        self.used.bytes -= cost.bytes;
+        self.used.ranges -= cost.ranges;
+        debug_assert!(!self.is_empty() || (self.used.bytes == 0 && self.used.ranges == 0));
     }
 }

@@ -1,86 +1,97 @@
-//! The client's end of a session's rings, of either kind.
+//! The client's end of a session's rings, of either kind. Nothing here waits for a lock.
 
 use std::sync::Arc;
 
 use gusli_wire::{ClientEnd, Completion, Corrupt, LOCK_FREE_RING_BYTES, STOCK_RING_BYTES, StockRings, Submission};
 
-use crate::Error;
-use crate::buffer::Region;
+use crate::error::Error;
+use crate::region::{Backing, Region};
 
-enum Kind {
-    /// With what has not got past the lock yet.
-    Stock(Vec<Submission>),
+enum RingState {
+    Stock {
+        /// The submissions that have not got past the ring's lock yet.
+        waiting: Vec<Submission>,
+    },
     LockFree(ClientEnd),
 }
 
 pub struct ClientRings {
     pub region: Arc<Region>,
-    kind: Kind,
+    state: RingState,
 }
 
 impl ClientRings {
-    pub fn new(is_extended: bool) -> Result<Self, Error> {
-        let region = Region::new(STOCK_RING_BYTES.max(LOCK_FREE_RING_BYTES), !is_extended)?;
-        if is_extended {
-            return Ok(Self {
-                kind: Kind::LockFree(ClientEnd::new(&region.memory)),
-                region,
-            });
-        }
-        StockRings::new(&region.memory).initialise();
-        Ok(Self {
-            kind: Kind::Stock(Vec::new()),
-            region,
-        })
+    pub fn stock() -> Result<Self, Error> {
+        let region = Region::new(STOCK_RING_BYTES, Backing::Named)?;
+        StockRings::new(&region.shm).initialise();
+        let state = RingState::Stock { waiting: Vec::new() };
+        Ok(Self { region, state })
     }
 
+    pub fn lock_free() -> Result<Self, Error> {
+        let region = Region::new(LOCK_FREE_RING_BYTES, Backing::Sealed)?;
+        let state = RingState::LockFree(ClientEnd::new(&region.shm));
+        Ok(Self { region, state })
+    }
+
+    /// Adds a submission. The server sees it after a later [`ClientRings::publish`].
     #[inline]
     pub fn push(&mut self, submission: Submission) {
-        match &mut self.kind {
-            Kind::LockFree(end) => end.push(&self.region.memory, &submission),
-            Kind::Stock(waiting) => waiting.push(submission),
+        match &mut self.state {
+            RingState::LockFree(end) => end.push(&self.region.shm, &submission),
+            RingState::Stock { waiting } => waiting.push(submission),
         }
     }
 
-    /// Returns whether the server needs a doorbell.
+    /// Shows the server what has been pushed, unless it holds the lock. Returns whether the server needs a doorbell.
     #[inline]
     pub fn publish(&mut self) -> Result<bool, Corrupt> {
-        match &mut self.kind {
-            Kind::LockFree(end) => Ok(end.publish(&self.region.memory)),
-            Kind::Stock(waiting) if waiting.is_empty() => Ok(false),
-            Kind::Stock(waiting) => {
-                let Some(mut ring) = StockRings::new(&self.region.memory).try_lock_submissions()? else {
+        let shm = &self.region.shm;
+        match &mut self.state {
+            RingState::LockFree(end) => Ok(end.publish(shm)),
+            RingState::Stock { waiting } if waiting.is_empty() => Ok(false),
+            RingState::Stock { waiting } => {
+                let Some(mut ring) = StockRings::new(shm).try_lock_submissions()? else {
                     return Ok(false);
                 };
-                let was_empty = ring.is_empty();
-                waiting
-                    .drain(..ring.room().min(waiting.len()))
-                    .for_each(|submission| ring.push(&submission));
-                Ok(was_empty)
+                let needs_doorbell = ring.is_empty();
+                let count = ring.room().min(waiting.len());
+                for submission in waiting.drain(..count) {
+                    ring.push(&submission);
+                }
+                Ok(needs_doorbell)
             }
         }
     }
 
+    /// Gives `take` each completion that can be had now.
     #[inline]
-    pub fn pop_all(&mut self, take: impl FnMut(Completion)) -> Result<(), Corrupt> {
-        let memory = &self.region.memory;
-        match &mut self.kind {
-            Kind::LockFree(end) => drop(end.pop_all(memory, take)?),
-            Kind::Stock(_) if !StockRings::new(memory).has_completions() => {}
-            Kind::Stock(_) => {
-                if let Some(mut ring) = StockRings::new(memory).try_lock_completions()? {
-                    std::iter::from_fn(|| ring.pop()).for_each(take);
+    pub fn pop_all(&mut self, mut take: impl FnMut(Completion)) -> Result<(), Corrupt> {
+        let shm = &self.region.shm;
+        match &mut self.state {
+            RingState::LockFree(end) => {
+                end.pop_all(shm, take)?;
+            }
+            RingState::Stock { .. } => {
+                let rings = StockRings::new(shm);
+                if rings.has_completions()
+                    && let Some(mut ring) = rings.try_lock_completions()?
+                {
+                    while let Some(completion) = ring.pop() {
+                        take(completion);
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    /// Returns false if there is work that no doorbell will announce.
+    /// Makes sure of a doorbell for the next completion. Returns false if there is work that no doorbell will announce.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        match &mut self.kind {
-            Kind::LockFree(end) => end.prepare_to_sleep(&self.region.memory),
-            Kind::Stock(waiting) => waiting.is_empty() && !StockRings::new(&self.region.memory).has_completions(),
+        let shm = &self.region.shm;
+        match &mut self.state {
+            RingState::LockFree(end) => end.prepare_to_sleep(shm),
+            RingState::Stock { waiting } => waiting.is_empty() && !StockRings::new(shm).has_completions(),
         }
     }
 }

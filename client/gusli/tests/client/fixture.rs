@@ -1,119 +1,24 @@
-//! A server on a thread of its own, over a disk that a test can hold up.
+//! A server on a thread of its own, and the requests that many tests make.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gusli_server::{ExportConfig, Server};
-use kantele_gusli::{Buffer, Device, DeviceConfig, Location, Options, Request};
-use kantele_runtime::{
-    Channel, Command, DeviceInfo, Durability, Executor, IoError, Operation, OutOfMemory, RamDisk, Region, Remote, Stop,
-    sleep, spawn,
-};
+use kantele_gusli::{Buffer, Device, DeviceConfig, Error, Location, Options, Request};
+use kantele_runtime::{Executor, Remote, Stop};
 
-pub const BLOCK: usize = 512;
+pub use crate::disk::{BLOCK, Disk, Route};
+
 pub const DISK_BYTES: usize = 16 << 20;
+/// For time-outs that are meant to pass.
 pub const SHORT: Duration = Duration::from_millis(30);
 /// Only a failing test waits this long.
 pub const LONG: Duration = Duration::from_secs(60);
 
-/// Operations of one kind wait here while it is closed.
-#[derive(Default)]
-pub struct Gate {
-    is_closed: AtomicBool,
-    arrived: AtomicUsize,
-    fails: AtomicBool,
-}
-
-impl Gate {
-    pub fn close(&self) {
-        self.is_closed.store(true, SeqCst);
-    }
-
-    pub fn open(&self) {
-        self.is_closed.store(false, SeqCst);
-    }
-
-    pub fn fail(&self) {
-        self.fails.store(true, SeqCst);
-    }
-
-    pub fn arrived(&self) -> usize {
-        self.arrived.load(SeqCst)
-    }
-}
-
-#[derive(Clone)]
-pub struct Disk {
-    pub ram: RamDisk,
-    pub data: Arc<Gate>,
-    pub flushes: Arc<Gate>,
-    info: DeviceInfo,
-}
-
-impl Disk {
-    pub fn new(bytes: usize, is_direct: bool) -> Self {
-        let ram = RamDisk::new("disk", BLOCK.try_into().unwrap(), vec![0; bytes]);
-        let info = kantele_runtime::Device::info(&ram).clone();
-        let info = DeviceInfo {
-            durability: Durability::Flushed,
-            takes_any_memory: is_direct,
-            ..info
-        };
-        Self {
-            ram,
-            data: Arc::default(),
-            flushes: Arc::default(),
-            info,
-        }
-    }
-
-    pub fn block(&self, index: usize) -> Vec<u8> {
-        self.ram.with_contents(|bytes| bytes[index * BLOCK..][..BLOCK].to_vec())
-    }
-}
-
-impl kantele_runtime::Device for Disk {
-    type Channel = Self;
-
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn channel(&self) -> Result<Self, IoError> {
-        Ok(self.clone())
-    }
-
-    fn allocate(bytes: usize) -> Result<Region, OutOfMemory> {
-        Region::heap(bytes)
-    }
-}
-
-impl Channel for Disk {
-    fn submit<O: Operation>(&self, operation: Box<O>) {
-        let gate = if matches!(operation.command(), Command::Flush) {
-            &self.flushes
-        } else {
-            &self.data
-        };
-        let (gate, ram) = (gate.clone(), self.ram.clone());
-        gate.arrived.fetch_add(1, SeqCst);
-        let run = async move {
-            while gate.is_closed.load(SeqCst) {
-                sleep(Duration::from_millis(1)).await;
-            }
-            if gate.fails.load(SeqCst) {
-                operation.complete(Err(IoError::Failed))
-            } else {
-                ram.submit(operation)
-            }
-        };
-        spawn(run).detach();
-    }
-}
-
+/// How a client reaches its server. TCP and UDP carry stock Gusli.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Extended,
@@ -131,12 +36,18 @@ fn unused_address() -> IpAddr {
     Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, SeqCst)).into()
 }
 
+struct ServerThread {
+    stop: Stop,
+    thread: JoinHandle<()>,
+}
+
+/// A server with one export, and what a client needs to open that.
 pub struct Served {
     pub disk: Disk,
     pub export: ExportConfig,
     pub config: DeviceConfig,
     pub options: Options,
-    running: Option<(Stop, JoinHandle<()>)>,
+    running: Option<ServerThread>,
     _folder: tempfile::TempDir,
 }
 
@@ -145,7 +56,9 @@ impl Served {
         Self::adjusted(mode, |_| ())
     }
 
+    /// Lets a test change the disk or the settings before the server starts.
     pub fn adjusted(mode: Mode, adjust: impl FnOnce(&mut Self)) -> Self {
+        // The output of a failing test then says which mode failed.
         println!("{mode:?}");
         let folder = tempfile::tempdir().unwrap();
         let mut export = ExportConfig {
@@ -158,28 +71,27 @@ impl Served {
             Mode::Tcp => Location::Tcp(*export.tcp_address.insert(unused_address())),
             Mode::Udp => Location::Udp(*export.udp_address.insert(unused_address())),
         };
-        let (disk, config, mut options) = (
-            Disk::new(DISK_BYTES, true),
-            DeviceConfig::new("11", location),
-            Options::default(),
-        );
+        let mut options = Options::default();
         options.fast_paths = mode != Mode::Stock;
-        let mut this = Self {
-            disk,
+        let mut served = Self {
+            disk: Disk::new(DISK_BYTES, Route::Direct),
             export,
-            config,
+            config: DeviceConfig::new("11", location),
             options,
             running: None,
             _folder: folder,
         };
-        adjust(&mut this);
-        this.start();
-        this
+        adjust(&mut served);
+        served.start();
+        served
     }
 
     pub fn start(&mut self) {
-        let (export, disk, stop) = (self.export.clone(), self.disk.clone(), Stop::default());
-        let (token, (started, has_started)) = (stop.token(), mpsc::channel());
+        let export = self.export.clone();
+        let disk = self.disk.clone();
+        let stop = Stop::default();
+        let token = stop.token();
+        let (started, has_started) = mpsc::channel();
         let serve = async move || {
             let mut server = Server::new(vec![Remote::current()]).unwrap();
             server.create_export(export, disk).await.unwrap();
@@ -187,12 +99,14 @@ impl Served {
             token.stopped().await;
             server.stop().await;
         };
-        self.running = Some((stop, std::thread::spawn(|| Executor::new().unwrap().block_on(serve()))));
+        let thread = std::thread::spawn(|| Executor::new().unwrap().block_on(serve()));
+        self.running = Some(ServerThread { stop, thread });
         has_started.recv().unwrap();
     }
 
+    /// Stops the server, and opens the disk's gates so that the server can drain.
     pub fn stop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
+        if let Some(ServerThread { stop, thread }) = self.running.take() {
             drop(stop);
             self.disk.data.open();
             self.disk.flushes.open();
@@ -211,27 +125,26 @@ impl Drop for Served {
     }
 }
 
+/// Where a block starts on the device.
 pub fn offset(block: usize) -> u64 {
     (block * BLOCK) as u64
 }
 
-/// Blocks of one allocation, each filled with its number plus one.
+/// Blocks of one allocation, each filled as [`numbered`] says.
 pub fn numbered_blocks(device: &Device, count: usize) -> impl Iterator<Item = Buffer> + use<> {
-    device
-        .allocate(count * BLOCK)
-        .unwrap()
-        .into_chunks(BLOCK)
-        .enumerate()
-        .map(|(index, mut buffer)| {
-            buffer.copy_from_slice(&numbered(index));
-            buffer
-        })
+    let blocks = device.allocate(count * BLOCK).unwrap().into_chunks(BLOCK);
+    blocks.enumerate().map(|(index, mut buffer)| {
+        buffer.copy_from_slice(&numbered(index));
+        buffer
+    })
 }
 
+/// A block that is full of its number plus one, so that no block is zeros.
 pub fn numbered(index: usize) -> Vec<u8> {
     (index as u64 + 1).to_le_bytes().repeat(BLOCK / 8)
 }
 
+/// The first numbered block, in an allocation of its own.
 pub fn one_block(device: &Device) -> Buffer {
     numbered_blocks(device, 1).next().unwrap()
 }
@@ -242,20 +155,46 @@ pub fn numbered_writes(device: &Device, count: usize) -> impl Iterator<Item = Re
     numbered_blocks(device, count).enumerate().map(write)
 }
 
-/// Keeps a device going, and fails if it completes anything first.
+/// Runs a request that must succeed.
+#[track_caller]
+pub fn succeed(device: &mut Device, request: Request) -> Request {
+    device.run(request).into_result().unwrap()
+}
+
+/// Reads the device's first block into a new buffer.
+pub fn read_first_block(device: &mut Device) -> Result<Request, Error> {
+    let request = Request::read(0, one_block(device));
+    device.run(request).into_result()
+}
+
+/// Writes the device's first block from a new buffer.
+pub fn write_first_block(device: &mut Device) -> Result<Request, Error> {
+    let request = Request::write(0, one_block(device));
+    device.run(request).into_result()
+}
+
+/// The buffer of a request that has one segment.
+pub fn into_buffer(request: Request) -> Buffer {
+    request.into_segments().next().unwrap().buffer
+}
+
+/// Keeps a device going until the condition holds, and fails if the device completes anything first.
 pub fn nothing_completes_until(device: &mut Device, condition: impl Fn() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(device.wait(Some(Duration::from_millis(1))).is_none() && started.elapsed() < LONG);
+        assert!(device.wait(Some(Duration::from_millis(1))).is_none());
+        assert!(started.elapsed() < LONG);
     }
 }
 
-/// Returns the requests in the order of their tags.
+/// Waits for exactly `count` requests to succeed, and returns them in the order of their tags.
 pub fn all_succeed(device: &mut Device, count: usize) -> Vec<Request> {
-    let mut done: Vec<_> = (0..count)
-        .map(|_| device.wait(Some(LONG)).unwrap().into_result().unwrap())
-        .collect();
+    let mut requests = Vec::new();
+    for _ in 0..count {
+        let completion = device.wait(Some(LONG)).unwrap();
+        requests.push(completion.into_result().unwrap());
+    }
     assert!(device.wait(None).is_none());
-    done.sort_by_key(|request| request.tag);
-    done
+    requests.sort_by_key(|request| request.tag);
+    requests
 }

@@ -1,6 +1,7 @@
 //! The client against the server crate, in one process, and against local files.
 
 mod control;
+mod disk;
 mod durability;
 mod fixture;
 mod io;

@@ -14,7 +14,8 @@ fn a_restart_with_io_in_flight_is_only_a_delay() {
         for _ in 0..3 {
             served.disk.ram.with_contents(|bytes| bytes.fill(0));
             served.disk.data.close();
-            let (before, mut blocks) = (served.disk.data.arrived(), numbered_blocks(&device, 2000).enumerate());
+            let before = served.disk.data.arrived();
+            let mut blocks = numbered_blocks(&device, 2000).enumerate();
             for tag in 0..1000 {
                 let pair = blocks.by_ref().take(2).map(|(index, buffer)| Segment {
                     offset: offset(index),
@@ -29,7 +30,8 @@ fn a_restart_with_io_in_flight_is_only_a_delay() {
                 .into_iter()
                 .flat_map(Request::into_segments);
             for (index, segment) in segments.enumerate() {
-                assert!(segment.buffer[..] == numbered(index) && served.disk.block(index) == numbered(index));
+                assert_eq!(segment.buffer[..], numbered(index));
+                assert_eq!(served.disk.block(index), numbered(index));
             }
         }
     }
@@ -46,7 +48,7 @@ fn requests_fail_after_a_long_outage_and_work_as_soon_as_it_is_over() {
         served.start();
         // Longer than any pause between two attempts.
         std::thread::sleep(Duration::from_millis(300));
-        device.run(failed.request.unwrap()).into_result().unwrap();
+        succeed(&mut device, failed.request.unwrap());
         assert_eq!(served.disk.block(0), numbered(0));
     }
 }
@@ -56,12 +58,9 @@ fn nothing_is_repeated_on_a_smaller_device() {
     let mut served = Served::new(Mode::Extended);
     let mut device = served.open();
     served.stop();
-    served.disk = Disk::new(DISK_BYTES / 2, true);
+    served.disk = Disk::new(DISK_BYTES / 2, Route::Direct);
     served.start();
-    assert!(matches!(
-        device.run(Request::write(0, one_block(&device))).result,
-        Err(Error::DeviceChanged)
-    ));
+    assert!(matches!(write_first_block(&mut device), Err(Error::DeviceChanged)));
     assert_eq!(served.disk.data.arrived(), 0);
 }
 
@@ -69,16 +68,12 @@ fn nothing_is_repeated_on_a_smaller_device() {
 fn a_cancelled_write_is_not_repeated() {
     let mut served = Served::new(Mode::Extended);
     let mut device = served.open();
-    let request = device
-        .run(Request::read(offset(1), one_block(&device)))
-        .into_result()
-        .unwrap();
+    // The read registers the buffer, so that the write can go straight into the ring.
+    let buffer = into_buffer(read_first_block(&mut device).unwrap());
     served.stop();
-    device
-        .submit(Request::write(0, request.into_segments().next().unwrap().buffer).with_tag(7))
-        .unwrap();
+    device.submit(Request::write(0, buffer).with_tag(7)).unwrap();
     assert_eq!(device.cancel(7), 1);
     served.start();
-    device.run(Request::read(0, one_block(&device))).into_result().unwrap();
-    assert_eq!(served.disk.data.arrived(), 2);
+    read_first_block(&mut device).unwrap();
+    assert_eq!(served.disk.data.arrived(), 2, "only the two reads");
 }
