@@ -6,6 +6,7 @@ import fcntl
 import os
 import resource
 import socket
+import struct
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from harness.gusli import (
     other_process,
     sessions,
 )
-from harness.gusli_wire import BLOCK, Wire, hello, message, registration
+from harness.gusli_wire import BLOCK, Wire, hello, is_accepted, message, registration
 from harness.target import MIB
 
 
@@ -31,10 +32,10 @@ def target(launch):
 
 
 def client_mappings(target):
+    """The lines of the target's memory map that show memory of the tests' clients."""
+    names = ("/dev/shm/kt.", "/dev/shm/kgs.", "memfd:kantele-gusli")
     lines = Path(f"/proc/{target.process.pid}/maps").read_text().splitlines()
-    return [
-        line for line in lines if any(name in line for name in ("/dev/shm/kt.", "/dev/shm/kgs.", "memfd:kantele-gusli"))
-    ]
+    return [line for line in lines if any(name in line for name in names)]
 
 
 @pytest.mark.parametrize("stock", [False, True])
@@ -44,8 +45,14 @@ def test_killed_with_io_in_flight(launch, stock):
     def client(report):
         own = Client(config_line(target.gusli_socket, "slow"), stock=stock)
         for block in range(400):
-            own.submit(block % 2, (block * BLOCK, BLOCK, block * BLOCK))
-        wait_until(lambda: own.poll(0) or counts(target, "slow")["direct_bytes"] > 0, "the first I/O")
+            own.submit(WRITE if block % 2 else READ, (block * BLOCK, BLOCK, block * BLOCK))
+
+        def has_started():
+            # The client registers its memory, and submits, only while it is polled.
+            own.poll(0)
+            return counts(target, "slow")["bounced_bytes"] > 0
+
+        wait_until(has_started, "the first I/O")
         report(None)
 
     with healthy_client(target), other_process(client):
@@ -59,6 +66,7 @@ def test_holding_a_lock_or_never_reading(target):
     with healthy_client(target), contextlib.ExitStack() as stack:
         submitting, completing, deaf = (stack.enter_context(Wire(target.gusli_socket)).open() for _ in range(3))
         submitting.lock(wire.SUBMISSION_LOCK)
+        # The target needs this lock only when the ring's count says that there is a submission.
         submitting.ring.bytes[wire.SUBMISSION_LOCK + 12] = 1
         completing.lock(wire.COMPLETION_LOCK)
         completing.submit("R", completing.buffer.address)
@@ -66,9 +74,45 @@ def test_holding_a_lock_or_never_reading(target):
             while True:
                 deaf.socket.sendall(message(wire.LOG) * 64)
         assert end.value.errno in (errno.EPIPE, errno.ECONNRESET)
-        assert submitting.receive() is None and completing.receive() is None
-    assert target.log.count("held a ring's lock") == 2 and "does not read its socket" in target.log
-    assert target.log.count("says") <= 32
+        assert submitting.receive() is None
+        assert completing.receive() is None
+    assert target.log.count("held a ring's lock") == 2
+    assert "does not read its socket" in target.log
+    assert 0 < target.log.count("says") <= 32
+
+
+def submits_random_entries(client, seed):
+    """Fills the ring with reads, writes and no-ops of random ranges. Each fails alone, but for the no-ops."""
+    entries = bytearray(random_bytes(wire.SLOTS * wire.SUBMISSION_BYTES, seed))
+    expected = []
+    for slot in range(wire.SLOTS - 1):
+        start = slot * wire.SUBMISSION_BYTES
+        letter = "RW0"[slot % 3]
+        entries[start + 28] = ord(letter)
+        (size,) = struct.unpack_from("<Q", entries, start + 8)
+        expected.append(min(size, 2**63 - 1) if letter == "0" else wire.BAD_PARAMETERS)
+    _, tail, _ = client.lock(wire.SUBMISSION_LOCK)
+    client.ring.bytes[wire.SUBMISSIONS : wire.SUBMISSION_LOCK] = entries
+    client.unlock(wire.SUBMISSION_LOCK, head=511, tail=tail, count=511)
+    assert [client.completion() for _ in expected] == expected
+    assert client.round_trips()
+
+
+def corrupts_its_cursors(client, seed):
+    client.lock(wire.SUBMISSION_LOCK)
+    client.ring.bytes[: wire.SUBMISSION_LOCK] = random_bytes(wire.SUBMISSION_LOCK, seed)
+    client.unlock(wire.SUBMISSION_LOCK, head=1000 + seed, tail=seed, count=77)
+    assert client.receive() is None
+
+
+def sends_random_messages(client, seed):
+    """Returns when the target has closed the connection, which it may do before it has read them all."""
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        client.socket.sendall(random_bytes(100 * wire.MESSAGE_BYTES, seed))
+        client.socket.shutdown(socket.SHUT_WR)
+    replies = (wire.REGISTER + 1, wire.UNREGISTER + 1, wire.CLOSE + 1, wire.DIE + 1, wire.LOG + 1, wire.UNKNOWN_REPLY)
+    for number, _ in iter(client.receive, None):
+        assert number in replies
 
 
 def test_random_bytes_in_rings_and_on_sockets(launch):
@@ -76,62 +120,69 @@ def test_random_bytes_in_rings_and_on_sockets(launch):
     with healthy_client(target):
         for seed in range(20):
             with Wire(target.gusli_socket).open("12") as client:
-                cursors = client.lock(wire.SUBMISSION_LOCK)
-                entries = bytearray(random_bytes(512 * 56, seed))
-                entries[28::56] = (b"RW0" * 171)[:512]
-                client.ring.bytes[8 : wire.SUBMISSION_LOCK] = entries
-                client.unlock(wire.SUBMISSION_LOCK, 511, cursors[1], 511)
-                assert {client.completion() for _ in range(511)} >= {wire.BAD_PARAMETERS} and client.round_trips()
-
-                client.lock(wire.SUBMISSION_LOCK)
-                client.ring.bytes[: wire.SUBMISSION_LOCK] = random_bytes(wire.SUBMISSION_LOCK, seed)
-                client.unlock(wire.SUBMISSION_LOCK, 1000 + seed, seed, 77)
-                assert client.receive() is None
-            with Wire(target.gusli_socket).open("12") as client, contextlib.suppress(ConnectionError):
-                client.socket.sendall(random_bytes(6400, seed))
-                client.socket.shutdown(socket.SHUT_WR)
-                while client.receive():
-                    pass
+                submits_random_entries(client, seed)
+                corrupts_its_cursors(client, seed)
+            with Wire(target.gusli_socket).open("12") as client:
+                sends_random_messages(client, seed)
     assert target.log.count("the ring is corrupt") == 20
 
 
+EXTENDED_RING = b"KANTRNG1".ljust(8 * BLOCK, b"\0")
+
+
 def extended_ring(client, contents):
-    """Passes a ring of the extension, and returns its file."""
+    """Says hello with the extension's offer, passes a ring, and returns the ring's file."""
     assert client.ask(hello(offer=b"KNT1"))[58:60] == b"1K"
     file = os.memfd_create("ring", os.MFD_ALLOW_SEALING)
     os.write(file, contents)
-    socket.send_fds(client.socket, [registration(wire.REGISTER, "ring", 0, len(contents), 0xFFFF)], [file])
+    socket.send_fds(client.socket, [registration(wire.REGISTER, "ring", 0, len(contents), wire.RING_INDEX)], [file])
     return open(file, "r+b", buffering=0)
 
 
-def test_bad_rings_and_files_of_the_extension(target):
-    good = b"KANTRNG1".ljust(8 * BLOCK, b"\0")
+def test_bad_rings_of_the_extension(target):
+    too_short = EXTENDED_RING[:BLOCK]
+    zeros = bytes(len(EXTENDED_RING))
+    random_counts = EXTENDED_RING[:8] + random_bytes(len(EXTENDED_RING))
+    # A ring's counts are looked at only after its registration has been answered.
+    cases = [
+        (too_short, [], "it has 4096 bytes"),
+        (zeros, [], "does not start with the magic number"),
+        (random_counts, [wire.REGISTER + 1], "its cursor has run ahead"),
+    ]
     with healthy_client(target):
-        for contents in (good[:BLOCK], bytes(len(good)), good[:8] + random_bytes(len(good))):
+        for contents, replies, cause in cases:
             with Wire(target.gusli_socket) as client, extended_ring(client, contents):
-                while client.receive():
-                    pass
-        with Wire(target.gusli_socket) as client, extended_ring(client, good) as ring:
-            assert client.receive()[0] == wire.REGISTER + 1
-            reader, writer = os.pipe()
-            huge = os.memfd_create("huge", os.MFD_ALLOW_SEALING)
-            os.truncate(huge, 1 << 44)
-            fcntl.fcntl(huge, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-            # The last is one block short of 16 TiB, and with the rings is over a process's share.
-            for file, size in [(reader, BLOCK), (ring.fileno(), MIB), (huge, (1 << 44) - BLOCK)]:
-                socket.send_fds(client.socket, [registration(wire.REGISTER, "data", BLOCK, size, 1)], [file])
-                assert client.receive()[1][40:44] != bytes(4)
+                assert [number for number, _ in iter(client.receive, None)] == replies
+            wait_until(lambda cause=cause: cause in target.log, cause)
+
+
+def test_bad_files_of_the_extension(target):
+    pipe, other_end = os.pipe()
+    huge = os.memfd_create("huge", os.MFD_ALLOW_SEALING)
+    os.truncate(huge, 1 << 44)
+    fcntl.fcntl(huge, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    huge_pages = os.memfd_create("pages", os.MFD_HUGETLB)
+    os.truncate(huge_pages, 4 * MIB)
+
+    with healthy_client(target), Wire(target.gusli_socket) as client, extended_ring(client, EXTENDED_RING) as ring:
+        assert client.receive()[0] == wire.REGISTER + 1
+        cases = [
+            ("pipe", pipe, BLOCK, "it is not a file in ordinary pages"),
+            ("short", ring.fileno(), MIB, "it has 32768 bytes"),
+            # This is one block short of 16 TiB, and with the rings is over a process's share.
+            ("huge", huge, (1 << 44) - BLOCK, "the limit on mapped bytes"),
             # The kernel would round this mapping up to whole huge pages.
-            huge_pages = os.memfd_create("pages", os.MFD_HUGETLB)
-            os.truncate(huge_pages, 4 * MIB)
-            socket.send_fds(
-                client.socket, [registration(wire.REGISTER, "pages", BLOCK, 2 * MIB + BLOCK, 1)], [huge_pages]
-            )
-            assert client.receive()[1][40:44] != bytes(4) and '"pages" will fail: it is not a file in ord' in target.log
-            for file in (reader, writer, huge, huge_pages):
-                os.close(file)
-            ring.truncate(0)
-            assert client.receive() is None
+            ("pages", huge_pages, 2 * MIB + BLOCK, "it is not a file in ordinary pages"),
+        ]
+        for name, file, size, cause in cases:
+            socket.send_fds(client.socket, [registration(wire.REGISTER, name, BLOCK, size, 1)], [file])
+            _, reply = client.receive()
+            assert not is_accepted(reply)
+            assert f'"{name}" will fail: {cause}' in target.log
+        ring.truncate(0)
+        assert client.receive() is None
+    for file in (pipe, other_end, huge, huge_pages):
+        os.close(file)
 
 
 def shrinks_its_files(target):
@@ -139,7 +190,7 @@ def shrinks_its_files(target):
         with Wire(target.gusli_socket).open() as client:
             assert client.round_trips()
             os.truncate(client.buffer.path, 0)
-            assert client.run(letter, client.buffer.address, 16 * BLOCK) in (wire.PERMANENT, None)
+            assert client.run(letter, client.buffer.address, 16 * BLOCK) == wire.PERMANENT
             assert client.receive() is None
     with Wire(target.gusli_socket).open() as client:
         os.truncate(client.ring.path, 0)
@@ -175,10 +226,12 @@ def test_shrinking_a_file_over_nvme_tcp(launch):
 
 
 def test_one_process_cannot_take_every_connection(target):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
 
     def greedy(report):
         held = [Wire(target.gusli_socket) for _ in range(1025)]
+        held[-2].ask(message(wire.LOG))
         report(held[-1].receive())
 
     with other_process(greedy) as last, Client(config_line(target.gusli_socket)) as client:
@@ -199,6 +252,7 @@ def test_a_thousand_sessions_leak_nothing(target):
     process = Path(f"/proc/{target.process.pid}")
 
     def footprint_after(rounds):
+        """Runs two sessions a round: one that closes, and one that hangs up with a read in flight."""
         for index in range(rounds):
             with Client(config_line(target.gusli_socket), size=16 * BLOCK, stock=index % 2) as client:
                 for block in range(16):
@@ -208,9 +262,15 @@ def test_a_thousand_sessions_leak_nothing(target):
                 abrupt.submit("R", abrupt.buffer.address)
         wait_until(lambda: sessions(target) == [] and client_mappings(target) == [], "the last unmapping")
         status = dict(line.split(":") for line in (process / "status").read_text().splitlines())
-        descriptors = list((process / "fd").iterdir())
-        return len(descriptors), len((process / "maps").read_text().splitlines()), int(status["RssAnon"].split()[0])
+        return {
+            "descriptors": len(list((process / "fd").iterdir())),
+            "mappings": len((process / "maps").read_text().splitlines()),
+            "anonymous_kib": int(status["RssAnon"].split()[0]),
+        }
 
-    before, after = footprint_after(50), footprint_after(500)
+    before = footprint_after(50)
+    after = footprint_after(500)
     # The RPC server may not have closed its last connection yet.
-    assert after[0] <= before[0] + 1 and after[1] <= before[1] + 2 and after[2] - before[2] < 256, (before, after)
+    assert after["descriptors"] <= before["descriptors"] + 1
+    assert after["mappings"] <= before["mappings"] + 2
+    assert after["anonymous_kib"] < before["anonymous_kib"] + 256

@@ -11,6 +11,7 @@ from harness.target import MIB
 
 
 def nixl(address, *arguments):
+    """Runs harness/nixl_client.py, whose arguments are the processes, the rounds, and perhaps a user."""
     command = [sys.executable, "-m", "harness.nixl_client", *map(str, [address, *arguments])]
     done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
@@ -29,8 +30,12 @@ def test_round_trip(launch, folder, address):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be both")
 @pytest.mark.parametrize("user", ["root", "nobody"])
 def test_eight_processes_get_their_own_data_in_fifty_rounds(launch, folder, user):
-    target = launch(malloc("Ram"), export("Ram"), **(as_nobody(folder) if user == "nobody" else {}))
-    nixl(target.gusli_socket, 8, 50, *([NOBODY] if user == "nobody" else []))
+    if user == "nobody":
+        target = launch(malloc("Ram"), export("Ram"), **as_nobody(folder))
+        nixl(target.gusli_socket, 8, 50, NOBODY)
+    else:
+        target = launch(malloc("Ram"), export("Ram"))
+        nixl(target.gusli_socket, 8, 50)
     assert (counts(target)["writes"], counts(target)["errors"]) == (8 * 50 * 256, 0)
     with Client(config_line(target.gusli_socket), size=8 * MIB) as client:
         assert client.run(READ, (0, 8 * MIB, 0)) == 0

@@ -8,7 +8,17 @@ import pytest
 from harness import RpcError, export, malloc, wait_until
 from harness import gusli_wire as wire
 from harness.gusli import NOBODY, as_nobody, become, counts, other_process, sessions
-from harness.gusli_wire import BAD_PARAMETERS, BLOCK, PERMANENT, Memory, Wire, hello, message, registration
+from harness.gusli_wire import (
+    BAD_PARAMETERS,
+    BLOCK,
+    PERMANENT,
+    Memory,
+    Wire,
+    hello,
+    message,
+    registration,
+    scatter_list,
+)
 from harness.target import MIB
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
@@ -20,28 +30,42 @@ def target(launch):
 
 
 def is_refused(address, *greeting):
+    """Whether the target closes the connection on a hello with this id and cookie."""
     with Wire(address) as client:
         client.socket.sendall(hello(*greeting))
         return client.receive() is None
+
+
+def runs_a_whole_session(target, client):
+    client.open()
+    name, descriptor, block_size, blocks, in_flight_max, flags = struct.unpack_from("<32siIQHH", client.description, 8)
+    assert name.rstrip(b"\0") == b"Ram"
+    assert descriptor > 0
+    assert (block_size, blocks, in_flight_max, flags) == (BLOCK, 16384, 511, 0)
+
+    assert client.round_trips()
+    assert client.round_trips(offset=64 * MIB - BLOCK)
+    assert client.run("0", client.buffer.address) == BLOCK
+    (session,) = sessions(target)
+    assert (session["pid"], session["client"], session["buffers"]) == (os.getpid(), "by-hand", 1)
+
+    unknown_number = 33
+    client.socket.sendall(message(unknown_number))
+    assert client.receive()[0] == wire.UNKNOWN_REPLY
+
+    client.ask(registration(wire.UNREGISTER, **client.buffer.registration))
+    assert client.run("R", client.buffer.address) == BAD_PARAMETERS
+    assert client.ask(message(wire.CLOSE, b"11\0"))[8:28] == b"11" + bytes(18)
+    assert sessions(target) == []
 
 
 def test_every_message_on_every_kind_of_socket(target):
     for address in (target.gusli_socket, "t127.0.6.2", "u127.0.6.2"):
         with Wire(address) as client:
             client.ask(message(wire.LOG, b"\n" + b"x" * 55))
+            # After a close, the socket may say hello again.
             for _ in range(2):
-                name, descriptor, *shape = struct.unpack_from("<32siIQHH", client.open().description, 8)
-                assert (name.rstrip(b"\0"), shape) == (b"Ram", [BLOCK, 16384, 511, 0]) and descriptor > 0
-                assert client.round_trips() and client.round_trips(64 * MIB - BLOCK)
-                assert client.run("0", client.buffer.address) == BLOCK
-                (session,) = sessions(target)
-                assert (session["pid"], session["client"], session["buffers"]) == (os.getpid(), "by-hand", 1)
-                client.socket.sendall(message(33))
-                assert client.receive()[0] == wire.UNKNOWN_REPLY
-                client.ask(registration(wire.UNREGISTER, **client.buffer.registration))
-                assert client.run("R", client.buffer.address) == BAD_PARAMETERS
-                assert client.ask(message(wire.CLOSE, b"11\0"))[8:28] == b"11" + bytes(18)
-                assert sessions(target) == []
+                runs_a_whole_session(target, client)
             client.open().ask(message(wire.DIE))
             assert client.receive() is None
         for last_word in (message(wire.REBOOT), hello()):
@@ -56,7 +80,8 @@ def test_messages_may_come_in_pieces_or_together(target):
         for byte in message(wire.LOG):
             client.socket.sendall(bytes([byte]))
         client.socket.sendall(hello() + message(wire.SUBMITTED) * 40 + message(wire.LOG) + message(wire.CLOSE))
-        assert [client.receive()[0] for _ in range(4)] == [11, 1, 11, 7]
+        replies = [client.receive()[0] for _ in range(4)]
+        assert replies == [request + 1 for request in (wire.LOG, wire.HELLO, wire.LOG, wire.CLOSE)]
 
 
 def test_a_udp_session_ends_with_its_process(target):
@@ -70,21 +95,40 @@ def test_a_udp_session_ends_with_its_process(target):
     wait_until(lambda: sessions(target) == [], "the session's end")
 
 
+def write_list(client, contents):
+    """Runs a write of a scatter list, which it puts at the start of the client's buffer."""
+    client.buffer.bytes[: len(contents)] = contents
+    return client.run("W", client.buffer.address, len(contents), scatter=True)
+
+
 def test_bad_requests_fail_alone(target):
     with Wire(target.gusli_socket).open() as client:
-        start, end = client.buffer.address, client.buffer.address + client.buffer.size
-        bad = [(start, 0, 0), (start, 512, 0), (start, BLOCK, 512), (start, BLOCK, 64 * MIB), (0, BLOCK, 0)]
-        bad += [(start, 2 * BLOCK, 2**64 - BLOCK), (start, 2**64 - BLOCK, BLOCK), (end - BLOCK, 2 * BLOCK, 0)]
-        bad += [(start - BLOCK, 2 * BLOCK, 0), (client.ring.address, BLOCK, 0)]
-        for entry in bad:
-            assert client.run("W", *entry) == BAD_PARAMETERS, entry
-            struct.pack_into("<II6Q", client.buffer.bytes, 0, 2, 0x6F696D6D, start, BLOCK, 0, *entry)
-            assert client.run("W", start, 56, scatter=True) == BAD_PARAMETERS, entry
-        for header in [(2, 0), (0, 0x6F696D6D), (3, 0x6F696D6D), (2**32 - 1, 0x6F696D6D)]:
-            struct.pack_into("<II6Q", client.buffer.bytes, 0, *header, *(start, BLOCK, 0) * 2)
-            assert client.run("W", start, 56, scatter=True) == BAD_PARAMETERS, header
-        assert [client.run(letter, start) for letter in "FUx"] == [BAD_PARAMETERS] * 3
-        assert counts(target)["direct_bytes"] == 0 and client.round_trips()
+        start = client.buffer.address
+        end = start + client.buffer.size
+        good = (start, BLOCK, 0)
+        bad_ranges = {
+            "empty": (start, 0, 0),
+            "part of a block": (start, 512, 0),
+            "not aligned on the device": (start, BLOCK, 512),
+            "past the device": (start, BLOCK, 64 * MIB),
+            "in no buffer": (0, BLOCK, 0),
+            "an offset that wraps": (start, 2 * BLOCK, 2**64 - BLOCK),
+            "a length that wraps": (start, 2**64 - BLOCK, BLOCK),
+            "over the buffer's end": (end - BLOCK, 2 * BLOCK, 0),
+            "over the buffer's start": (start - BLOCK, 2 * BLOCK, 0),
+            "in the ring": (client.ring.address, BLOCK, 0),
+        }
+        for what, bad in bad_ranges.items():
+            assert client.run("W", *bad) == BAD_PARAMETERS, what
+            assert write_list(client, scatter_list([good, bad])) == BAD_PARAMETERS, what
+        for lie in [{"magic": 0}, {"count": 0}, {"count": 3}, {"count": 2**32 - 1}]:
+            assert write_list(client, scatter_list([good, good], **lie)) == BAD_PARAMETERS, lie
+        # Stock Gusli has no flush and no unmap.
+        for letter in "FUx":
+            assert client.run(letter, start) == BAD_PARAMETERS, letter
+        assert counts(target)["direct_bytes"] == 0
+        assert client.round_trips()
+        assert write_list(client, scatter_list([good, good])) == 2 * BLOCK
 
 
 def test_cookies_ids_and_read_only(launch, folder):
@@ -92,7 +136,9 @@ def test_cookies_ids_and_read_only(launch, folder):
     target = launch(malloc("Ram"), *exports)
     for greeting in [("11", b""), ("11", b"sesam"), ("11", b"sesame!"), ("12", b"sesame"), ("far",), ("",)]:
         assert is_refused(target.gusli_socket, *greeting), greeting
-    assert "cookie" in target.log and "sesame" not in target.log and not is_refused(folder / "far.sock", "far")
+    assert "cookie" in target.log
+    assert "sesame" not in target.log
+    assert not is_refused(folder / "far.sock", "far")
     with Wire(target.gusli_socket).open("11", b"sesame") as writer, Wire(target.gusli_socket).open("ro") as reader:
         assert writer.round_trips()
         assert [reader.run(letter, reader.buffer.address) for letter in "WR"] == [PERMANENT, BLOCK]
@@ -113,7 +159,8 @@ def test_users_and_socket_permissions(launch, folder):
 
     with other_process(client) as outcome:
         assert outcome == ["Permission denied", False, False]
-    assert is_refused(target.gusli_socket) and is_refused("t127.0.6.2")
+    assert is_refused(target.gusli_socket)
+    assert is_refused("t127.0.6.2")
 
 
 def test_a_client_reaches_only_memory_that_it_maps(target):
@@ -140,12 +187,14 @@ def test_two_processes_with_one_file_both_lose_it(target):
 
         def second(report):
             with Wire(target.gusli_socket).open() as own:
-                outcome = own.run("R", own.register(own.allocate(BLOCK, shared.name)).address), own.round_trips()
+                same_file = own.register(own.allocate(BLOCK, shared.name))
+                outcome = (own.run("R", same_file.address), own.round_trips())
             report(outcome)
 
         with other_process(second) as outcome:
             assert outcome == (PERMANENT, True)
-        assert first.run("R", shared.address) == PERMANENT and first.round_trips()
+        assert first.run("R", shared.address) == PERMANENT
+        assert first.round_trips()
 
 
 @as_root
@@ -158,15 +207,18 @@ def test_without_privilege_a_name_that_was_taken_over_fails(launch, folder):
             lost = own.allocate(BLOCK)
             lost.path.unlink()
             own.allocate(BLOCK, lost.name)
-            outcome = own.run("R", own.register(lost).address), own.round_trips()
+            own.register(lost)
+            outcome = (own.run("R", lost.address), own.round_trips())
         report(outcome)
 
     with other_process(client) as outcome:
-        assert outcome == (PERMANENT, True) and "taken over its name" in target.log
+        assert outcome == (PERMANENT, True)
+        assert "taken over its name" in target.log
     with Wire(target.gusli_socket) as stranger:
         stranger.ask(hello())
         stranger.socket.sendall(stranger.new_ring())
-        assert stranger.receive() is None and "memory map cannot be read" in target.log
+        assert stranger.receive() is None
+        assert "memory map cannot be read" in target.log
 
 
 def test_bad_exports_are_refused_with_their_cause(target, folder):
@@ -184,16 +236,17 @@ def test_bad_exports_are_refused_with_their_cause(target, folder):
     for cause, change in cases.items():
         with pytest.raises(RpcError, match=cause):
             target.rpc("gusli_create_export", **{"id": "12", "bdev_name": "Ram", "socket": "new.sock"} | change)
-    assert len(target.rpc("gusli_get_exports")) == 1 and not (folder / "new.sock").exists()
+    assert len(target.rpc("gusli_get_exports")) == 1
+    assert not (folder / "new.sock").exists()
     assert (folder / "plain").read_text() == "kept"
 
 
 def test_a_long_request_does_not_hold_up_another_session(target):
     with Wire(target.gusli_socket).open(size=18 * MIB) as greedy, Wire(target.gusli_socket).open() as modest:
-        start, count = greedy.buffer.address, 65_536
-        ranges = struct.pack("<3Q", start + 2 * MIB, 16 * MIB, 32 * MIB) * count
-        greedy.buffer.bytes[: 8 + 24 * count] = struct.pack("<II", count, 0x6F696D6D) + ranges
-        greedy.submit("R", start, 8 + 24 * count, scatter=True)
+        start = greedy.buffer.address
+        longest_list = scatter_list([(start + 2 * MIB, 16 * MIB, 32 * MIB)] * 65_536)
+        greedy.buffer.bytes[: len(longest_list)] = longest_list
+        greedy.submit("R", start, len(longest_list), scatter=True)
         wait_until(lambda: counts(target)["direct_bytes"], "the start of a read of 1 TiB")
         assert all(modest.round_trips() for _ in range(20))
         assert counts(target)["reads"] == 20

@@ -11,6 +11,7 @@ import pytest
 from harness import Target, aio, call, delayed, export, malloc, random_bytes, wait_until
 from harness.gusli import (
     ABANDONED,
+    DONE,
     FLUSH,
     READ,
     RELEASED,
@@ -26,11 +27,16 @@ from harness.target import MIB
 
 
 def scatter_round_trip(client, block=BLOCK, count=10_000):
-    client.bytes[: count * block] = data = random_bytes(count * block)
+    """Writes blocks all over the device in one request, and reads them back in another."""
+    size = count * block
+    data = random_bytes(size)
+    client.bytes[:size] = data
+    # A prime that does not divide the count gives each block a place of its own.
     ranges = [(index * block, block, index * 7919 % count * block) for index in range(count)]
     assert client.run(WRITE, *ranges) == 0
-    client.bytes[: count * block] = bytes(count * block)
-    assert client.run(READ, *ranges) == 0 and client.bytes[: count * block].tobytes() == data
+    client.bytes[:size] = bytes(size)
+    assert client.run(READ, *ranges) == 0
+    assert client.bytes[:size].tobytes() == data
 
 
 def test_each_bdev_takes_its_path_with_requests_of_any_size(launch, folder):
@@ -41,9 +47,9 @@ def test_each_bdev_takes_its_path_with_requests_of_any_size(launch, folder):
         malloc("A"),
         malloc("B"),
         malloc("Tiny", 64, 512),
+        call("bdev_split_create", base_bdev="Whole", split_count=2),
+        call("bdev_raid_create", name="Raid", raid_level="0", strip_size_kb=16, base_bdevs=["A", "B"]),
     ]
-    bdevs += [call("bdev_split_create", base_bdev="Whole", split_count=2)]
-    bdevs += [call("bdev_raid_create", name="Raid", raid_level="0", strip_size_kb=16, base_bdevs=["A", "B"])]
     paths = {"Ram": "direct", "Tiny": "direct", "File": "direct", "Wholep1": "direct", "Raid": "bounced"}
     target = launch(*bdevs, *(export(name, id=name) for name in paths), flags=["-s", "1024"])
     for name, path in paths.items():
@@ -54,21 +60,22 @@ def test_each_bdev_takes_its_path_with_requests_of_any_size(launch, folder):
         moved = counts(target, name)
         assert moved[f"{path}_bytes"] == moved["direct_bytes"] + moved["bounced_bytes"] == 82 * MIB + 40_000 * BLOCK
         assert (moved["reads"], moved["writes"], moved["errors"]) == (4, 4, 0)
-    assert (
-        'lose completed writes to Gusli export "Raid"' in target.log
-        and 'writes to Gusli export "Ram"' not in target.log
-    )
+    assert 'lose completed writes to Gusli export "Raid"' in target.log
+    assert 'writes to Gusli export "Ram"' not in target.log
 
 
 def test_unaligned_memory_is_bounced_and_unmap_reaches_the_bdev(launch, folder):
     target = launch(aio(folder, "File"), export("File"), malloc("Ram"), export("Ram", id="ram"))
+    data = random_bytes(BLOCK)
     for id in ("11", "ram"):
         with Client(config_line(target.gusli_socket, id)) as client:
-            client.bytes[1 : BLOCK + 1] = data = random_bytes(BLOCK)
-            assert client.run(WRITE, (1, BLOCK, 0)) == client.run(READ, (MIB + 3, BLOCK, 0)) == 0
+            client.bytes[1 : BLOCK + 1] = data
+            assert client.run(WRITE, (1, BLOCK, 0)) == 0
+            assert client.run(READ, (MIB + 3, BLOCK, 0)) == 0
             assert client.bytes[MIB + 3 :][:BLOCK] == data
-            assert client.run(UNMAP, (0, BLOCK, 0)) == client.run(READ, (0, BLOCK, 0)) == 0
-            assert id == "11" or client.bytes[:BLOCK] == bytes(BLOCK)
+            assert client.run(UNMAP, (0, BLOCK, 0)) == 0
+            assert client.run(READ, (0, BLOCK, 0)) == 0
+            assert client.bytes[:BLOCK] == bytes(BLOCK)
     assert counts(target)["bounced_bytes"] == 2 * BLOCK
 
 
@@ -88,7 +95,8 @@ def test_a_write_is_on_the_disk_when_it_completes(launch, folder, write_back):
                 for done in range(1, 4):
                     assert client.run(WRITE, (0, BLOCK, 0)) == 0
                     assert len(flushing_threads()) == (0 if write_back else done)
-                assert client.run(FLUSH) == 0 and len(flushing_threads()) == (1 if write_back else 4)
+                assert client.run(FLUSH) == 0
+                assert len(flushing_threads()) == (1 if write_back else 4)
         finally:
             tracer.terminate()
     assert target.process.pid not in flushing_threads()
@@ -102,7 +110,8 @@ def test_our_client_rides_out_a_restart_and_a_kill(launch, folder, address):
     with Client(line, 8 * MIB, stock=address == "stock") as client:
         for seed, end in enumerate([Target.stop, Target.kill]):
             client.round_trip()
-            client.bytes[:] = data = random_bytes(8 * MIB, seed + 1)
+            data = random_bytes(8 * MIB, seed + 1)
+            client.bytes[:] = data
             # The first requests wait in the ring, and the target gets to some of them.
             target.process.send_signal(signal.SIGSTOP)
             for at in range(0, 8 * MIB, BLOCK):
@@ -110,7 +119,8 @@ def test_our_client_rides_out_a_restart_and_a_kill(launch, folder, address):
             target.process.send_signal(signal.SIGCONT)
             end(target)
             target.start()
-            assert client.statuses() == [0] * 2048 and client.bytes.tobytes() == data
+            assert client.statuses() == [0] * 2048
+            assert client.bytes.tobytes() == data
             with (folder / "File.img").open("rb") as file:
                 assert file.read(8 * MIB) == data
 
@@ -126,29 +136,42 @@ def test_cancel_and_time_out_in_c(launch):
             client.submit(READ, (BLOCK, BLOCK, 0), context=2, timeout_ms=20)
             assert client.poll() == [(2, -errno.ETIMEDOUT, ABANDONED)]
             client.cancel(1)
-            assert client.poll(0) == [(1, -errno.ECANCELED, ABANDONED)] and client.poll(0) == []
+            assert client.poll(0) == [(1, -errno.ECANCELED, ABANDONED)]
+            assert client.poll(0) == []
             with pytest.raises(TimeoutError):
                 Client(config_line(target.gusli_socket), open_timeout_ms=20)
         finally:
             target.process.send_signal(signal.SIGCONT)
-        assert sorted(event for events in iter(client.poll, []) for event in events) == [
-            (1, 0, RELEASED),
-            (2, 0, RELEASED),
-        ]
+        assert sorted(client.events()) == [(1, 0, RELEASED), (2, 0, RELEASED)]
         assert client.run(READ, (client.size, BLOCK, 0)) == -errno.EINVAL
 
 
 @pytest.mark.parametrize("load", [0, 400])
 def test_deleting_the_bdev_under_an_export(launch, load):
-    target = launch(*delayed("Slow", 200_000), export("Slow"), malloc("Ram"), export("Ram", id="12"))
+    """What the bdev has already is carried out. Everything else fails, and never reaches the bdev."""
+    target = launch(*delayed("Slow", 3_000_000), export("Slow"), malloc("Ram"), export("Ram", id="12"))
+    # The bdev is bounced, so it gets as many requests as a session has bounce buffers.
+    started = min(load, 64)
+    data = random_bytes(2 * MIB)
     with Client(config_line(target.gusli_socket), reconnect_timeout_ms=50) as client:
         assert client.run(READ, (0, BLOCK, 0)) == 0
+        client.bytes[:] = data
         for block in range(load):
-            client.submit(block % 2, (block * BLOCK, BLOCK, 0))
+            operation = WRITE if block % 2 else READ
+            client.submit(operation, (block * BLOCK, BLOCK, block * BLOCK), context=block)
+        wait_until(lambda: counts(target)["bounced_bytes"] == (1 + started) * BLOCK, "the first requests' start")
         target.rpc("bdev_delay_delete", name="Slow")
-        statuses = client.statuses()
-        assert len(statuses) == load and set(statuses) <= {0, -errno.EIO, -errno.ENOTCONN}
+        expected = [(block, 0 if block < started else -errno.ENOTCONN, DONE) for block in range(load)]
+        assert sorted(client.events()) == expected
         assert client.run(READ, (0, BLOCK, 0)) == -errno.ENOTCONN
+
+    target.rpc("gusli_create_export", **export("SlowBase", id="base")["params"])
+    with Client(config_line(target.gusli_socket, "base")) as base:
+        assert base.run(READ, (0, 2 * MIB, 0)) == 0
+        for block in range(load):
+            span = slice(block * BLOCK, (block + 1) * BLOCK)
+            was_written = block % 2 == 1 and block < started
+            assert base.bytes[span] == (data[span] if was_written else bytes(BLOCK)), block
     with pytest.raises(ConnectionRefusedError):
         Client(config_line(target.gusli_socket))
     with Client(config_line(target.gusli_socket, "12")) as other:
@@ -175,9 +198,12 @@ def test_two_busy_reactors_share_a_tiny_pool(launch):
         with Client(config_line(target.gusli_socket), 8 * MIB) as client:
             wait_until(lambda: len(sessions(target)) == 2 or counts(target)["reads"], "the other client")
             for _ in range(5):
-                client.bytes[:] = data = random_bytes(8 * MIB, place)
+                data = random_bytes(8 * MIB, place)
+                client.bytes[:] = data
                 ranges = [(at, BLOCK, place * 8 * MIB + at) for at in range(0, 8 * MIB, BLOCK)]
-                assert client.run(WRITE, *ranges) == client.run(READ, *ranges) == 0
+                assert client.run(WRITE, *ranges) == 0
+                client.bytes[:] = bytes(8 * MIB)
+                assert client.run(READ, *ranges) == 0
                 assert client.bytes.tobytes() == data
 
     with ThreadPoolExecutor() as pool:
@@ -189,7 +215,8 @@ def test_exports_by_rpc_py_and_from_a_saved_config(launch, folder):
     target.rpc("gusli_create_export", id="all", bdev_name="File", socket="all.sock", cookie="c", socket_mode="660")
     target.rpc("gusli_create_export", id="11", bdev_name="File", socket="gusli.sock", write_back=True)
     target.rpc("gusli_create_export", id="ro", bdev_name="File", socket="gusli.sock", read_only=True, allowed_uids=[7])
-    before, saved = target.rpc("gusli_get_exports"), target.rpc_py("save_config", check=True).stdout
+    before = target.rpc("gusli_get_exports")
+    saved = target.rpc_py("save_config", check=True).stdout
     target.stop()
     target.config.write_text(json.dumps(json.loads(saved)))
     target.spawn()
@@ -200,6 +227,7 @@ def test_exports_by_rpc_py_and_from_a_saved_config(launch, folder):
         for id in ("11", "ro"):
             assert target.gusli_socket.exists()
             target.rpc_py("gusli_delete_export", id, check=True)
-        assert sessions(target) == [] and not target.gusli_socket.exists()
+        assert sessions(target) == []
+        assert not target.gusli_socket.exists()
         target.rpc_py("gusli_create_export", "11", "File", target.gusli_socket, check=True)
         client.round_trip(seed=1)

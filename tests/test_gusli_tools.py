@@ -1,5 +1,6 @@
 """The examples, and the commands for Gusli."""
 
+import errno
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,9 @@ def bench(target, *options, **expected):
 
 @pytest.mark.parametrize("linking", LINKING)
 def test_the_c_example(launch, folder, linking):
-    target, source, program = launch(malloc("Ram"), export("Ram")), ROOT / "client/gusli", folder / "example"
+    target = launch(malloc("Ram"), export("Ram"))
+    source = ROOT / "client/gusli"
+    program = folder / "example"
     flags = ["-Wall", "-Wextra", "-Werror", f"-I{source}/include", "-o", program]
     output("cc", *flags, source / "examples/round_trip.c", *LINKING[linking])
     assert ("libkantele_gusli" in output("ldd", program)) == (linking == "shared")
@@ -57,7 +60,7 @@ def test_a_kernel_block_device(folder):
         for by_threads in (False, True):
             with Client(f"loop K X D {device} -", stock=by_threads) as client:
                 client.round_trip(offset=MIB, seed=by_threads)
-                assert client.run(READ, (0, 512, 2 * MIB)) < 0
+                assert client.run(READ, (0, 512, 2 * MIB)) == -errno.EINVAL
             assert image.read_bytes()[MIB:] == random_bytes(MIB, by_threads)
     finally:
         output("/sbin/losetup", "--detach", device)
@@ -72,7 +75,8 @@ def test_bench_verifies_every_pattern(launch):
         assert 0 < result["latency_us"]["p50"] <= result["latency_us"]["p99"] <= result["latency_us"]["max"]
     before = counts(target)["reads"]
     assert json.loads(bench(target, "--seconds", 0.05, "--json"))["operations"] == counts(target)["reads"] - before
-    assert "p99" in bench(target, "--seconds", 0) and "block size" in bench(target, "--size", 100, status=1)
+    assert "p99" in bench(target, "--seconds", 0)
+    assert "block size" in bench(target, "--size", 100, status=1)
 
 
 def test_bench_notices_a_device_that_loses_data(launch):
@@ -86,8 +90,10 @@ def test_bench_notices_a_device_that_loses_data(launch):
 
 def test_cp_to_and_from_an_export(launch, folder):
     target = launch(aio(folder, "Disk", 32), export("Disk", cookie="sesame"))
-    (folder / "long").write_bytes(long := random_bytes(20 * MIB + 4096))
-    (folder / "short").write_bytes(short := random_bytes(5000, seed=1))
+    long = random_bytes(20 * MIB + 4096)
+    short = random_bytes(5000, seed=1)
+    (folder / "long").write_bytes(long)
+    (folder / "short").write_bytes(short)
     where = ["--socket", target.gusli_socket, "--cookie", "sesame"]
     target.client("cp", "long", "gusli://11", *where)
     target.client("cp", "short", "gusli://11", "--offset", "1m", "--stock", *where)

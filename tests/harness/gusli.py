@@ -12,9 +12,13 @@ from ctypes import POINTER, Structure, byref, c_char_p, c_int32, c_size_t, c_uin
 
 from .target import MIB, PROGRAMS, random_bytes, wait_until
 
+# The constants and structures of kantele_gusli.h.
 READ, WRITE, FLUSH, UNMAP = range(4)
 DONE, ABANDONED, RELEASED = range(3)
+NO_FAST_PATHS = 2
+
 NOBODY = 65534
+EVENTS_PER_POLL = 512
 forking = multiprocessing.get_context("fork")
 # A child must not inherit a lock of the library from the healthy client's thread.
 in_library = threading.Lock()
@@ -22,8 +26,15 @@ os.register_at_fork(before=in_library.acquire, after_in_parent=in_library.releas
 
 
 class Options(Structure):
-    _fields_ = [(name, c_uint32) for name in ("flags", "open_timeout_ms", "reconnect_timeout_ms", "requests_max")]
-    _fields_ += [("bytes_max", c_uint64), ("ranges_max", c_uint64), ("callback", c_void_p)]
+    _fields_ = (
+        ("flags", c_uint32),
+        ("open_timeout_ms", c_uint32),
+        ("reconnect_timeout_ms", c_uint32),
+        ("requests_max", c_uint32),
+        ("bytes_max", c_uint64),
+        ("ranges_max", c_uint64),
+        ("callback", c_void_p),
+    )
 
 
 class Range(Structure):
@@ -31,8 +42,13 @@ class Range(Structure):
 
 
 class Request(Structure):
-    _fields_ = [("operation", c_uint32), ("timeout_ms", c_uint32), ("ranges", POINTER(Range))]
-    _fields_ += [("range_count", c_size_t), ("context", c_size_t)]
+    _fields_ = (
+        ("operation", c_uint32),
+        ("timeout_ms", c_uint32),
+        ("ranges", POINTER(Range)),
+        ("range_count", c_size_t),
+        ("context", c_size_t),
+    )
 
 
 class Event(Structure):
@@ -42,21 +58,29 @@ class Event(Structure):
 @functools.cache
 def library():
     loaded = ctypes.CDLL(PROGRAMS / "libkantele_gusli.so")
-    loaded.kantele_alloc.restype, loaded.kantele_last_error.restype = c_void_p, c_char_p
+    loaded.kantele_alloc.restype = c_void_p
+    loaded.kantele_last_error.restype = c_char_p
     return loaded
 
 
 def config_line(address, id="11", cookie="-"):
+    """The line of a Gusli config for a server's export."""
     return f"{id} N W N {address} {cookie}"
 
 
 class Client:
-    """An open device with one allocation. A range is (place in the allocation, bytes, offset on the device)."""
+    """An open device with one allocation, whose contents are `bytes`.
+
+    A range is (place in the allocation, bytes, offset on the device).
+    """
 
     def __init__(self, line, size=2 * MIB, stock=False, **options):
-        self.device, self.size = c_void_p(), size
-        options = byref(Options(flags=2 * stock, **options))
-        if status := library().kantele_open(line.encode(), line.split()[0].encode(), options, byref(self.device)):
+        self.device = c_void_p()
+        self.size = size
+        id = line.split()[0]
+        options = Options(flags=NO_FAST_PATHS if stock else 0, **options)
+        status = library().kantele_open(line.encode(), id.encode(), byref(options), byref(self.device))
+        if status != 0:
             raise OSError(-status, library().kantele_last_error().decode())
         self.address = library().kantele_alloc(self.device, c_size_t(size))
         self.bytes = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
@@ -69,10 +93,12 @@ class Client:
         library().kantele_free(c_void_p(self.address))
 
     def request(self, operation, ranges, context=0, timeout_ms=60_000):
-        array = (Range * len(ranges))(*((self.address + at, size, offset) for at, size, offset in ranges))
+        in_memory = [Range(self.address + place, size, offset) for place, size, offset in ranges]
+        array = (Range * len(ranges))(*in_memory)
         return byref(Request(operation, timeout_ms, array, len(ranges), context))
 
     def run(self, operation, *ranges, **options):
+        """Runs a request, and returns its status."""
         return library().kantele_run(self.device, self.request(operation, ranges, **options))
 
     def submit(self, operation, *ranges, **options):
@@ -82,18 +108,30 @@ class Client:
         library().kantele_cancel(self.device, c_size_t(context))
 
     def poll(self, timeout_ms=-1):
-        events = (Event * 512)()
-        count = library().kantele_poll(self.device, events, c_size_t(512), timeout_ms)
+        """The next events, each as (context, status, kind). There are none once nothing is outstanding."""
+        events = (Event * EVENTS_PER_POLL)()
+        count = library().kantele_poll(self.device, events, c_size_t(EVENTS_PER_POLL), timeout_ms)
+        assert count >= 0
         return [(event.context, event.status, event.kind) for event in events[:count]]
 
+    def events(self):
+        """Waits for everything that is outstanding, and returns its events."""
+        events = []
+        while more := self.poll():
+            events += more
+        return events
+
     def statuses(self):
-        """Of everything that is outstanding."""
-        return [status for events in iter(self.poll, []) for _, status, _ in events]
+        """Waits for everything that is outstanding, and returns its statuses."""
+        return [status for _, status, _ in self.events()]
 
     def round_trip(self, offset=0, seed=0):
+        """Writes random bytes from the first half of the allocation, and reads them back into the second."""
         half = self.size // 2
-        self.bytes[:half] = data = random_bytes(half, seed)
-        assert (self.run(WRITE, (0, half, offset)), self.run(READ, (half, half, offset))) == (0, 0)
+        data = random_bytes(half, seed)
+        self.bytes[:half] = data
+        assert self.run(WRITE, (0, half, offset)) == 0
+        assert self.run(READ, (half, half, offset)) == 0
         assert self.bytes[half:].tobytes() == data
 
 
@@ -102,28 +140,38 @@ def sessions(target):
 
 
 def counts(target, id="11"):
+    """One export's entry of gusli_get_exports."""
     return next(entry for entry in target.rpc("gusli_get_exports") if entry["id"] == id)
 
 
 @contextlib.contextmanager
 def healthy_client(target, offset=32 * MIB):
-    """Verifies its data throughout. In the end its first session must be the only one."""
-    stop, rounds = threading.Event(), []
+    """Runs a client beside the block, which verifies its data throughout.
+
+    After the block, that client must still have its first session, and no other session may be left.
+    """
+    stop = threading.Event()
+    rounds = 0
 
     def work():
+        nonlocal rounds
         while not stop.wait(0.002):
             with in_library:
-                client.round_trip(offset, seed=len(rounds))
-            rounds.append(True)
+                client.round_trip(offset, seed=rounds)
+            rounds += 1
+
+    def session_ids():
+        return [session["id"] for session in sessions(target)]
 
     with Client(config_line(target.gusli_socket), size=MIB // 8) as client, ThreadPoolExecutor() as pool:
-        (own,) = (session["id"] for session in sessions(target))
+        (own,) = session_ids()
         working = pool.submit(work)
         try:
             yield
-            wait_until(lambda: [session["id"] for session in sessions(target)] == [own], "the other sessions' end")
-            goal = len(rounds) + 2
-            wait_until(lambda: len(rounds) >= goal or working.done(), "the healthy client")
+            wait_until(lambda: session_ids() == [own], "the other sessions' end")
+            # The second round from now has begun after the block's end.
+            goal = rounds + 2
+            wait_until(lambda: rounds >= goal or working.done(), "the healthy client")
         finally:
             stop.set()
             working.result()
@@ -149,7 +197,7 @@ def other_process(function):
 
 
 def become(uid):
-    """Leaves the process as open to its new user as one that the user had started."""
+    """Changes this process's user, and leaves it as open to that user as a process that the user had started."""
     os.setgroups([])
     os.setgid(uid)
     os.setuid(uid)
@@ -158,6 +206,6 @@ def become(uid):
 
 
 def as_nobody(folder):
-    """Options for `launch`. The build may lie where that user cannot go."""
+    """Options with which `launch` runs a target as nobody. It runs a copy, since that user may not reach the build."""
     os.chown(folder, NOBODY, NOBODY)
     return {"executable": shutil.copy(PROGRAMS / "kantele", folder), "user": NOBODY, "group": NOBODY}

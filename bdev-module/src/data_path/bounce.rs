@@ -8,15 +8,16 @@
 //! - A session holds at most [`SESSION_BUFFERS_MAX`] buffers.
 //! - A process holds at most [`PROCESS_RESERVED_MAX`] buffers of the reserve, over all of its sessions. That counts the
 //!   buffers that a device has kept after their sessions ended. So one process never empties the pool.
-//! - A session stands in line only while it asks for a buffer on every poll, so no line waits for a session that has left.
+//! - A session stands in line only while it keeps asking for a buffer, so no line waits for a session that has left.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::{HashMap, VecDeque};
-use std::rc::{Rc, Weak};
+use std::collections::VecDeque;
+use std::rc::Rc;
 
 use gusli_wire::Failure;
 use kantele_runtime::{Buffer, BufferPool, OutOfMemory, Region};
 
+use super::per_process::PerProcess;
 use crate::peer::ProcessId;
 
 pub const BOUNCE_BUFFER_BYTES: usize = 64 << 10;
@@ -62,7 +63,7 @@ struct ThreadBuffers {
     pool: OnceCell<BufferPool>,
     /// The first waiting session of each process.
     line: Line,
-    processes: RefCell<HashMap<ProcessId, Weak<ProcessShare>>>,
+    processes: PerProcess<ProcessShare>,
     tickets_issued: Cell<u64>,
 }
 
@@ -87,17 +88,6 @@ impl ThreadBuffers {
                 Err(Failure::Internal)
             }
         }
-    }
-
-    fn share_of(&self, pid: ProcessId) -> Rc<ProcessShare> {
-        let mut processes = self.processes.borrow_mut();
-        if let Some(share) = processes.get(&pid).and_then(Weak::upgrade) {
-            return share;
-        }
-        processes.retain(|_, share| share.strong_count() > 0);
-        let share = Rc::default();
-        processes.insert(pid, Rc::downgrade(&share));
-        share
     }
 }
 
@@ -182,7 +172,7 @@ impl BounceShare {
         thread.tickets_issued.update(|count| count + 1);
         Self {
             thread,
-            process: thread.share_of(pid),
+            process: thread.processes.of(pid),
             allocate,
             ticket: Ticket(thread.tickets_issued.get()),
             waiting: Waiting::No,
@@ -239,6 +229,11 @@ impl BounceShare {
         };
         let claim = Some(ReserveClaim::new(&self.process));
         Ok(Some(BounceBuffer { buffer, claim }))
+    }
+
+    /// Whether the session stands in the thread's line, where other processes may be waiting behind it.
+    pub fn stands_for_process(&self) -> bool {
+        self.waiting == Waiting::InBothLines
     }
 
     /// Gives up the session's place in line, if it has one.

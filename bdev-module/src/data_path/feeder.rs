@@ -50,6 +50,11 @@ impl Feeder {
         }
     }
 
+    /// Whether anything is left to start.
+    pub fn has_work(&self) -> bool {
+        !self.plan.is_empty() || !self.waiting.is_empty()
+    }
+
     /// Starts as much as the session's share of this turn allows, and returns whether that was anything.
     pub fn feed<C: Channel>(
         &mut self,

@@ -10,16 +10,19 @@
 //! 4. `device_queue` gives the device each piece as a `transfer`, and on a later look finds it finished.
 //! 5. When the last piece has finished, the `ledger` makes the completion, and `poll` posts that to the `rings`.
 //!
-//! `recall` is for a device that is past its deadline, and `standing` says whether the session can go on.
+//! `recall` is for a device that is past its deadline, and `standing` says whether the session can go on. `rota` limits
+//! the share of a turn that goes to a process with many sessions.
 
 mod bounce;
 mod device_queue;
 mod feeder;
 mod ledger;
+mod per_process;
 mod plan;
 mod poll;
 mod recall;
 mod rings;
+mod rota;
 mod span;
 mod standing;
 #[cfg(test)]

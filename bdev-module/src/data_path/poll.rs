@@ -16,6 +16,7 @@ use super::feeder::Feeder;
 use super::ledger::Ledger;
 use super::plan::ExportLimits;
 use super::rings::SessionRings;
+use super::rota::RotaSeat;
 use super::standing::{Broken, Standing};
 use super::transfer::Work;
 use crate::counts::SessionCounts;
@@ -31,6 +32,7 @@ pub struct DataPath<D: Device> {
     standing: Standing,
     /// How many requests are between the two rings.
     outstanding: usize,
+    seat: RotaSeat,
     feeder: Feeder,
     ledger: Ledger,
     device: DeviceQueue<D::Channel>,
@@ -51,6 +53,7 @@ impl<D: Device> DataPath<D> {
             buffers: ClientBuffers::default(),
             standing: Standing::default(),
             outstanding: 0,
+            seat: RotaSeat::new(pid),
             feeder: Feeder::new(limits, info.memory_alignment),
             ledger: Ledger::new(writes_through, published_counts),
             device: DeviceQueue::new(channel, BounceShare::new(pid, D::allocate)),
@@ -97,9 +100,7 @@ impl<D: Device> DataPath<D> {
             self.post_completions(now, &ring_doorbell);
         }
 
-        let has_fed = self
-            .feeder
-            .feed(&self.buffers, &mut self.device, &mut self.ledger, &mut self.standing);
+        let has_fed = self.feed(now);
         // A device in memory copies while it is fed, and may have finished already.
         let has_reaped_again = self.device.reap(&mut self.ledger, &mut self.standing);
         if self.ledger.needs_flush() {
@@ -136,6 +137,24 @@ impl<D: Device> DataPath<D> {
         debug_assert!(taken <= room);
         self.outstanding += taken;
         taken > 0
+    }
+
+    /// Starts the session's share of this turn. Returns whether it started anything, or has to wait for a later turn.
+    #[inline]
+    fn feed(&mut self, now: Instant) -> bool {
+        // A session that other processes wait behind is never deferred. Each process has one such session at most.
+        let takes_turns = self.seat.is_crowded() && self.feeder.has_work() && !self.device.bounce.stands_for_process();
+        if takes_turns && !self.seat.may_feed(now) {
+            // This counts as work, so that the thread does not go to sleep.
+            return true;
+        }
+        let has_fed = self
+            .feeder
+            .feed(&self.buffers, &mut self.device, &mut self.ledger, &mut self.standing);
+        if takes_turns && has_fed {
+            self.seat.note_fed();
+        }
+        has_fed
     }
 
     /// Moves completions from the ledger to the ring, and returns whether any got there.

@@ -1,5 +1,7 @@
 //! No session takes more than its share of a turn, or of the bounce buffers.
 
+use std::time::{Duration, Instant};
+
 use gusli_wire::{Failure, Opcode};
 
 use super::rig::{BLOCK, MIB, Rig, Route, TestSession};
@@ -40,6 +42,30 @@ fn a_turn_starts_64_transfers_or_1_mib() {
         }
         session.poll();
         assert_eq!(session.device.held_sizes(), transfers, "{route:?}");
+    }
+}
+
+#[test]
+fn a_process_with_many_sessions_gets_16_shares_of_a_turn_and_they_go_round() {
+    let rig = Rig::new(Route::Direct);
+    let mut greedy: Vec<_> = (0..100).map(|_| rig.session(1)).collect();
+    let mut modest = rig.session(2);
+    for session in greedy.iter_mut().chain([&mut modest]) {
+        session.submit_list(100, MIB);
+    }
+    let mut now = Instant::now();
+    let turns_per_round = 7;
+    for round in 1..=2 {
+        for _turn in 0..turns_per_round {
+            now += Duration::from_micros(1);
+            let held_before = held_by(&greedy);
+            for session in greedy.iter_mut().chain([&mut modest]) {
+                session.poll_at(now);
+            }
+            assert!(held_by(&greedy) - held_before <= 16);
+        }
+        assert!(greedy.iter().all(|session| session.device.held() == round));
+        assert_eq!(modest.device.held(), round * turns_per_round);
     }
 }
 
