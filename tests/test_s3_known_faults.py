@@ -37,7 +37,9 @@ def test_a_body_that_ends_early_publishes_nothing_and_returns_its_space(target, 
     before = free_bytes(target)
     for length, sent in [(65536, 0), (65536, 65535), (8 * MIB, 3 * MIB)]:
         with start_put(target, bucket, "key", length, bytes(sent)):
-            assert free_bytes(target) <= before - length
+            # Space follows the bytes, which are written in whole chunks.
+            free_max = before - sent // 65536 * 65536
+            wait_until(lambda free_max=free_max: free_bytes(target) <= free_max, "the bytes to take their space")
         wait_until(lambda: free_bytes(target) == before, "the space")
         assert bucket.get("key") == b"old"
 

@@ -78,6 +78,8 @@ pub async fn part<D: Device>(
 }
 
 /// The condition for writing to the request's key, if it has one. Fails if the condition does not hold even now.
+///
+/// That spares a client the upload of a body that would be refused. The commit decides again.
 pub fn early_checked_condition<D: Device>(
     context: &Context<'_, D>,
     bucket: &AuthorisedBucket,
@@ -86,7 +88,7 @@ pub fn early_checked_condition<D: Device>(
         return Ok(None);
     };
     let current = context.store().snapshot().object(bucket, &context.request.key);
-    conditions::check_early(&condition, current)?;
+    condition.require(current.as_ref())?;
     Ok(Some(condition))
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A read's conditions are checked here. Those of a change become a [`Precondition`], which the commit decides.
 
-use kantele_store::{Error as StoreError, Object, Precondition};
+use kantele_store::{Object, Precondition};
 
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::{Etag, Metadata};
@@ -91,15 +91,6 @@ pub fn for_write(request: &Request) -> Option<Precondition> {
         all.push(!has_etag_in(list));
     }
     (!all.is_empty()).then_some(Precondition::All(all))
-}
-
-/// Spares a client the upload of a body that would be refused. The commit decides again.
-pub fn check_early(condition: &Precondition, current: Option<Object>) -> Result<()> {
-    if condition.holds(current.as_ref()) {
-        return Ok(());
-    }
-    let object_exists = current.is_some();
-    Err(StoreError::ConditionFailed { object_exists }.into())
 }
 
 /// What an object must be like to be deleted, as a client gave it.
