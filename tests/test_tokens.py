@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 from harness import SECRET, RpcError, Target, call, malloc, s3_service, wait_until
@@ -69,7 +70,8 @@ def test_a_token_that_cannot_be_served_is_declined_and_stores_nothing(service, t
 )
 def test_dialects_that_read_only_the_status_get_an_error(service, headers, status):
     key = service.stored(b"data")
-    assert service("PUT", key, headers).status == status and service("GET", key).body == b"data"
+    assert service("PUT", key, headers).status == status
+    assert service("GET", key).body == b"data"
 
 
 @pytest.mark.parametrize("name", [HEADER, DIAL_HEADER, NIXL_HEADER])
@@ -79,7 +81,8 @@ def test_an_upload_with_a_body_and_any_token_is_an_error(service, name, token):
     upload = element(service("POST", f"{key}?uploads").body, "UploadId")
     for target in (key, f"{key}?partNumber=1&uploadId={upload}"):
         response = service("PUT", target, {name: token}, b"new")
-        assert response.code == "InvalidRequest" and b"RDMA token" in response.body
+        assert response.code == "InvalidRequest"
+        assert b"RDMA token" in response.body
     chunked = Request("PUT", f"/bucket/{key}", {name: token}).with_http_chunks(b"new")
     assert exchange(service.target, chunked).outcome == "InvalidRequest"
     assert service("GET", key).body == b"old"
@@ -107,7 +110,8 @@ def test_a_token_in_another_vendors_header_is_an_error(service, headers):
     upload = element(service("POST", f"{key}?uploads").body, "UploadId")
     for method, target in [("PUT", key), ("PUT", f"{key}?partNumber=1&uploadId={upload}"), ("GET", key)]:
         response = service(method, target, headers)
-        assert response.status == 501 and b"is not supported" in response.body
+        assert response.status == 501
+        assert b"is not supported" in response.body
         chunked = Request(method, f"/bucket/{target}", headers).with_http_chunks(b"")
         assert exchange(service.target, chunked).status == 501
     assert service("GET", key).body == b"old"
@@ -163,7 +167,8 @@ def test_a_checksum_of_the_window_counts_with_nixls_header_too(service, window):
 
 
 def test_every_decline_of_nixls_header_is_an_http_error(service, window):
-    key, small = service.stored(b"data"), as_nixl(window.token(0, 2))
+    key = service.stored(b"data")
+    small = as_nixl(window.token(0, 2))
     for method, headers, reason in [
         ("GET", small, "small_window"),
         ("GET", small | {"range": "bytes=0-2"}, "small_window"),
@@ -172,16 +177,20 @@ def test_every_decline_of_nixls_header_is_an_http_error(service, window):
         *((method, {NIXL_HEADER: f"shm:{0:032x}:{0:016x}:{8:016x}"}, "no_session") for method in ("GET", "PUT")),
     ]:
         response = service(method, key, headers)
-        assert response.status == 501 and response.headers["x-kantele-rdma-declined"].startswith(reason)
-    assert service("GET", key).body == b"data" and window.memory[:4] == bytes(4)
+        assert response.status == 501
+        assert response.headers["x-kantele-rdma-declined"].startswith(reason)
+    assert service("GET", key).body == b"data"
+    assert window.memory[:4] == bytes(4)
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])
 def test_nixls_header_counts_only_when_signed(service, window, method):
     key = service.stored(b"old")
     response = service(method, key, unsigned=as_nixl(window.token(0, 3)))
-    assert response.status == 403 and NIXL_HEADER.encode() in response.body
-    assert service("GET", key).body == b"old" and window.memory[:3] == bytes(3)
+    assert response.status == 403
+    assert NIXL_HEADER.encode() in response.body
+    assert service("GET", key).body == b"old"
+    assert window.memory[:3] == bytes(3)
 
 
 def test_pairing_calls_are_refused_as_their_clients_expect(service):
@@ -193,7 +202,8 @@ def test_pairing_calls_are_refused_as_their_clients_expect(service):
 def test_only_its_owner_can_name_a_window(service, window):
     assert request(service.address, "PUT", "/others", user="other").status == 200
     response = request(service.address, "PUT", "/others/stolen", window.token(), user="other")
-    assert not confirmed(response) and not response.headers["etag"]
+    assert not confirmed(response)
+    assert not response.headers["etag"]
     assert window.answer not in service.target.log
 
 
@@ -208,7 +218,8 @@ def test_memory_that_could_shrink_and_bad_greetings_are_refused(service):
 
 
 def test_a_put_stores_what_was_checksummed_while_the_client_changes_it(service, window):
-    versions, done = [letter * window.size for letter in (b"a", b"b")], threading.Event()
+    versions = [letter * window.size for letter in (b"a", b"b")]
+    done = threading.Event()
     window.memory[:] = versions[0]
 
     def flip():
@@ -228,18 +239,86 @@ def test_a_put_stores_what_was_checksummed_while_the_client_changes_it(service, 
 
 
 def test_nothing_is_written_once_the_target_has_confirmed_a_revocation(service):
-    target, size = service.target, 128 * MIB
-    key, window = service.stored(b"\xff" * size), SharedWindow(target.folder / "s3.sock", size)
+    target = service.target
+    size = 128 * MIB
+    key = service.stored(b"\xff" * size)
+    window = SharedWindow(target.folder / "s3.sock", size)
     connection = send(service.address, "GET", f"/bucket/{key}", window.token())
     while not window.memory[0]:
         pass
     window.connection.shutdown(socket.SHUT_WR)
     assert window.connection.recv(1) == b""
     written = window.memory.find(b"\0")
-    assert receive(connection).status == (200 if written < 0 else 500) and window.memory.find(b"\0") == written
+    assert receive(connection).status == (200 if written < 0 else 500)
+    assert window.memory.find(b"\0") == written
     assert not confirmed(service("GET", key, window.token() | {"range": "bytes=0-0"}))
     with open(f"/proc/{target.process.pid}/maps") as maps:
         wait_until(lambda: maps.seek(0) == 0 and "memfd:window" not in maps.read(), "the memory to be unmapped")
+
+
+def resident_window_bytes(target):
+    """How much of the tests' windows counts in the target's resident set."""
+    mappings = Path(f"/proc/{target.process.pid}/smaps").read_text().split("memfd:window")[1:]
+    assert mappings
+    return sum(int(mapping.split("Rss:")[1].split()[0]) * 1024 for mapping in mappings)
+
+
+def service_with_client_memory(launch, mib):
+    listener = call("s3_add_shm_listener", socket="s3.sock", client_memory_mib=mib)
+    return Service(launch(malloc("Ram0"), *s3_service("Ram0"), listener))
+
+
+def test_a_download_of_1_gib_into_untouched_memory_stays_out_of_the_targets_resident_set(launch, folder, closing):
+    service = service_with_client_memory(launch, 1024)
+    data = DATA[:MIB] * 32
+    key = service.stored(data)
+    window = closing(SharedWindow(folder / "s3.sock", 1024 * MIB))
+    for offset in range(0, window.size, len(data)):
+        assert confirmed(service("GET", key, window.token(offset, len(data)))) == (200, len(data))
+        assert window.memory[offset : offset + len(data)] == data
+    assert resident_window_bytes(service.target) == 0
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_memory_that_is_reused_stays_mapped_up_to_the_limit(launch, folder, closing, method):
+    service = service_with_client_memory(launch, 8)
+    data = DATA[:MIB] * 12
+    key = service.stored(data)
+    window = closing(SharedWindow(folder / "s3.sock", len(data)))
+    window.memory[:] = data
+
+    resident = []
+    for _ in range(3):
+        assert confirmed(service(method, key, window.token())) == (200, len(data))
+        resident.append(resident_window_bytes(service.target))
+    assert resident[0] == 0
+    assert all(7 * MIB < size <= 8 * MIB for size in resident[1:])
+    assert service("GET", key).body == window.memory[:] == data
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_the_target_allocates_only_so_much_for_clients_that_touch_nothing(launch, folder, closing, method):
+    service = service_with_client_memory(launch, 8)
+    size = 6 * MIB
+    key = service.stored(b"\xff" * size)
+    first, second, third = (closing(SharedWindow(folder / "s3.sock", size)) for _ in range(3))
+    assert confirmed(service(method, key, first.token())) == (200, size)
+
+    refused = service(method, key, second.token())
+    assert refused.code == "RDMATransferFailed"
+    assert b"never touched" in refused.body
+    # A client that pays for its own pages is served all the same.
+    second.memory[:] = bytes(size)
+    assert confirmed(service(method, key, second.token())) == (200, size)
+
+    first.close()
+    wait_until(lambda: service(method, key, third.token()).status == 200, "the first client's part to come back")
+
+
+def test_only_the_bytes_that_are_sent_count_as_untouched(launch, folder, closing):
+    service = service_with_client_memory(launch, 2)
+    window = closing(SharedWindow(folder / "s3.sock", 1024 * MIB))
+    assert confirmed(service("GET", service.stored(b"data"), window.token())) == (200, 4)
 
 
 def test_listeners_come_and_go(launch, folder):
@@ -250,5 +329,6 @@ def test_listeners_come_and_go(launch, folder):
     with pytest.raises(RpcError, match="listening there already"):
         target.rpc("s3_add_shm_listener", socket="./s3.sock")
     target.rpc("s3_remove_shm_listener", socket=str(folder / "s3.sock"))
-    assert window.connection.recv(1) == b"" and target.rpc("s3_get_shm_listeners") == []
+    assert window.connection.recv(1) == b""
+    assert target.rpc("s3_get_shm_listeners") == []
     assert not (folder / "s3.sock").exists()

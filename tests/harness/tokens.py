@@ -13,7 +13,9 @@ from .raw_s3 import UNSIGNED, Request
 from .stand_ins import DC
 from .target import PROGRAMS
 
-HEADER, DIAL_HEADER, NIXL_HEADER = "x-amz-rdma-token", "x-amz-rc-rdma-token", "x-rdma-info"
+HEADER = "x-amz-rdma-token"
+DIAL_HEADER = "x-amz-rc-rdma-token"
+NIXL_HEADER = "x-rdma-info"
 
 
 def send(address, method, target, headers=(), body=b"", unsigned=(), user="main"):
@@ -47,10 +49,12 @@ class SharedWindow:
     """A memfd that has been handed to the target."""
 
     def __init__(self, socket_path, size, user="main", seals=fcntl.F_SEAL_SHRINK):
-        self.size, file = size, os.memfd_create("window", os.MFD_ALLOW_SEALING)
+        self.size = size
+        file = os.memfd_create("window", os.MFD_ALLOW_SEALING)
         os.ftruncate(file, size)
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-        self.memory, self.connection = mmap.mmap(file, size), socket.socket(socket.AF_UNIX)
+        self.memory = mmap.mmap(file, size)
+        self.connection = socket.socket(socket.AF_UNIX)
         self.connection.connect(str(socket_path))
         socket.send_fds(self.connection, [(b"KANTSHM1" + user.encode()).ljust(136, b"\0")], [file])
         os.close(file)
@@ -69,7 +73,8 @@ class ProcessWindow:
     def __init__(self, size, device, ip, *dialect, variables=None):
         with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
             file.truncate(size)
-            self.size, self.memory = size, mmap.mmap(file.fileno(), size)
+            self.size = size
+            self.memory = mmap.mmap(file.fileno(), size)
             command = [PROGRAMS / "examples/window", device, ip, file.name, *dialect]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self.process = subprocess.Popen(command, env=os.environ | (variables or {}), text=True, **pipes)
@@ -86,7 +91,8 @@ class DcWindow(ProcessWindow):
     def __init__(self, size, device="rxe0", ip="192.0.2.1"):
         super().__init__(size, device, ip, "dc", variables=DC)
         address, _, key, self.peer = self.whole_token.split(":", 3)
-        self.key, self.address = int(key, 16), int(address, 16)
+        self.key = int(key, 16)
+        self.address = int(address, 16)
 
     def token(self, offset=0, size=None):
         size = self.size if size is None else size
@@ -99,13 +105,13 @@ class RdmaWindow(ProcessWindow):
     def __init__(self, size, shim_address=None, device="rxe0", ip="192.0.2.1"):
         super().__init__(size, device, ip)
         *self.listener, key, address, _ = self.whole_token.split(":")
-        self.key, self.address, self.session = int(key, 16), int(address, 16), None
+        self.key = int(key, 16)
+        self.address = int(address, 16)
+        self.session = None
         if shim_address:
             paired = self.connect(shim_address)
-            self.session, self.peer_record = (
-                paired.headers["x-amz-rdma-session"],
-                paired.headers["x-amz-rdma-reply"][4:],
-            )
+            self.session = paired.headers["x-amz-rdma-session"]
+            self.peer_record = paired.headers["x-amz-rdma-reply"].removeprefix("200:")
             print(self.peer_record, paired.headers["x-amz-rdma-psn"], file=self.process.stdin, flush=True)
             assert self.process.stdout.readline() == "paired\n"
 
@@ -116,7 +122,8 @@ class RdmaWindow(ProcessWindow):
         return receive(connection)
 
     def token(self, offset=0, size=None):
-        address, size = self.address + offset, self.size if size is None else size
+        address = self.address + offset
+        size = self.size if size is None else size
         if self.session:
             return {HEADER: f"rc:{self.session}:{address:016x}:{size:08x}:{self.key:08x}"}
         return {DIAL_HEADER: f"{':'.join(self.listener)}:{self.key:08x}:{address:016x}:{size:016x}"}

@@ -3,12 +3,15 @@
 import base64
 import hashlib
 import itertools
+import select
+import signal
+import time
 import zlib
 
 import pytest
 
 from .target import MIB, random_bytes, wait_until
-from .tokens import DIAL_HEADER, confirmed, element, request
+from .tokens import DIAL_HEADER, SharedWindow, confirmed, element, receive, request, send
 
 DATA = random_bytes(MIB + 70_001)
 names = itertools.count()
@@ -18,7 +21,8 @@ class Service:
     """A target with a bucket."""
 
     def __init__(self, target):
-        self.target, self.address = target, target.address
+        self.target = target
+        self.address = target.address
         assert request(self.address, "PUT", "/bucket").status == 200
 
     def __call__(self, method, key, *arguments, **options):
@@ -42,7 +46,7 @@ def crc32(data):
 
 
 def manifest(parts):
-    """For the responses to the parts of an upload."""
+    """The body that completes an upload, from the responses to its parts."""
     listed = "".join(
         f"<Part><PartNumber>{n}</PartNumber><ETag>{part.headers['etag']}</ETag></Part>"
         for n, part in enumerate(parts, 1)
@@ -52,7 +56,8 @@ def manifest(parts):
 
 def sealed_page(seed, size):
     """Bytes that end in their own CRC32C, as a database's pages do. All such pages have one CRC32C."""
-    page, crc = random_bytes(size - 4, seed), 0xFFFFFFFF
+    page = random_bytes(size - 4, seed)
+    crc = 0xFFFFFFFF
     for byte in page:
         crc ^= byte
         for _ in range(8):
@@ -63,8 +68,48 @@ def sealed_page(seed, size):
 def objects_of_one_crc():
     """Pairs of different objects whose chunks have equal CRC32Cs."""
     yield sealed_page(1, 1000), sealed_page(2, 1000)
-    first, second = sealed_page(1, 4096), sealed_page(2, 4096)
+    first = sealed_page(1, 4096)
+    second = sealed_page(2, 4096)
     yield first * 512, first * 300 + second + first * 211
+
+
+def assert_stalled_clients_hold_up_nobody(service, method, stalled_windows, healthy_window, requests_each):
+    """Stops each window's process with that many requests on a target of one core, which has the socket `s3.sock`.
+
+    HTTP, shared memory and a healthy client of RDMA must be served before any of those requests has been given up.
+    Returns the seconds until the last of them was.
+    """
+    small = DATA[:300_000]
+    small_key = service.stored(small)
+    large_key = service.stored(bytes(stalled_windows[0].size))
+    shm_window = SharedWindow(service.target.folder / "s3.sock", len(small))
+    assert confirmed(service("GET", small_key, healthy_window.token()))
+
+    # The target is frozen meanwhile, so that all deadlines begin together however slowly the requests are sent.
+    with service.target.frozen():
+        stalled = []
+        for window in stalled_windows:
+            window.process.send_signal(signal.SIGSTOP)
+            for _ in range(requests_each):
+                stalled.append(send(service.address, method, f"/bucket/{large_key}", window.token()))
+    began = time.monotonic()
+    # Time for the stalled requests to take whatever they can.
+    time.sleep(1)
+
+    probes = [send(service.address, method, f"/bucket/{small_key}", body=small if method == "PUT" else b"")]
+    for window in (shm_window, healthy_window):
+        window.memory[: len(small)] = small
+        probes.append(send(service.address, method, f"/bucket/{small_key}", window.token(0, len(small))))
+    by_http, *by_token = map(receive, probes)
+    given_up, _, _ = select.select([connection.sock for connection in stalled], [], [], 0)
+    print(f"the others were served after {time.monotonic() - began:.1f} s")
+    assert by_http.status == 200
+    assert [confirmed(response) for response in by_token] == [(200, len(small))] * 2
+    assert not given_up
+
+    assert {receive(connection).code for connection in stalled} == {"RDMATransferFailed"}
+    shm_window.close()
+    return time.monotonic() - began
 
 
 class WindowCases:
@@ -84,9 +129,11 @@ class WindowCases:
         # Stock signers put in the hash of the empty body.
         empty = {"x-amz-content-sha256": hashlib.sha256().hexdigest()}
         response = service("PUT", "put", window.token(13, len(DATA)) | crc32(DATA) | empty)
-        assert confirmed(response) == (200, len(DATA)) and response.headers["etag"].endswith('-1"')
+        assert confirmed(response) == (200, len(DATA))
+        assert response.headers["etag"].endswith('-1"')
         read = service("GET", "put")
-        assert read.body == DATA and read.headers["etag"] == response.headers["etag"]
+        assert read.body == DATA
+        assert read.headers["etag"] == response.headers["etag"]
 
     def test_a_wrong_checksum_stores_nothing(self, service, window):
         key = service.stored(b"old")
@@ -94,7 +141,8 @@ class WindowCases:
         assert service("GET", key).body == b"old"
 
     def test_a_get_fills_the_start_of_its_window_and_no_more(self, service, window):
-        key, size = service.stored(DATA), len(DATA)
+        key = service.stored(DATA)
+        size = len(DATA)
         for wanted, start, end in [
             (None, 0, size),
             ("65537-300000", 65537, 300001),
@@ -116,20 +164,25 @@ class WindowCases:
 
     def test_head_ignores_a_token(self, service, window):
         response = service("HEAD", service.stored(b"12345"), window.token())
-        assert response.headers["content-length"] == "5" and window.memory[:5] == bytes(5)
+        assert response.headers["content-length"] == "5"
+        assert window.memory[:5] == bytes(5)
 
     def test_an_object_larger_than_the_window_is_never_truncated(self, service, window):
         response = service("GET", service.stored(DATA[:5000]), window.token(0, 4999))
-        assert not confirmed(response) and response.body == DATA[:5000] and window.memory[:5000] == bytes(5000)
+        assert not confirmed(response)
+        assert response.body == DATA[:5000]
+        assert window.memory[:5000] == bytes(5000)
 
     def test_a_range_longer_than_the_window_fills_it_and_names_the_whole_range(self, service, window):
         token = window.token(0, 1000)
         response = service("GET", service.stored(DATA[:5000]), token | {"range": "bytes=10-9999"})
         assert response.headers["content-range"] == "bytes 10-4999/5000"
         if DIAL_HEADER in token:
-            assert not confirmed(response) and response.body == DATA[10:5000]
+            assert not confirmed(response)
+            assert response.body == DATA[10:5000]
         else:
-            assert confirmed(response) == (206, 1000) and window.memory[:1001] == DATA[10:1010] + b"\0"
+            assert confirmed(response) == (206, 1000)
+            assert window.memory[:1001] == DATA[10:1010] + b"\0"
 
     def test_parts_by_token_and_by_http_mix(self, service, window):
         first = random_bytes(5 * MIB + 1, 1)
@@ -150,11 +203,14 @@ class WindowCases:
     def test_a_token_counts_only_when_signed(self, service, window, method):
         key = service.stored(b"old")
         assert service(method, key, unsigned=window.token(0, 3)).status == 403
-        assert service("GET", key).body == b"old" and window.memory[:3] == bytes(3)
+        assert service("GET", key).body == b"old"
+        assert window.memory[:3] == bytes(3)
 
     def test_a_window_that_runs_past_its_memory_stores_nothing(self, service, window):
-        key, before = service.stored(b"old"), service.free_bytes()
+        key = service.stored(b"old")
+        before = service.free_bytes()
         response = service("PUT", key, window.token(0, window.size + MIB))
-        assert response.code in ("RDMATransferFailed", "InvalidRDMAToken") and not response.headers["etag"]
+        assert response.code in ("RDMATransferFailed", "InvalidRDMAToken")
+        assert not response.headers["etag"]
         assert service("GET", key).body == b"old"
         service.wait_for_space(before)

@@ -69,7 +69,8 @@ def test_odd_sizes_go_both_ways_at_odd_offsets(service, window, offset, size):
 
 
 def test_parts_come_from_one_registration(service):
-    data, window = random_bytes(11 * MIB, 3), CuObjectWindow(11 * MIB)
+    data = random_bytes(11 * MIB, 3)
+    window = CuObjectWindow(11 * MIB)
     window.memory[:] = data
     upload = element(service("POST", "joined?uploads").body, "UploadId")
     cuts = [1, 5 * MIB + 4, 10 * MIB + 11, len(data) - 1]
@@ -97,7 +98,8 @@ def client_program(target, module, *arguments, **variables):
 
 @pytest.mark.timeout(600)
 def test_nixl_writes_and_reads_by_dc_and_sees_every_decline(launch, folder):
-    target, theirs = launch(*entries()), random_bytes(2 * MIB, 4)
+    target = launch(*entries())
+    theirs = random_bytes(2 * MIB, 4)
     service = Service(target)
     assert service("PUT", "theirs", body=theirs).status == 200
     (folder / "up").write_bytes(DATA)
@@ -111,15 +113,18 @@ def test_nixl_writes_and_reads_by_dc_and_sees_every_decline(launch, folder):
                 target.rpc("s3_remove_rdma_device", device="rxe0")
                 print(file=nixl.stdin, flush=True)
     assert outcomes[:3] == ["WRITE ours: DONE", "READ theirs: DONE", "READ absent: ERR"]
-    assert outcomes[3:] == ["WRITE declined: ERR", "READ theirs: ERR"] and nixl.returncode == 0
-    assert service("GET", "ours").body == DATA and service("HEAD", "declined").status == 404
+    assert outcomes[3:] == ["WRITE declined: ERR", "READ theirs: ERR"]
+    assert nixl.returncode == 0
+    assert service("GET", "ours").body == DATA
+    assert service("HEAD", "declined").status == 404
     assert (folder / "down").read_bytes() == theirs[4099:][: len(DATA)]
     assert dc_bytes(target) == (len(DATA), len(DATA))
 
 
 @pytest.mark.timeout(600)
 def test_multi_storage_client_moves_objects_parts_and_ranges_by_dc(launch, folder):
-    target, joined = launch(*entries()), DATA * 6
+    target = launch(*entries())
+    joined = DATA * 6
     service = Service(target)
     (folder / "up").write_bytes(DATA)
     path = f"{ROOT / 'tests'}:{MULTI_STORAGE_CLIENT}"

@@ -13,7 +13,7 @@ from harness.neighbour import healthy_neighbour, within
 from harness.stand_ins import DC, GPU, REFUSAL, Trace
 from harness.target import MIB
 from harness.tokens import DcWindow, confirmed, receive, send
-from harness.window_cases import DATA, Service, WindowCases
+from harness.window_cases import DATA, Service, WindowCases, assert_stalled_clients_hold_up_nobody
 
 LARGE = 24 * MIB
 SIZE = 1_500_001
@@ -25,6 +25,7 @@ DEADLINE_SECONDS = 4 + 3
 def service(tmp_path_factory):
     """With one core, so that all clients share it."""
     entries = [malloc("Ram0", 400), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0", allow_rc_shim=True)]
+    entries.append(call("s3_add_shm_listener", socket="s3.sock"))
     target = Target(tmp_path_factory.mktemp("dc"), entries, env=os.environ | DC)
     yield Service(target.start())
     print(target.log)
@@ -57,7 +58,8 @@ class TestWindows(WindowCases):
 
 
 def test_host_memory_goes_by_dc_unasked(service):
-    data, target = random_bytes(6 * MIB + 5), service.target
+    data = random_bytes(6 * MIB + 5)
+    target = service.target
     (target.folder / "up").write_bytes(data)
     assert "by dc" in target.client("cp", "up", "s3://bucket/copied", "--block", "5m", variables=DC)
     assert service("GET", "copied").body == data
@@ -78,7 +80,8 @@ def test_gpu_memory_that_the_nic_cannot_reach_is_staged_with_both_reasons(servic
     variables = GPU | trace.variables | {"CUDA_STAND_IN_REACH": "none"}
     result = bench(service, "--gpu", 0, "--no-fallback", variables=variables)
     assert (result["transport"], result["staged"], result["unchecked_bytes"]) == ("dc", True, 0)
-    assert "NOT_SUPPORTED" in result["staging_reason"] and "nvidia_peermem (Bad address" in result["staging_reason"]
+    assert "NOT_SUPPORTED" in result["staging_reason"]
+    assert "nvidia_peermem (Bad address" in result["staging_reason"]
     assert {call["kind"] for call in trace.calls("register")} == {"host"}
 
 
@@ -127,7 +130,8 @@ def test_without_the_check_lost_bytes_pass(service):
 
 
 def test_a_wrong_dc_key_fails_in_time_and_alone(service, window):
-    key, space = service.stored(b"old"), service.free_bytes()
+    key = service.stored(b"old")
+    space = service.free_bytes()
     (service.target.folder / "up").write_bytes(DATA)
     command = ["cp", "up", f"s3://bucket/{key}", "--dc-key", "0x1234", "--no-fallback"]
     # The client tries three times.
@@ -140,7 +144,8 @@ def test_a_wrong_dc_key_fails_in_time_and_alone(service, window):
 @pytest.mark.parametrize("method", ["PUT", "GET"])
 @pytest.mark.parametrize("fault", ["wrong remote key", "dead", "stopped"])
 def test_a_window_that_cannot_be_reached_fails_in_time_and_alone(service, window, new_window, fault, method):
-    key, broken = service.stored(DATA), new_window()
+    key = service.stored(DATA)
+    broken = new_window()
     if fault == "wrong remote key":
         broken.key ^= 0x55
     elif fault == "dead":
@@ -153,8 +158,18 @@ def test_a_window_that_cannot_be_reached_fails_in_time_and_alone(service, window
     assert service("GET", key).body == DATA
 
 
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+@pytest.mark.parametrize(("clients", "requests_each"), [(1, 64), (3, 24)])
+def test_clients_that_stall_on_the_wire_hold_up_nobody(service, window, new_window, method, clients, requests_each):
+    """Each request could have 4 buffers on the wire, and together they could take the whole pool."""
+    stalled = [new_window(4 * MIB) for _ in range(clients)]
+    seconds = assert_stalled_clients_hold_up_nobody(service, method, stalled, window, requests_each)
+    assert seconds < 2 * DEADLINE_SECONDS
+
+
 def test_a_window_that_dies_in_mid_upload_fails_in_time_and_alone(service, window, new_window):
-    key, dying = service.stored(b"old"), new_window(4 * LARGE)
+    key = service.stored(b"old")
+    dying = new_window(4 * LARGE)
     with healthy_neighbour(service, window):
         space = service.free_bytes()
         connection = send(service.address, "PUT", f"/bucket/{key}", dying.token())
@@ -195,7 +210,8 @@ def test_eight_clients_at_once_are_all_served_by_dc(service, window):
 
 
 def test_nothing_is_written_after_an_error(service, new_window):
-    key, window = service.stored(b"\xff" * LARGE), new_window(4 * MIB)
+    key = service.stored(b"\xff" * LARGE)
+    window = new_window(4 * MIB)
     assert service("GET", key, window.token(0, LARGE)).code == "RDMATransferFailed"
     window.memory[:] = bytes(window.size)
     time.sleep(0.5)

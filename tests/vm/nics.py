@@ -81,13 +81,15 @@ def device_status(service, name):
 
 
 def test_initiators_are_ready_before_the_first_request_and_are_used_again(serve, trace, closing):
-    service, window = serve({"device": "rxe0"}), closing(DcWindow(4096))
+    service = serve({"device": "rxe0"})
+    window = closing(DcWindow(4096))
     key = service.stored(b"data")
     wait_for_initiators(trace)
     for _ in range(20):
         assert confirmed(service("GET", key, window.token())) == (200, 4)
     # A sweep that finds one at work makes another.
-    assert made_initiators(trace) <= WARM_INITIATORS + 1 and trace.calls("destroy_qp") == []
+    assert made_initiators(trace) <= WARM_INITIATORS + 1
+    assert trace.calls("destroy_qp") == []
     assert [(call["kind"], call["is_relaxed"]) for call in trace.calls("register")] == [("host", True)]
 
 
@@ -109,8 +111,10 @@ def test_no_reactor_makes_or_destroys_a_queue_pair_or_asks_about_a_port(serve, t
 
 def test_slow_firmware_holds_up_neither_a_neighbour_nor_the_stop(serve, trace, closing):
     service = serve({"device": "rxe0"}, DC_STAND_IN_DESTROY_MS="500")
-    key, broken = service.stored(b"\xff" * 8 * MIB), closing(DcWindow(8 * MIB))
-    healthy, abandoned = closing(DcWindow(MIB)), closing(DcWindow(8 * MIB))
+    key = service.stored(b"\xff" * 8 * MIB)
+    broken = closing(DcWindow(8 * MIB))
+    healthy = closing(DcWindow(MIB))
+    abandoned = closing(DcWindow(8 * MIB))
     broken.key ^= 0x55
     with healthy_neighbour(service, healthy):
         connections = [send(service.address, "GET", f"/bucket/{key}", broken.token()) for _ in range(5)]
@@ -127,7 +131,9 @@ def test_slow_firmware_holds_up_neither_a_neighbour_nor_the_stop(serve, trace, c
 def test_buffers_are_not_reused_while_the_nic_may_still_fill_them(serve, trace, closing):
     """An abandoned upload's reads land late, while a download that would have been given its buffers waits."""
     service = serve({"device": "rxe0"}, DC_STAND_IN_DESTROY_MS="5000")
-    key, uploader, downloader = service.stored(DATA[:MIB]), closing(DcWindow(MIB)), closing(DcWindow(MIB))
+    key = service.stored(DATA[:MIB])
+    uploader = closing(DcWindow(MIB))
+    downloader = closing(DcWindow(MIB))
     uploader.memory[:] = b"\xee" * MIB
     wait_for_initiators(trace)
 
@@ -146,7 +152,8 @@ def test_buffers_are_not_reused_while_the_nic_may_still_fill_them(serve, trace, 
     uploader.process.send_signal(signal.SIGCONT)
     time.sleep(0.5)
     downloader.process.send_signal(signal.SIGCONT)
-    assert confirmed(receive(download)) == (200, MIB) and downloader.memory[:] == DATA[:MIB]
+    assert confirmed(receive(download)) == (200, MIB)
+    assert downloader.memory[:] == DATA[:MIB]
 
 
 def test_nothing_keeps_a_gid_that_has_been_deleted(serve, trace, closing):
@@ -162,13 +169,15 @@ def test_nothing_keeps_a_gid_that_has_been_deleted(serve, trace, closing):
 
 
 def test_transfers_to_one_peer_take_several_paths(serve, trace, closing):
-    service, window = serve({"device": "rxe0"}), closing(DcWindow(2 * MIB))
+    service = serve({"device": "rxe0"})
+    window = closing(DcWindow(2 * MIB))
     key = service.stored(DATA)
     for _ in range(16):
         assert confirmed(service("GET", key, window.token())) == (200, len(DATA))
     # Each transfer has several requests, and keeps to its path.
     taken = [call["flow_label"] for call in trace.calls("path")]
-    assert len(taken) <= 16 and len(trace.calls("create_ah")) == 8
+    assert len(taken) <= 16
+    assert len(trace.calls("create_ah")) == 8
     # This is how mlx5 makes a UDP source port of a label that is not 0.
     assert len({label & 0x3FFF ^ label >> 14 for label in taken if label}) == 8
 
@@ -199,28 +208,32 @@ def test_service_level_and_partition_reach_both_ends(serve, trace, folder):
 def test_the_mtu_is_shown_and_followed_and_our_client_avoids_dc_on_a_mismatch(serve):
     add_cabled_devices(("narrow", "198.51.100.1", 1500), ("wide", "198.51.100.2", 9000))
     service = serve({"device": "narrow"})
-    target, on_wide = service.target, ["--rdma-address", "198.51.100.2"]
+    target = service.target
+    on_wide = ["--rdma-address", "198.51.100.2"]
 
     def bench(*flags):
         return json.loads(target.client(*SMALL_BENCH, *on_wide, *flags, variables=DC))
 
-    assert discovered(service)["x-kantele-rdma-mtu"] == "1024" and "with an MTU of 1024" in target.log
+    assert discovered(service)["x-kantele-rdma-mtu"] == "1024"
+    assert "with an MTU of 1024" in target.log
     assert bench()["transport"] == "rc"
-    forced, reason = (
-        bench("--transport", "dc"),
-        "DC needs equal MTUs, but that of wide is 4096, and the target has 1024",
-    )
+    forced = bench("--transport", "dc")
+    reason = "DC needs equal MTUs, but that of wide is 4096, and the target has 1024"
     assert (forced["transport"], forced["fallbacks"]) == ("http", [reason])
     doctor = [PROGRAMS / "kantele-client", "doctor", *on_wide]
     said = subprocess.run(doctor, env=target.environment() | DC, capture_output=True, text=True, timeout=120)
-    assert said.returncode == 1 and "the target's RDMA MTU: 1024" in said.stdout and reason in said.stdout
+    assert said.returncode == 1
+    assert "the target's RDMA MTU: 1024" in said.stdout
+    assert reason in said.stdout
     assert "dc" not in target.rpc("s3_get_stats")["transports"]
 
     # The initiators that were made for the old MTU must go.
     shell("ip link set narrow mtu 9000")
     wait_until(lambda: discovered(service)["x-kantele-rdma-mtu"] == "4096", "the new MTU")
-    assert "now has an MTU of 4096" in target.log and device_status(service, "narrow")["mtu"] == 4096
-    assert bench("--no-fallback")["transport"] == "dc" and target.rpc("s3_get_stats")["rdma_failures"] == 0
+    assert "now has an MTU of 4096" in target.log
+    assert device_status(service, "narrow")["mtu"] == 4096
+    assert bench("--no-fallback")["transport"] == "dc"
+    assert target.rpc("s3_get_stats")["rdma_failures"] == 0
 
 
 def test_a_peer_that_one_rail_does_not_reach_is_served_by_the_other(serve, closing):
@@ -228,15 +241,18 @@ def test_a_peer_that_one_rail_does_not_reach_is_served_by_the_other(serve, closi
     add_cabled_devices(("right", "203.0.113.1", 9000), ("peer", "203.0.113.200", 9000))
     add_unplugged_device("wrong", "203.0.113.2")
     service = serve({"device": "wrong"}, {"device": "right"})
-    key, window = service.stored(b"data"), closing(DcWindow(4096, "peer", "203.0.113.200"))
+    key = service.stored(b"data")
+    window = closing(DcWindow(4096, "peer", "203.0.113.200"))
     statuses = [service("GET", key, window.token()).status for _ in range(30)]
     assert sorted(statuses) == [200] * 29 + [500]
 
 
 def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing):
     bdevs = delayed("Store", 1, mib=128)
-    service, window = serve({"device": "rxe0"}, bdevs=bdevs), closing(DcWindow(24 * MIB))
-    target, data = service.target, DATA * 22
+    service = serve({"device": "rxe0"}, bdevs=bdevs)
+    window = closing(DcWindow(24 * MIB))
+    target = service.target
+    data = DATA * 22
     key = service.stored(data)
     target.delay_reads("Store", 500_000)
     target.rpc("bdev_set_qd_sampling_period", name="Store", period=100_000)
@@ -248,25 +264,30 @@ def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing
 
     def download():
         """Returns the response, and the most reads that the drive had at once."""
-        connection, depths = send(service.address, "GET", f"/bucket/{key}", window.token()), []
+        connection = send(service.address, "GET", f"/bucket/{key}", window.token())
+        depths = []
         while not select.select([connection.sock], [], [], 0.02)[0]:
             depths.append(queue_depth())
         # Until its first sample, SPDK gives the largest number that there is.
         return receive(connection), max(depth for depth in depths if depth < 1 << 32)
 
     response, depth = download()
-    assert confirmed(response) == (200, len(data)) and window.memory[: len(data)] == data and depth >= 64
+    assert confirmed(response) == (200, len(data))
+    assert window.memory[: len(data)] == data
+    assert depth >= 64
 
     window.close()
     wait_until(lambda: not queue_depth(), "a new sample")
     response, depth = download()
     # Samples that overlap count a read twice.
-    assert response.code == "RDMATransferFailed" and depth <= 2 * 4
+    assert response.code == "RDMATransferFailed"
+    assert depth <= 2 * 4
 
 
 def test_a_core_that_is_far_from_the_nic_is_warned_of(serve):
     """A software device has no place in the machine, so sysfs is given one for a moment."""
-    service, place = serve(), Path("/sys/class/infiniband/rxe0").resolve()
+    service = serve()
+    place = Path("/sys/class/infiniband/rxe0").resolve()
     warnings = {}
     for node in (-1, 0, 1):
         shell(f"mkdir -p /run/real; mount --bind {place} /run/real; mount -t tmpfs place {place}")
@@ -288,7 +309,9 @@ def test_a_device_that_vanishes_is_an_error_and_can_come_back(serve, closing, to
     name = f"gone-{tool}"
     add_unplugged_device(name, ip)
     service = serve({"device": name})
-    target, key, window = service.target, service.stored(b"data"), closing(DcWindow(4096, name, ip))
+    target = service.target
+    key = service.stored(b"data")
+    window = closing(DcWindow(4096, name, ip))
     assert confirmed(service("GET", key, window.token())) == (200, 4)
     window.close()
 
@@ -296,8 +319,10 @@ def test_a_device_that_vanishes_is_an_error_and_can_come_back(serve, closing, to
     deletion = subprocess.Popen([tool, "link", "delete", name])
     wait_until(lambda: device_status(service, name)["state"] == "vanished", "the device to vanish")
     declined = service("GET", key, window.token())
-    assert declined.body == b"data" and declined.headers["x-kantele-rdma-declined"].startswith("no_device")
-    assert f'"{name}" has vanished' in target.log and discovered(service)["x-kantele-rdma-dialects"] == ""
+    assert declined.body == b"data"
+    assert declined.headers["x-kantele-rdma-declined"].startswith("no_device")
+    assert f'"{name}" has vanished' in target.log
+    assert discovered(service)["x-kantele-rdma-dialects"] == ""
     # Adding a device makes the connection manager scan again, and close what nobody holds.
     target.rpc("s3_add_rdma_device", device="rxe0")
     target.rpc("s3_remove_rdma_device", device=name)

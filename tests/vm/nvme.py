@@ -20,7 +20,8 @@ DRIVE_BLOCK = 512
 
 
 def obey_memlock_limit():
-    drop_capability, ipc_lock = 24, 14
+    drop_capability = 24
+    ipc_lock = 14
     assert ctypes.CDLL(None).prctl(drop_capability, ipc_lock, 0, 0, 0) == 0
 
 
@@ -77,12 +78,14 @@ def test_memory_that_the_iommu_refuses_is_bounced(target):
 
 
 def test_s3_by_rdma_and_as_a_bdev_survives_a_restart(target):
-    service, window = Service(target), RdmaWindow(len(DATA))
+    service = Service(target)
+    window = RdmaWindow(len(DATA))
     window.memory[:] = DATA
     assert confirmed(service("PUT", "key", window.token()))
     window.memory[:] = bytes(len(DATA))
     service.address = target.restart().address
-    assert confirmed(service("GET", "key", window.token())) and window.memory[:] == DATA
+    assert confirmed(service("GET", "key", window.token()))
+    assert window.memory[:] == DATA
     window.close()
     target.rpc("bdev_object_create", name="Object", bucket="bucket", key="key")
     target.rpc("gusli_create_export", id="12", bdev_name="Object", socket="gusli.sock")

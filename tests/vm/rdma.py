@@ -11,11 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import RpcError, Target, call, malloc, random_bytes, s3_service, wait_until
 from harness.examples import check_s3, example
+from harness.neighbour import within
 from harness.target import MIB
 from harness.tokens import DIAL_HEADER, HEADER, RdmaWindow, confirmed, receive, send
-from harness.window_cases import DATA, Service, WindowCases
+from harness.window_cases import DATA, Service, WindowCases, assert_stalled_clients_hold_up_nobody
 
 LARGE = 24 * MIB
+# The target gives a peer up after this long without progress.
+DEADLINE_SECONDS = 4
+# With room for the emulator, but not for the deadline to pass twice.
+DEADLINE_SECONDS_MAX = 7.9
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,9 @@ def queue_pairs(target):
 
 
 def wait_for_first_bytes(window):
+    deadline = time.monotonic() + 60
     while not window.memory[0]:
+        assert time.monotonic() < deadline, "the transfer did not begin"
         time.sleep(0.001)
 
 
@@ -72,7 +79,9 @@ class TestWindows(WindowCases):
 
 @pytest.mark.parametrize("transport", ["rc", "shim"])
 def test_our_client_copies_by_rdma_and_http_reads_the_same(service, transport):
-    data, target, flags = random_bytes(6 * MIB + 5), service.target, ["--transport", transport, "--no-fallback"]
+    data = random_bytes(6 * MIB + 5)
+    target = service.target
+    flags = ["--transport", transport, "--no-fallback"]
     (target.folder / "up").write_bytes(data)
     assert f"by {transport}" in target.client("cp", "up", "s3://bucket/copied", "--block", "5m", *flags)
     assert service("GET", "copied").body == data
@@ -104,22 +113,27 @@ def test_eight_client_processes_are_queued_and_never_declined(service):
 
 
 def test_a_connection_is_used_again_but_not_for_the_next_process(service):
-    key, before = service.stored(b"data"), queue_pairs(service.target)
+    key = service.stored(b"data")
+    before = queue_pairs(service.target)
     for _ in range(2):
-        window, used = RdmaWindow(4096), []
+        window = RdmaWindow(4096)
+        used = []
         for _ in range(3):
             assert confirmed(service("GET", key, window.token())) == (200, 4)
             used.append(queue_pairs(service.target) - before)
-        assert len(used[0]) == 1 and used == [used[0]] * 3
+        assert len(used[0]) == 1
+        assert used == [used[0]] * 3
         window.close()
         wait_until(lambda: queue_pairs(service.target) <= before, "the connection to go")
 
 
 def test_each_pairing_has_a_fresh_queue_pair_and_ends_with_its_disconnect(service):
-    key, window = service.stored(b"data"), RdmaWindow(4096, service.address)
+    key = service.stored(b"data")
+    window = RdmaWindow(4096, service.address)
     assert window.connect(service.address).headers["x-amz-rdma-reply"][4:] != window.peer_record
     response = service("GET", key, window.token() | {"x-amz-rdma-agent": "cuobj"})
-    assert confirmed(response) and response.headers["x-amz-rdma-agent"] == "cuobj"
+    assert confirmed(response)
+    assert response.headers["x-amz-rdma-agent"] == "cuobj"
     receive(send(service.address, "POST", "/.s3rdma-rc/disconnect", {"x-amz-rdma-session": window.session}))
     assert service("GET", key, window.token()).headers["x-amz-rdma-reply"] == "501"
     window.close()
@@ -128,9 +142,11 @@ def test_each_pairing_has_a_fresh_queue_pair_and_ends_with_its_disconnect(servic
 def test_a_token_that_names_another_host_is_declined(service):
     token = {DIAL_HEADER: f"{'0' * 20}ffffc0000263:4705:00000001:{1:016x}:{4:016x}"}
     response = service("GET", service.stored(b"data"), token)
-    assert response.body == b"data" and "allowed_subnets" in response.headers["x-kantele-rdma-declined"]
+    assert response.body == b"data"
+    assert "allowed_subnets" in response.headers["x-kantele-rdma-declined"]
     assert "names 192.0.2.99," in response.headers["x-kantele-rdma-declined"]
-    assert service("PUT", "never", token).status == 501 and service("HEAD", "never").status == 404
+    assert service("PUT", "never", token).status == 501
+    assert service("HEAD", "never").status == 404
 
 
 def test_a_dc_token_is_declined_by_a_nic_without_dc(service):
@@ -140,10 +156,13 @@ def test_a_dc_token_is_declined_by_a_nic_without_dc(service):
 
 @pytest.mark.parametrize("fault", ["wrong key", "dead peer", "killed in mid-transfer", "hang-up"])
 def test_a_failed_upload_stores_nothing_leaks_nothing_and_disturbs_nobody(service, new_window, fault):
-    target, key, shared = service.target, service.stored(b"old"), service.stored(DATA)
+    target = service.target
+    key = service.stored(b"old")
+    shared = service.stored(DATA)
     healthy = new_window()
     assert confirmed(service("GET", shared, healthy.token()))
-    space, pairs = service.free_bytes(), queue_pairs(target)
+    space = service.free_bytes()
+    pairs = queue_pairs(target)
     window = new_window(4 * LARGE)
     window.key ^= 0x55 * (fault == "wrong key")
     if fault == "dead peer":
@@ -152,25 +171,40 @@ def test_a_failed_upload_stores_nothing_leaks_nothing_and_disturbs_nobody(servic
     if fault in ("killed in mid-transfer", "hang-up"):
         wait_until(lambda: service.free_bytes() < space - LARGE, "the transfer to begin")
         (connection if fault == "hang-up" else window).close()
-    healthy.memory[: len(DATA)] = bytes(len(DATA))
-    assert confirmed(service("GET", shared, healthy.token())) and healthy.memory[: len(DATA)] == DATA
-    if fault != "hang-up":
-        assert receive(connection).code == "RDMATransferFailed"
+    with within(DEADLINE_SECONDS_MAX):
+        healthy.memory[: len(DATA)] = bytes(len(DATA))
+        assert confirmed(service("GET", shared, healthy.token()))
+        assert healthy.memory[: len(DATA)] == DATA
+        if fault != "hang-up":
+            assert receive(connection).code == "RDMATransferFailed"
     service.wait_for_space(space)
     wait_until(lambda: queue_pairs(target) <= pairs, "the queue pair to go")
     assert service("GET", key).body == b"old"
 
 
-def test_a_peer_that_never_accepts_fails_within_the_deadline(service):
-    window = RdmaWindow(4096)
+def test_a_peer_that_never_accepts_fails_at_the_deadline(service, closing):
+    window = closing(RdmaWindow(4096))
     window.process.send_signal(signal.SIGSTOP)
+    began = time.monotonic()
     assert service("PUT", "never", window.token()).code == "RDMATransferFailed"
-    window.close()
+    assert DEADLINE_SECONDS <= time.monotonic() - began < DEADLINE_SECONDS_MAX
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_a_stopped_client_holds_up_nobody_and_its_waiting_requests_fail_with_the_first(launch, closing, method):
+    transports = [call("s3_add_rdma_device", device="rxe0"), call("s3_add_shm_listener", socket="s3.sock")]
+    service = Service(launch(malloc("Ram0", 400), *s3_service("Ram0"), *transports))
+    stopped = closing(RdmaWindow(2 * MIB))
+    healthy = closing(RdmaWindow(MIB))
+    # 64 requests connect at once, and the others wait for them.
+    seconds = assert_stalled_clients_hold_up_nobody(service, method, [stopped], healthy, requests_each=70)
+    assert DEADLINE_SECONDS - 0.5 < seconds < DEADLINE_SECONDS_MAX
 
 
 @pytest.mark.parametrize("ending", ["error", "hang-up"])
 def test_nothing_is_written_after_the_end(service, new_window, large, ending):
-    pairs, window = queue_pairs(service.target), new_window(LARGE if ending == "hang-up" else 4 * MIB)
+    pairs = queue_pairs(service.target)
+    window = new_window(LARGE if ending == "hang-up" else 4 * MIB)
     connection = send(service.address, "GET", f"/bucket/{large}", window.token(0, LARGE))
     if ending == "error":
         assert receive(connection).code == "RDMATransferFailed"
@@ -190,12 +224,17 @@ def test_the_nearest_device_sends_routable_packets_of_its_traffic_class(service)
         script += f"; rdma link add rxe{end} type rxe netdev veth{end}"
     subprocess.run(["sh", "-ec", script], check=True)
     service.target.rpc("s3_add_rdma_device", device="rxe1", traffic_class=96, allow_rc_shim=True)
-    key, window = service.stored(b"routed"), RdmaWindow(4096, service.address, "rxe2", "198.51.100.2")
+    key = service.stored(b"routed")
+    window = RdmaWindow(4096, service.address, "rxe2", "198.51.100.2")
     with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800)) as capture:
         capture.settimeout(30)
-        assert confirmed(service("GET", key, window.token())) and window.memory[:6] == b"routed"
+        assert confirmed(service("GET", key, window.token()))
+        assert window.memory[:6] == b"routed"
         packet = next(packet for packet in iter(lambda: capture.recv(2000), b"") if b"routed" in packet)
-    traffic_class, hop_limit, source, port = packet[1], packet[8], packet[12:16], int.from_bytes(packet[22:24])
+    traffic_class = packet[1]
+    hop_limit = packet[8]
+    source = packet[12:16]
+    port = int.from_bytes(packet[22:24])
     assert (traffic_class, hop_limit, socket.inet_ntoa(source), port) == (96, 64, "198.51.100.1", 4791)
     window.close()
 
@@ -209,12 +248,14 @@ def test_devices_are_named_when_wrong(service):
 
 def test_the_shim_is_off_by_default_and_a_stop_drains_transfers(launch):
     target = launch(malloc("Ram0"), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0"))
-    service, window = Service(target), RdmaWindow(8 * MIB)
+    service = Service(target)
+    window = RdmaWindow(8 * MIB)
     assert window.connect(service.address).status == 501
     connection = send(service.address, "GET", "/bucket/" + service.stored(b"\xff" * window.size), window.token())
     wait_for_first_bytes(window)
     target.stop()
-    assert confirmed(receive(connection)) == (200, window.size) and window.memory[:] == b"\xff" * window.size
+    assert confirmed(receive(connection)) == (200, window.size)
+    assert window.memory[:] == b"\xff" * window.size
     window.close()
 
 

@@ -43,7 +43,8 @@ def test_bytes_move_where_no_mistake_is_made():
 )
 def test_a_wrong_mask_or_order_is_refused_by_its_rule(mistake, step, rule):
     done = probe(mistake)
-    assert done.stdout == f"failed: {step}\n" and rule in done.stderr
+    assert done.stdout == f"failed: {step}\n"
+    assert rule in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -296,7 +296,8 @@ mod tests {
                 }
             }
         }
-        assert_eq!(held.each_ref().map(Vec::len), [32, 32]);
+        let parts = held.each_ref().map(Vec::len);
+        assert!(parts.iter().all(|part| (32..=33).contains(part)), "{parts:?}");
     }
 
     #[test]

@@ -10,7 +10,7 @@ use kantele_verbs::{PortState, Route};
 
 /// The bits of an InfiniBand GID behind its subnet's prefix. They say nothing about where a port is.
 const PORT_GUID_BITS: u32 = 64;
-/// Beyond it, further silences are not noted.
+/// Beyond this many peers, further silences are not noted.
 const SILENT_PEERS_MAX: usize = 4096;
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3600);
 
@@ -18,8 +18,10 @@ const SILENCE_LIFETIME: Duration = Duration::from_secs(3600);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     is_down: bool,
+    /// The bits of the peer's address behind the prefix that it shares with the device's.
     distance: u32,
-    /// Addresses cannot tell separate rails with one prefix apart. A client's retry then goes by another rail.
+    /// When the peer last failed to answer on this device. Addresses cannot tell separate rails with one prefix apart,
+    /// so this is what makes a client's retry go by another rail.
     unanswered_at: Option<Instant>,
 }
 
@@ -39,13 +41,17 @@ impl Rank {
     }
 }
 
+/// The prefix of an InfiniBand port's subnet. Other ports have none.
+fn subnet_prefix(port: &PortState) -> Option<u128> {
+    if !port.is_infiniband {
+        return None;
+    }
+    Some(port.gids.first()?.address.to_bits() >> PORT_GUID_BITS)
+}
+
 /// Whether two ports are InfiniBand's, and no GID tells which of them a peer is connected to.
 pub fn share_subnet_prefix(one: &PortState, other: &PortState) -> bool {
-    let prefix = |port: &PortState| {
-        let gid = port.gids.first().filter(|_| port.is_infiniband)?;
-        Some(gid.address.to_bits() >> PORT_GUID_BITS)
-    };
-    prefix(one).is_some() && prefix(one) == prefix(other)
+    subnet_prefix(one).is_some() && subnet_prefix(one) == subnet_prefix(other)
 }
 
 /// The peers whose last transfer on a device got no answer, and when that was.
@@ -64,16 +70,15 @@ impl Silences {
         self.0.lock().unwrap().remove(&peer);
     }
 
+    /// When the peer last failed to answer, unless it has answered since.
     pub fn of(&self, peer: Port) -> Option<Instant> {
         self.0.lock().unwrap().get(&peer).copied()
     }
 
     pub fn sweep(&self) {
         let now = Instant::now();
-        self.0
-            .lock()
-            .unwrap()
-            .retain(|_, noted| now - *noted < SILENCE_LIFETIME);
+        let mut peers = self.0.lock().unwrap();
+        peers.retain(|_, noted| now - *noted < SILENCE_LIFETIME);
     }
 }
 
@@ -97,47 +102,38 @@ mod tests {
     }
 
     fn rank(own: &PortState, peer: &str, unanswered_at: Option<Instant>) -> Rank {
-        Rank::new(
-            own,
-            Route::default(),
-            Port {
-                lid: 1,
-                gid: Some(peer.parse().unwrap()),
-            },
-            unanswered_at,
-        )
+        let peer = Port {
+            lid: 1,
+            gid: Some(peer.parse().unwrap()),
+        };
+        Rank::new(own, Route::default(), peer, unanswered_at)
     }
 
     #[test]
     fn the_nearest_port_that_is_up_is_best_even_if_the_peer_was_silent() {
-        let (near, far, peer) = (
-            port("::ffff:192.0.2.1"),
-            port("::ffff:198.51.100.1"),
-            "::ffff:192.0.2.9",
-        );
+        let mut near = port("::ffff:192.0.2.1");
+        let far = port("::ffff:198.51.100.1");
+        let peer = "::ffff:192.0.2.9";
         assert!(rank(&near, peer, Some(Instant::now())) < rank(&far, peer, None));
-        assert!(
-            rank(&far, peer, None)
-                < rank(
-                    &PortState {
-                        is_active: false,
-                        ..near
-                    },
-                    peer,
-                    None
-                )
-        );
+
+        near.is_active = false;
+        assert!(rank(&far, peer, None) < rank(&near, peer, None));
+    }
+
+    #[test]
+    fn only_infiniband_ports_share_a_subnet_prefix() {
+        let share = |one, other| share_subnet_prefix(&port(one), &port(other));
+        assert!(share("fe80::2:1", "fe80::ffff:1"));
+        assert!(!share("fe80::2:1", "fe80:0:0:1::2:3"));
+        assert!(!share("::ffff:192.0.2.1", "::ffff:192.0.2.2"));
     }
 
     #[test]
     fn rails_are_told_apart_by_their_prefix_or_else_by_who_answered() {
-        let (one, twin, other) = (port("fe80::2:1"), port("fe80::ffff:1"), port("fe80:0:0:1::2:3"));
+        let one = port("fe80::2:1");
+        let twin = port("fe80::ffff:1");
+        let other = port("fe80:0:0:1::2:3");
         let peer = "fe80::2:2";
-        assert!(share_subnet_prefix(&one, &twin) && !share_subnet_prefix(&one, &other));
-        assert!(!share_subnet_prefix(
-            &port("::ffff:192.0.2.1"),
-            &port("::ffff:192.0.2.2")
-        ));
         assert!(rank(&twin, peer, None) < rank(&other, peer, None));
         assert_eq!(rank(&one, peer, None), rank(&twin, peer, None));
 

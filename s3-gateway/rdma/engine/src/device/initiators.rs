@@ -1,7 +1,9 @@
 //! A device's DC initiators, which are made ahead of need.
 //!
-//! An error stops an initiator with all its work, so each serves one transfer at a time. There are never more than
-//! the transfers that have run at once, plus [`WARM`].
+//! Invariants:
+//! - An initiator serves one transfer at a time, since an error stops it with all its work.
+//! - An idle initiator has nothing in flight, and has met no error.
+//! - There are never more initiators than the transfers that have run at once, plus [`WARM`].
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,17 +15,22 @@ use super::workshop::{Kept, Workshop};
 use kantele_verbs::Error;
 use kantele_verbs::{DcInitiator, Device, PortState, Route};
 
-/// How many idle ones are kept ready: as many as one core runs transfers.
+/// How many idle initiators are kept ready: as many as one client can use on one core.
 const WARM: usize = 64;
-/// For idle ones beyond that.
+/// How long idle initiators beyond [`WARM`] are kept.
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
+
+struct IdleInitiator {
+    initiator: Kept<DcInitiator>,
+    since: Instant,
+}
 
 pub struct Initiators {
     device: Arc<Device>,
     route: Route,
     workshop: Workshop,
-    /// With the time since when each has been idle, oldest first.
-    idle: Mutex<VecDeque<(Kept<DcInitiator>, Instant)>>,
+    /// Oldest first.
+    idle: Mutex<VecDeque<IdleInitiator>>,
     is_restocking: AtomicBool,
 }
 
@@ -38,41 +45,47 @@ impl Initiators {
         })
     }
 
-    /// This blocks.
+    /// Makes an initiator, which blocks.
     pub fn make(&self) -> Result<Kept<DcInitiator>, Error> {
         Ok(self.workshop.keep(DcInitiator::new(&self.device, self.route)?))
     }
 
+    /// Takes the newest idle initiator that fits the port, and lets go of newer ones that do not.
     fn take_idle(&self, port: &PortState) -> Option<Kept<DcInitiator>> {
         let mut idle = self.idle.lock().unwrap();
-        std::iter::from_fn(|| idle.pop_back())
-            .map(|(initiator, _)| initiator)
-            .find(|own| own.fits(port))
+        loop {
+            let initiator = idle.pop_back()?.initiator;
+            if initiator.fits(port) {
+                return Some(initiator);
+            }
+        }
     }
 
-    /// An idle one that fits the port as it is now, or else a new one.
+    /// Takes an idle initiator that fits the port as it is now, or else has one made.
     pub async fn take(self: &Arc<Self>, port: Arc<Sighting>) -> Result<Kept<DcInitiator>, Error> {
         if let Some(initiator) = self.take_idle(&port.state) {
             return Ok(initiator);
         }
         let this = self.clone();
-        // Another transfer may have ended while this call waited for its turn.
-        self.workshop
-            .maker
-            .run(move || this.take_idle(&port.state).map_or_else(|| this.make(), Ok))
-            .await
+        // Another transfer may have ended while this call waited for the maker.
+        let take_or_make = move || match this.take_idle(&port.state) {
+            Some(initiator) => Ok(initiator),
+            None => this.make(),
+        };
+        self.workshop.maker.run(take_or_make).await
     }
 
-    /// For one that has nothing in flight, and has met no error.
+    /// Keeps an initiator that has nothing in flight, and has met no error.
     pub fn give_back(&self, initiator: Kept<DcInitiator>) {
-        self.idle.lock().unwrap().push_back((initiator, Instant::now()));
+        let since = Instant::now();
+        self.idle.lock().unwrap().push_back(IdleInitiator { initiator, since });
     }
 
-    /// Lets go of those that are stale or surplus, and has the missing ones made.
+    /// Lets go of the initiators that are stale or surplus, and has the missing ones made.
     pub fn sweep(self: &Arc<Self>, port: &PortState) {
         let mut idle = self.idle.lock().unwrap();
-        idle.retain(|(initiator, _)| initiator.fits(port));
-        while idle.len() > WARM && idle[0].1.elapsed() > IDLE_LIFETIME {
+        idle.retain(|own| own.initiator.fits(port));
+        while idle.len() > WARM && idle[0].since.elapsed() > IDLE_LIFETIME {
             idle.pop_front();
         }
         if idle.len() < WARM && !self.is_restocking.swap(true, Relaxed) {
@@ -80,7 +93,8 @@ impl Initiators {
         }
     }
 
-    /// Makes one at a time, so that a request that needs the maker waits for one at most. A removed device stops it.
+    /// Makes the missing initiators one at a time, so that a request that needs the maker waits for one at most.
+    /// Removing the device stops this.
     fn restock(self: &Arc<Self>) {
         let weak = Arc::downgrade(self);
         self.workshop.maker.detach(move || {

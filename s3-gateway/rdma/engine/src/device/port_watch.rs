@@ -1,4 +1,7 @@
 //! The last known state of a device's port, so that no request has to ask the kernel for it.
+//!
+//! Invariants:
+//! - At most one look at the port is queued or running, and only that look replaces the last sighting.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
@@ -9,6 +12,7 @@ use super::topology;
 use kantele_verbs::Error;
 use kantele_verbs::{Device, PortState};
 
+/// What one look at a port has found.
 pub struct Sighting {
     pub state: PortState,
     pub link_bytes_per_second: f64,
@@ -39,7 +43,7 @@ impl PortWatch {
         }))
     }
 
-    /// `None` once the device has vanished.
+    /// The last sighting, or `None` once the device has vanished.
     pub fn last(&self) -> Option<Arc<Sighting>> {
         self.last.read().unwrap().clone()
     }
@@ -66,10 +70,8 @@ impl PortWatch {
         match self.last() {
             None => log::warn!("RDMA device {name:?} answers again"),
             Some(before) if now.state.is_active != before.state.is_active => {
-                log::warn!(
-                    "the port of RDMA device {name:?} is {}",
-                    if now.state.is_active { "up" } else { "down" }
-                );
+                let state = if now.state.is_active { "up" } else { "down" };
+                log::warn!("the port of RDMA device {name:?} is {state}");
             }
             Some(before) if now.state.mtu_bytes != before.state.mtu_bytes => {
                 log::warn!("RDMA device {name:?} now has an MTU of {}", now.state.mtu_bytes);
@@ -81,10 +83,8 @@ impl PortWatch {
 
     fn note_absence(&self) {
         if self.last().is_some() {
-            log::error!(
-                "RDMA device {:?} has vanished; remove it, and add it when it is back",
-                self.device.name
-            );
+            let name = &self.device.name;
+            log::error!("RDMA device {name:?} has vanished; remove it, and add it when it is back");
             *self.last.write().unwrap() = None;
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use kantele_verbs::Device;
 
-/// For a port that does not say.
+/// The rate of a port that does not tell its own.
 const GIGABITS_ASSUMED: f64 = 100.0;
 
 fn attribute(device: &Device, name: &str) -> Option<String> {
@@ -13,22 +13,25 @@ fn attribute(device: &Device, name: &str) -> Option<String> {
     Some(text.trim().into())
 }
 
-pub fn link_bytes_per_second(device: &Device) -> f64 {
+fn link_gigabits(device: &Device) -> Option<f64> {
     // As in "400 Gb/sec (4X NDR)".
-    let rate = attribute(device, &format!("ports/{}/rate", device.port));
-    let gigabits = rate.and_then(|text| text.split(' ').next()?.parse().ok());
-    gigabits.unwrap_or(GIGABITS_ASSUMED) * 1e9 / 8.0
+    let rate = attribute(device, &format!("ports/{}/rate", device.port))?;
+    rate.split(' ').next()?.parse().ok()
+}
+
+pub fn link_bytes_per_second(device: &Device) -> f64 {
+    link_gigabits(device).unwrap_or(GIGABITS_ASSUMED) * 1e9 / 8.0
 }
 
 /// The NUMA node that a NIC is attached to.
 pub struct NumaNode {
     pub number: u32,
-    /// As a list of ranges.
+    /// The node's cores, as a list of ranges.
     pub cores: String,
 }
 
 impl NumaNode {
-    /// `None` where the machine has one node, for which the kernel gives -1, and for a software device.
+    /// A NIC's node. A software device has none, and neither has a NIC in a machine of one node: the kernel gives -1.
     pub fn of(device: &Device) -> Option<Self> {
         let number = attribute(device, "device/numa_node")?.parse().ok()?;
         Some(Self {

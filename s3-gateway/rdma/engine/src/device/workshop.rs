@@ -1,6 +1,10 @@
 //! The threads on which a device's queue pairs are made and destroyed.
 //!
 //! Each of those is several commands to the NIC's firmware, and takes milliseconds. No reactor waits for one.
+//!
+//! Invariants:
+//! - The destroyer takes its work in order, which is what [`Workshop::settled`] rests on.
+//! - A [`Kept`] value holds no other `Kept`, whose destruction would be queued too late for that.
 
 use std::ops::{Deref, DerefMut};
 
@@ -11,6 +15,7 @@ use kantele_verbs::Error;
 /// Three threads, so that no kind of work waits behind a slower kind.
 #[derive(Clone)]
 pub struct Workshop {
+    /// For making queue pairs, and for asking about the port.
     pub maker: Helper,
     /// For calls in which the kernel resolves a neighbour. An absent one takes a second.
     pub resolver: Helper,
@@ -19,12 +24,7 @@ pub struct Workshop {
 
 impl Workshop {
     pub fn new() -> Result<Self, Error> {
-        let start = |name| {
-            Helper::new(name).map_err(|cause| Error::Call {
-                call: "pthread_create",
-                cause,
-            })
-        };
+        let start = |name| Helper::new(name).map_err(Error::of_call("pthread_create"));
         Ok(Self {
             maker: start("rdma-make")?,
             resolver: start("rdma-resolve")?,
@@ -32,6 +32,7 @@ impl Workshop {
         })
     }
 
+    /// Wraps a value, so that the destroyer is the one to drop it.
     pub fn keep<T: Send>(&self, value: T) -> Kept<T> {
         Kept {
             value: Some(value),
@@ -45,9 +46,9 @@ impl Workshop {
     }
 }
 
-/// A value that is destroyed in its workshop, on whichever thread it is dropped. It holds no other `Kept`.
+/// A value that is destroyed in its workshop, on whichever thread it is dropped.
 pub struct Kept<T: Send + 'static> {
-    /// `None` only while it is being dropped.
+    /// `None` only while the value is being handed to the destroyer.
     value: Option<T>,
     destroyer: Helper,
 }
