@@ -153,10 +153,19 @@ mod tests {
 
     const DEADLINE: Duration = Duration::from_secs(10);
 
-    impl Lender for Arc<Vitals> {
+    struct TestChannel {
+        vitals: Arc<Vitals>,
+    }
+
+    impl Lender for TestChannel {
         fn vitals(&self) -> &Arc<Vitals> {
-            self
+            &self.vitals
         }
+    }
+
+    fn channel_to(bdev: &str) -> Rc<TestChannel> {
+        let vitals = Vitals::of(bdev);
+        Rc::new(TestChannel { vitals })
     }
 
     #[derive(Default)]
@@ -177,12 +186,12 @@ mod tests {
         }
     }
 
-    fn lend(loans: &Loans<Arc<Vitals>>, lender: &Rc<Arc<Vitals>>) -> Ticket {
+    fn lend(loans: &Loans<TestChannel>, lender: &Rc<TestChannel>) -> Ticket {
         loans.lend(lender.clone(), Box::new(Flush::default()))
     }
 
     /// Takes a loan back, and returns how often its operation was given up.
-    fn take_back(loans: &Loans<Arc<Vitals>>, ticket: Ticket) -> u32 {
+    fn take_back(loans: &Loans<TestChannel>, ticket: Ticket) -> u32 {
         // SAFETY: each test uses each of its tickets once.
         let returned = unsafe { loans.take_back::<Flush>(ticket) };
         let times = returned.operation.times_given_up.get();
@@ -194,44 +203,44 @@ mod tests {
     fn an_overdue_loan_stalls_its_own_bdev_until_every_loan_to_it_is_back() {
         vitals::set_deadline(DEADLINE);
         let loans = Loans::new();
-        let sick = Rc::new(Vitals::of("sick"));
-        let healthy = Rc::new(Vitals::of("healthy"));
+        let sick = channel_to("sick");
+        let healthy = channel_to("healthy");
         let old = lend(&loans, &sick);
         loans.check(DEADLINE / 2);
-        assert!(!sick.is_stalled());
+        assert!(!sick.vitals.is_stalled());
 
         let young = lend(&loans, &sick);
         let unrelated = lend(&loans, &healthy);
         loans.check(DEADLINE / 2);
-        assert!(!healthy.is_stalled());
+        assert!(!healthy.vitals.is_stalled());
         assert_eq!(take_back(&loans, unrelated), 0);
 
         loans.check(DEADLINE);
         assert_eq!(take_back(&loans, old), 1);
-        assert!(sick.is_stalled());
+        assert!(sick.vitals.is_stalled());
         assert_eq!(take_back(&loans, young), 1);
-        assert!(!sick.is_stalled());
-        assert_eq!(sick.errors(), 1);
+        assert!(!sick.vitals.is_stalled());
+        assert_eq!(sick.vitals.errors(), 1);
     }
 
     #[test]
     fn a_stall_on_another_thread_gives_up_young_loans() {
         vitals::set_deadline(DEADLINE);
         let loans = Loans::new();
-        let bdev = Rc::new(Vitals::of("stalled elsewhere"));
+        let bdev = channel_to("stalled elsewhere");
         let young = lend(&loans, &bdev);
-        let elsewhere = bdev.stall();
+        let elsewhere = bdev.vitals.stall();
         loans.check(Duration::ZERO);
         drop(elsewhere);
-        assert!(bdev.is_stalled());
+        assert!(bdev.vitals.is_stalled());
         assert_eq!(take_back(&loans, young), 1);
-        assert!(!bdev.is_stalled());
+        assert!(!bdev.vitals.is_stalled());
     }
 
     #[test]
     fn steady_io_reuses_its_entries() {
         let loans = Loans::new();
-        let bdev = Rc::new(Vitals::of("steady"));
+        let bdev = channel_to("steady");
         for _ in 0..1000 {
             for ticket in [lend(&loans, &bdev), lend(&loans, &bdev)] {
                 assert!(ticket.0 < 2);

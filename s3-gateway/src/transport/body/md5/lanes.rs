@@ -190,7 +190,10 @@ mod x86 {
     unsafe fn four_steps<const FIRST: usize>(state: &mut [Words; 4], block: &[[Words; 8]; 2], sines: &[u32; 64]) {
         let round_number = FIRST / STEPS_PER_ROUND;
         let round = &ROUNDS[round_number];
-        #[expect(clippy::needless_range_loop, reason = "the step also picks the word and the rotation")]
+        #[expect(
+            clippy::needless_range_loop,
+            reason = "the step also picks the word and the rotation"
+        )]
         for step in FIRST..FIRST + 4 {
             let [a, b, c, d] = *state;
             let word = block.as_flattened()[(round.first_word + step * round.word_stride) % WORDS_PER_BLOCK];
