@@ -2,6 +2,7 @@
 
 import graphlib
 import itertools
+import re
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from harness import ROOT
 from harness.imports import imports
 
 CRATE_ROOTS = subprocess.check_output(["git", "ls-files", "*/lib.rs", "*/main.rs"], cwd=ROOT, text=True).split()
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 
 
 def find_circle(root_file):
@@ -58,3 +60,22 @@ def test_a_circle_is_found_however_it_is_spelt(tmp_path, closing_line, is_circle
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert bool(find_circle(tmp_path / "lib.rs")) == is_circle
+
+
+@pytest.mark.parametrize("folder", ["s3-gateway/src/", "s3-gateway/store/src/"])
+def test_no_import_points_up_from_a_floor(folder):
+    table = ARCHITECTURE.split(f"The floors of `{folder}`")[1].split("\n## ")[0]
+    floors = re.findall(r"^\| `(\w+)", table, re.MULTILINE)
+    # The crate's root only re-exports, and the parsers' fuzz targets reach into every floor.
+    heights = {name: height for height, name in enumerate([*floors, "parsers"])}
+    between_floors = [pair for pair in imports(ROOT / folder / "lib.rs") if all(pair)]
+    assert len(between_floors) > 100
+    assert [(lower, upper) for lower, upper in between_floors if heights[lower[0]] < heights[upper[0]]] == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_guide_a_newcomer_exist(page):
+    files = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).split()
+    named = re.findall(r"`([\w/.-]+(?:/|\.rs|\.py|\.md))`", (ROOT / page).read_text())
+    assert len(named) > 10
+    assert [name for name in named if not any(f"/{name}" in f"/{file}" for file in files)] == []
