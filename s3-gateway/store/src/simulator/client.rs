@@ -1,7 +1,7 @@
 //! One client: it sends random requests to its own bucket, drops some half-way, and judges every answer.
 //!
 //! Invariants:
-//! - The client has one request on its way at a time, or one race or burst.
+//! - The client has one request on its way at a time, or one race, burst or list.
 //! - Every error has a cause that the simulator knows of: a fault, a small host, or too little room.
 
 use std::cell::{Cell, RefCell};
@@ -27,6 +27,8 @@ pub struct Surroundings {
     pub attribute_bytes_max: usize,
     /// How many requests have been refused as `Full`.
     pub full_stores: Cell<u64>,
+    /// How many lists of changes have been answered.
+    pub lists: Cell<u64>,
 }
 
 /// A version of an object or a part that a client keeps, to read it after it may have been overwritten or deleted.
@@ -142,7 +144,7 @@ impl Client {
         total(&self.surroundings.disks, |state| state.faults_struck)
     }
 
-    fn has_small_host(&self) -> bool {
+    pub fn has_small_host(&self) -> bool {
         let is_small = |disk: &Disk| disk.state().host_blocks < usize::MAX;
         self.surroundings.disks.iter().any(is_small)
     }
@@ -212,7 +214,7 @@ impl Client {
         if refusal.is_none() {
             change(&mut after);
         }
-        self.oracle.borrow_mut().possible = vec![after.clone()];
+        self.oracle.borrow_mut().allow([after.clone()]);
 
         match request.await.err() {
             // The change may or may not be on the disk, so it stays possible.

@@ -1,7 +1,7 @@
 //! The real store on devices that lose power, fail and lie, with a plain map as the oracle. A seed decides everything.
 //!
 //! From the ground: `scheduler` orders tasks and I/O; `medium` and `disk` are the devices; `oracle` says what a bucket
-//! must hold, and `ledger` when the store may call itself full; `requests` says what a `client` may ask; `world` runs one seed; and
+//! must hold, and `ledger` when the store may call itself full; `requests` and `lists` say what a `client` may ask; `world` runs one seed; and
 //! `runs` has the tests.
 
 pub mod allocator;
@@ -10,6 +10,7 @@ pub mod data;
 pub mod disk;
 mod groups;
 mod ledger;
+mod lists;
 pub mod medium;
 mod oracle;
 mod requests;

@@ -117,17 +117,33 @@ fn labels(map: &Map) -> Vec<(Name, u64)> {
     map.iter().map(|(&name, entry)| (name, entry.label)).collect()
 }
 
+/// What a bucket holds if changes that have no answer took effect.
+#[derive(Clone)]
+pub struct Possibility {
+    pub map: Map,
+    /// How many changes of a list have been decided by then. It is 1 for any other request.
+    pub changes_decided: usize,
+}
+
 #[derive(Clone, Default)]
 pub struct Oracle {
     /// What has been acknowledged, or seen.
     pub certain: Map,
-    /// What the bucket holds instead if a request that has no answer took effect.
-    pub possible: Vec<Map>,
+    pub possible: Vec<Possibility>,
     /// The objects of a burst whose requests have no answer, as each is if its request took effect. Any of them may.
     pub undecided: BTreeMap<Name, Option<Entry>>,
 }
 
 impl Oracle {
+    /// Notes that one change is on its way, which leads to one of these maps.
+    pub fn allow(&mut self, maps: impl IntoIterator<Item = Map>) {
+        let possibility = |map| Possibility {
+            map,
+            changes_decided: 1,
+        };
+        self.possible = maps.into_iter().map(possibility).collect();
+    }
+
     /// Notes that the store has acknowledged the one request that was on its way.
     pub fn acknowledge(&mut self, map: Map) {
         self.certain = map;
@@ -145,14 +161,16 @@ impl Oracle {
         if agrees(&self.certain, listing) {
             return;
         }
-        let Some(index) = self.possible.iter().position(|map| agrees(map, listing)) else {
+        let agreeing = self.possible.iter().filter(|one| agrees(&one.map, listing));
+        let Some(seen) = agreeing.min_by_key(|one| one.changes_decided).cloned() else {
             let held: Vec<_> = listing.iter().map(|(name, found)| (name, found.label)).collect();
             let certain = labels(&self.certain);
-            let possible: Vec<_> = self.possible.iter().map(labels).collect();
+            let possible: Vec<_> = self.possible.iter().map(|one| labels(&one.map)).collect();
             panic!("the store holds {held:?}, which is neither {certain:?} nor any of {possible:?}");
         };
-        let map = self.possible.swap_remove(index);
-        self.acknowledge(map);
+        // The rest of a list may still follow.
+        self.possible.retain(|one| one.changes_decided > seen.changes_decided);
+        self.certain = seen.map;
     }
 
     /// Checks a listing from a moment when no request is on its way. What it does not show has not happened.

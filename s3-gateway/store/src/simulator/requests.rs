@@ -9,28 +9,27 @@ use super::data;
 use super::oracle::{self, Entry, Map, Name};
 use super::scheduler::{one_in, one_of};
 use crate::commit::GROUP_COMMITS_MAX;
-use crate::{Bucket, Description, Error, Precondition, Upload};
+use crate::{Bucket, Change, Description, Error, Precondition, Upload};
 
 /// Bursts have keys of their own, above those of all other requests.
 const BURST_KEYS: RangeFrom<char> = '\u{100}'..;
 
-/// A condition, and the refusal that it must lead to.
+/// A precondition, and the refusal that it must lead to.
 #[derive(Default)]
 struct Gate {
-    condition: Option<Precondition>,
+    precondition: Option<Precondition>,
     refusal: Option<Error>,
 }
 
-/// The condition that the key has the version with this label, or no object.
-fn has_label(label: Option<u64>) -> Option<Precondition> {
-    let precondition = match label {
+/// The precondition that the key has the version with this label, or no object.
+pub fn has_label(label: Option<u64>) -> Precondition {
+    match label {
         Some(label) => Precondition::ModifiedMs(label..=label),
         None => !Precondition::Exists,
-    };
-    Some(precondition)
+    }
 }
 
-fn describe<'a>(entry: &Entry, attributes: &'a [u8]) -> Description<'a> {
+pub fn describe<'a>(entry: &Entry, attributes: &'a [u8]) -> Description<'a> {
     Description {
         time_ms: entry.label,
         attributes,
@@ -60,7 +59,7 @@ impl Client {
             return self.delete_burst(&bucket).await;
         }
         let key = fastrand::char('a'..='f');
-        match fastrand::u8(..39) {
+        match fastrand::u8(..42) {
             0..10 => self.put_object(&bucket, key).await,
             10..16 => self.delete_object(&bucket, key).await,
             16..18 if self.label(key).is_some() => self.describe_object(&bucket, key).await,
@@ -70,6 +69,7 @@ impl Client {
             22..27 => self.unmap().await,
             27 if one_in(2) => self.burst_of_many(&bucket).await,
             28 => self.burst_of_large(&bucket).await,
+            29..32 => self.commit_list(&bucket).await,
             _ => self.start_or_continue_upload(&bucket).await,
         }
     }
@@ -95,7 +95,7 @@ impl Client {
             })
         };
         Gate {
-            condition: has_label(wanted),
+            precondition: Some(has_label(wanted)),
             refusal,
         }
     }
@@ -125,7 +125,7 @@ impl Client {
         let description = describe(&entry, &attributes);
         let request = self
             .store()
-            .put_object(bucket, &text, description, content, gate.condition);
+            .put_object(bucket, &text, description, content, gate.precondition);
         self.expect(request, gate.refusal, insertion(Name::Object(key), &entry))
             .await
     }
@@ -133,7 +133,7 @@ impl Client {
     async fn delete_object(&self, bucket: &Bucket, key: char) -> Result<(), Error> {
         let gate = self.any_gate(key);
         let text = key.to_string();
-        let request = self.store().delete_object(bucket, &text, gate.condition);
+        let request = self.store().delete_object(bucket, &text, gate.precondition);
         let removal = |map: &mut Map| oracle::set(map, Name::Object(key), None);
         self.expect_removal(request, gate.refusal, removal).await
     }
@@ -217,7 +217,7 @@ impl Client {
         let description = describe(&entry, &attributes);
         let request = self
             .store()
-            .complete_upload(upload, &parts, description, gate.condition);
+            .complete_upload(upload, &parts, description, gate.precondition);
         let completion = |map: &mut Map| {
             map.insert(Name::Object(key), entry.clone());
             end_upload(map, key);
@@ -231,14 +231,14 @@ impl Client {
         bucket: &Bucket,
         key: char,
         entry: &Entry,
-        condition: Option<Precondition>,
+        precondition: Option<Precondition>,
     ) -> Result<(), Error> {
         let content = data::write(&self.local, &entry.bytes()).await?;
         let text = key.to_string();
         let attributes = entry.attributes();
         let description = describe(entry, &attributes);
         self.store()
-            .put_object(bucket, &text, description, content, condition)
+            .put_object(bucket, &text, description, content, precondition)
             .await
     }
 
@@ -251,10 +251,10 @@ impl Client {
             map.insert(Name::Object(key), entry.clone());
             map
         });
-        self.oracle.borrow_mut().possible = maps.to_vec();
+        self.oracle.borrow_mut().allow(maps.clone());
 
-        let first = self.upload(bucket, key, &entries[0], has_label(label));
-        let second = self.upload(bucket, key, &entries[1], has_label(label));
+        let first = self.upload(bucket, key, &entries[0], Some(has_label(label)));
+        let second = self.upload(bucket, key, &entries[1], Some(has_label(label)));
         let (winner, loss) = match join(first, second).await {
             (Ok(()), Ok(())) => panic!("both writes met the condition"),
             (Ok(()), Err(loss)) => (0, loss),
@@ -312,14 +312,28 @@ impl Client {
         self.oracle.borrow().certain.keys().filter_map(burst_key).collect()
     }
 
-    /// Deletes at once all that an earlier burst has put.
+    /// Deletes at once all that an earlier burst has put: in one list, or with a request for each key.
     async fn delete_burst(&self, bucket: &Bucket) -> Result<(), Error> {
-        let deletes = self.burst_leftovers().into_iter().map(async |key| {
-            let text = key.to_string();
-            let request = self.store().delete_object(bucket, &text, None);
-            self.expect_in_burst(key, None, request).await
-        });
-        let outcomes = join_all(deletes).await;
+        let keys = self.burst_leftovers();
+        let delete = |key: &char| Change::delete_object(bucket, &key.to_string(), None);
+        let changes: Vec<Change> = keys.iter().map(delete).collect();
+        let outcomes = if one_in(2) {
+            for &key in &keys {
+                self.begin_in_burst(key, None);
+            }
+            let outcomes = self.store().commit(changes).await;
+            assert_eq!(outcomes.len(), keys.len());
+            for (&key, outcome) in keys.iter().zip(&outcomes) {
+                self.end_in_burst(key, outcome);
+            }
+            outcomes
+        } else {
+            let deletes = keys.iter().zip(changes).map(|(&key, change)| {
+                let request = self.store().commit_one(change);
+                self.expect_in_burst(key, None, request)
+            });
+            join_all(deletes).await
+        };
         assert!(!outcomes.contains(&Err(Error::Full)), "a full store refused a removal");
         self.judge_all(outcomes)
     }
@@ -331,17 +345,27 @@ impl Client {
         entry: Option<Entry>,
         request: impl Future<Output = Result<(), Error>>,
     ) -> Result<(), Error> {
-        let name = Name::Object(key);
-        self.oracle.borrow_mut().undecided.insert(name, entry.clone());
+        self.begin_in_burst(key, entry);
         let outcome = request.await;
+        self.end_in_burst(key, &outcome);
+        outcome
+    }
 
-        let mut oracle = self.oracle.borrow_mut();
-        if !matches!(outcome, Err(Error::Halted(_))) {
-            oracle.undecided.remove(&name);
+    /// Tells the oracle that the key may come to hold `entry`, or nothing.
+    fn begin_in_burst(&self, key: char, entry: Option<Entry>) {
+        self.oracle.borrow_mut().undecided.insert(Name::Object(key), entry);
+    }
+
+    /// Tells the oracle how the key's request was answered. After a halt, the key stays undecided.
+    fn end_in_burst(&self, key: char, outcome: &Result<(), Error>) {
+        if matches!(outcome, Err(Error::Halted(_))) {
+            return;
         }
+        let name = Name::Object(key);
+        let mut oracle = self.oracle.borrow_mut();
+        let entry = oracle.undecided.remove(&name).expect("the request has begun");
         if outcome.is_ok() {
             oracle::set(&mut oracle.certain, name, entry);
         }
-        outcome
     }
 }

@@ -19,6 +19,8 @@ pub struct Tally {
     pub full_stores: u64,
     pub groups_full_by_count: u64,
     pub groups_full_by_bytes: u64,
+    /// Lists of changes that were answered.
+    pub lists: u64,
     /// Turns of the scheduler. Two runs of one seed that differ in anything are all but sure to differ in this.
     pub steps: u64,
 }
@@ -37,6 +39,7 @@ impl Tally {
             ("full hosts", self.full_hosts),
             ("stale legs refused", self.stale_legs_refused),
             ("full stores", self.full_stores),
+            ("lists", self.lists),
             ("groups full by count", self.groups_full_by_count),
             ("groups full by bytes", self.groups_full_by_bytes),
         ]

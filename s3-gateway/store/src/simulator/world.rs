@@ -433,6 +433,7 @@ impl World<'_> {
             object_bytes_max: self.object_bytes_max,
             attribute_bytes_max: group_bytes_limit(self.log_blocks) - RECORD_OVERHEAD_BYTES,
             full_stores: Cell::new(0),
+            lists: Cell::new(0),
         });
         let clients = self.start_clients(&store, &surroundings);
         let newcomer = self.any_newcomer();
@@ -443,6 +444,7 @@ impl World<'_> {
         let has_finished = self.run_until_crash(80, work).is_some();
 
         self.tally.full_stores += surroundings.full_stores.get();
+        self.tally.lists += surroundings.lists.get();
         self.learn_from(&store);
         if has_finished {
             self.close(&store);
