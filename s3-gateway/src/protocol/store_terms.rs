@@ -40,8 +40,6 @@ impl From<StoreError> for S3Error {
 
             // A device has failed.
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
-            #[allow(unreachable_patterns)]
-            _ => Code::ServiceUnavailable,
         };
         code.because(error.to_string())
     }
