@@ -96,7 +96,7 @@ mod tests {
     use std::pin::pin;
     use std::task::{Context, Poll, Waker};
 
-    use kantele_runtime::{BufferPool, Executor, RamDisk, Region, spawn};
+    use kantele_runtime::{BufferPool, Executor, RamDisk, Region};
     use kantele_store::limits::CHUNK_BYTES;
     use kantele_store::{Description, Mode, Options};
 
@@ -143,7 +143,7 @@ mod tests {
             let disk = RamDisk::new("disk", 4096, vec![0; 64 << 20]);
             let options = Options::new(Mode::CreateIfBlank, [1; 16]);
             let (store, owner) = Store::open(&[disk], options).await.unwrap();
-            let committing = spawn(owner.run());
+            let committing = owner.spawn();
             let upload = upload_with_parts(&store).await;
 
             let last_part_ms = u64::from(PARTS);
