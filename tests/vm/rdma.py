@@ -193,7 +193,7 @@ def test_a_peer_that_never_accepts_fails_at_the_deadline(service, closing):
 @pytest.mark.parametrize("method", ["GET", "PUT"])
 def test_a_stopped_client_holds_up_nobody_and_its_waiting_requests_fail_with_the_first(launch, closing, method):
     transports = [call("s3_add_rdma_device", device="rxe0"), call("s3_add_shm_listener", socket="s3.sock")]
-    service = Service(launch(malloc("Ram0", 400), *s3_service("Ram0"), *transports))
+    service = Service(launch(malloc("Ram0"), *s3_service("Ram0"), *transports))
     stopped = closing(RdmaWindow(2 * MIB))
     healthy = closing(RdmaWindow(MIB))
     # 64 requests connect at once, and the others wait for them.
