@@ -8,7 +8,7 @@
 #![expect(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -121,23 +121,25 @@ impl<L: Lender> Loans<L> {
             return Vec::new();
         }
 
-        // Each lender counts as one missed deadline, however many loans it has.
-        let mut stalls = HashMap::new();
-        let mut stall_of = |lender: &Rc<L>| {
-            let stall = stalls.entry(Rc::as_ptr(lender));
-            stall.or_insert_with(|| Rc::new(lender.vitals().stall())).clone()
-        };
+        // Another thread can stall a bdev at any moment. So the verdict on each bdev is fixed before any loan is marked:
+        // a loan that was passed over would go on using client memory that has been swapped for the others.
+        let mut sick_bdevs = HashSet::new();
         for (_, loan) in table.iter() {
+            let vitals = loan.lender.vitals();
             let age = self.clock.get() - loan.lent_at;
-            if loan.stall.is_none() && vitals::is_overdue(age) {
-                stall_of(&loan.lender);
+            if loan.stall.is_none() && (vitals::is_overdue(age) || vitals.is_stalled()) {
+                sick_bdevs.insert(Arc::as_ptr(vitals));
             }
         }
 
+        // Each lender counts as one missed deadline, however many loans it has.
+        let mut stalls = HashMap::new();
         let mut operations = Vec::new();
         for (_, loan) in table.iter_mut() {
-            if loan.stall.is_none() && loan.lender.vitals().is_stalled() {
-                loan.stall = Some(stall_of(&loan.lender));
+            let vitals = loan.lender.vitals();
+            if loan.stall.is_none() && sick_bdevs.contains(&Arc::as_ptr(vitals)) {
+                let stall = stalls.entry(Rc::as_ptr(&loan.lender));
+                loan.stall = Some(stall.or_insert_with(|| Rc::new(vitals.stall())).clone());
                 operations.push(loan.operation);
             }
         }
@@ -235,6 +237,40 @@ mod tests {
         assert!(bdev.vitals.is_stalled());
         assert_eq!(take_back(&loans, young), 1);
         assert!(!bdev.vitals.is_stalled());
+    }
+
+    /// A channel whose bdev another thread stalls just before its vitals are looked at for the second time.
+    struct RacedChannel {
+        vitals: Arc<Vitals>,
+        looks: Cell<u32>,
+        stall_elsewhere: RefCell<Option<Stall>>,
+    }
+
+    impl Lender for RacedChannel {
+        fn vitals(&self) -> &Arc<Vitals> {
+            self.looks.update(|looks| looks + 1);
+            if self.looks.get() == 2 {
+                self.stall_elsewhere.replace(Some(self.vitals.stall()));
+            }
+            &self.vitals
+        }
+    }
+
+    #[test]
+    fn a_stall_that_begins_during_a_check_gives_up_all_loans_together() {
+        vitals::set_deadline(DEADLINE);
+        let loans = Loans::new();
+        let channel = Rc::new(RacedChannel {
+            vitals: Vitals::of("stalled during a check"),
+            looks: Cell::new(0),
+            stall_elsewhere: RefCell::new(None),
+        });
+        let tickets = [(); 2].map(|()| loans.lend(channel.clone(), Box::new(Flush::default())));
+        loans.check(Duration::ZERO);
+        for ticket in tickets {
+            // SAFETY: each ticket is used once.
+            assert!(unsafe { loans.take_back::<Flush>(ticket) }.was_given_up);
+        }
     }
 
     #[test]
