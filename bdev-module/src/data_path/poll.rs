@@ -100,7 +100,8 @@ impl<D: Device> DataPath<D> {
             self.post_completions(now, &ring_doorbell);
         }
 
-        let has_fed = self.feed(now);
+        let is_deferred = self.takes_turns() && !self.seat.may_feed(now);
+        let has_fed = !is_deferred && self.feed();
         // A device in memory copies while it is fed, and may have finished already.
         let has_reaped_again = self.device.reap(&mut self.ledger, &mut self.standing);
         if self.ledger.needs_flush() {
@@ -116,7 +117,8 @@ impl<D: Device> DataPath<D> {
             self.outstanding,
             self.feeder.waiting.len() + self.ledger.request_count()
         );
-        has_taken || has_reaped || has_fed || has_reaped_again || has_posted
+        // Being deferred counts as work, so that the thread does not go to sleep.
+        has_taken || has_reaped || is_deferred || has_fed || has_reaped_again || has_posted
     }
 
     /// Copies new submissions from the ring to the feeder, and returns whether there were any.
@@ -139,15 +141,17 @@ impl<D: Device> DataPath<D> {
         taken > 0
     }
 
-    /// Starts the session's share of this turn. Returns whether it started anything, or has to wait for a later turn.
+    /// Whether the session has work, and must share this turn with other sessions of its process.
     #[inline]
-    fn feed(&mut self, now: Instant) -> bool {
+    fn takes_turns(&self) -> bool {
         // A session that other processes wait behind is never deferred. Each process has one such session at most.
-        let takes_turns = self.seat.is_crowded() && self.feeder.has_work() && !self.device.bounce.stands_for_process();
-        if takes_turns && !self.seat.may_feed(now) {
-            // This counts as work, so that the thread does not go to sleep.
-            return true;
-        }
+        self.seat.is_crowded() && self.feeder.has_work() && !self.device.bounce.stands_for_process()
+    }
+
+    /// Starts the session's share of this turn, and returns whether it started anything.
+    #[inline]
+    fn feed(&mut self) -> bool {
+        let takes_turns = self.takes_turns();
         let has_fed = self
             .feeder
             .feed(&self.buffers, &mut self.device, &mut self.ledger, &mut self.standing);
