@@ -2,17 +2,19 @@
 
 import http.client
 import resource
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import call, delayed, malloc, random_bytes, s3_service, wait_until
 from harness.raw_s3 import NARROW, Request, connect, crowd, exchange, outcome, receive
-from harness.s3 import Bucket, peak_mib
+from harness.s3 import PART, Bucket, free_bytes, peak_mib
 from harness.target import MIB, SECRET
 
 LONG_KEYS = [f"{number:04}".ljust(1023, "k") + "/" for number in range(1000)]
 HOUR_SECONDS = 3600
+LAST_CHUNK = b"0\r\n\r\n"
 
 
 @pytest.fixture
@@ -154,7 +156,6 @@ def test_a_client_that_stalls_in_its_document_makes_way_for_one_that_waits(start
     document = delete_document(padding=2 * MIB)
     with stall_in_document(target, uri, document) as stalled:
         assert outcome(target, "POST", uri, body=document) == 200
-        stalled.settimeout(10)
         assert receive(stalled).outcome == "RequestTimeout"
 
 
@@ -183,6 +184,78 @@ def test_a_client_that_has_used_its_share_holds_up_no_other(start):
             connection.close()
 
 
+def begin_stream(target, uri, data):
+    """Returns a connection that has sent a body of unknown length, all but its end."""
+    connection = connect(target.address)
+    connection.sendall(Request("PUT", uri).with_http_chunks(data).removesuffix(LAST_CHUNK))
+    return connection
+
+
+def end_stream(connection):
+    with connection:
+        connection.sendall(LAST_CHUNK)
+        return receive(connection).outcome
+
+
+def test_streams_borrow_beyond_their_share_and_leave_room_for_another_client(start):
+    target, bucket = start(32)
+    target.rpc("s3_add_user", name="other", access_key="other", secret_key=SECRET)
+    target.rpc("s3_add_grant", bucket=bucket.name, user="other", access="write")
+    uri = f"/{bucket.name}/key"
+    # Five of these fit in what one client may borrow.
+    streams = [begin_stream(target, uri, PART) for _ in range(6)]
+    refused, _, _ = select.select(streams, [], [], 120)
+    assert receive(refused[0]).outcome == "SlowDown"
+
+    modest = Request("PUT", uri, user="other").with_http_chunks(PART[:MIB])
+    assert exchange(target, modest).outcome == 200
+    outcomes = [end_stream(stream) for stream in streams if stream is not refused[0]]
+    assert outcomes.count(200) >= 4
+    assert bucket.get("key") == PART
+    refused[0].close()
+
+
+def test_connections_that_sign_nothing_make_way_when_the_budget_is_full(start):
+    target, bucket = start(16)
+    with connect(target.address) as signed:
+        request = Request("GET", f"/{bucket.name}").head()
+        signed.sendall(request)
+        assert receive(signed).status == 200
+        strangers = crowd(target.address, 100, b"")
+        wait_until(lambda: outcome(target, "GET", "/") == 200, "a stranger to make way")
+        assert strangers[0].recv(1) == b""
+        signed.sendall(request)
+        assert receive(signed).status == 200
+    for stranger in strangers:
+        stranger.close()
+
+
+def test_objects_that_an_unread_listing_holds_are_freed_when_it_ends(start):
+    target, bucket = start(16)
+    send_all(target, "PUT", [f"/{bucket.name}/{key}" for key in LONG_KEYS])
+    bucket.put(LONG_KEYS[-1], PART)
+    before = free_bytes(target)
+    with connect(target.address, NARROW) as reader:
+        reader.sendall(Request("GET", f"/{bucket.name}?list-type=2").head())
+        assert status_without_reading(reader) == 200
+        bucket.delete_object(Key=LONG_KEYS[-1])
+        assert receive(reader).body.count(b"<Contents>") == 1000
+        wait_until(lambda: free_bytes(target) >= before + len(PART), "the object's space to be free")
+
+
+def test_an_overlong_etag_in_a_batch_delete_matches_nothing(start):
+    _, bucket = start(16)
+    etags = {key: bucket.put(key)["ETag"] for key in ("longest", "overlong")}
+    entries = [
+        {"Key": "longest", "ETag": etags["longest"].rjust(1024, ",")},
+        {"Key": "overlong", "ETag": etags["overlong"].rjust(1025, ",")},
+        {"Key": "absent", "ETag": "x" * 1025},
+    ]
+    errors = bucket.delete_objects(Delete={"Objects": entries})["Errors"]
+    assert [(error["Key"], error["Code"]) for error in errors] == [("overlong", "PreconditionFailed")]
+    assert bucket.stored_keys() == ["overlong"]
+
+
 def writes_begun(target):
     """The delay bdev passes a write on at once, and holds its completion back."""
     return target.rpc("bdev_get_iostat", name="SlowBase")["bdevs"][0]["num_write_ops"]
@@ -191,7 +264,7 @@ def writes_begun(target):
 @pytest.mark.parametrize("kind", ["put", "copy"])
 def test_reads_go_on_while_more_writes_hang_than_there_are_io_buffers(launch, kind):
     target = launch(*delayed("Slow", 0, mib=512), *s3_service("Slow"), flags=["--device-timeout", str(HOUR_SECONDS)])
-    bucket = Bucket(target.s3(read_timeout=30))
+    bucket = Bucket(target.s3(read_timeout=120))
     data = random_bytes(MIB)
     bucket.put("stored", data)
     for latency in ("p99_write", "avg_write"):

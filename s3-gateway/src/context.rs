@@ -41,11 +41,15 @@ impl<D: Device> Context<'_, D> {
 
     /// Reserves memory from this client's share of the budget, and waits for it if need be.
     pub async fn reserve(&self, bytes: usize) -> Result<Charge> {
-        let client = Client {
+        Ok(self.budget().reserve(self.client(), bytes).await?)
+    }
+
+    /// Whose share of the budget this request counts against.
+    pub fn client(&self) -> Client {
+        Client {
             user: self.user.name().into(),
             address: self.connection.peer,
-        };
-        Ok(self.budget().reserve(client, bytes).await?)
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use super::ledger::{Client, Ledger, Purpose, Ticket};
 
 /// How long a request waits for a reservation.
 const WAIT_MAX: Duration = Duration::from_secs(30);
-/// How long a client may take to send or to read a document that has a reservation, when other requests wait for one.
+/// How long a client may take to send a body or to read an answer, when its memory is wanted back.
 const HOLD_TIME_MAX: Duration = Duration::from_secs(5);
 
 const _: () = assert!(
@@ -46,11 +46,6 @@ impl Budget {
         self.is_tight.load(Ordering::Relaxed)
     }
 
-    /// Whether a reservation has to be given up, because others wait and its client has been slow since `since`.
-    pub fn is_overdue(&self, since: Instant) -> bool {
-        since.elapsed() >= HOLD_TIME_MAX && self.ledger.lock().unwrap().has_waiters()
-    }
-
     /// Charges for a new connection.
     pub fn admit(self: &Arc<Self>, bytes: usize) -> Result<Charge, OverBudget> {
         self.charge(Purpose::Connection, bytes)
@@ -66,13 +61,16 @@ impl Budget {
         self.charge(Purpose::Spare, bytes)
     }
 
+    /// Charges for the first bytes of a body of unknown length. The caller must watch [`Charge::hold`].
+    pub fn charge_stream(self: &Arc<Self>, client: Client, bytes: usize) -> Result<Charge, OverBudget> {
+        self.charge(Purpose::Stream(client), bytes)
+    }
+
     /// Charges for memory that a request is about to need, and waits its turn if there is none.
     ///
-    /// While the holder of a reservation waits for its client, it must watch [`Budget::is_overdue`].
+    /// While the holder of a reservation waits for its client, it must watch [`Charge::hold`].
     pub async fn reserve(self: &Arc<Self>, client: Client, bytes: usize) -> Result<Charge, OverBudget> {
-        let place = self.join_queue(client, bytes)?;
-        let turn = poll_fn(|context| place.poll_turn(context));
-        timeout(WAIT_MAX, turn).await.map_err(|_| OverBudget)
+        self.join_queue(client, bytes)?.wait(WAIT_MAX).await
     }
 
     fn join_queue(self: &Arc<Self>, client: Client, bytes: usize) -> Result<Place<'_>, OverBudget> {
@@ -130,6 +128,11 @@ struct Place<'a> {
 }
 
 impl Place<'_> {
+    async fn wait(self, time_max: Duration) -> Result<Charge, OverBudget> {
+        let turn = poll_fn(|context| self.poll_turn(context));
+        timeout(time_max, turn).await.map_err(|_| OverBudget)
+    }
+
     fn poll_turn(&self, context: &Context<'_>) -> Poll<Charge> {
         self.budget.change(|ledger| {
             ledger.enqueue(&self.client, self.ticket, self.bytes, context.waker().clone());
@@ -163,7 +166,16 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// Raises the charge to at least `bytes`. It does not wait, since two holders could wait for each other.
+    /// Starts the time that the client has, while this charge is kept for its sake.
+    pub fn hold(&self) -> Hold {
+        Hold {
+            budget: self.budget.clone(),
+            purpose: self.purpose.clone(),
+            since: Instant::now(),
+        }
+    }
+
+    /// Raises a stream's charge to at least `bytes`. It does not wait, since two holders could wait for each other.
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), OverBudget> {
         if bytes > self.bytes {
             self.budget.take(&self.purpose, self.bytes, bytes - self.bytes)?;
@@ -179,9 +191,25 @@ impl Drop for Charge {
     }
 }
 
+/// The time for which a charge has been kept while its client sends or reads.
+pub struct Hold {
+    budget: Arc<Budget>,
+    purpose: Purpose,
+    since: Instant,
+}
+
+impl Hold {
+    /// Whether the charge has to be given up, because its client has been slow and its memory is wanted back.
+    pub fn is_overdue(&self) -> bool {
+        self.since.elapsed() >= HOLD_TIME_MAX && self.budget.ledger.lock().unwrap().is_wanted_back(&self.purpose)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::task::Waker;
+
+    use kantele_runtime::Executor;
 
     use super::*;
 
@@ -191,12 +219,27 @@ mod tests {
         budget
     }
 
-    fn ask<'a>(budget: &'a Arc<Budget>, user: &str, bytes: usize) -> Place<'a> {
-        let client = Client {
+    fn client(user: &str) -> Client {
+        Client {
             user: user.into(),
             address: [127, 0, 0, 1].into(),
-        };
-        budget.join_queue(client, bytes).unwrap()
+        }
+    }
+
+    fn ask<'a>(budget: &'a Arc<Budget>, user: &str, bytes: usize) -> Place<'a> {
+        budget.join_queue(client(user), bytes).unwrap()
+    }
+
+    fn stream(budget: &Arc<Budget>, user: &str, bytes: usize) -> Result<Charge, OverBudget> {
+        let mut charge = budget.charge_stream(client(user), 1)?;
+        charge.grow_to(bytes)?;
+        Ok(charge)
+    }
+
+    fn is_overdue_when_slow(charge: &Charge) -> bool {
+        let mut hold = charge.hold();
+        hold.since -= HOLD_TIME_MAX;
+        hold.is_overdue()
     }
 
     fn granted(place: &Place<'_>) -> Option<Charge> {
@@ -234,14 +277,72 @@ mod tests {
     #[test]
     fn a_holder_is_overdue_only_while_another_waits() {
         let budget = budget(800);
-        let long_ago = Instant::now() - HOLD_TIME_MAX;
-        let _held = granted(&ask(&budget, "one", 200)).unwrap();
-        assert!(!budget.is_overdue(long_ago));
+        let held = granted(&ask(&budget, "one", 200)).unwrap();
+        assert!(!is_overdue_when_slow(&held));
         let waiting = ask(&budget, "two", 200);
         assert!(granted(&waiting).is_none());
-        assert!(budget.is_overdue(long_ago));
+        assert!(is_overdue_when_slow(&held));
+        assert!(!held.hold().is_overdue());
         drop(waiting);
-        assert!(!budget.is_overdue(long_ago));
+        assert!(!is_overdue_when_slow(&held));
+    }
+
+    #[test]
+    fn a_client_that_waits_for_its_own_share_hurries_only_its_own_reservations() {
+        let budget = budget(800);
+        let own = granted(&ask(&budget, "greedy", 100)).unwrap();
+        let own_stream = stream(&budget, "greedy", 200).unwrap();
+        let other = granted(&ask(&budget, "modest", 10)).unwrap();
+        let other_stream = stream(&budget, "modest", 10).unwrap();
+        let waiting = ask(&budget, "greedy", 10);
+        assert!(granted(&waiting).is_none());
+        assert!(is_overdue_when_slow(&own));
+        assert!(!is_overdue_when_slow(&own_stream));
+        assert!(!is_overdue_when_slow(&other));
+        assert!(!is_overdue_when_slow(&other_stream));
+    }
+
+    #[test]
+    fn a_wait_ends_at_its_time_limit_and_leaves_the_queue() {
+        let budget = budget(800);
+        let held = granted(&ask(&budget, "one", 200)).unwrap();
+        let waiting = async move { ask(&budget, "two", 200).wait(Duration::from_millis(1)).await };
+        assert!(Executor::new().unwrap().block_on(waiting).is_err());
+        assert!(!is_overdue_when_slow(&held));
+    }
+
+    #[test]
+    fn one_client_has_64_slow_streams_of_the_largest_size_and_a_document_at_the_default_budget() {
+        let budget = budget(2048 << 20);
+        let streams: Vec<_> = (0..64).map(|_| stream(&budget, "one", 16 << 20).unwrap()).collect();
+        let _document = granted(&ask(&budget, "one", 12 << 20)).unwrap();
+        assert!(!streams.iter().any(is_overdue_when_slow));
+    }
+
+    #[test]
+    fn borrowing_leaves_a_share_free_and_is_wanted_back_when_others_use_that() {
+        let budget = budget(800);
+        let borrowed: Vec<_> = (0..7).map(|_| stream(&budget, "greedy", 100).unwrap()).collect();
+        assert!(stream(&budget, "greedy", 1).is_err());
+        assert!(!is_overdue_when_slow(&borrowed[0]));
+
+        let modest = stream(&budget, "modest", 100).unwrap();
+        assert!(is_overdue_when_slow(&borrowed[0]));
+        assert!(!is_overdue_when_slow(&modest));
+        drop(modest);
+        let _connections = budget.admit(60).unwrap();
+        assert!(is_overdue_when_slow(&borrowed[0]));
+    }
+
+    #[test]
+    fn a_stream_that_is_alone_may_take_the_whole_budget_until_a_waiter_lacks_room() {
+        let budget = budget(800);
+        let mut alone = stream(&budget, "one", 720).unwrap();
+        assert_eq!(alone.grow_to(801), Err(OverBudget));
+        assert!(!is_overdue_when_slow(&alone));
+        let waiting = ask(&budget, "two", 100);
+        assert!(granted(&waiting).is_none());
+        assert!(is_overdue_when_slow(&alone));
     }
 
     #[test]
@@ -251,8 +352,6 @@ mod tests {
         assert!(budget.charge_spare(1).is_err());
         let _connections = budget.admit(1200).unwrap();
         assert!(budget.admit(1).is_err());
-        let mut reservation = granted(&ask(&budget, "one", 200)).unwrap();
-        assert_eq!(reservation.grow_to(300), Ok(()));
-        assert_eq!(reservation.grow_to(301), Err(OverBudget));
+        assert!(granted(&ask(&budget, "one", 300)).is_some());
     }
 }

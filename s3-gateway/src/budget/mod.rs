@@ -5,5 +5,5 @@
 mod charges;
 mod ledger;
 
-pub use charges::{Budget, Charge, OverBudget};
+pub use charges::{Budget, Charge, Hold, OverBudget};
 pub use ledger::Client;

@@ -5,16 +5,15 @@
 //!   seen by the others when that task is next polled, and the stream wakes the task when it changes `has_backlog`.
 //! - At most one [`Hurry`] exists at a time, since hyper drops a response's body before it takes the next request.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
 
 use super::strangers::Stranger;
-use crate::budget::Budget;
+use crate::budget::{Budget, Hold};
 
 pub struct Connection {
     pub peer: IpAddr,
@@ -26,8 +25,8 @@ pub struct Connection {
     pub(super) is_mid_write: Cell<bool>,
     /// Whether the stream has to send `100 Continue` before anything else.
     pub(super) owes_continue: Cell<bool>,
-    /// When the current response began, if it holds a reservation of the budget.
-    hurried_since: Cell<Option<Instant>>,
+    /// Present while the current response holds a reservation of the budget.
+    hold: RefCell<Option<Hold>>,
 }
 
 impl Connection {
@@ -39,7 +38,7 @@ impl Connection {
             has_backlog: Cell::new(false),
             is_mid_write: Cell::new(false),
             owes_continue: Cell::new(false),
-            hurried_since: Cell::new(None),
+            hold: RefCell::new(None),
         }
     }
 
@@ -47,7 +46,7 @@ impl Connection {
         &self.budget
     }
 
-    /// Spares the connection from being closed when file descriptors run short.
+    /// Spares the connection from being closed when file descriptors or memory run short.
     pub fn note_signed_request(&self) {
         self.stranger.note_signed_request();
     }
@@ -74,16 +73,15 @@ impl Connection {
     }
 
     /// Says that the response holds a reservation of the budget, for as long as the result is kept.
-    pub fn hurry(self: &Rc<Self>) -> Hurry {
-        let earlier = self.hurried_since.replace(Some(Instant::now()));
+    pub fn hurry(self: &Rc<Self>, hold: Hold) -> Hurry {
+        let earlier = self.hold.replace(Some(hold));
         debug_assert!(earlier.is_none());
         Hurry(self.clone())
     }
 
     /// Whether the client has been too slow to read a response whose memory other requests wait for.
     pub(super) fn is_overdue(&self) -> bool {
-        let since = self.hurried_since.get();
-        since.is_some_and(|since| self.budget.is_overdue(since))
+        self.hold.borrow().as_ref().is_some_and(Hold::is_overdue)
     }
 
     /// Has the stream send `100 Continue`. hyper sends none for an empty body, and botocore then misreads the next
@@ -100,6 +98,6 @@ pub struct Hurry(Rc<Connection>);
 
 impl Drop for Hurry {
     fn drop(&mut self) {
-        self.0.hurried_since.set(None);
+        self.0.hold.take();
     }
 }

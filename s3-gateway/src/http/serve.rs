@@ -64,7 +64,7 @@ pub async fn serve<S: Server>(server: Arc<S>, accepted: Accepted) {
         stop,
     } = accepted;
     let tls_bytes = if tls.is_some() { TLS_BYTES } else { 0 };
-    let admission = server.budget().admit(CONNECTION_BYTES + tls_bytes);
+    let admission = stranger.admit(server.budget(), CONNECTION_BYTES + tls_bytes).await;
     if admission.is_err() && tls.is_none() {
         turn_away(&stream);
     }

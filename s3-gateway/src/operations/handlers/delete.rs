@@ -17,7 +17,7 @@ use crate::protocol::xml::Xml;
 use crate::transport::body::{Document, RequestBody, Rows, long_xml_response};
 
 const KEYS_MAX: usize = 1000;
-/// The longest text that an entry may give as its ETag. A real one has a few dozen bytes.
+/// An entry's ETag matches no object if it is longer than this. A real one has a few dozen bytes.
 const ETAG_BYTES_MAX: usize = 1024;
 /// How much of an entry's key or version the answer repeats. This bounds the size of one row.
 const ECHO_BYTES_MAX: usize = 4096;
@@ -59,11 +59,13 @@ impl DeleteEntry {
     fn change(&self, bucket: &AuthorisedBucket) -> Result<Change> {
         check_key(&self.key)?;
         unsupported::check_version(self.version_id.as_deref())?;
-        if self.e_tag.as_ref().is_some_and(|list| list.len() > ETAG_BYTES_MAX) {
-            return Code::InvalidArgument.fail(format!("The ETag to match may have {ETAG_BYTES_MAX} bytes"));
-        }
+        let etags = match self.e_tag.as_deref() {
+            // Parsing a list of any length would hold the reactor. The empty list matches nothing.
+            Some(list) if list.len() > ETAG_BYTES_MAX => Some(""),
+            list => list,
+        };
         let condition = conditions::for_delete(&DeleteConditions {
-            etags: self.e_tag.as_deref(),
+            etags,
             bytes: self.size,
             modified: self.last_modified_time.as_deref(),
         })?;
@@ -121,10 +123,18 @@ async fn delete_all<D: Device>(
     bucket: &AuthorisedBucket,
     entries: &[DeleteEntry],
 ) -> Vec<Result<()>> {
+    let (changes, mut outcomes) = prepare(entries, |entry| entry.change(bucket)).await;
+    let results = context.store().commit(changes).await;
+    fill_in(&mut outcomes, results).await;
+    outcomes
+}
+
+/// Returns the changes of the well-formed entries, and an outcome for each entry, which is `Ok` for those.
+async fn prepare<E, C>(entries: &[E], change_of: impl Fn(&E) -> Result<C>) -> (Vec<C>, Vec<Result<()>>) {
     let mut outcomes = Vec::with_capacity(entries.len());
     let mut changes = Vec::with_capacity(entries.len());
     for (index, entry) in entries.iter().enumerate() {
-        match entry.change(bucket) {
+        match change_of(entry) {
             Ok(change) => {
                 changes.push(change);
                 outcomes.push(Ok(()));
@@ -133,8 +143,11 @@ async fn delete_all<D: Device>(
         }
         pace(index).await;
     }
+    (changes, outcomes)
+}
 
-    let results = context.store().commit(changes).await;
+/// Gives the well-formed entries the results of their changes.
+async fn fill_in(outcomes: &mut [Result<()>], results: Vec<Result<(), kantele_store::Error>>) {
     let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
     for (index, (outcome, result)) in undecided.zip(results).enumerate() {
         if let Err(error) = result {
@@ -142,5 +155,23 @@ async fn delete_all<D: Device>(
         }
         pace(index).await;
     }
-    outcomes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::operations::rules::pacing::{ENTRIES_PER_SLICE, run_observed};
+
+    #[test]
+    fn a_batch_goes_through_its_entries_in_slices_before_and_after_the_commit() {
+        let slices = KEYS_MAX / ENTRIES_PER_SLICE;
+        let mut yields = 0;
+        let (changes, mut outcomes) = run_observed(prepare(&[(); KEYS_MAX], |()| Ok(())), || yields += 1);
+        assert_eq!(yields, slices);
+
+        let results = changes.iter().map(|()| Err(kantele_store::Error::Full)).collect();
+        run_observed(fill_in(&mut outcomes, results), || yields += 1);
+        assert_eq!(yields, 2 * slices);
+        assert!(outcomes.iter().all(Result::is_err));
+    }
 }

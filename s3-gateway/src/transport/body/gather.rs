@@ -1,18 +1,18 @@
 //! Keeping a whole request body in memory, within the budget.
 //!
 //! Invariants:
-//! - A body that needs more than [`MEMORY_COVERED`] has a reservation before it is read any further.
-//! - A slow client loses its reservation when other requests wait for one.
+//! - A body that needs more than [`MEMORY_COVERED`] is charged for before it is read any further.
+//! - A slow client loses that charge when the budget wants it back.
 
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
 use kantele_runtime::{Device, sleep, to_usize};
 
 use super::request_body::RequestBody;
-use crate::budget::{Budget, Charge};
+use crate::budget::{Charge, Hold};
 use crate::context::Context;
 use crate::protocol::error::{Code, Result};
 
@@ -54,16 +54,19 @@ pub async fn gather<D: Device>(
         bytes.extend_from_slice(&data);
     }
 
-    let reservation = context.reserve(memory_needed(&bytes)).await?;
+    let reservation = match announced {
+        Some(_) => context.reserve(memory_needed(&bytes)).await?,
+        None => context
+            .budget()
+            .charge_stream(context.client(), memory_needed(&bytes))?,
+    };
+    let overdue = pin!(until_overdue(reservation.hold()));
     // Growing step by step would copy megabytes in one turn. Pages that no byte reaches cost nothing.
     bytes.reserve_exact(announced.unwrap_or(limits.bytes_max) - bytes.len());
     let rest = pin!(gather_rest(body, bytes, reservation, limits));
-    let overdue = pin!(until_overdue(context.budget()));
     match select(rest, overdue).await {
         Either::Left((gathered, _)) => gathered,
-        Either::Right(_) => {
-            Code::RequestTimeout.fail("The body came slowly while other requests waited for its memory")
-        }
+        Either::Right(_) => Code::RequestTimeout.fail("The body came slowly while other requests needed its memory"),
     }
 }
 
@@ -88,9 +91,8 @@ async fn gather_rest(
     }))
 }
 
-async fn until_overdue(budget: &Budget) {
-    let since = Instant::now();
-    while !budget.is_overdue(since) {
+async fn until_overdue(hold: Hold) {
+    while !hold.is_overdue() {
         sleep(OVERDUE_RECHECK).await;
     }
 }

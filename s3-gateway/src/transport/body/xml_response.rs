@@ -2,8 +2,10 @@
 //!
 //! A long document is written in pieces, a piece to a turn. All pieces are written before the response's head, which
 //! needs their length. They are kept as far as the budget has memory to spare. The others are dropped, and written
-//! again when the client is ready for them. So a long answer neither waits for memory nor fails for lack of it, and a
-//! client that never reads its answer holds nothing that another request needs.
+//! again when the client is ready for them. So a long answer neither waits for memory nor fails for lack of it.
+//!
+//! Rows that are to be written again are kept until the answer ends. So a client that does not read a listing pins its
+//! objects, up to 1,000, until the idle time-out: if they are deleted meanwhile, their space is not free before then.
 //!
 //! Invariants:
 //! - A row has the same text each time that it is written.
@@ -141,7 +143,7 @@ pub async fn long_xml_response<F: Fn(&mut Xml, usize) -> Result<()> + 'static>(
     }
 
     let unkept = first_unkept_row.map(|next| Unkept {
-        _hurry: rows.reservation.is_some().then(|| connection.hurry()),
+        _hurry: rows.reservation.as_ref().map(|charge| connection.hurry(charge.hold())),
         rows,
         next,
     });
