@@ -79,6 +79,7 @@ def test_metrics_count_what_was_done(target, folder):
         ("store_objects",): 1,
     }
     assert {name: samples[name] for name in expected} == expected
+    assert 0 < samples["store_index_memory_bytes",] < samples["store_index_memory_limit_bytes",]
     assert samples["reactor_busy_seconds_total", "0"] > 0
     assert samples["reactor_busy_seconds_total", "1"] > 0
     reference = (ROOT / "docs/monitoring.md").read_text()

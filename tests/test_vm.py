@@ -10,7 +10,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 def test_rdma():
-    run_in_vm("rdma")
+    run_in_vm("rdma", "cgroup")
 
 
 def test_dc():

@@ -38,6 +38,8 @@ const STORE_WRITABLE: Family = Family::gauge("store_writable", "Whether the stor
 const STORE_CAPACITY: Family = Family::gauge("store_capacity_bytes", "The store's size.");
 const STORE_FREE: Family = Family::gauge("store_free_bytes", "The store's free space.");
 const STORE_OBJECTS: Family = Family::gauge("store_objects", "Objects in the store.");
+const INDEX_MEMORY: Family = Family::gauge("store_index_memory_bytes", "The RAM that the index takes.");
+const INDEX_MEMORY_LIMIT: Family = Family::gauge("store_index_memory_limit_bytes", "The RAM that the index may take.");
 
 const BDEV_ERRORS: Family = Family::counter(
     "bdev_errors_total",
@@ -131,6 +133,8 @@ fn add_store(page: &mut Page, store: &StoreStatus) {
     page.add(STORE_CAPACITY, &[], store.capacity_bytes);
     page.add(STORE_FREE, &[], store.free_bytes);
     page.add(STORE_OBJECTS, &[], store.objects);
+    page.add(INDEX_MEMORY, &[], store.index_memory_bytes);
+    page.add(INDEX_MEMORY_LIMIT, &[], store.index_memory_mib.saturating_mul(1 << 20));
 }
 
 /// Adds what belongs to no front end: the bdevs, the log and the reactors.
