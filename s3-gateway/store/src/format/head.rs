@@ -23,6 +23,16 @@ impl Head {
         Self(fields.concat().into())
     }
 
+    /// A copy that ends behind the key. It is only for comparing: it has no time and no attributes to ask for.
+    pub fn key_only(&self) -> Self {
+        Self(self.0[..self.key_end()].into())
+    }
+
+    /// Whether [`Head::key_only`] made this head.
+    pub fn is_key_only(&self) -> bool {
+        self.bytes() == self.key_end()
+    }
+
     /// The offset of the first byte behind the key.
     fn key_end(&self) -> usize {
         KEY_LENGTH_BYTES + usize::from(u16::from_le_bytes([self.0[0], self.0[1]]))
@@ -50,11 +60,17 @@ impl Head {
         self.0.len()
     }
 
+    /// What [`Head::bytes`] is for a key and attributes of these sizes.
+    pub fn bytes_for(key_bytes: usize, attribute_bytes: usize) -> usize {
+        KEY_LENGTH_BYTES + key_bytes + TIME_BYTES + attribute_bytes
+    }
+
     pub(super) fn encoded_bytes(&self) -> usize {
         size_of::<u32>() + self.bytes()
     }
 
     pub(super) fn encode(&self, output: &mut Vec<u8>) {
+        debug_assert!(!self.is_key_only());
         output.put_u32_le(narrow(self.bytes()));
         output.put_slice(&self.0);
     }

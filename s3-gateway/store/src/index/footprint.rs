@@ -1,11 +1,12 @@
 //! What an entry takes, in a checkpoint and in RAM.
 //!
 //! The sum over all entries leaves out two things that take RAM for a while. A checkpoint or a snapshot pins what has
-//! been replaced since it began. And an inner node of the tree may keep a replaced head as the boundary between two
-//! leaves, until those leaves are merged: at most one head for each leaf.
+//! been replaced since it began. And an inner node of the tree may keep a replaced key as the boundary between two
+//! leaves, until those leaves are merged: at most one for each leaf, and never with long attributes (`entries.rs`).
 
 use std::ops::{AddAssign, SubAssign};
 
+use super::entries::SHORT_ATTRIBUTE_BYTES_MAX;
 use crate::format::{Head, Record};
 use crate::memory::allocated_bytes;
 use crate::space::Content;
@@ -35,12 +36,22 @@ impl Footprint {
 
     /// The footprint of an entry without its content: what a new head adds to content that the index has already.
     pub fn of_head(head: &Head) -> Self {
-        // The head's allocation starts with a reference count.
-        let head_bytes = allocated_bytes(size_of::<usize>() + head.bytes());
         Self {
             checkpoint_bytes: Record::gather_bytes(head),
-            memory_bytes: head_bytes + TREE_BYTES_PER_ENTRY,
+            memory_bytes: Self::head_memory_bytes(head.key().len(), head.attributes().len()),
         }
+    }
+
+    /// The RAM of an entry without its content, if its key and its attributes have these sizes.
+    pub fn head_memory_bytes(key_bytes: usize, attribute_bytes: usize) -> u64 {
+        // A head's allocation starts with a reference count.
+        let in_one_map = |head_bytes| allocated_bytes(size_of::<usize>() + head_bytes) + TREE_BYTES_PER_ENTRY;
+        let whole = in_one_map(Head::bytes_for(key_bytes, attribute_bytes));
+        if attribute_bytes <= SHORT_ATTRIBUTE_BYTES_MAX {
+            return whole;
+        }
+        // The key that stands in for a long head is a little smaller than this.
+        whole + in_one_map(Head::bytes_for(key_bytes, 0))
     }
 }
 

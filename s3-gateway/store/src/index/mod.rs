@@ -1,6 +1,7 @@
 //! What a store holds, in RAM: one ordered map, read as buckets, objects, uploads and parts.
 
 mod catalog;
+mod entries;
 mod footprint;
 mod rebuild;
 mod tree;

@@ -5,7 +5,6 @@
 //!   is gone before accounting starts: it would otherwise free extents that a later record has used again.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use kantele_runtime::Device;
@@ -145,7 +144,7 @@ impl UsedExtents {
     /// Adds the extents of every entry, and returns how many blocks they have.
     async fn add_data(&mut self, index: &Index, slice: &mut Slice) -> u64 {
         let mut data_blocks = 0;
-        for (_, content) in index.after(Bound::Unbounded) {
+        for content in index.contents() {
             for piece in content.pieces() {
                 for extent in piece.blob().allocation.extents() {
                     data_blocks += u64::from(extent.blocks);

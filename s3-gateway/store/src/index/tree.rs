@@ -9,9 +9,9 @@
 use std::collections::LinkedList;
 use std::ops::Bound;
 
-use imbl::OrdMap;
 use kantele_runtime::yield_now;
 
+use super::entries::Entries;
 use super::footprint::Footprint;
 use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
 use crate::slice::{Slice, Work};
@@ -26,7 +26,7 @@ thread_local! {
 
 #[derive(Clone, Default)]
 pub struct Index {
-    entries: OrdMap<Head, Content>,
+    entries: Entries,
     /// What all entries take, on disk and in RAM.
     footprint: Footprint,
     /// The entries that are objects.
@@ -36,7 +36,7 @@ pub struct Index {
 impl Index {
     /// The number of buckets, objects, uploads and parts together.
     pub fn entries(&self) -> u64 {
-        self.entries.len() as u64
+        self.entries.count() as u64
     }
 
     pub fn objects(&self) -> u64 {
@@ -56,7 +56,7 @@ impl Index {
     pub fn get(&self, key: &[u8]) -> Option<(&Head, &Content)> {
         #[cfg(test)]
         LOOKUPS.set(LOOKUPS.get() + 1);
-        self.entries.get_key_value(key)
+        self.entries.get(key)
     }
 
     /// How often this thread has called [`Index::get`].
@@ -67,7 +67,12 @@ impl Index {
 
     /// The entries from `start` on, in the order of their keys.
     pub fn after(&self, start: Bound<&[u8]>) -> impl Iterator<Item = (&Head, &Content)> + use<'_> {
-        self.entries.range::<_, [u8]>((start, Bound::Unbounded))
+        self.entries.after(start)
+    }
+
+    /// The content of every entry.
+    pub fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.entries.contents()
     }
 
     /// The entries whose keys start with `prefix` and go on with something that is not below `from`.
@@ -127,8 +132,8 @@ impl Index {
     }
 
     async fn remove_prefix(&mut self, prefix: Vec<u8>, slice: &mut Slice, mut trail: Option<&mut Trail>) {
-        while let Some(head) = self.first_within(&prefix) {
-            self.remove(head.key());
+        while let Some((head, content)) = self.entries.remove_first_within(&prefix) {
+            self.subtract_from_totals(&head, &content);
             if let Some(trail) = &mut trail {
                 trail.note_removal(self);
             }
@@ -136,39 +141,38 @@ impl Index {
         }
     }
 
-    fn first_within(&self, prefix: &[u8]) -> Option<Head> {
-        let (head, _) = self.entries.get_next(prefix)?;
-        head.key().starts_with(prefix).then(|| head.clone())
-    }
-
     /// Sets an entry, and returns how much work that was.
     pub(super) fn insert(&mut self, head: Head, content: Content) -> Work {
         // A checkpoint's entries come in order, and need no search for an older version.
-        let is_appended = self.entries.get_max().is_none_or(|(last, _)| *last < head);
-        // The map does not say which head it keeps for a key that it has, so a known key is put in afresh.
-        if !is_appended && self.entries.contains_key(&head) {
+        let is_appended = self.entries.are_all_before(&head);
+        // A removal copies the nodes on its way even if it finds nothing.
+        if !is_appended && self.entries.contains(head.key()) {
             self.remove(head.key());
         }
         self.footprint += Footprint::of(&head, &content);
         self.objects += u64::from(is_object(&head));
-        let replaced = self.entries.insert(head, content);
-        debug_assert!(replaced.is_none());
+        self.entries.insert_new(head, content);
         if is_appended { Work::APPEND } else { Work::UPDATE }
     }
 
-    fn remove(&mut self, key: &[u8]) -> Option<(Head, Content)> {
-        let (head, content) = self.entries.remove_with_key(key)?;
-        self.footprint -= Footprint::of(&head, &content);
-        self.objects -= u64::from(is_object(&head));
-        debug_assert_eq!(self.entries.is_empty(), self.footprint == Footprint::default());
-        Some((head, content))
+    fn remove(&mut self, key: &[u8]) {
+        if let Some((head, content)) = self.entries.remove(key) {
+            self.subtract_from_totals(&head, &content);
+        }
+    }
+
+    /// Takes note that an entry has been removed.
+    fn subtract_from_totals(&mut self, head: &Head, content: &Content) {
+        self.footprint -= Footprint::of(head, content);
+        self.objects -= u64::from(is_object(head));
+        debug_assert_eq!(self.entries() == 0, self.footprint == Footprint::default());
     }
 
     /// Removes the first entry. Taking a copy apart entry by entry spreads the cost of freeing that copy.
     pub fn pop_first(&mut self) -> Option<(Head, Content)> {
-        let (first, _) = self.entries.get_min()?;
-        let first = first.clone();
-        self.remove(first.key())
+        let (head, content) = self.entries.remove_first()?;
+        self.subtract_from_totals(&head, &content);
+        Some((head, content))
     }
 
     /// Frees an index, of which this may be the last copy, without holding up the thread.

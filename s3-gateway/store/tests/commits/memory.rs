@@ -42,6 +42,33 @@ fn the_count_is_what_the_allocator_hands_out() {
     check_estimate(|rig| rig.complete(&rig.upload("joined", 10_000, 1)).unwrap());
 }
 
+/// The tree's inner nodes keep keys of entries that are gone.
+#[test]
+fn long_metadata_that_is_overwritten_or_deleted_leaves_nothing_behind() {
+    let key = |number: usize| format!("{number:040}");
+    check_estimate(|rig| {
+        for first in (0..4000).step_by(200) {
+            let numbers = first..first + 200;
+            rig.commit_all(numbers.clone().map(|number| rig.put(&key(number), &LONG_ATTRIBUTES)));
+            assert_eq!(rig.object(&key(first)).unwrap().attributes(), LONG_ATTRIBUTES);
+            rig.commit_all(numbers.map(|number| rig.put(&key(number), b"")));
+        }
+    });
+    check_estimate(|rig| {
+        // Keys that arrive in order fill a leaf with eight, so some round has its long entries at the leaves' starts.
+        for round in 0..8 {
+            let numbers = round * 800..(round + 1) * 800;
+            let is_long = |number: &usize| number % 8 == round;
+            rig.commit_all(numbers.clone().map(|number| {
+                let attributes: &[u8] = if is_long(&number) { &LONG_ATTRIBUTES } else { b"" };
+                rig.put(&key(number), attributes)
+            }));
+            let long = numbers.filter(is_long);
+            rig.commit_all(long.map(|number| Change::delete_object(&rig.bucket(), &key(number), None)));
+        }
+    });
+}
+
 #[test]
 fn empty_objects_with_long_metadata_stop_at_the_limit() {
     let limit_bytes = 2 << 20;
