@@ -4,8 +4,12 @@
 ///
 /// Its sizes are multiples of 16, with four steps from each power of two to the next. Other allocators waste about as
 /// much or less.
-pub fn allocated_bytes(wanted: usize) -> u64 {
-    let step = (wanted.next_power_of_two() / 8).max(16);
+pub const fn allocated_bytes(wanted: usize) -> u64 {
+    let step = if wanted <= 128 {
+        16
+    } else {
+        wanted.next_power_of_two() / 8
+    };
     wanted.next_multiple_of(step) as u64
 }
 

@@ -1,70 +1,129 @@
 //! Whether the index may grow by a change's records. A change that only removes entries is never refused here.
 
 use crate::error::Error;
-use crate::format::Record;
+use crate::format::{Head, Record, key};
 use crate::index::{Footprint, Index};
 use crate::space::Content;
+
+/// The slack is this fraction of the limit on RAM, and at least `SLACK_BYTES_MIN`.
+const SLACK_FRACTION: u64 = 64;
+/// Enough for the longest attributes of a bucket, and for the most extents of an upload.
+const SLACK_BYTES_MIN: u64 = 2 << 20;
 
 /// How large the index may get. An index that is larger already, as a mount may find it, can still shrink.
 #[derive(Clone, Copy)]
 pub struct IndexLimits {
-    pub entries_max: u64,
-    pub memory_bytes_max: u64,
+    entries_max: u64,
+    memory_bytes_max: u64,
+    /// The limit for changes that a full store should still take, though they may add a little: a bucket's settings,
+    /// and an overwrite that is larger only by its extents.
+    memory_bytes_with_slack: u64,
 }
 
 impl IndexLimits {
+    /// The limits for an index that a mount has loaded. If it is beyond the limit on RAM, the slack starts at its size.
+    pub fn new(entries_max: u64, memory_bytes_max: u64, loaded: &Index) -> Self {
+        let slack_bytes = SLACK_BYTES_MIN.max(memory_bytes_max / SLACK_FRACTION);
+        let full_bytes = memory_bytes_max.max(loaded.memory_bytes());
+        Self {
+            entries_max,
+            memory_bytes_max,
+            memory_bytes_with_slack: full_bytes.saturating_add(slack_bytes),
+        }
+    }
+
     /// Fails if the records would take the index past a limit, or further past it. Otherwise returns the most that they
     /// add to a checkpoint, for which the caller must find space.
-    pub(super) fn admit(self, index: &Index, records: &[Record<Content>]) -> Result<u64, Error> {
+    pub fn admit(self, index: &Index, records: &[Record<Content>]) -> Result<u64, Error> {
         let mut checkpoint_growth = 0;
         for record in records {
-            match record {
-                Record::Put(head, content) => {
-                    let added = Footprint::of(head, content);
-                    let replaced = || index.get(head.key());
-                    if index.entries() >= self.entries_max && replaced().is_none() {
-                        return Err(Error::TooManyEntries(self.entries_max));
-                    }
-                    self.require_memory(index, added, || {
-                        replaced().map(|(head, content)| Footprint::of(head, content))
-                    })?;
-                    checkpoint_growth += added.checkpoint_bytes;
-                }
-                Record::Relabel(head, _) => {
-                    let added = Footprint::of_head(head);
-                    self.require_memory(index, added, || {
-                        index.get(head.key()).map(|(head, _)| Footprint::of_head(head))
-                    })?;
-                    checkpoint_growth += added.checkpoint_bytes;
-                }
+            let added = match record {
+                Record::Put(head, content) => self.admit_put(index, head, content)?,
+                Record::Relabel(head, _) => self.admit_relabel(index, head)?,
                 // The object takes the place of its upload and its parts, which were admitted. To refuse it would
                 // save next to no RAM, and would strand all their data.
-                Record::Join(head, ..) => checkpoint_growth += Footprint::of_head(head).checkpoint_bytes,
-                Record::Remove(_) | Record::RemovePrefix(_) => {}
+                Record::Join(head, ..) => Footprint::of_head(head),
+                Record::Remove(_) | Record::RemovePrefix(_) => Footprint::default(),
                 Record::Piece(_) | Record::Gather(..) => unreachable!("only a checkpoint has these records"),
-            }
+            };
+            checkpoint_growth += added.checkpoint_bytes;
         }
         Ok(checkpoint_growth)
     }
 
-    /// Fails if an entry would make the index larger, and leave it above its limit on RAM. Finding what the entry
-    /// replaces takes a lookup, so that is done only near the limit.
-    fn require_memory(
-        self,
-        index: &Index,
-        added: Footprint,
-        find_replaced: impl FnOnce() -> Option<Footprint>,
-    ) -> Result<(), Error> {
-        if index.memory_bytes() + added.memory_bytes <= self.memory_bytes_max {
-            return Ok(());
+    /// Fails if the index lacks this key, and has no room for an entry with it, whatever that entry's content.
+    pub fn require_room_for_key(self, index: &Index, key: &[u8], attribute_bytes: usize) -> Result<(), Error> {
+        let added_bytes = Footprint::head_memory_bytes(key.len(), attribute_bytes) + Content::MEMORY_BYTES_MIN;
+        match self.require_room_for_new_entry(index, added_bytes) {
+            Err(refusal) if index.get(key).is_none() => Err(refusal),
+            _ => Ok(()),
         }
-        let replaced = find_replaced().unwrap_or_default();
-        let bytes_after = index.memory_bytes() + added.memory_bytes - replaced.memory_bytes;
-        if bytes_after > index.memory_bytes() && bytes_after > self.memory_bytes_max {
-            return Err(Error::IndexFull {
-                limit_bytes: self.memory_bytes_max,
-            });
+    }
+
+    /// Returns the entry's footprint. Finding what the entry replaces takes a lookup, so that is done only at a limit.
+    fn admit_put(self, index: &Index, head: &Head, content: &Content) -> Result<Footprint, Error> {
+        let added = Footprint::of(head, content);
+        let Err(refusal) = self.require_room_for_new_entry(index, added.memory_bytes) else {
+            return Ok(added);
+        };
+        let Some((old_head, old_content)) = index.get(head.key()) else {
+            return Err(refusal);
+        };
+        // How many extents an upload gets is not its client's choice.
+        let is_no_larger = head.bytes() <= old_head.bytes() && content.bytes() <= old_content.bytes();
+        let bytes_max = if is_no_larger {
+            self.memory_bytes_with_slack
+        } else {
+            self.memory_bytes_max
+        };
+        self.require_room_to_replace(index, Footprint::of(old_head, old_content), added, bytes_max)?;
+        Ok(added)
+    }
+
+    /// Returns the new head's footprint.
+    fn admit_relabel(self, index: &Index, head: &Head) -> Result<Footprint, Error> {
+        let added = Footprint::of_head(head);
+        let (old_head, _) = index
+            .get(head.key())
+            .expect("the record was decided against this index");
+        // A bucket's settings say who may write to it, and what expires.
+        let bytes_max = if head.key()[0] == key::BUCKET {
+            self.memory_bytes_with_slack
+        } else {
+            self.memory_bytes_max
+        };
+        self.require_room_to_replace(index, Footprint::of_head(old_head), added, bytes_max)?;
+        Ok(added)
+    }
+
+    fn require_room_for_new_entry(self, index: &Index, added_bytes: u64) -> Result<(), Error> {
+        if index.entries() >= self.entries_max {
+            return Err(Error::TooManyEntries(self.entries_max));
+        }
+        if index.memory_bytes() + added_bytes > self.memory_bytes_max {
+            return Err(self.index_full());
         }
         Ok(())
+    }
+
+    /// Fails if a replacement would make the index larger, and leave it above `bytes_max`.
+    fn require_room_to_replace(
+        self,
+        index: &Index,
+        old: Footprint,
+        new: Footprint,
+        bytes_max: u64,
+    ) -> Result<(), Error> {
+        let bytes_after = index.memory_bytes() + new.memory_bytes - old.memory_bytes;
+        if bytes_after > index.memory_bytes() && bytes_after > bytes_max {
+            return Err(self.index_full());
+        }
+        Ok(())
+    }
+
+    fn index_full(self) -> Error {
+        Error::IndexFull {
+            limit_bytes: self.memory_bytes_max,
+        }
     }
 }

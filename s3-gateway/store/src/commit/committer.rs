@@ -18,7 +18,6 @@ use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::StreamExt;
 use kantele_runtime::{Device, yield_now};
 
-use super::admission::IndexLimits;
 use super::change::Change;
 use super::checkpointer::CheckpointStarter;
 use super::decide::{Records, decide};
@@ -58,7 +57,6 @@ pub struct Committer<D: Device> {
     journal: Journal,
     /// The published index, with the changes of the group that is on its way to the disk.
     index: Index,
-    limits: IndexLimits,
     checkpoints: CheckpointStarter,
     /// Why the log's reserve on the host could not be topped up. What is left of the reserve is for deletes.
     log_shortage: Option<Error>,
@@ -69,7 +67,6 @@ impl<D: Device> Committer<D> {
         owner: Rc<OwnerState<D>>,
         inbox: UnboundedReceiver<CommitterRequest>,
         journal: Journal,
-        limits: IndexLimits,
         checkpoints: CheckpointStarter,
     ) -> Self {
         Self {
@@ -77,7 +74,6 @@ impl<D: Device> Committer<D> {
             owner,
             inbox,
             journal,
-            limits,
             checkpoints,
             log_shortage: None,
         }
@@ -203,7 +199,7 @@ impl<D: Device> Committer<D> {
 
     /// Checks a change's records against the limits, and takes the space that they need in a checkpoint.
     fn admit(&self, records: &Records, change_bytes: usize, change_bytes_max: usize) -> Result<(), NotStaged> {
-        let checkpoint_growth = self.limits.admit(&self.index, records)?;
+        let checkpoint_growth = self.owner.store.limits.admit(&self.index, records)?;
         require_within("bytes in one commit", change_bytes as u64, change_bytes_max as u64)?;
         if checkpoint_growth == 0 {
             return Ok(());

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use futures_util::future::{join, select};
 use kantele_runtime::{Device, Task, spawn, spawn_ahead};
 
-use super::admission::IndexLimits;
 use super::checkpointer::Checkpointer;
 use super::committer::Committer;
 use super::grower::Grower;
@@ -38,16 +37,10 @@ pub struct Owner<D: Device> {
 }
 
 impl<D: Device> Owner<D> {
-    pub(crate) fn new(
-        store: Arc<StoreState<D>>,
-        inboxes: Inboxes<D>,
-        disks: Disks<D>,
-        durable: Durable,
-        limits: IndexLimits,
-    ) -> Self {
+    pub(crate) fn new(store: Arc<StoreState<D>>, inboxes: Inboxes<D>, disks: Disks<D>, durable: Durable) -> Self {
         let owner = Rc::new(OwnerState::new(store, disks, durable.superblock));
         let (checkpointer, checkpoints) = Checkpointer::new(owner.clone(), durable.checkpoint);
-        let committer = Committer::new(owner.clone(), inboxes.committer, durable.journal, limits, checkpoints);
+        let committer = Committer::new(owner.clone(), inboxes.committer, durable.journal, checkpoints);
         let grower = Grower {
             owner: owner.clone(),
             inbox: inboxes.grower,

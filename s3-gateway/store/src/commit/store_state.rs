@@ -7,6 +7,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 
+use super::admission::IndexLimits;
 use super::queue::Queues;
 use crate::disks::Devices;
 use crate::format::StoreId;
@@ -23,6 +24,7 @@ pub struct StoreState<D> {
     pub lease: Arc<Lease>,
     /// The index that readers see. The lock is held only to copy or swap it, which takes one reference count.
     pub published: RwLock<Index>,
+    pub limits: IndexLimits,
     /// The id of the next bucket or upload.
     pub next_id: AtomicU64,
     pub queues: Queues<D>,

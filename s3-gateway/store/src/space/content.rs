@@ -132,7 +132,10 @@ impl Joiner {
 pub struct Content(triomphe::Arc<Shape>);
 
 impl From<Blob> for Content {
-    fn from(blob: Blob) -> Self {
+    fn from(mut blob: Blob) -> Self {
+        // A blob takes the same RAM whether it was written or loaded, so the index has the same size after a restart.
+        blob.allocation.shrink_to_fit();
+        blob.checksums.shrink_to_fit();
         // Readers index into both by the blob's size, with no further check.
         debug_assert_eq!(blob.allocation.blocks(), blob::blocks(blob.bytes));
         debug_assert_eq!(blob.checksums.len(), blob::checksum_count(blob.bytes) as usize);
@@ -186,11 +189,6 @@ impl Content {
         }
     }
 
-    /// The range of each part in turn.
-    pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        (0..).map_while(|index| self.part_range(index))
-    }
-
     /// Whether both contents are the same bytes in the same places, as one version is in two mounts.
     pub fn lies_like(&self, other: &Self) -> bool {
         self.fingerprint() == other.fingerprint() && self.extents().eq(other.extents())
@@ -217,6 +215,9 @@ impl Content {
 
 /// What only the store itself needs.
 impl Content {
+    /// The RAM that every content takes. Its allocation starts with a reference count.
+    pub(crate) const MEMORY_BYTES_MIN: u64 = allocated_bytes(size_of::<usize>() + size_of::<Shape>());
+
     pub(crate) fn empty(space: &Arc<Space>) -> Self {
         Self::from(Blob {
             bytes: 0,
@@ -255,8 +256,7 @@ impl Content {
 
     /// The RAM that this content takes, with its pieces.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        // The allocation starts with a reference count.
-        let own_bytes = allocated_bytes(size_of::<usize>() + size_of::<Shape>());
+        let own_bytes = Self::MEMORY_BYTES_MIN;
         match &*self.0 {
             Shape::Blob(blob) => own_bytes + blob.allocation.heap_bytes() + heap_bytes(&blob.checksums),
             Shape::Joined(joined) => own_bytes + joined.piece_memory_bytes,

@@ -60,6 +60,7 @@ impl<D: Device> Store<D> {
             health: loaded.space.health.clone(),
             space: loaded.space,
             lease: options.lease,
+            limits: IndexLimits::new(options.entries_max, options.index_memory_bytes_max, &loaded.index),
             published: RwLock::new(loaded.index),
             next_id: AtomicU64::new(u64::from(loaded.superblock.epoch) << ID_COUNTER_BITS),
             queues,
@@ -70,11 +71,7 @@ impl<D: Device> Store<D> {
             checkpoint: loaded.checkpoint,
             journal: loaded.journal,
         };
-        let limits = IndexLimits {
-            entries_max: options.entries_max,
-            memory_bytes_max: options.index_memory_bytes_max,
-        };
-        let mut owner = Owner::new(shared.clone(), inboxes, disks, durable, limits);
+        let mut owner = Owner::new(shared.clone(), inboxes, disks, durable);
         for device in survey.blank {
             owner.add_device(device).await?;
         }

@@ -114,11 +114,9 @@ impl<D: Device> Writer<D> {
         }
 
         let allocation = Rc::into_inner(self.allocation).expect("finished writes hold no pin");
-        let mut allocation = allocation.into_inner();
-        allocation.shrink_to_fit();
         Ok(Content::from(Blob {
             bytes: self.bytes,
-            allocation,
+            allocation: allocation.into_inner(),
             checksums: record_checksums,
         }))
     }

@@ -82,7 +82,7 @@ fn five_tebibytes_in_ten_thousand_parts_complete_without_copying() {
     let rig = rig.reopen();
     rig.checkpoint();
     let rig = rig.reopen();
-    let ranges: Vec<_> = rig.content("huge").part_ranges().collect();
+    let ranges: Vec<_> = (0..).map_while(|index| rig.content("huge").part_range(index)).collect();
     assert_eq!(rig.content("huge").bytes(), OBJECT_BYTES_MAX);
     assert_eq!(ranges.len(), PARTS_MAX.into());
     for number in WRITTEN_PARTS {

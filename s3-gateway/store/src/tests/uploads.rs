@@ -5,9 +5,12 @@ use std::sync::Arc;
 use kantele_runtime::to_usize;
 
 use super::*;
-use crate::format::{Extent, blob};
+use crate::commit::IndexLimits;
+use crate::format::{Extent, PlainBlob, Record, blob};
+use crate::index::Index;
 use crate::limits::{CHUNK_BYTES, EXTENTS_MAX, PART_BYTES_MAX};
-use crate::space::{AHEAD_BLOCKS_MAX, Allocation, Shortage, Space};
+use crate::slice::Slice;
+use crate::space::{AHEAD_BLOCKS_MAX, Allocation, Blob, Shortage, Space};
 use crate::{Content, Writer};
 
 /// The blocks that one I/O buffer of the gateway holds.
@@ -223,4 +226,53 @@ fn deletes_that_are_not_durable_yet_give_data_no_room_that_a_checkpoint_needs() 
         allocate_at_once(&space, 700).err(),
         Some(Shortage::Lasting(Error::Full))
     );
+}
+
+#[test]
+fn a_content_takes_the_same_ram_whether_it_was_written_or_loaded() {
+    let bytes = 9 * 64 * MIB;
+    let space = empty_space(2, 1 << 20);
+    let allocation = allocate_at_once(&space, blob::blocks(bytes)).unwrap();
+    let plain = PlainBlob {
+        bytes,
+        extents: allocation.extents().collect(),
+        checksums: smallvec::smallvec![0; 9],
+    };
+    assert!(!plain.extents.len().is_power_of_two());
+    let loaded = Content::of_record(plain, &Arc::default());
+
+    let mut checksums = smallvec::SmallVec::with_capacity(16);
+    checksums.extend([0; 9]);
+    let written = Content::from(Blob {
+        bytes,
+        allocation,
+        checksums,
+    });
+    assert_eq!(written.memory_bytes(), loaded.memory_bytes());
+}
+
+#[test]
+fn a_full_index_takes_an_overwrite_that_is_larger_only_by_its_extents() {
+    let rig = Rig::new(&[disk("a", 8 * MIB), disk("b", 8 * MIB)]);
+    let bytes = 2 << 20;
+    let whole = Content::of_record(
+        PlainBlob {
+            bytes,
+            extents: smallvec::smallvec![Extent {
+                start: Address::new(0, 0),
+                blocks: blob::blocks(bytes),
+            }],
+            checksums: smallvec::smallvec![0],
+        },
+        &Arc::default(),
+    );
+    rig.put("key", &pattern(1, to_usize(bytes))).unwrap();
+    let striped = rig.object("key").unwrap();
+    assert!(striped.content.memory_bytes() > whole.memory_bytes());
+
+    let mut index = Index::default();
+    let put = |content| Record::Put(striped.head.clone(), content);
+    block_on(index.apply(put(whole), &mut Slice::default(), None)).unwrap();
+    let limits = IndexLimits::new(u64::MAX, index.memory_bytes(), &index);
+    limits.admit(&index, &[put(striped.content.clone())]).unwrap();
 }

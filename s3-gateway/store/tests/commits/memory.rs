@@ -3,7 +3,7 @@
 use kantele_store::{Change, Description, Error};
 
 use crate::allocator;
-use crate::rig::Rig;
+use crate::rig::{PLAIN, Rig};
 
 /// About the most metadata that the gateway stores for an object.
 const LONG_ATTRIBUTES: [u8; 13_000] = [1; 13_000];
@@ -115,4 +115,47 @@ fn a_store_beyond_its_limit_opens_and_takes_whatever_does_not_grow_it() {
     rig.complete(&completed).unwrap();
     rig.commit_one(Change::abort_upload(&aborted)).unwrap();
     assert_eq!(rig.reopen().store.status().objects, 3);
+}
+
+#[test]
+fn a_new_key_that_cannot_fit_is_refused_before_its_data() {
+    let rig = Rig::new(64);
+    rig.commit_one(rig.put("old", b"")).unwrap();
+    let upload = rig.upload("upload", 1, 1);
+    let limit_bytes = rig.store.status().index_memory_bytes + 2000;
+    let rig = Rig::open(rig.close(), limit_bytes);
+    let bucket = rig.bucket();
+
+    let refused = Err(Error::IndexFull { limit_bytes });
+    assert_eq!(rig.store.require_index_room_for_part(&upload, 2, 5000), refused);
+    assert_eq!(rig.store.require_index_room_for_part(&upload, 1, 5000), Ok(()));
+    assert_eq!(rig.store.require_index_room_for_object(&bucket, "new", 5000), refused);
+    assert_eq!(rig.store.require_index_room_for_object(&bucket, "old", 5000), Ok(()));
+
+    // For an empty object, the early answer is that of its commit.
+    for attribute_bytes in (0..2000).step_by(8) {
+        let early = rig.store.require_index_room_for_object(&bucket, "new", attribute_bytes);
+        assert_eq!(rig.commit_one(rig.put("new", &vec![1; attribute_bytes])), early);
+        rig.commit_one(Change::delete_object(&bucket, "new", None)).unwrap();
+    }
+}
+
+#[test]
+fn a_full_index_takes_the_settings_of_buckets_until_its_slack_is_used_up() {
+    let rig = Rig::new(64);
+    let names = ["a", "b", "c", "d", "e", "f"];
+    for name in names {
+        rig.run(async move |store| store.create_bucket(name, PLAIN).await)
+            .unwrap();
+    }
+    // The index is beyond the limit by more than the slack.
+    rig.commit_all((0..300).map(|number| rig.put(&number.to_string(), &LONG_ATTRIBUTES)));
+    let rig = Rig::open(rig.close(), 1);
+
+    let outcomes = names.map(|name| {
+        let bucket = rig.store.snapshot().bucket(name).unwrap();
+        rig.commit_one(Change::describe_bucket(&bucket, &vec![1; 500_000]).unwrap())
+    });
+    assert_eq!(outcomes[0], Ok(()));
+    assert_eq!(outcomes[5], Err(Error::IndexFull { limit_bytes: 1 }));
 }
