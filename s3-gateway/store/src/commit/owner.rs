@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_util::future::{join, select};
-use kantele_runtime::{Device, Task, spawn, spawn_ahead};
+use kantele_runtime::{Device, Task, spawn_ahead};
 
 use super::checkpointer::Checkpointer;
 use super::committer::Committer;
@@ -56,11 +56,13 @@ impl<D: Device> Owner<D> {
         self.foreground.grower.add_device(device).await
     }
 
-    /// Runs the owner on this thread's executor. Every write waits for the committer, so the committer runs ahead of
-    /// the thread's other tasks, however many are ready. Checkpoints take their turn with those tasks.
+    /// Runs the owner on this thread's executor, ahead of the thread's other tasks, however many are ready.
+    ///
+    /// Every write waits for the committer. Every write waits for a checkpoint too, if that falls behind until the log
+    /// is full, or while it has the turn to flush.
     pub fn spawn(self) -> Task<()> {
         let foreground = spawn_ahead(self.foreground.run());
-        spawn(self.background.run_beside(foreground))
+        spawn_ahead(self.background.run_beside(foreground))
     }
 
     /// Runs the owner as one future, on any executor.

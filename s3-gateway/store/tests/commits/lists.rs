@@ -76,11 +76,9 @@ fn a_long_list_takes_turns_with_other_callers() {
     assert_eq!(rig.finish(list), vec![Ok(()); 5000]);
 }
 
-#[test]
-fn the_committer_does_not_queue_behind_other_tasks() {
+/// Does some work beside many tasks that are always ready, and returns how often each of them ran meanwhile.
+fn rounds_of_busy_tasks(work: impl FnOnce()) -> usize {
     const BUSY_TASKS: usize = 20_000;
-    let rig = Rig::new(32);
-    let upload = rig.upload("key", 5000, 0);
     let polls = Rc::new(Cell::new(0));
     let keep_busy = |polls: Rc<Cell<usize>>| async move {
         loop {
@@ -88,13 +86,29 @@ fn the_committer_does_not_queue_behind_other_tasks() {
             yield_now().await;
         }
     };
-    let abort = rig.start(async move |store| store.abort_upload(&upload).await);
     let _busy: Vec<_> = (0..BUSY_TASKS).map(|_| spawn(keep_busy(polls.clone()))).collect();
-    rig.finish(abort).unwrap();
+    work();
+    polls.get() / BUSY_TASKS
+}
 
-    // The abort takes some 80 slices. As an ordinary task, the committer would wait a round of all tasks for each.
-    let rounds = polls.get() / BUSY_TASKS;
+#[test]
+fn the_committer_does_not_queue_behind_other_tasks() {
+    let rig = Rig::new(32);
+    let upload = rig.upload("key", 5000, 0);
+    let abort = rig.start(async move |store| store.abort_upload(&upload).await);
+    let rounds = rounds_of_busy_tasks(|| rig.finish(abort).unwrap());
+    // The abort takes some 40 slices. As an ordinary task, the committer would wait a round of all tasks for each.
     assert!(rounds < 40, "it took {rounds} rounds");
+}
+
+#[test]
+fn a_checkpoint_does_not_queue_behind_other_tasks() {
+    let rig = Rig::new(32);
+    rig.upload("key", 10_000, 0);
+    rig.checkpoint();
+    let rounds = rounds_of_busy_tasks(|| rig.checkpoint());
+    // The checkpoint takes some 160 slices.
+    assert!(rounds < 80, "it took {rounds} rounds");
 }
 
 #[test]
