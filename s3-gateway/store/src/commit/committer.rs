@@ -3,7 +3,7 @@
 //! 1. decides each change, and applies its records to the committer's own copy of the index;
 //! 2. flushes the devices with the group's data;
 //! 3. appends the records to the log as one batch, and flushes that;
-//! 4. publishes the index, which frees what the group has overwritten or deleted;
+//! 4. publishes the index, which frees what the group has overwritten or deleted, or leaves that to the sweeper;
 //! 5. answers the callers.
 //!
 //! Invariants:
@@ -27,7 +27,7 @@ use super::owner_state::OwnerState;
 use super::queue::{Answer, CheckpointEnd, CheckpointUnderWay, CommitterRequest, Submission};
 use crate::disks::{Barrier, unmap};
 use crate::error::{Error, require_within};
-use crate::index::Index;
+use crate::index::{Index, Retirement};
 use crate::metadata::{Batch, Journal};
 use crate::slice::{Slice, Work};
 use crate::space::Shortage;
@@ -57,6 +57,7 @@ pub struct Committer<D: Device> {
     journal: Journal,
     /// The published index, with the changes of the group that is on its way to the disk.
     index: Index,
+    retirement: Retirement,
     checkpoints: CheckpointStarter,
     /// Why the log's reserve on the host could not be topped up. What is left of the reserve is for deletes.
     log_shortage: Option<Error>,
@@ -74,6 +75,7 @@ impl<D: Device> Committer<D> {
             owner,
             inbox,
             journal,
+            retirement: Retirement::default(),
             checkpoints,
             log_shortage: None,
         }
@@ -223,8 +225,7 @@ impl<D: Device> Committer<D> {
         if outcome.is_ok() {
             let replaced = store.publish(self.index.clone());
             // Only now can the extents of what was overwritten or deleted become free.
-            drop(replaced);
-            trail.drop_oldest_first().await;
+            self.retirement.retire(replaced, trail, &store.space.litter);
         } else {
             self.index = store.published();
             trail.drop_newest_first().await;

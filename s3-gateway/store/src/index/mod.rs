@@ -9,4 +9,4 @@ mod tree;
 pub use catalog::{Bucket, Object, Part, Snapshot, Upload};
 pub use footprint::Footprint;
 pub use rebuild::Rebuild;
-pub use tree::{Index, Trail};
+pub use tree::{Index, Retirement, Trail};

@@ -8,6 +8,7 @@
 
 use std::collections::LinkedList;
 use std::ops::Bound;
+use std::sync::{Arc, Mutex, Weak};
 
 use kantele_runtime::yield_now;
 
@@ -15,7 +16,7 @@ use super::entries::Entries;
 use super::footprint::Footprint;
 use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
 use crate::slice::{Slice, Work};
-use crate::space::{Content, Joiner, Space, Sweeper};
+use crate::space::{Content, Joiner, Litter, Space, Sweeper};
 
 const NO_SUCH_ENTRY: Malformed = Malformed("a record names an entry that is not there");
 
@@ -84,7 +85,7 @@ impl Index {
 
     /// Applies a record of the log, in slices if it is large. A record that fails changes nothing.
     ///
-    /// Whoever keeps an earlier copy of this index gives a trail, and later drops the trail right after that copy.
+    /// Whoever keeps an earlier copy of this index gives a trail, and later retires the trail with that copy.
     pub async fn apply(
         &mut self,
         record: Record<Content>,
@@ -221,19 +222,53 @@ impl Trail {
         }
     }
 
-    /// Frees what was removed, a slice at a time. The copy from before the removal has been dropped.
-    pub async fn drop_oldest_first(mut self) {
-        while !self.copies.is_empty() {
-            yield_now().await;
-            self.copies.pop_front();
-        }
-    }
-
     /// Undoes the removal, a slice at a time. The copy from after the removal has been dropped.
     pub async fn drop_newest_first(mut self) {
         while !self.copies.is_empty() {
             yield_now().await;
             self.copies.pop_back();
         }
+    }
+}
+
+/// Copies of an index that wait to be dropped, the oldest first. It is empty for good once the last has been taken.
+type RetiredCopies = Mutex<LinkedList<Index>>;
+
+/// Frees the copies of an index that are no longer published. A trail goes to the litter, so nobody waits for it.
+///
+/// A trail's copies also hold what later groups remove, and its last copy would free all of that at once. So while a
+/// trail is in the litter, the copies that are retired after it join its end.
+#[derive(Default)]
+pub struct Retirement {
+    in_litter: Weak<RetiredCopies>,
+}
+
+impl Retirement {
+    /// Retires the copy from before a group, and the trail that the group has left.
+    pub fn retire(&mut self, replaced: Index, mut trail: Trail, litter: &Litter) {
+        if let Some(in_litter) = self.in_litter.upgrade() {
+            let mut copies = in_litter.lock().expect("no holder of the lock has panicked");
+            // One copy goes for the one that comes, so that no stream of groups can outrun the sweeper.
+            if let Some(oldest) = copies.pop_front() {
+                copies.push_back(replaced);
+                copies.append(&mut trail.copies);
+                drop(copies);
+                drop(oldest);
+                return;
+            }
+        }
+
+        drop(replaced);
+        self.in_litter = Weak::new();
+        if trail.copies.is_empty() {
+            return;
+        }
+        let copies = Arc::new(Mutex::new(trail.copies));
+        self.in_litter = Arc::downgrade(&copies);
+        litter.leave(std::iter::from_fn(move || {
+            let oldest = copies.lock().expect("no holder of the lock has panicked").pop_front()?;
+            drop(oldest);
+            Some(Work::WHOLE_SLICE)
+        }));
     }
 }

@@ -19,4 +19,4 @@ pub use allocator::AHEAD_BLOCKS_MAX;
 pub use allocator::Space;
 pub use content::{Blob, Content, Joiner, Location};
 pub use free_list::Urgency;
-pub use litter::Sweeper;
+pub use litter::{Litter, Sweeper};

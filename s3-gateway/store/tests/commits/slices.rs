@@ -45,7 +45,7 @@ fn a_bucket_full_of_parts_is_deleted_in_slices_and_all_at_once() {
     rig.finish(deletion).unwrap();
     let status = rig.store.status();
     assert_eq!(status.index_memory_bytes, 0);
-    assert!(status.capacity_bytes - status.free_bytes < 1 << 20);
+    in_slices(|| rig.turn_until(|| status.capacity_bytes - rig.store.status().free_bytes < 1 << 20));
 
     // The mount loads the parts from the checkpoint, and then replays their removal.
     let rig = in_slices(|| rig.reopen());
@@ -58,8 +58,38 @@ fn an_upload_of_ten_thousand_parts_is_aborted_in_slices() {
     let free_bytes = rig.store.status().free_bytes;
     let upload = rig.upload("key", PARTS, 1);
     rig.checkpoint();
-    in_slices(|| rig.commit_one(Change::abort_upload(&upload))).unwrap();
-    assert_eq!(rig.store.status().free_bytes, free_bytes);
+    in_slices(|| {
+        rig.commit_one(Change::abort_upload(&upload)).unwrap();
+        rig.turn_until(|| rig.store.status().free_bytes == free_bytes);
+    });
+}
+
+#[test]
+fn commits_go_on_while_a_large_removal_is_freed_and_are_freed_in_slices_too() {
+    let rig = Rig::new(128);
+    let free_bytes = rig.store.status().free_bytes;
+    let large = rig.upload("large", PARTS, 1);
+    let small = rig.upload("small", PARTS / 4, 1);
+    rig.checkpoint();
+    in_slices(|| {
+        rig.commit_one(Change::abort_upload(&large)).unwrap();
+        rig.commit_one(Change::abort_upload(&small)).unwrap();
+        let held_bytes = free_bytes - rig.store.status().free_bytes;
+        assert!(held_bytes > PARTS as u64 / 4 * 4096, "the commits waited");
+        rig.turn_until(|| rig.store.status().free_bytes == free_bytes);
+    });
+}
+
+#[test]
+fn the_space_of_many_parts_can_be_had_as_soon_as_their_abort_returns() {
+    let rig = Rig::new(64);
+    let upload = rig.upload("key", PARTS, 1);
+    rig.checkpoint();
+    let local = rig.local.clone();
+    rig.run(async move |store| {
+        store.abort_upload(&upload).await.unwrap();
+        local.writer(40 << 20).await.unwrap();
+    });
 }
 
 #[test]
