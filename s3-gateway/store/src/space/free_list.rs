@@ -3,11 +3,15 @@
 //! Invariants:
 //! - `by_start` and `by_size` list the same runs. No run is empty, and no two runs touch or overlap.
 //! - `fresh`, `aging` and `due` hold only free blocks.
+//! - Each key of `expected` is the end of blocks that an unfinished upload holds, so an upload has at most one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rangemap::RangeSet;
+
+/// How many runs a search passes over because uploads are growing into them.
+const RUNS_PASSED_MAX: usize = 32;
 
 /// How soon freed blocks are to be unmapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +49,9 @@ pub struct FreeList {
     aging: RangeSet<u64>,
     /// Due to be unmapped.
     due: RangeSet<u64>,
+    /// Where each unfinished upload would end if it grew in place, by the block that it needs next. These are hints,
+    /// and reserve nothing.
+    expected: BTreeMap<u64, u64>,
 }
 
 impl FreeList {
@@ -82,6 +89,7 @@ impl FreeList {
 
     /// Frees blocks that have been in use.
     pub fn give(&mut self, blocks: Range<u64>) {
+        self.forget_growth(blocks.end);
         self.fresh.insert(blocks.clone());
         self.give_unmapped(blocks);
     }
@@ -119,9 +127,38 @@ impl FreeList {
         Some(wanted)
     }
 
-    /// Takes up to `wanted` blocks from the start of the smallest run that has `room` blocks, or else of the largest run.
+    /// Takes note that the upload which holds the blocks before these would like them next.
+    pub fn expect_growth(&mut self, blocks: Range<u64>) {
+        self.expected.insert(blocks.start, blocks.end);
+    }
+
+    /// Forgets the growth that was expected from this block on, if any was.
+    pub fn forget_growth(&mut self, start: u64) {
+        self.expected.remove(&start);
+    }
+
+    /// The part of a run that no upload is expected to grow into. It may be empty.
+    fn unexpected_part(&self, run: FreeRun) -> Range<u64> {
+        let end = run.start + run.blocks;
+        match self.expected.get(&run.start) {
+            Some(&expected_end) => expected_end.min(end)..end,
+            None => run.start..end,
+        }
+    }
+
+    /// Takes up to `wanted` blocks from the smallest run that has `room` blocks beside what uploads are expected to
+    /// grow into. Failing that, they are from the start of the smallest run with `room` blocks, or of the largest run.
     pub fn take_best_fit(&mut self, wanted: u64, room: u64) -> Option<Range<u64>> {
+        debug_assert!(wanted <= room);
         let smallest_fit = FreeRun { blocks: room, start: 0 };
+        let small_runs = self.by_size.range(smallest_fit..).take(RUNS_PASSED_MAX);
+        let mut parts = small_runs
+            .chain(self.by_size.last())
+            .map(|&run| self.unexpected_part(run));
+        if let Some(part) = parts.find(|part| part.end - part.start >= room) {
+            return self.take_exactly(part.start..part.start + wanted);
+        }
+
         let run = match self.by_size.range(smallest_fit..).next() {
             Some(fitting) => *fitting,
             None => *self.by_size.last()?,

@@ -1,7 +1,8 @@
 //! Where new blocks go: on which device, and in which of its free runs.
 //!
 //! The devices take turns. A blob is cut into stripes, each on the next device. Within a stripe it grows in place where
-//! it can, and otherwise moves on to the smallest run that would hold the rest of that stripe.
+//! it can, and otherwise moves on to the smallest run that would hold the rest of that stripe. Others keep out of
+//! that rest while they have room elsewhere, so that uploads which run side by side can each grow in place.
 //!
 //! Invariants:
 //! - Whoever takes blocks has been admitted by the accounts, so some device has a free block.
@@ -58,12 +59,30 @@ impl Placement {
         let rest_of_stripe = u64::from((stripe - held_in_stripe).min(blob_blocks - held));
         let wanted = rest_of_stripe.min(wanted.into());
 
+        let extent = self.take_in_stripe(runs.frontier(), held_in_stripe, wanted, rest_of_stripe);
+        let taken = blocks_of(extent);
+        let stripe_end = taken.start + rest_of_stripe;
+        if taken.end < stripe_end {
+            self.devices[extent.start.device()].expect_growth(taken.end..stripe_end);
+        }
+        extent
+    }
+
+    /// Takes at most `wanted` blocks for a blob whose last extent ends at `frontier`.
+    fn take_in_stripe(
+        &mut self,
+        frontier: Option<Address>,
+        held_in_stripe: u32,
+        wanted: u64,
+        rest_of_stripe: u64,
+    ) -> Extent {
         // A blob goes round the devices by itself, or two that take turns could each stay on one device.
-        let first_choice = match runs.frontier() {
+        let first_choice = match frontier {
             None => self.next_device,
             Some(frontier) if held_in_stripe == 0 => frontier.device() + 1,
             Some(frontier) => {
                 let device = frontier.device();
+                self.devices[device].forget_growth(frontier.block());
                 if let Some(blocks) = self.devices[device].take_from(frontier.block(), wanted) {
                     return extent_of(device, blocks);
                 }

@@ -174,6 +174,39 @@ fn an_upload_on_its_own_lies_in_one_extent_even_past_holes_that_its_first_steps_
 }
 
 #[test]
+fn uploads_side_by_side_each_lie_in_one_extent_even_among_small_ones() {
+    let space = empty_space(1, 1 << 20);
+    let sizes = [256, 2049, 300, 2049].repeat(16);
+    let mut uploads: Vec<_> = sizes.iter().map(|_| Allocation::empty(space.clone())).collect();
+    let mut small = Vec::new();
+    for step in 1..=2049_u32.div_ceil(BUFFER_BLOCKS) {
+        for (upload, &blocks) in uploads.iter_mut().zip(&sizes) {
+            let arrived = blocks.min(step * BUFFER_BLOCKS);
+            if upload.blocks() < arrived {
+                upload.grow(arrived, blocks).unwrap();
+                small.push(allocate_at_once(&space, 1).unwrap());
+            }
+        }
+    }
+    for upload in uploads {
+        assert_eq!(upload.extents().len(), 1);
+    }
+}
+
+#[test]
+fn what_an_upload_has_only_announced_is_there_for_others() {
+    let space = empty_space(1, 1000);
+    let mut slow = Allocation::empty(space.clone());
+    slow.grow(1, 900).unwrap();
+    assert_eq!(allocate_at_once(&space, 900).unwrap().extents().len(), 1);
+
+    // An upload that has given up is no longer expected to grow.
+    drop(slow);
+    let _first = allocate_at_once(&space, 2).unwrap();
+    assert_eq!(allocate_at_once(&space, 1).unwrap().address(0), Address::new(0, 2));
+}
+
+#[test]
 fn the_largest_uploads_side_by_side_stay_in_few_extents_and_use_every_device() {
     const UPLOADS: usize = 8;
     let blocks = blob::blocks(PART_BYTES_MAX);
