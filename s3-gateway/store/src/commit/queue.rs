@@ -17,6 +17,9 @@ use crate::space::Shortage;
 
 /// Callers with further changes wait for a place.
 const CHANGES_QUEUED_MAX: usize = 16_384;
+/// The places that all lists share for the changes behind their first. A few lists fill their groups with them, and many
+/// lists together still keep another caller waiting for only a few groups more than single changes would.
+const SPARE_PLACES: usize = 256;
 
 /// The right to have one change in the queue.
 pub type Place = SemaphoreGuardArc;
@@ -85,6 +88,7 @@ pub struct Inboxes<D> {
 /// The sending ends of the owner's queues. A request fails with [`Error::Closed`] once the owner takes no more.
 pub struct Queues<D> {
     places: Arc<Semaphore>,
+    spare_places: Arc<Semaphore>,
     committer: mpsc::UnboundedSender<CommitterRequest>,
     grower: mpsc::UnboundedSender<GrowthRequest<D>>,
 }
@@ -94,7 +98,8 @@ impl<D> Queues<D> {
         let (committer, committer_inbox) = mpsc::unbounded();
         let (grower, grower_inbox) = mpsc::unbounded();
         let queues = Self {
-            places: Arc::new(Semaphore::new(CHANGES_QUEUED_MAX)),
+            places: Arc::new(Semaphore::new(CHANGES_QUEUED_MAX - SPARE_PLACES)),
+            spare_places: Arc::new(Semaphore::new(SPARE_PLACES)),
             committer,
             grower,
         };
@@ -110,9 +115,9 @@ impl<D> Queues<D> {
         self.places.acquire_arc().await
     }
 
-    /// A place, if one is free now.
+    /// A place for a further change of a list, if one is free now.
     pub fn spare_place(&self) -> Option<Place> {
-        self.places.try_acquire_arc()
+        self.spare_places.try_acquire_arc()
     }
 
     pub async fn submit(&self, changes: QueuedChanges) -> Result<Answer, Error> {
@@ -142,4 +147,21 @@ impl<D> Queues<D> {
 
 fn send<T>(queue: &mpsc::UnboundedSender<T>, request: T) -> Result<(), Error> {
     queue.unbounded_send(request).map_err(|_| Error::Closed)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn the_queue_has_as_many_places_as_its_limit_says() {
+        let (queues, _inboxes) = Queues::<()>::new();
+        let any_place = || queues.spare_place().or_else(|| queues.place().now_or_never());
+        let mut places: Vec<_> = std::iter::from_fn(any_place).take(20_000).collect();
+        assert_eq!(places.len(), 16_384);
+        places.pop();
+        assert!(queues.place().now_or_never().is_some());
+    }
 }

@@ -76,6 +76,26 @@ fn a_long_list_takes_turns_with_other_callers() {
     assert_eq!(rig.finish(list), vec![Ok(()); 5000]);
 }
 
+#[test]
+fn many_lists_together_keep_another_caller_waiting_for_few_groups() {
+    let rig = Rig::new(64);
+    let list = |list| {
+        (0..64)
+            .map(|number| rig.put(&format!("{list} {number}"), b""))
+            .collect()
+    };
+    let lists: Vec<Vec<Change>> = (0..256).map(list).collect();
+    let single = rig.put("single", b"");
+    let start = |changes| rig.start(async |store| store.commit(changes).await);
+    let lists: Vec<_> = lists.into_iter().map(start).collect();
+    rig.commit_one(single).unwrap();
+    let stored = rig.store.status().objects;
+    assert!(stored < 4000, "it waited for {stored} changes");
+    for list in lists {
+        assert_eq!(rig.finish(list), vec![Ok(()); 64]);
+    }
+}
+
 /// Does some work beside many tasks that are always ready, and returns how often each of them ran meanwhile.
 fn rounds_of_busy_tasks(work: impl FnOnce()) -> usize {
     const BUSY_TASKS: usize = 20_000;
