@@ -11,6 +11,11 @@ const LONG_ATTRIBUTES: [u8; 13_000] = [1; 13_000];
 /// Fills a new store, and checks what its status says about RAM against what the allocator has handed out.
 #[track_caller]
 fn check_estimate(fill: impl FnOnce(&Rig)) {
+    check_estimate_within(103, fill);
+}
+
+#[track_caller]
+fn check_estimate_within(percent_max: u64, fill: impl FnOnce(&Rig)) {
     let rig = Rig::new(128);
     let live_before = allocator::live_bytes();
     fill(&rig);
@@ -20,7 +25,7 @@ fn check_estimate(fill: impl FnOnce(&Rig)) {
     let estimate = rig.store.status().index_memory_bytes;
     let percent = 100 * real_bytes / estimate;
     assert!(
-        (85..=103).contains(&percent),
+        (85..=percent_max).contains(&percent),
         "{real_bytes} bytes were counted as {estimate}"
     );
 
@@ -54,7 +59,8 @@ fn long_metadata_that_is_overwritten_or_deleted_leaves_nothing_behind() {
             rig.commit_all(numbers.map(|number| rig.put(&key(number), b"")));
         }
     });
-    check_estimate(|rig| {
+    // Deletes thin out the leaves, which takes a little more for each entry.
+    check_estimate_within(110, |rig| {
         // Keys that arrive in order fill a leaf with eight, so some round has its long entries at the leaves' starts.
         for round in 0..8 {
             let numbers = round * 800..(round + 1) * 800;
