@@ -224,7 +224,7 @@ impl<D: Device> Committer<D> {
         let trail = std::mem::take(&mut group.trail);
         if outcome.is_ok() {
             let replaced = store.publish(self.index.clone());
-            // Only now can the extents of what was overwritten or deleted become free.
+            // The group is durable, so its replaced extents may be freed once readers finish.
             self.retirement.retire(replaced, trail, &store.space.litter);
         } else {
             self.index = store.published();
@@ -242,7 +242,7 @@ impl<D: Device> Committer<D> {
         let write = async {
             disks.flush(Barrier::Data, devices_with_data.iter()).await?;
             self.journal.append(disks, batch).await?;
-            // After a pause, a successor may have read the log before this batch was in it.
+            // If this process was paused, a new owner may have missed this batch: acknowledge only under the lease.
             disks.lease.confirm().await
         };
         write.await.map_err(|cause| self.owner.store.health.halt(cause))
@@ -250,7 +250,7 @@ impl<D: Device> Committer<D> {
 
     async fn wait_for_room_in_log(&mut self, payload_bytes: usize) -> Result<(), Error> {
         while !self.journal.has_room(self.owner.log_start(), payload_bytes) {
-            // The health says how the checkpoint has ended.
+            // Ignore the result: a failed checkpoint is recorded in the health.
             let _ = self.start_checkpoint().await;
             self.owner.store.health.require_writable()?;
             self.owner.store.health.require_last_checkpoint()?;

@@ -91,7 +91,7 @@ impl<D: Device> Store<D> {
     /// Starts a checkpoint unless one is running, and waits for its end. Returns whether it had been running.
     pub(super) async fn wait_for_checkpoint(&self) -> Result<bool, Error> {
         let checkpoint = self.shared.queues.start_checkpoint().await?;
-        // The health says how the checkpoint has ended.
+        // Ignore the result: a failed checkpoint is recorded in the health.
         let _ = checkpoint.end.await;
         self.shared.health.require_writable()?;
         // A checkpoint that was running may have failed before the deletes that make room on the host.
