@@ -263,13 +263,22 @@ def resident_window_bytes(target):
     return sum(int(mapping.split("Rss:")[1].split()[0]) * 1024 for mapping in mappings)
 
 
+def is_moved(response):
+    return response.headers["x-amz-rdma-reply"] == "200"
+
+
+def is_declined_as_untouched(response):
+    reason = response.headers["x-kantele-rdma-declined"] or ""
+    return (response.status, response.headers["x-amz-rdma-reply"]) == (200, "501") and "untouched_pages" in reason
+
+
 def service_with_client_memory(launch, mib):
     listener = call("s3_add_shm_listener", socket="s3.sock", client_memory_mib=mib)
     return Service(launch(malloc("Ram0"), *s3_service("Ram0"), listener))
 
 
 def test_a_download_of_1_gib_into_untouched_memory_stays_out_of_the_targets_resident_set(launch, folder, closing):
-    service = service_with_client_memory(launch, 1024)
+    service = service_with_client_memory(launch, 2048)
     data = DATA[:MIB] * 32
     key = service.stored(data)
     window = closing(SharedWindow(folder / "s3.sock", 1024 * MIB))
@@ -280,7 +289,7 @@ def test_a_download_of_1_gib_into_untouched_memory_stays_out_of_the_targets_resi
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])
-def test_memory_that_is_reused_stays_mapped_up_to_the_limit(launch, folder, closing, method):
+def test_memory_that_is_reused_stays_mapped_up_to_its_part_of_the_limit(launch, folder, closing, method):
     service = service_with_client_memory(launch, 8)
     data = DATA[:MIB] * 12
     key = service.stored(data)
@@ -292,7 +301,7 @@ def test_memory_that_is_reused_stays_mapped_up_to_the_limit(launch, folder, clos
         assert confirmed(service(method, key, window.token())) == (200, len(data))
         resident.append(resident_window_bytes(service.target))
     assert resident[0] == 0
-    assert all(7 * MIB < size <= 8 * MIB for size in resident[1:])
+    assert all(5 * MIB < size <= 6 * MIB for size in resident[1:])
     assert service("GET", key).body == window.memory[:] == data
 
 
@@ -304,19 +313,58 @@ def test_the_target_allocates_only_so_much_for_clients_that_touch_nothing(launch
     first, second, third = (closing(SharedWindow(folder / "s3.sock", size)) for _ in range(3))
     assert confirmed(service(method, key, first.token())) == (200, size)
 
-    refused = service(method, key, second.token())
-    assert refused.code == "RDMATransferFailed"
-    assert b"never touched" in refused.body
+    declined = service(method, key, second.token())
+    assert is_declined_as_untouched(declined)
+    assert len(declined.body) == (size if method == "GET" else 0)
     # A client that pays for its own pages is served all the same.
     second.memory[:] = bytes(size)
     assert confirmed(service(method, key, second.token())) == (200, size)
 
     first.close()
-    wait_until(lambda: service(method, key, third.token()).status == 200, "the first client's part to come back")
+    wait_until(lambda: is_moved(service(method, key, third.token())), "the first client's part to come back")
+
+
+def test_one_client_that_touches_nothing_leaves_room_for_another(launch, folder, closing):
+    service = service_with_client_memory(launch, 16)
+    key = service.stored(bytes(2 * MIB))
+    greedy, other = (closing(SharedWindow(folder / "s3.sock", 16 * MIB)) for _ in range(2))
+    moved = [is_moved(service("GET", key, greedy.token(index * 2 * MIB, 2 * MIB))) for index in range(8)]
+    assert moved == [True] * 6 + [False] * 2
+    assert is_moved(service("GET", key, other.token()))
+
+
+def test_a_refused_upload_keeps_nothing_of_the_limit(launch, folder, closing):
+    service = service_with_client_memory(launch, 12 * 1024)
+    for _ in range(2):
+        window = closing(SharedWindow(folder / "s3.sock", 8192 * MIB))
+        assert service("PUT", "huge", window.token()).code == "EntityTooLarge"
+
+
+def test_handing_memory_over_anew_after_a_decline_does_not_wipe_out_its_count(launch, folder, closing):
+    service = service_with_client_memory(launch, 8)
+    size = 6 * MIB
+    key = service.stored(bytes(size))
+    window = closing(SharedWindow(folder / "s3.sock", 2 * size))
+    assert is_moved(service("GET", key, window.token(0, size)))
+    for _ in range(3):
+        assert is_declined_as_untouched(service("GET", key, window.token(size, size)))
+        window.hand_over_anew()
+
+
+def test_a_segment_stays_mapped_after_a_few_small_requests(launch, folder, closing):
+    service = service_with_client_memory(launch, 8)
+    key = service.stored(DATA[:4096])
+    window = closing(SharedWindow(folder / "s3.sock", 2 * MIB))
+    window.memory[:] = bytes(window.size)
+    is_resident = []
+    for index in range(4):
+        assert is_moved(service("GET", key, window.token(index * 300_000, 4096)))
+        is_resident.append(resident_window_bytes(service.target) > 0)
+    assert is_resident == [False, False, False, True]
 
 
 def test_only_the_bytes_that_are_sent_count_as_untouched(launch, folder, closing):
-    service = service_with_client_memory(launch, 2)
+    service = service_with_client_memory(launch, 4)
     window = closing(SharedWindow(folder / "s3.sock", 1024 * MIB))
     assert confirmed(service("GET", service.stored(b"data"), window.token())) == (200, 4)
 

@@ -50,21 +50,34 @@ class SharedWindow:
 
     def __init__(self, socket_path, size, user="main", seals=fcntl.F_SEAL_SHRINK):
         self.size = size
-        file = os.memfd_create("window", os.MFD_ALLOW_SEALING)
-        os.ftruncate(file, size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-        self.memory = mmap.mmap(file, size)
+        self.socket_path = socket_path
+        self.user = user
+        self.file = os.fdopen(os.memfd_create("window", os.MFD_ALLOW_SEALING), "rb")
+        os.ftruncate(self.file.fileno(), size)
+        fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
+        self.memory = mmap.mmap(self.file.fileno(), size)
+        self.hand_over()
+
+    def hand_over(self):
         self.connection = socket.socket(socket.AF_UNIX)
-        self.connection.connect(str(socket_path))
-        socket.send_fds(self.connection, [(b"KANTSHM1" + user.encode()).ljust(136, b"\0")], [file])
-        os.close(file)
+        self.connection.connect(str(self.socket_path))
+        greeting = (b"KANTSHM1" + self.user.encode()).ljust(136, b"\0")
+        socket.send_fds(self.connection, [greeting], [self.file.fileno()])
         self.answer = self.connection.recv(256).decode().strip()
+
+    def hand_over_anew(self):
+        """Takes the memory back first, as kantele-client does after a decline."""
+        self.connection.shutdown(socket.SHUT_WR)
+        assert self.connection.recv(1) == b""
+        self.connection.close()
+        self.hand_over()
 
     def token(self, offset=0, size=None):
         return {HEADER: f"shm:{self.answer}:{offset:016x}:{self.size if size is None else size:016x}"}
 
     def close(self):
         self.connection.close()
+        self.file.close()
 
 
 class ProcessWindow:

@@ -53,6 +53,8 @@ pub enum Refusal {
     NoSession,
     #[error("there are too many RDMA sessions")]
     TooManySessions,
+    #[error(transparent)]
+    UntouchedPages(WindowError),
     /// The other refusals decline the token, and this one fails the request.
     #[error(transparent)]
     Failed(#[from] Error),
@@ -66,6 +68,7 @@ impl Refusal {
             Self::ForeignAddress(_) => "foreign_address",
             Self::NoSession => "no_session",
             Self::TooManySessions => "too_many_sessions",
+            Self::UntouchedPages(_) => "untouched_pages",
             Self::Failed(_) => "failed",
         }
     }

@@ -181,9 +181,9 @@ impl Shard {
             Peer::Paired(session) => self.link_by_session(lane, client, session, http_peer).await?,
             Peer::Shm(id) => {
                 let grant = self.grants.find(id, caller.access_key).ok_or(Refusal::NoSession)?;
-                let window = ShmWindow::new(grant, token.window, bytes).map_err(Error::from)?;
+                let mut window = ShmWindow::new(grant, token.window, bytes).map_err(Error::from)?;
                 let turn = lane.shm.take(client).await?;
-                window.budget_untouched_pages().await.map_err(Error::from)?;
+                window.budget_untouched_pages().await.map_err(Refusal::UntouchedPages)?;
                 return Ok(Transfer::Shm(ShmTransfer::new(window, turn)));
             }
         };

@@ -4,39 +4,43 @@
 //! released. And a page that the target is the first to touch is charged to the target's cgroup for as long as the
 //! page exists: the kernel has no way to pass that charge on. Each cost has a budget, and is counted in *segments*.
 //!
-//! A segment starts *cold*: its pages are released after each copy. Once as many bytes have been copied as it holds,
-//! the client is evidently reusing it. It then becomes *hot*, budget allowing: its pages stay mapped, and a copy makes
-//! no system call.
+//! A segment starts *cold*: its pages are released after each copy. Once a few requests have named it, or as many
+//! bytes have been copied as it holds, the client is evidently reusing it. It then becomes *hot*, budget allowing: its
+//! pages stay mapped, and a copy makes no system call.
 //!
 //! Invariants:
-//! - A segment that is hot counts once in the budget `mapped`, and one that is charged counts once in `allocated`.
-//! - Both stay so until the memory is dropped.
+//! - A segment that is hot counts once in the share `mapped`, until the memory is dropped.
+//! - A segment is marked as charged only if the ledger has charged it.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use gusli_wire::SharedMemory;
 
-use crate::budget::Budget;
+use crate::budget::{Budget, Share};
+use crate::ledger::{Ledger, Ledgers, MemoryId};
 use crate::pages;
+use crate::segments::{SEGMENT_BYTES, part_in, segment_bytes, segments_of};
 
-pub const SEGMENT_BYTES: usize = 2 << 20;
 const _: () = assert!(SEGMENT_BYTES <= pages::SURVEY_BYTES_MAX);
+/// The request that makes a segment hot. One pass in parts of 1 MiB or more names a segment at most three times.
+const VISITS_TO_WARM: u8 = 4;
 
 /// What the clients of one socket may cost the target together.
 pub struct Budgets {
     /// For hot segments.
-    pub mapped: Budget,
-    /// For segments in which the target has been the first to touch a page.
-    pub allocated: Budget,
+    mapped: Arc<Budget>,
+    /// For segments in which the target is the first to touch a page.
+    allocated: Ledgers,
 }
 
 impl Budgets {
     pub fn new(bytes_each: usize) -> Arc<Self> {
         Arc::new(Self {
             mapped: Budget::new(bytes_each),
-            allocated: Budget::new(bytes_each),
+            allocated: Ledgers::new(bytes_each),
         })
     }
 }
@@ -45,6 +49,8 @@ impl Budgets {
 struct Segment {
     /// The bytes that have been copied while the segment was cold. The count stops once it has reached its length.
     cold_bytes: AtomicU32,
+    /// The requests that have named the segment, up to [`VISITS_TO_WARM`].
+    visits: AtomicU8,
     is_hot: AtomicBool,
     is_charged: AtomicBool,
 }
@@ -61,22 +67,20 @@ pub struct ClientMemory {
     mapping: SharedMemory,
     segments: Box<[Segment]>,
     budgets: Arc<Budgets>,
-}
-
-/// The numbers of the segments that a span touches.
-pub fn segments_of(span: &Range<usize>) -> Range<usize> {
-    if span.is_empty() {
-        return 0..0;
-    }
-    span.start / SEGMENT_BYTES..span.end.div_ceil(SEGMENT_BYTES)
+    mapped: Mutex<Share>,
+    /// `None` only while the memory is being dropped.
+    ledger: Option<Mutex<Ledger>>,
 }
 
 impl ClientMemory {
-    pub fn new(mapping: SharedMemory, budgets: Arc<Budgets>) -> Self {
+    pub fn new(mapping: SharedMemory, id: MemoryId, budgets: Arc<Budgets>) -> Self {
+        assert_eq!(mapping.bytes(), id.bytes);
         let count = mapping.bytes().div_ceil(SEGMENT_BYTES);
         Self {
             mapping,
             segments: std::iter::repeat_with(Segment::default).take(count).collect(),
+            mapped: Mutex::new(Share::new(&budgets.mapped)),
+            ledger: Some(Mutex::new(budgets.allocated.open(id))),
             budgets,
         }
     }
@@ -89,14 +93,18 @@ impl ClientMemory {
         self.budgets.allocated.bytes_max()
     }
 
-    fn segment_bytes(&self, number: usize) -> usize {
-        SEGMENT_BYTES.min(self.bytes() - number * SEGMENT_BYTES)
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.as_ref().expect("the memory is in use").lock().unwrap()
     }
 
-    /// The part of a span that lies in a segment.
-    fn part_in(number: usize, span: &Range<usize>) -> Range<usize> {
-        let segment_start = number * SEGMENT_BYTES;
-        span.start.max(segment_start)..span.end.min(segment_start + SEGMENT_BYTES)
+    /// Notes that a request names the segment.
+    pub fn note_visit(&self, number: usize) {
+        let visits = &self.segments[number].visits;
+        let count = visits.load(Relaxed);
+        // A visit that another thread overwrites only delays the warming.
+        if count < VISITS_TO_WARM {
+            visits.store(count + 1, Relaxed);
+        }
     }
 
     /// Whether a budget covers the segment already, so that its pages need no survey.
@@ -107,22 +115,24 @@ impl ClientMemory {
 
     /// Whether the part of the span that lies in this segment has pages that nobody has touched.
     pub fn has_untouched_pages(&self, number: usize, span: &Range<usize>) -> bool {
-        !pages::are_all_allocated(&self.mapping, Self::part_in(number, span))
+        !pages::are_all_allocated(&self.mapping, part_in(number, span))
     }
 
-    /// Counts all of these segments as allocated by the target, or none. Returns whether the budget had room.
-    pub fn try_charge(&self, numbers: &[usize]) -> bool {
-        let bytes = numbers.iter().map(|&number| self.segment_bytes(number)).sum();
-        if !self.budgets.allocated.try_take(bytes) {
-            return false;
-        }
-        for &number in numbers {
-            // Another request may have charged it meanwhile.
-            if self.segments[number].is_charged.swap(true, Relaxed) {
-                self.budgets.allocated.give_back(self.segment_bytes(number));
+    /// Reserves all of these segments as to be allocated by the target, or none. Returns whether the budget had room.
+    pub fn try_reserve(&self, numbers: &[usize]) -> bool {
+        self.budgets.allocated.expire(Instant::now());
+        self.ledger().try_reserve(numbers)
+    }
+
+    /// Ends a reservation. Only those of its segments that the copied span touches stay counted.
+    pub fn settle(&self, reserved: &[usize], copied: &Range<usize>) {
+        let reached = segments_of(copied);
+        self.ledger().settle(reserved, &reached);
+        for &number in reserved {
+            if reached.contains(&number) {
+                self.segments[number].is_charged.store(true, Relaxed);
             }
         }
-        true
     }
 
     /// Notes that a span is about to be copied, and returns whether all of its segments are hot.
@@ -138,20 +148,21 @@ impl ClientMemory {
 
     fn warm_up(&self, number: usize, span: &Range<usize>) -> Warmth {
         let segment = &self.segments[number];
-        let segment_bytes = self.segment_bytes(number);
-        if (segment.cold_bytes.load(Relaxed) as usize) < segment_bytes {
-            let bytes = Self::part_in(number, span).len();
+        let segment_bytes = segment_bytes(number, self.bytes());
+        let is_often_named = segment.visits.load(Relaxed) >= VISITS_TO_WARM;
+        let has_had_a_pass = segment.cold_bytes.load(Relaxed) as usize >= segment_bytes;
+        if !is_often_named && !has_had_a_pass {
+            let bytes = part_in(number, span).len();
             let bytes = bytes.try_into().expect("a segment is small");
             segment.cold_bytes.fetch_add(bytes, Relaxed);
             return Warmth::Cold;
         }
-        if !self.budgets.mapped.try_take(segment_bytes) {
+        let mut mapped = self.mapped.lock().unwrap();
+        // Another thread may have made it hot meanwhile.
+        if !segment.is_hot.load(Relaxed) && !mapped.try_take(segment_bytes) {
             return Warmth::Cold;
         }
-        // Another thread may have made it hot meanwhile.
-        if segment.is_hot.swap(true, Relaxed) {
-            self.budgets.mapped.give_back(segment_bytes);
-        }
+        segment.is_hot.store(true, Relaxed);
         Warmth::Hot
     }
 
@@ -181,13 +192,8 @@ impl ClientMemory {
 
 impl Drop for ClientMemory {
     fn drop(&mut self) {
-        for (number, segment) in self.segments.iter().enumerate() {
-            if segment.is_hot.load(Relaxed) {
-                self.budgets.mapped.give_back(self.segment_bytes(number));
-            }
-            if segment.is_charged.load(Relaxed) {
-                self.budgets.allocated.give_back(self.segment_bytes(number));
-            }
+        if let Some(Ok(ledger)) = self.ledger.take().map(Mutex::into_inner) {
+            self.budgets.allocated.close(ledger, Instant::now());
         }
     }
 }
@@ -202,12 +208,17 @@ mod tests {
 
     fn memory_of(bytes: usize, budgets: &Arc<Budgets>) -> ClientMemory {
         let sealed = SealedMemory::new(bytes).unwrap();
-        ClientMemory::new(SharedMemory::map(sealed.as_fd(), bytes).unwrap(), budgets.clone())
+        let id = MemoryId {
+            device: 1,
+            inode: 1,
+            bytes,
+        };
+        ClientMemory::new(SharedMemory::map(sealed.as_fd(), bytes).unwrap(), id, budgets.clone())
     }
 
     #[test]
     fn a_segment_is_cold_for_one_pass_and_then_hot_while_the_budget_lasts() {
-        let budgets = Budgets::new(SEGMENT_BYTES);
+        let budgets = Budgets::new(2 * SEGMENT_BYTES);
         let memory = memory_of(2 * SEGMENT_BYTES, &budgets);
         let half = vec![7; SEGMENT_BYTES / 2];
         let pass = |memory: &ClientMemory| [0, 1, 2, 3].map(|index| memory.write(index * half.len(), &half));
@@ -240,14 +251,30 @@ mod tests {
         );
     }
 
+    /// Makes small requests to one segment, and returns how the last one went.
+    fn visit(memory: &ClientMemory, number: usize, times: u8) -> Warmth {
+        let mut warmth = Warmth::Cold;
+        for _ in 0..times {
+            memory.note_visit(number);
+            warmth = memory.write(number * SEGMENT_BYTES, &[1; 100]);
+        }
+        warmth
+    }
+
     #[test]
-    fn segments_are_charged_together_and_once() {
-        let memory = memory_of(4 * SEGMENT_BYTES, &Budgets::new(3 * SEGMENT_BYTES));
-        assert!(!memory.try_charge(&[0, 1, 2, 3]));
-        assert!(!memory.is_covered(0));
-        assert!(memory.try_charge(&[0]));
-        assert!(memory.try_charge(&[0, 1]));
-        assert!(memory.try_charge(&[2]));
-        assert!(!memory.try_charge(&[3]));
+    fn a_few_small_requests_make_a_segment_hot() {
+        let memory = memory_of(SEGMENT_BYTES, &Budgets::new(2 * SEGMENT_BYTES));
+        assert_eq!(visit(&memory, 0, 3), Warmth::Cold);
+        assert_eq!(visit(&memory, 0, 1), Warmth::Hot);
+    }
+
+    #[test]
+    fn an_idle_client_leaves_room_for_another_to_warm_up() {
+        let budgets = Budgets::new(8 * SEGMENT_BYTES);
+        let idle = memory_of(8 * SEGMENT_BYTES, &budgets);
+        let hot = (0..8).filter(|&number| visit(&idle, number, VISITS_TO_WARM) == Warmth::Hot);
+        assert_eq!(hot.count(), 6);
+        let newcomer = memory_of(SEGMENT_BYTES, &budgets);
+        assert_eq!(visit(&newcomer, 0, VISITS_TO_WARM), Warmth::Hot);
     }
 }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -17,6 +18,7 @@ use kantele_runtime::{StopToken, is_in_memory, to_usize};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use crate::client_memory::{Budgets, ClientMemory};
+use crate::ledger::MemoryId;
 
 /// For all grants together. Mappings cost address space, of which the process has 128 TiB.
 const GRANTED_BYTES_MAX: u64 = 32 << 40;
@@ -98,7 +100,8 @@ impl Grants {
         in_use: StopToken,
     ) -> io::Result<u128> {
         check_is_safe_to_touch(file)?;
-        let bytes = file.metadata()?.len();
+        let metadata = file.metadata()?;
+        let bytes = metadata.len();
         let bytes_max = GRANT_BYTES_MAX.min(GRANTED_BYTES_MAX.saturating_sub(self.granted_bytes()));
         if bytes == 0 || bytes > bytes_max {
             return Err(io::Error::other(
@@ -107,8 +110,13 @@ impl Grants {
         }
 
         let mapping = SharedMemory::map(file.as_fd(), to_usize(bytes))?;
+        let memory_id = MemoryId {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            bytes: mapping.bytes(),
+        };
         let granted = GrantedMemory {
-            memory: ClientMemory::new(mapping, budgets),
+            memory: ClientMemory::new(mapping, memory_id, budgets),
             is_revoked: AtomicBool::new(false),
             access_key,
         };

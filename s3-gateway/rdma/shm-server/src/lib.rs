@@ -4,8 +4,10 @@
 mod budget;
 mod client_memory;
 mod grants;
+mod ledger;
 mod listener;
 mod pages;
+mod segments;
 mod window;
 
 pub use grants::{Grant, Grants};

@@ -7,11 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use kantele_runtime::{to_usize, yield_now};
 use kantele_token::Window;
 
-use crate::client_memory::{Warmth, segments_of};
+use crate::client_memory::Warmth;
 use crate::grants::Grant;
+use crate::segments::segments_of;
 
 /// A survey of one segment takes some microseconds.
 const SURVEYS_PER_TURN: usize = 8;
+/// A cold copy of fewer bytes takes too little time to be worth a turn of its own.
+const YIELD_BYTES_MIN: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum WindowError {
@@ -21,7 +24,7 @@ pub enum WindowError {
     Revoked,
     #[error(
         "the window has pages that the client has never touched, and the target allocates at most {mib_max} MiB of \
-         such pages (client_memory_mib); write to the memory before offering it"
+         such pages for all clients together (client_memory_mib); write to the memory before offering it"
     )]
     Untouched { mib_max: usize },
 }
@@ -31,6 +34,10 @@ pub struct ShmWindow {
     grant: Grant,
     /// What has not been copied yet.
     span: Range<usize>,
+    /// Where the span began.
+    start: usize,
+    /// The segments with untouched pages that the window has reserved.
+    reserved: Vec<usize>,
 }
 
 impl ShmWindow {
@@ -42,18 +49,23 @@ impl ShmWindow {
             return Err(WindowError::OutsideGrant);
         }
         let span = start..start + to_usize(bytes);
-        Ok(Self { grant, span })
+        Ok(Self {
+            grant,
+            span,
+            start,
+            reserved: Vec::new(),
+        })
     }
 
-    /// Checks that the target can afford the pages that it would be the first to touch. Call this before any copy.
-    ///
-    /// A refusal must fail the request, and not decline it: `kantele-client` answers a decline by handing the same
-    /// memory over anew, which would wipe out what has been counted for it.
-    pub async fn budget_untouched_pages(&self) -> Result<(), WindowError> {
+    /// Reserves the pages that the target would be the first to touch. Call this once, before any copy. What has not
+    /// been copied by the time that the window is dropped goes back to the budget.
+    pub async fn budget_untouched_pages(&mut self) -> Result<(), WindowError> {
+        debug_assert!(self.reserved.is_empty());
         let memory = &self.grant.granted.memory;
         let mut untouched = Vec::new();
         let mut surveys = 0;
         for number in segments_of(&self.span) {
+            memory.note_visit(number);
             if memory.is_covered(number) {
                 continue;
             }
@@ -65,7 +77,8 @@ impl ShmWindow {
                 yield_now().await;
             }
         }
-        if untouched.is_empty() || memory.try_charge(&untouched) {
+        if untouched.is_empty() || memory.try_reserve(&untouched) {
+            self.reserved = untouched;
             return Ok(());
         }
         let mib_max = memory.allocated_bytes_max() >> 20;
@@ -90,7 +103,8 @@ impl ShmWindow {
     /// Fills the window's next bytes.
     pub async fn write(&mut self, source: &[u8]) -> Result<(), WindowError> {
         let offset = self.advance(source.len())?;
-        if self.grant.granted.memory.write(offset, source) == Warmth::Cold {
+        let warmth = self.grant.granted.memory.write(offset, source);
+        if warmth == Warmth::Cold && source.len() >= YIELD_BYTES_MIN {
             yield_now().await;
         }
         Ok(())
@@ -101,5 +115,14 @@ impl ShmWindow {
         let offset = self.advance(target.len())?;
         self.grant.granted.memory.read(offset, target);
         Ok(())
+    }
+}
+
+impl Drop for ShmWindow {
+    fn drop(&mut self) {
+        if !self.reserved.is_empty() {
+            let copied = self.start..self.span.start;
+            self.grant.granted.memory.settle(&self.reserved, &copied);
+        }
     }
 }
