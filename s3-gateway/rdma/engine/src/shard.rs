@@ -24,10 +24,11 @@ use crate::engine::Engine;
 use crate::error::{Error, Refusal};
 use crate::shard_devices::ShardDevices;
 use crate::transfer::{Lease, Link, Pacer, ShmTransfer, VerbsTransfer, WindowDownload, WindowUpload, Wire};
-use crate::turns::{ClientId, Limits, Turns};
+use crate::turns::{ClientId, Limits, Turn, Turns};
 
 /// A turn on the wire is the right to have one buffer posted. With buffers of 256 KiB, one client has 16 MiB in flight,
-/// which is 335 us at 400 Gb/s. Both directions together leave a quarter of a pool of 256 to HTTP and shared memory.
+/// which is 335 us at 400 Gb/s. With the spare turns, both directions together leave 48 buffers of a pool of 256 to
+/// HTTP and shared memory.
 const WIRE_LIMITS: Limits = Limits {
     total: 96,
     client_max: 64,
@@ -39,6 +40,8 @@ const CONNECTION_LIMITS: Limits = Limits {
     total: 256,
     client_max: WIRE_LIMITS.client_max,
 };
+/// The turns on the wire, and the connections, that one machine cannot take from the others.
+const SPARE_TURNS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -59,9 +62,9 @@ struct Lane {
 impl Lane {
     fn new() -> Self {
         Self {
-            wire: Turns::new(WIRE_LIMITS),
-            connections: Turns::new(CONNECTION_LIMITS),
-            shm: Turns::new(SHM_LIMITS),
+            wire: Turns::new(WIRE_LIMITS, SPARE_TURNS),
+            connections: Turns::new(CONNECTION_LIMITS, SPARE_TURNS),
+            shm: Turns::new(SHM_LIMITS, 0),
         }
     }
 
@@ -100,7 +103,7 @@ impl Shard {
             grants: engine.grants(),
             downloads: Lane::new(),
             uploads: Lane::new(),
-            pairings: Turns::new(WIRE_LIMITS),
+            pairings: Turns::new(WIRE_LIMITS, 0),
         }
     }
 
@@ -219,12 +222,12 @@ impl Shard {
         http_peer: IpAddr,
     ) -> Result<(Link, Lease), Refusal> {
         let mut connection_turn = lane.connections.take(client).await?;
-        let Ok(dialled) = timeout(CONNECT_TIMEOUT, self.dial(listener, http_peer)).await else {
+        let dialling = self.dial(listener, http_peer, &mut connection_turn);
+        let Ok(dialled) = timeout(CONNECT_TIMEOUT, dialling).await else {
             connection_turn.note_silence();
             return Err(Error::TimedOut.into());
         };
         let (adapter, connection) = dialled?;
-        connection_turn.note_answer();
         let turn = lane.wire.take(client).await?;
 
         let mut lease = Lease::new(adapter, turn);
@@ -232,8 +235,13 @@ impl Shard {
         Ok((Link::Dialled { listener, connection }, lease))
     }
 
-    /// Takes an idle connection to the listener, or else makes one.
-    async fn dial(&self, listener: SocketAddr, http_peer: IpAddr) -> Result<(Arc<Adapter>, Kept<Dialled>), Refusal> {
+    /// Takes an idle connection to the listener, or else makes one. Only a new connection is an answer of the peer's.
+    async fn dial(
+        &self,
+        listener: SocketAddr,
+        http_peer: IpAddr,
+        turn: &mut Turn,
+    ) -> Result<(Arc<Adapter>, Kept<Dialled>), Refusal> {
         let permits_listener = |adapter: &Adapter| adapter.config.permits(listener.ip(), http_peer);
         let adapters = self.devices.candidates(listener.ip(), |_| true, permits_listener)?;
         for adapter in &adapters {
@@ -245,6 +253,7 @@ impl Shard {
         let chosen = adapters.into_iter().find(|adapter| resolved.is_on(&adapter.device));
         let adapter = chosen.ok_or(Refusal::NoDevice)?;
         let connection = adapter.connections.connect(resolved).await?;
+        turn.note_answer();
         Ok((adapter, connection))
     }
 

@@ -4,8 +4,12 @@
 //! while it holds fewer turns than are still free. So each further client that stalls takes at most half of what is
 //! left, and busy clients end up with equal parts. Nobody is refused: a request that cannot have a turn waits.
 //!
+//! The clients of one machine can stall together, and so take all of those turns. There are therefore a few *spare*
+//! turns beyond the total, for machines that hold next to none. A machine that is alone never gets them.
+//!
 //! Invariants:
-//! - The free turns and those that the clients hold add up to the total.
+//! - The free turns and those that the clients hold add up to the total and the spare turns.
+//! - A machine holds what its clients hold.
 //! - A client is in the queue exactly if it has waiters, and then the limits do not admit it. So a newcomer that is
 //!   admitted overtakes nobody who could have had its turn.
 
@@ -60,8 +64,15 @@ impl ClientId {
     }
 }
 
+/// The clients of one HTTP address.
+#[derive(Default)]
+struct Machine {
+    held: Cell<usize>,
+}
+
 #[derive(Default)]
 struct Client {
+    machine: Rc<Machine>,
     held: Cell<usize>,
     /// How often the client has answered, on any of its turns.
     answers: Cell<u64>,
@@ -82,26 +93,32 @@ impl Client {
 
 pub struct Turns {
     limits: Limits,
+    spare: usize,
+    /// With the spare turns.
     free: Cell<usize>,
     /// Idle clients stay until their room is needed, so that a request allocates nothing.
     clients: RefCell<HashMap<ClientId, Rc<Client>>>,
+    machines: RefCell<HashMap<IpAddr, Rc<Machine>>>,
     /// The clients that have waiters. One that is served goes to the back.
     queue: RefCell<VecDeque<Rc<Client>>>,
 }
 
 impl Turns {
-    pub fn new(limits: Limits) -> Rc<Self> {
+    pub fn new(limits: Limits, spare: usize) -> Rc<Self> {
         assert!(0 < limits.client_max && limits.client_max <= limits.total);
+        assert!(spare <= limits.client_max);
         Rc::new(Self {
             limits,
-            free: Cell::new(limits.total),
+            spare,
+            free: Cell::new(limits.total + spare),
+            machines: RefCell::default(),
             clients: RefCell::default(),
             queue: RefCell::default(),
         })
     }
 
     pub fn are_all_free(&self) -> bool {
-        self.free.get() == self.limits.total
+        self.free.get() == self.limits.total + self.spare
     }
 
     /// Waits for a turn. This fails only if the client is found silent meanwhile: see [`Turn::note_silence`].
@@ -122,11 +139,27 @@ impl Turns {
         if clients.len() == clients.capacity() {
             clients.retain(|_, client| Rc::strong_count(client) > 1);
         }
-        clients.entry(id).or_default().clone()
+        let client = Rc::new(Client {
+            machine: self.machine(id.http_peer),
+            ..Client::default()
+        });
+        clients.insert(id, client.clone());
+        client
+    }
+
+    fn machine(&self, http_peer: IpAddr) -> Rc<Machine> {
+        let mut machines = self.machines.borrow_mut();
+        if machines.len() == machines.capacity() {
+            machines.retain(|_, machine| Rc::strong_count(machine) > 1);
+        }
+        machines.entry(http_peer).or_default().clone()
     }
 
     fn admits(&self, client: &Client) -> bool {
-        self.limits.admit(client.held.get(), self.free.get())
+        let free = self.free.get();
+        let is_client_admitted = self.limits.admit(client.held.get(), free.saturating_sub(self.spare));
+        // Like a client in the reserve, a machine takes at most half of the spare turns that are left.
+        is_client_admitted || client.machine.held.get() < free.min(self.spare)
     }
 
     fn enqueue(&self, client: Rc<Client>) -> oneshot::Receiver<Turn> {
@@ -147,12 +180,14 @@ impl Turns {
         debug_assert!(self.admits(client));
         self.free.update(|free| free - 1);
         client.held.update(|held| held + 1);
+        client.machine.held.update(|held| held + 1);
     }
 
     fn give_back(self: &Rc<Self>, client: &Client, count: usize) {
         client.held.update(|held| held - count);
+        client.machine.held.update(|held| held - count);
         self.free.update(|free| free + count);
-        debug_assert!(self.free.get() <= self.limits.total);
+        debug_assert!(self.free.get() <= self.limits.total + self.spare);
         self.serve_queue();
     }
 
@@ -169,7 +204,7 @@ impl Turns {
         }
     }
 
-    /// Passes over no more clients than there are turns, since one that holds none is admitted if any is free.
+    /// Takes the first client that the limits admit out of the queue.
     fn dequeue_admitted(&self) -> Option<Rc<Client>> {
         if self.free.get() == 0 {
             return None;
@@ -256,6 +291,8 @@ mod tests {
         client_max: 64,
     };
 
+    const SPARE: usize = 8;
+
     type Waiter<'a> = Pin<Box<dyn Future<Output = Result<Turn, Error>> + 'a>>;
 
     fn client(number: u128) -> ClientId {
@@ -274,7 +311,7 @@ mod tests {
 
     #[test]
     fn each_further_client_that_stalls_takes_half_of_what_is_left() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         let stalled: Vec<_> = (0..6).map(|number| take_all(&turns, client(number))).collect();
         assert_eq!(stalled.iter().map(Vec::len).collect::<Vec<_>>(), [64, 16, 8, 4, 2, 1]);
         assert_eq!(take_all(&turns, client(6)).len(), 1);
@@ -283,8 +320,25 @@ mod tests {
     }
 
     #[test]
+    fn a_machine_whose_clients_all_stall_leaves_turns_to_other_machines() {
+        let turns = Turns::new(LIMITS, SPARE);
+        let stalled: Vec<_> = (0..16).map(|number| take_all(&turns, client(number))).collect();
+        assert_eq!(stalled.iter().map(Vec::len).sum::<usize>(), LIMITS.total);
+        let mut stalled_waiter = waiter(&turns, client(16));
+
+        let elsewhere = |host: u8| ClientId::new(Ipv4Addr::new(192, 0, 2, host).into(), Peer::Shm(0));
+        let mut others = [1, 2, 3].map(|host| take_all(&turns, elsewhere(host)));
+        assert_eq!(others.each_ref().map(Vec::len), [4, 2, 1]);
+
+        let next = waiter(&turns, elsewhere(1));
+        others[0].clear();
+        assert!((&mut stalled_waiter).now_or_never().is_none());
+        assert!(next.now_or_never().unwrap().is_ok());
+    }
+
+    #[test]
     fn busy_clients_end_up_with_equal_parts() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         let mut held = [0, 1].map(|number| take_all(&turns, client(number)));
         let mut waiters: [Vec<_>; 2] = [0, 1].map(|number| (0..200).map(|_| waiter(&turns, client(number))).collect());
         for step in 0..200 {
@@ -302,7 +356,7 @@ mod tests {
 
     #[test]
     fn a_request_takes_further_turns_only_within_its_clients_part_and_waiters_get_them_back() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         let mut turn = turns.take(client(0)).now_or_never().unwrap().unwrap();
         let mut in_use = 0;
         while turn.has_room_beyond(in_use) {
@@ -319,7 +373,7 @@ mod tests {
 
     #[test]
     fn a_waiter_that_gives_up_loses_no_turn() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         let held = take_all(&turns, client(0));
         drop(waiter(&turns, client(0)));
         let never_collects = waiter(&turns, client(0));
@@ -330,7 +384,7 @@ mod tests {
 
     #[test]
     fn only_the_waiters_of_a_client_that_is_wholly_silent_fail() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         let mut silent = take_all(&turns, client(0));
         let _others = take_all(&turns, client(1));
         let mut own_waiter = waiter(&turns, client(0));
@@ -347,10 +401,12 @@ mod tests {
 
     #[test]
     fn idle_clients_are_forgotten() {
-        let turns = Turns::new(LIMITS);
+        let turns = Turns::new(LIMITS, SPARE);
         for number in 0..1000 {
-            assert!(turns.take(client(number)).now_or_never().is_some());
+            let id = ClientId::new(Ipv4Addr::from_bits(number).into(), Peer::Shm(0));
+            assert!(turns.take(id).now_or_never().is_some());
         }
+        assert!(turns.machines.borrow().len() < 32);
         assert!(turns.clients.borrow().len() < 16);
     }
 }
