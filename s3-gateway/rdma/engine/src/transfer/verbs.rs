@@ -197,12 +197,22 @@ impl<S: ChunkSource> Sender<'_, S> {
     }
 }
 
+/// A buffer of the writers' share to read ahead into, unless the whole pool is short.
+///
+/// The share need not keep its own last quarter back: the turns on the wire leave more than that to other writers.
+fn try_acquire_ahead(pool: &BufferPool, write_buffers: &BufferPool) -> Option<Buffer> {
+    if pool.is_short() {
+        return None;
+    }
+    write_buffers.try_acquire()
+}
+
 /// Posts as many READs as there is room for, and waits for the oldest.
 async fn fetch(wire: &mut Wire, buffers: &BufferPool) -> Result<Option<(Buffer, usize)>, Error> {
     while wire.unposted_bytes() > 0 && wire.has_room(DEPTH_MIN) {
         let buffer = if wire.is_idle() {
             buffers.acquire().await?
-        } else if let Some(spare) = buffers.try_acquire_spare() {
+        } else if let Some(spare) = try_acquire_ahead(wire.pool(), buffers) {
             spare
         } else {
             break;
@@ -224,4 +234,22 @@ async fn fetch(wire: &mut Wire, buffers: &BufferPool) -> Result<Option<(Buffer, 
         return Ok(Some((completed.buffer, completed.read_bytes)));
     }
     Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use kantele_runtime::{PAGE_BYTES, Region};
+
+    use super::*;
+
+    #[test]
+    fn uploads_read_ahead_until_their_share_is_full_or_the_pool_is_short() {
+        let pool = BufferPool::new(Region::heap(256 * PAGE_BYTES).unwrap(), PAGE_BYTES);
+        let share = pool.share(160);
+        let read_ahead = || std::iter::from_fn(|| try_acquire_ahead(&pool, &share)).collect::<Vec<_>>();
+        assert_eq!(read_ahead().len(), 160);
+
+        let _downloads: Vec<_> = (0..100).map(|_| pool.try_acquire().unwrap()).collect();
+        assert_eq!(read_ahead().len(), 92);
+    }
 }
