@@ -59,10 +59,11 @@ impl Device {
         address: u64,
         bytes: usize,
     ) -> Result<MemoryRegion, Error> {
+        let register = sys::load_dma_buf_verbs()?.ibv_reg_dmabuf_mr;
         let domain = self.domain.as_ptr();
         let flags = Access::Remote.region_flags().cast_signed();
         // SAFETY: the kernel keeps the buffer alive, and it is no memory that Rust has references to.
-        let raw = unsafe { (verbs().ibv_reg_dmabuf_mr)(domain, offset, bytes, address, file.as_raw_fd(), flags) };
+        let raw = unsafe { register(domain, offset, bytes, address, file.as_raw_fd(), flags) };
         MemoryRegion::adopt(self, raw, bytes)
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt::Write as _;
 use std::process::{Command, Output};
 
-use super::{cm, mlx5, verbs};
+use super::{cm, dma_buf, mlx5, verbs};
 
 const HEADERS: [&str; 4] = [
     "stddef.h",
@@ -152,6 +152,7 @@ fn the_declarations_agree_with_the_systems_headers() {
         verbs::constant_claims(),
         verbs::function_claims(),
         verbs::extended_context_claims(),
+        dma_buf::function_claims(),
         cm::structure_claims(),
         cm::constant_claims(),
         cm::function_claims(),
@@ -172,4 +173,28 @@ fn a_field_at_a_wrong_offset_is_noticed() {
     let output = compile(&field_claims("ibv_mr", "lkey", 0, 4, None));
     assert!(!output.status.success());
     assert!(String::from_utf8_lossy(&output.stderr).contains("offsetof(struct ibv_mr, lkey) == 0"));
+}
+
+#[test]
+fn a_library_without_dma_buf_serves_everything_else() {
+    let mut source = String::new();
+    for claim in verbs::function_claims() {
+        let function = claim.split(['&', ')']).nth(1).unwrap();
+        if function != "ibv_reg_dmabuf_mr" {
+            writeln!(source, "void {function}(void) {{}}").unwrap();
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("old.c"), source).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler
+        .current_dir(&folder)
+        .args(["-shared", "-fPIC", "old.c", "-o", "old.so"]);
+    assert!(compiler.status().unwrap().success());
+
+    let library = folder.path().join("old.so");
+    let library = library.to_str().unwrap();
+    assert_eq!(verbs::Verbs::load(library).err(), None);
+    let problem = dma_buf::DmaBufVerbs::load(library).err();
+    assert_eq!(problem, Some("is too old to have ibv_reg_dmabuf_mr"));
 }

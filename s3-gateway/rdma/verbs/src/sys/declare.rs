@@ -82,9 +82,9 @@ macro_rules! library {
         }
 
         impl $table {
-            fn load() -> Result<Self, &'static str> {
+            pub(super) fn load(file: &str) -> Result<Self, &'static str> {
                 // SAFETY: loading one of rdma-core's libraries runs nothing that harms the process.
-                let library = unsafe { libloading::Library::new($file) }.map_err(|_| "is not installed")?;
+                let library = unsafe { libloading::Library::new(file) }.map_err(|_| "is not installed")?;
                 Ok(Self {
                     $($function: {
                         // SAFETY: the function has this type, and the table keeps its library loaded.
@@ -97,7 +97,7 @@ macro_rules! library {
         }
 
         pub fn $load() -> Result<&'static $table, $crate::error::Error> {
-            static TABLE: std::sync::LazyLock<Result<$table, &str>> = std::sync::LazyLock::new($table::load);
+            static TABLE: std::sync::LazyLock<Result<$table, &str>> = std::sync::LazyLock::new(|| $table::load($file));
             TABLE.as_ref().map_err(|problem| $crate::error::Error::NoLibrary { file: $file, problem })
         }
 

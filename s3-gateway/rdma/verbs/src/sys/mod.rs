@@ -11,9 +11,11 @@ mod cm;
 #[cfg(test)]
 mod conformance;
 mod declare;
+mod dma_buf;
 mod mlx5;
 mod verbs;
 
 pub use cm::*;
+pub use dma_buf::*;
 pub use mlx5::*;
 pub use verbs::*;

@@ -274,9 +274,6 @@ library! {
     fn ibv_dealloc_pd(domain: *mut ibv_pd) -> c_int;
 
     fn ibv_reg_mr_iova2(domain: *mut ibv_pd, start: *mut c_void, bytes: usize, iova: u64, access: u32) -> *mut ibv_mr;
-    fn ibv_reg_dmabuf_mr(
-        domain: *mut ibv_pd, offset: u64, bytes: usize, iova: u64, file: c_int, access: c_int,
-    ) -> *mut ibv_mr;
     fn ibv_dereg_mr(region: *mut ibv_mr) -> c_int;
 
     fn ibv_create_cq(
