@@ -7,7 +7,6 @@ use super::shm::ShmTransfer;
 use super::source::ChunkSource;
 use super::verbs::VerbsTransfer;
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost each request an allocation")]
 enum Transport {
     Verbs(VerbsTransfer, Pace),
     Shm(ShmTransfer),
