@@ -1,5 +1,6 @@
 """S3 over Soft-RoCE."""
 
+import http.client
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 from harness import RpcError, Target, call, malloc, random_bytes, s3_service, wait_until
 from harness.examples import check_s3, example
 from harness.neighbour import within
-from harness.target import MIB
+from harness.target import MIB, PROGRAMS
 from harness.tokens import DIAL_HEADER, HEADER, RdmaWindow, confirmed, receive, send
 from harness.window_cases import DATA, Service, WindowCases, assert_stalled_clients_hold_up_nobody
 
@@ -87,6 +88,36 @@ def test_our_client_copies_by_rdma_and_http_reads_the_same(service, transport):
     assert service("GET", "copied").body == data
     target.client("cp", "s3://bucket/copied", "down", "--block", "1000001", *flags)
     assert (target.folder / "down").read_bytes() == data
+
+
+def accept_token(listener):
+    """Takes the next request, and returns its connection, unanswered, and its token."""
+    connection, _ = listener.accept()
+    connection.settimeout(60)
+    with connection.makefile("rb") as head:
+        head.readline()
+        return connection, {DIAL_HEADER: http.client.parse_headers(head)[DIAL_HEADER]}
+
+
+def test_our_client_revokes_its_key_after_an_unanswered_request(service):
+    """The client talks to a server that never answers. The target then acts on its tokens, as a late server would."""
+    key = service.stored(b"late")
+    host = service.address.rpartition(":")[0]
+    with socket.create_server((host, 0)) as listener:
+        listener.settimeout(60)
+        environment = service.target.environment() | {"AWS_ENDPOINT_URL": f"http://{host}:{listener.getsockname()[1]}"}
+        command = [PROGRAMS / "kantele-client", "cp", f"s3://bucket/{key}", "late", "--transport", "rc"]
+        client = subprocess.Popen(command, env=environment, cwd=service.target.folder)
+        try:
+            broken, revoked_token = accept_token(listener)
+            broken.close()
+            waiting, current_token = accept_token(listener)
+            with waiting:
+                assert confirmed(service("GET", key, current_token)) == (200, 4)
+                assert service("GET", key, revoked_token).code == "RDMATransferFailed"
+        finally:
+            client.kill()
+            client.wait()
 
 
 def test_doctor_makes_a_round_trip_in_each_dialect(service):
