@@ -256,6 +256,25 @@ def test_an_overlong_etag_in_a_batch_delete_matches_nothing(start):
     assert bucket.stored_keys() == ["overlong"]
 
 
+def test_an_upload_that_the_index_has_no_room_for_is_refused_before_its_payload(start):
+    target, bucket = start(16)
+    bucket.put("source", PART)
+    upload = bucket.begin("key")
+    send_all(target, "PUT", [f"/{bucket.name}/{key}" for key in LONG_KEYS])
+    target.rpc("s3_close_store")
+    target.rpc("s3_open_store", bdev_names=["Ram"], index_memory_mib=1)
+
+    def bytes_written():
+        return target.rpc("bdev_get_iostat", name="Ram")["bdevs"][0]["bytes_written"]
+
+    before = bytes_written()
+    uri = f"/{bucket.name}/key"
+    for new in (uri, f"{uri}?partNumber=1&uploadId={upload.where['UploadId']}"):
+        assert exchange(target, Request("PUT", new).head(len(PART))).outcome == "StorageFull"
+        assert outcome(target, "PUT", new, {"x-amz-copy-source": f"{bucket.name}/source"}) == "StorageFull"
+    assert bytes_written() - before < len(PART)
+
+
 def writes_begun(target):
     """The delay bdev passes a write on at once, and holds its completion back."""
     return target.rpc("bdev_get_iostat", name="SlowBase")["bdevs"][0]["num_write_ops"]

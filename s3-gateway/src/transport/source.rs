@@ -39,6 +39,11 @@ impl Source {
         Ok(Self { offer, expected })
     }
 
+    /// Whether the payload is a body of one chunk at most, which costs little to receive in vain.
+    pub fn is_short(&self, body: &RequestBody<'_>) -> bool {
+        self.offer.is_none() && body.length.is_some_and(|length| length <= CHUNK_BYTES as u64)
+    }
+
     /// Has the payload's checksum computed by this algorithm. Fails if the request names another.
     pub fn require_checksum(&mut self, algorithm: Algorithm) -> Result<()> {
         self.expected.require(algorithm)

@@ -48,6 +48,7 @@ pub async fn to_object<D: Device>(
         return describe_anew(context, &source.object, &metadata).await;
     }
 
+    put::require_room_for_object(context, bucket)?;
     let content = source.object.content;
     let whole = 0..content.bytes();
     let stored = duplicate(context, content, whole, algorithm).await?;
@@ -93,6 +94,7 @@ pub async fn to_part<D: Device>(context: &Context<'_, D>, upload: &Upload, sourc
         None => 0..content.bytes(),
     };
 
+    put::require_room_for_part(context, upload, number)?;
     let stored = duplicate(context, content, range, algorithm).await?;
     let mut document = Xml::new("CopyPartResult");
     write_result(

@@ -28,6 +28,9 @@ pub async fn object<D: Device>(
     let mut metadata = description::from_request(request)?;
     let source = Source::negotiate(request, body.length)?;
     let condition = early_checked_condition(context, bucket)?;
+    if !source.is_short(body) {
+        require_room_for_object(context, bucket)?;
+    }
 
     let (stored, acknowledgement) = source.receive(context, body).await?;
     let checksum_type = stored.checksum.as_ref().map(Checksum::kind);
@@ -71,6 +74,9 @@ pub async fn part<D: Device>(
     if let Some(algorithm) = uploads::algorithm_of(upload)? {
         source.require_checksum(algorithm)?;
     }
+    if !source.is_short(body) {
+        require_room_for_part(context, upload, number)?;
+    }
     let (stored, acknowledgement) = source.receive(context, body).await?;
     let response = describe(&stored);
     commit_part(context, upload, number, stored).await?;
@@ -90,6 +96,17 @@ pub fn early_checked_condition<D: Device>(
     let current = context.store().snapshot().object(bucket, &context.request.key);
     condition.require(current.as_ref())?;
     Ok(Some(condition))
+}
+
+/// Fails if the index has no room for the request's key, even without attributes. The commit decides again.
+pub fn require_room_for_object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<()> {
+    let key = &context.request.key;
+    Ok(context.store().require_index_room_for_object(bucket, key, 0)?)
+}
+
+/// Fails if the index has no room for the part, even without attributes. The commit decides again.
+pub fn require_room_for_part<D: Device>(context: &Context<'_, D>, upload: &Upload, number: u16) -> Result<()> {
+    Ok(context.store().require_index_room_for_part(upload, number, 0)?)
 }
 
 pub async fn commit_part<D: Device>(
