@@ -136,6 +136,7 @@ impl Cli {
             no_huge: self.no_huge,
             lock_cores: !self.no_huge && !self.disable_cpumask_locks,
             busy_poll: self.busy_poll,
+            trim_heap_for_ever: crate::allocator::trim_for_ever,
             stop_timeout: Duration::from_secs(self.stop_timeout.into()),
             device_timeout: Duration::from_secs(self.device_timeout.into()),
             gusli_cores: self.gusli_cpumask.map(Cores::into_vec),

@@ -1,5 +1,6 @@
 //! The `kantele` program. It is a library only so that the combined test can run it in a forked child.
 
+mod allocator;
 mod cli;
 mod config;
 mod cores;
@@ -10,13 +11,6 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::Cli;
-
-/// With glibc's allocator, a sixth of a small S3 request is spent allocating.
-///
-/// AddressSanitizer sees only the system allocator's blocks, so a build for it goes without.
-#[cfg(not(sanitized))]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs the program with these arguments, of which the first is its name.
 #[doc(hidden)]

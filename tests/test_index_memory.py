@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from botocore.exceptions import ClientError
-from harness import RpcError, aio, s3_service
+from harness import RpcError, aio, s3_service, wait_until
 from harness.s3 import Bucket
 
 MIB = 1 << 20
@@ -88,6 +88,11 @@ def test_empty_objects_are_refused_at_the_limit_and_the_process_grows_by_about_t
 
     bucket.delete_object(Key=longest_key(0))
     assert is_stored(bucket, too_many)
+
+    # Closing frees the index, and the allocator must give that back.
+    resident_when_full = resident_bytes(target)
+    target.rpc("s3_close_store")
+    wait_until(lambda: resident_bytes(target) < resident_when_full - LIMIT_MIB * MIB // 4, "the heap to be trimmed")
 
 
 def test_a_store_above_its_limit_opens_and_can_be_emptied(launch, folder):

@@ -204,5 +204,5 @@ def test_our_threads_cannot_be_moved_to_another_core(launch):
 def test_helpers_keep_off_the_reactors_cores(launch, folder):
     target = launch(aio(folder, "Disk0"), *s3_service("Disk0"), flags=["-m", "0x1"])
     spare = os.sched_getaffinity(0) - {0}
-    for helper in ("flusher", "unmapper"):
+    for helper in ("flusher", "trimmer", "unmapper"):
         wait_until(lambda helper=helper: affinities(target, helper) == [spare], f"the {helper} to be on cores {spare}")

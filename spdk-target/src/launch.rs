@@ -16,6 +16,8 @@ pub struct Launch {
     pub lock_cores: bool,
     /// Whether idle reactors are forbidden to sleep.
     pub busy_poll: bool,
+    /// Gives the allocator's free memory back to the system, again and again. It gets a helper thread to itself.
+    pub trim_heap_for_ever: fn(),
     /// How long a stop may take before the process exits with an error.
     pub stop_timeout: Duration,
     /// How long a bdev may take for one operation.

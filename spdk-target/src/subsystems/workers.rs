@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use kantele_runtime::{Remote, reserve_helper_cpus, sleep};
+use kantele_runtime::{Helper, Remote, reserve_helper_cpus, sleep};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::launch::Launch;
@@ -23,6 +23,7 @@ pub struct Settings {
     pub gusli_cores: Option<Vec<u32>>,
     pub s3_cores: Option<Vec<u32>>,
     busy_poll: bool,
+    trim_heap_for_ever: fn(),
     /// The cores that the process could use before SPDK pinned the main thread.
     allowed_cpus: CpuSet,
 }
@@ -43,6 +44,7 @@ pub fn configure(launch: &Launch) -> anyhow::Result<()> {
         gusli_cores: launch.gusli_cores.clone(),
         s3_cores: launch.s3_cores.clone(),
         busy_poll: launch.busy_poll,
+        trim_heap_for_ever: launch.trim_heap_for_ever,
         allowed_cpus: sched_getaffinity(None)?,
     };
     if SETTINGS.set(settings).is_err() {
@@ -78,6 +80,8 @@ pub fn all(app: AppThread) -> BTreeMap<u32, Remote> {
 pub fn acquire(app: AppThread) -> anyhow::Result<()> {
     if USERS.get() == 0 {
         reserve_helper_cpus(helper_cpus(app));
+        let trimmer = Helper::new("trimmer").context("cannot start the thread that trims the heap")?;
+        trimmer.detach(settings().trim_heap_for_ever);
         let main = app
             .start_main_worker(settings().busy_poll)
             .context("cannot start the main reactor's worker")?;

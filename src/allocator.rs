@@ -1,0 +1,50 @@
+//! The program's allocator, and giving its free memory back to the system.
+#![expect(unsafe_code)]
+
+use std::ffi::c_long;
+use std::time::Duration;
+
+use libmimalloc_sys::{mi_collect, mi_option_set, mi_option_t, mi_thread_init};
+
+/// With glibc's allocator, a sixth of a small S3 request is spent allocating.
+///
+/// AddressSanitizer sees only the system allocator's blocks, so a build for it goes without.
+#[cfg(not(sanitized))]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// `mi_option_purge_delay`, which the bindings do not name: the milliseconds for which mimalloc keeps free memory.
+const PURGE_DELAY: mi_option_t = 15;
+/// A delay that never runs out between two trims. A negative one would turn the trims off as well.
+const ONE_DAY_MS: c_long = 86_400_000;
+/// As long as mimalloc's own delay.
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Gives free memory back to the system once a second, and never returns.
+///
+/// Left to itself, mimalloc does that inside some allocation, and so holds a reactor for milliseconds after a large delete.
+pub fn trim_for_ever() {
+    // SAFETY: any thread may set itself up, and the option is a word that other threads only read.
+    unsafe {
+        mi_thread_init();
+        mi_option_set(PURGE_DELAY, ONE_DAY_MS);
+    }
+    loop {
+        std::thread::sleep(TRIM_INTERVAL);
+        // SAFETY: any thread may collect. It touches only its own heap, and memory that is free.
+        unsafe { mi_collect(true) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No other option of mimalloc has this default.
+    #[test]
+    fn the_number_of_the_option_is_that_of_the_purge_delay() {
+        // SAFETY: reading an option has no conditions.
+        let default_ms = unsafe { libmimalloc_sys::mi_option_get(PURGE_DELAY) };
+        assert_eq!(u128::try_from(default_ms), Ok(TRIM_INTERVAL.as_millis()));
+    }
+}
