@@ -31,7 +31,11 @@ status=0
 step "Building"
 sanitized_cargo build --lib --bins --examples
 step "Running the Rust tests"
-sanitized_cargo test --tests --no-fail-fast || status=1
+# The unit tests of spdk-target link without SPDK only if unused code is dropped, which the sanitizer prevents.
+sanitized_cargo test --tests --no-fail-fast --exclude spdk-target || status=1
+# Python and the C example cannot load an instrumented library. The Rust tests have covered it.
+cargo build --locked --package kantele-gusli
+cp --remove-destination "$CARGO_TARGET_DIR"/debug/libkantele_gusli.{so,a} "$KANTELE_PROGRAMS"
 step "Running the tests of the programs"
 "$venv/bin/pytest" "$@" || status=1
 

@@ -120,17 +120,20 @@ def complete_document():
 
 
 def test_large_documents_wait_their_turn_within_the_budget(start):
-    target, bucket = start(32)
+    # A smaller budget would be lost in the free pages that the allocator keeps for a second.
+    target, bucket = start(64)
     upload = bucket.begin("key", b"part")
     complete = Request("POST", f"/{bucket.name}/key?uploadId={upload.where['UploadId']}")
     delete = Request("POST", f"/{bucket.name}?delete")
-    requests = [complete.with_body(complete_document()), delete.with_body(delete_document())] * 20
+    requests = [complete.with_body(complete_document()), delete.with_body(delete_document())] * 40
     before = peak_mib(target)
     with ThreadPoolExecutor(len(requests)) as pool:
         responses = list(pool.map(lambda request: exchange(target, request), requests))
-    assert [response.outcome for response in responses] == ["InvalidPart", 200] * 20
+    assert [response.outcome for response in responses] == ["InvalidPart", 200] * 40
     assert {response.body.count(b"<Deleted>") for response in responses[1::2]} == {1000}
-    assert peak_mib(target) - before < 32
+    taken = peak_mib(target) - before
+    print(f"{len(requests)} documents took {taken:.0f} MiB")
+    assert taken < 64
 
 
 def test_a_list_far_beyond_its_limit_stays_within_the_budget(start):

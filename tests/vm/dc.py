@@ -25,12 +25,19 @@ DEADLINE_SECONDS = 4 + 3
 def service(tmp_path_factory):
     """With one core, so that all clients share it."""
     entries = [malloc("Ram0", 400), *s3_service("Ram0"), call("s3_add_rdma_device", device="rxe0", allow_rc_shim=True)]
-    entries.append(call("s3_add_shm_listener", socket="s3.sock"))
     target = Target(tmp_path_factory.mktemp("dc"), entries, env=os.environ | DC)
     yield Service(target.start())
     print(target.log)
     target.stop()
     assert REFUSAL not in target.log
+
+
+@pytest.fixture
+def shm_listener(service):
+    """Only for the tests that ask, since our client prefers shared memory to DC."""
+    service.target.rpc("s3_add_shm_listener", socket="s3.sock")
+    yield
+    service.target.rpc("s3_remove_shm_listener", socket="s3.sock")
 
 
 @pytest.fixture
@@ -160,6 +167,7 @@ def test_a_window_that_cannot_be_reached_fails_in_time_and_alone(service, window
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])
 @pytest.mark.parametrize(("clients", "requests_each"), [(1, 64), (3, 24)])
+@pytest.mark.usefixtures("shm_listener")
 def test_clients_that_stall_on_the_wire_hold_up_nobody(service, window, new_window, method, clients, requests_each):
     """Each request could have 4 buffers on the wire, and together they could take the whole pool."""
     stalled = [new_window(4 * MIB) for _ in range(clients)]
