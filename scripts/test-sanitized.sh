@@ -15,6 +15,8 @@ install_test_tools
 platform=x86_64-unknown-linux-gnu
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}/sanitized
 export KANTELE_PROGRAMS=$CARGO_TARGET_DIR/$platform/debug
+# Tests that measure memory skip themselves by this.
+export KANTELE_SANITIZED=1
 reports=$CARGO_TARGET_DIR/reports
 rm -rf "$reports"
 mkdir -p "$reports"

@@ -7,7 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import call, delayed, malloc, random_bytes, s3_service, wait_until
+from harness import call, delayed, malloc, needs, random_bytes, s3_service, wait_until
 from harness.raw_s3 import NARROW, Request, connect, crowd, exchange, outcome, receive
 from harness.s3 import PART, Bucket, free_bytes, peak_mib
 from harness.target import MIB, SECRET
@@ -69,6 +69,7 @@ def check_unread_listings(target, uri, readers, budget_mib):
     return listing
 
 
+@needs.plain_build
 def test_900_listings_of_long_keys_stay_within_the_budget(start):
     target, bucket = start(256)
     send_all(target, "PUT", [f"/{bucket.name}/{key}" for key in LONG_KEYS])
@@ -77,6 +78,7 @@ def test_900_listings_of_long_keys_stay_within_the_budget(start):
     assert bucket.stored_keys() == LONG_KEYS
 
 
+@needs.plain_build
 def test_listings_of_long_prefixes_stay_within_the_budget(start):
     target, bucket = start(32)
     send_all(target, "PUT", [f"/{bucket.name}/{key}" for key in LONG_KEYS])
@@ -84,6 +86,7 @@ def test_listings_of_long_prefixes_stay_within_the_budget(start):
     assert [entry["Prefix"] for entry in bucket.list_objects(Delimiter="/")["CommonPrefixes"]] == LONG_KEYS
 
 
+@needs.plain_build
 def test_listings_of_uploads_stay_within_the_budget(start):
     target, bucket = start(32)
     send_all(target, "POST", [f"/{bucket.name}/{key}?uploads" for key in LONG_KEYS])
@@ -91,6 +94,7 @@ def test_listings_of_uploads_stay_within_the_budget(start):
     assert [entry["Key"] for entry in bucket.list_multipart_uploads()["Uploads"]] == LONG_KEYS
 
 
+@needs.plain_build
 def test_listings_of_parts_stay_within_the_budget(start):
     target, bucket = start(32)
     upload = bucket.begin("key")
@@ -101,6 +105,7 @@ def test_listings_of_parts_stay_within_the_budget(start):
     assert [entry["PartNumber"] for entry in upload.list_parts()["Parts"]] == numbers
 
 
+@needs.plain_build
 def test_listings_of_buckets_stay_within_the_budget(start):
     target, bucket = start(32)
     names = [f"many-{number:04}".ljust(63, "b") for number in range(1200)]
@@ -119,6 +124,7 @@ def complete_document():
     return f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
 
 
+@needs.plain_build
 def test_large_documents_wait_their_turn_within_the_budget(start):
     # A smaller budget would be lost in the free pages that the allocator keeps for a second.
     target, bucket = start(64)
@@ -136,6 +142,7 @@ def test_large_documents_wait_their_turn_within_the_budget(start):
     assert taken < 64
 
 
+@needs.plain_build
 def test_a_list_far_beyond_its_limit_stays_within_the_budget(start):
     target, bucket = start(16)
     document = b"<Delete>" + b"<Object><Key/></Object>" * 180_000 + b"</Delete>"

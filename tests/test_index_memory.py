@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from botocore.exceptions import ClientError
-from harness import RpcError, aio, s3_service, wait_until
+from harness import RpcError, aio, needs, s3_service, wait_until
 from harness.s3 import Bucket
 
 MIB = 1 << 20
@@ -67,6 +67,7 @@ def saved_store_parameters(target):
     return entry["params"]
 
 
+@needs.plain_build
 def test_empty_objects_are_refused_at_the_limit_and_the_process_grows_by_about_that_much(launch, folder):
     target = start(launch, folder, index_memory_mib=LIMIT_MIB)
     bucket = Bucket(target.s3())

@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from harness import aio, call, random_bytes, s3_service, wait_until
+from harness import aio, call, needs, random_bytes, s3_service, wait_until
 from harness.raw_s3 import NARROW, Request, connect, crowd, outcome, receive
 from harness.s3 import PART, Bucket, add_tls_listener, error_code, free_bytes, peak_mib
 from harness.target import MIB
@@ -33,6 +33,7 @@ def open_files(target):
     return len(list(Path(f"/proc/{target.process.pid}/fd").iterdir()))
 
 
+@needs.plain_build
 def test_5000_slow_and_vanishing_clients_starve_nobody_and_stay_within_the_budget(start):
     target, bucket = start(connection_memory_mib=1600)
     bucket.put("large", PART)
@@ -69,6 +70,7 @@ def test_5000_slow_and_vanishing_clients_starve_nobody_and_stay_within_the_budge
     wait_until(lambda: open_files(target) <= files and free_bytes(target) == space, "sockets and space to be let go")
 
 
+@needs.plain_build
 def test_connections_beyond_the_budget_are_told_to_slow_down_and_cost_nothing(start):
     target, bucket = start(connection_memory_mib=64)
     bucket.put("large", PART)
@@ -113,6 +115,7 @@ def test_more_copies_than_io_buffers_all_finish(start):
     assert bucket.get("copy") == PART[:MIB]
 
 
+@needs.plain_build
 def test_a_signed_put_of_5_gib_takes_no_more_memory_than_one_of_50_mib(start):
     target, bucket = start(etag="fast")
     block = random_bytes(MIB)

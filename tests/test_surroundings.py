@@ -77,6 +77,7 @@ def test_idle_strangers_shut_nobody_out(launch, folder, is_privileged):
                 client.round_trip()
 
 
+@needs.plain_build
 def test_a_clock_that_steps_ahead_aborts_no_fresh_upload(launch, folder):
     (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
     offset = folder / "clock"
