@@ -35,6 +35,10 @@ impl Work {
         Self(bytes / 64)
     }
 
+    pub fn plus(self, more: Self) -> Self {
+        Self(self.0 + more.0)
+    }
+
     pub fn times(self, count: usize) -> Self {
         Self(self.0 * count)
     }

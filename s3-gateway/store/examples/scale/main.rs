@@ -6,6 +6,9 @@
 //! Times are the thread's CPU time. The device is a sparse file in the temporary directory, read from the page cache.
 //! Each phase is a process of its own, so that a restart starts from an empty heap as a real one does.
 
+// The target's own allocator, since it decides both the memory and the longest slices.
+#[path = "../../../../src/allocator.rs"]
+mod allocator;
 mod bench;
 mod clock;
 mod disk;
@@ -17,14 +20,11 @@ use std::process::Command;
 
 use bench::Result;
 
-/// The allocator that the target has.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const DEVICE_BYTES: u64 = 1 << 40;
 const DEFAULT_CASES: [&str; 3] = ["1000000", "10000000", "parts"];
 
 fn run_phase(phase: &str, path: &str, case: &str) -> Result {
+    std::thread::spawn(allocator::trim_for_ever);
     match phase {
         "fill" => objects::fill(path, case.parse()?),
         "clean" => objects::restart_cleanly(path, case.parse()?),

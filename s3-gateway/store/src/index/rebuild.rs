@@ -98,8 +98,7 @@ impl Rebuild {
 
         let mut used = UsedExtents::default();
         for &extent in &checkpoint.extents {
-            used.add(extent);
-            slice.spend(Work::VISIT).await;
+            slice.spend(used.add(extent)).await;
         }
         let data_blocks = used.add_data(&recovery.sink.index, &mut slice).await;
         for region in used.regions.into_values() {
@@ -136,9 +135,15 @@ struct UsedExtents {
 }
 
 impl UsedExtents {
-    fn add(&mut self, extent: Extent) {
+    /// Adds an extent, and returns the work that this took.
+    fn add(&mut self, extent: Extent) -> Work {
         let region = (extent.start.device(), extent.start.block() / REGION_BLOCKS);
-        self.regions.entry(region).or_default().push(extent);
+        let extents = self.regions.entry(region).or_default();
+        // Moving a full vector counts, since regions fill at one pace and so outgrow their vectors all at once.
+        let is_full = extents.len() == extents.capacity();
+        let moved_bytes = if is_full { size_of_val(extents.as_slice()) } else { 0 };
+        extents.push(extent);
+        Work::VISIT.plus(Work::bytes(moved_bytes))
     }
 
     /// Adds the extents of every entry, and returns how many blocks they have.
@@ -148,8 +153,7 @@ impl UsedExtents {
             for piece in content.pieces() {
                 for extent in piece.blob().allocation.extents() {
                     data_blocks += u64::from(extent.blocks);
-                    self.add(extent);
-                    slice.spend(Work::VISIT).await;
+                    slice.spend(self.add(extent)).await;
                 }
                 slice.spend(Work::VISIT).await;
             }
@@ -182,5 +186,24 @@ fn extend_run(run: &mut Extent, next: Extent) -> bool {
             true
         }
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Address;
+
+    #[test]
+    fn moving_the_extents_of_a_region_counts_as_work_and_is_rare() {
+        let mut used = UsedExtents::default();
+        let mut costly_count = 0;
+        for block in 0..REGION_BLOCKS {
+            let start = Address::new(0, block);
+            if used.add(Extent { start, blocks: 1 }).is_too_much_at_once() {
+                costly_count += 1;
+            }
+        }
+        assert!((1..=REGION_BLOCKS.ilog2()).contains(&costly_count), "{costly_count}");
     }
 }
