@@ -275,7 +275,7 @@ def test_an_upload_that_the_index_has_no_room_for_is_refused_before_its_payload(
     target.rpc("s3_open_store", bdev_names=["Ram"], index_memory_mib=1)
 
     def bytes_written():
-        return target.rpc("bdev_get_iostat", name="Ram")["bdevs"][0]["bytes_written"]
+        return target.iostat("Ram")["bytes_written"]
 
     before = bytes_written()
     uri = f"/{bucket.name}/key"
@@ -287,7 +287,7 @@ def test_an_upload_that_the_index_has_no_room_for_is_refused_before_its_payload(
 
 def writes_begun(target):
     """The delay bdev passes a write on at once, and holds its completion back."""
-    return target.rpc("bdev_get_iostat", name="SlowBase")["bdevs"][0]["num_write_ops"]
+    return target.iostat("SlowBase")["num_write_ops"]
 
 
 @pytest.mark.parametrize("kind", ["put", "copy"])

@@ -159,6 +159,11 @@ class Target:
             raise RpcError(response["error"]["message"])
         return response["result"]
 
+    def iostat(self, name):
+        """A bdev's statistics. The parameter that would pick it differs between SPDK's releases."""
+        (statistics,) = (bdev for bdev in self.rpc("bdev_get_iostat")["bdevs"] if bdev["name"] == name)
+        return statistics
+
     def delay_reads(self, name, microseconds):
         """For a bdev from `delayed`."""
         for kind in ("p99_read", "avg_read"):

@@ -258,9 +258,7 @@ def test_a_deep_queue_hides_a_slow_drive_from_a_peer_that_answers(serve, closing
     target.rpc("bdev_set_qd_sampling_period", name="Store", period=100_000)
 
     def queue_depth():
-        # The parameter that picks one bdev differs between SPDK's releases.
-        statistics = target.rpc("bdev_get_iostat")["bdevs"]
-        return next(bdev["queue_depth"] for bdev in statistics if bdev["name"] == "Store")
+        return target.iostat("Store")["queue_depth"]
 
     def download():
         """Returns the response, and the most reads that the drive had at once."""
