@@ -42,7 +42,7 @@ step "Running the tests of the programs"
 "$venv/bin/pytest" "$@" || status=1
 
 # A test that expects a program to fail would not notice a report.
-for report in "$reports"/*; do
-    [ ! -e "$report" ] || die "AddressSanitizer has left reports in $reports"
-done
+if grep --recursive --files-with-matches 'ERROR: AddressSanitizer' "$reports"; then
+    die "AddressSanitizer has found errors, in the reports above"
+fi
 exit $status

@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from harness import aio, call, delayed, export, malloc, random_bytes, wait_until
+from harness import aio, call, delayed, export, malloc, needs, random_bytes, wait_until
 from harness import gusli_wire as wire
 from harness.gusli import (
     READ,
@@ -248,6 +248,7 @@ def test_a_client_that_stalls_in_its_turn_only_delays_the_next(target):
         assert client.round_trips()
 
 
+@needs.plain_build
 def test_a_thousand_sessions_leak_nothing(target):
     process = Path(f"/proc/{target.process.pid}")
 

@@ -7,6 +7,8 @@ from pygments.lexers import RustLexer
 from pygments.token import Comment, String
 
 CHILD = re.compile(r"\bmod (\w+);")
+# A file that is borrowed from another crate is checked there.
+BORROWED_MODULE = re.compile(r'#\[path = "\.\./[^"]+"\]\s*mod \w+;')
 USE = re.compile(r"(\bpub(?:\([\w: ]+\))? )?\buse ([^;]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 INLINE_MODULE = re.compile(r"\bmod \w+ \{\n.*?\n\}", re.DOTALL)
@@ -22,8 +24,9 @@ class Module:
 
 
 def code_of(file):
-    """The text of a file without its test modules, comments and strings."""
-    tokens = RustLexer().get_tokens(TEST_MODULE.sub("", file.read_text()))
+    """The text of a file without its test modules, borrowed modules, comments and strings."""
+    own_text = BORROWED_MODULE.sub("", file.read_text())
+    tokens = RustLexer().get_tokens(TEST_MODULE.sub("", own_text))
     code = "".join(text for kind, text in tokens if kind not in Comment and kind not in String)
     # An inline module counts as part of its file.
     return INLINE_MODULE.sub(lambda module: re.sub(r"(?<!::)\bsuper::", "self::", module[0]), code)
