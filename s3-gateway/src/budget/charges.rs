@@ -335,6 +335,28 @@ mod tests {
     }
 
     #[test]
+    fn clients_that_fill_the_budget_within_their_shares_are_hurried_until_it_has_room() {
+        let budget = budget(800);
+        let modest = stream(&budget, "modest", 8).unwrap();
+        let users = (0..8).map(|number| format!("user {number}"));
+        let mut large: Vec<_> = users.map(|user| stream(&budget, &user, 99).unwrap()).collect();
+        assert!(budget.admit(1).is_err());
+        assert!(large.iter().all(is_overdue_when_slow));
+        assert!(!is_overdue_when_slow(&modest));
+
+        large.pop();
+        assert!(!large.iter().any(is_overdue_when_slow));
+    }
+
+    #[test]
+    fn small_streams_are_not_hurried_when_others_fill_the_budget() {
+        let budget = budget(800);
+        let small = stream(&budget, "one", 10).unwrap();
+        let _backlogs = budget.charge_backlog(790).unwrap();
+        assert!(!is_overdue_when_slow(&small));
+    }
+
+    #[test]
     fn a_stream_that_is_alone_may_take_the_whole_budget_until_a_waiter_lacks_room() {
         let budget = budget(800);
         let mut alone = stream(&budget, "one", 720).unwrap();

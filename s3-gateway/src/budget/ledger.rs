@@ -92,12 +92,21 @@ impl Ledger {
             }
             Purpose::Stream(client) => {
                 let next_lacks_room = next.is_some_and(|waiter| waiter.bytes > self.free());
-                let has_borrowed = self.streamed_by(client) > self.share();
                 // Borrowing leaves a whole share free, so it is others who have taken half of that.
                 let is_nearly_full = self.free() < self.share() / 2;
-                next_lacks_room || (has_borrowed && is_nearly_full)
+                next_lacks_room || (is_nearly_full && self.streams_much(client))
             }
         }
+    }
+
+    /// Whether a client is among those whose streams have to make room in a full budget.
+    fn streams_much(&self, client: &Client) -> bool {
+        let own = self.streamed_by(client);
+        let has_borrowed = own > self.share();
+        // Eight shares are the whole budget, so clients can fill it although none of them borrows.
+        let all_exceed_a_share = self.streamed > self.share();
+        let is_at_least_average = own * self.accounts.len() >= self.streamed;
+        has_borrowed || (all_exceed_a_share && is_at_least_average)
     }
 
     fn waits_for_own_share(&self, client: &Client) -> bool {
