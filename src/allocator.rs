@@ -4,7 +4,7 @@
 use std::ffi::c_long;
 use std::time::Duration;
 
-use libmimalloc_sys::{mi_collect, mi_option_set, mi_option_t, mi_thread_init};
+use libmimalloc_sys::{mi_collect, mi_option_set_default, mi_option_t, mi_thread_init};
 
 /// With glibc's allocator, a sixth of a small S3 request is spent allocating.
 ///
@@ -20,15 +20,19 @@ const ONE_DAY_MS: c_long = 86_400_000;
 /// As long as mimalloc's own delay.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Gives free memory back to the system once a second, and never returns.
+/// Leaves giving back free memory to [`trim_for_ever`], unless `MIMALLOC_PURGE_DELAY` says otherwise.
 ///
 /// Left to itself, mimalloc does that inside some allocation, and so holds a reactor for milliseconds after a large delete.
+/// mimalloc reads its options without a lock, so this is for the start of the program, before there is a second thread.
+pub fn leave_trimming_to_us() {
+    // SAFETY: no other thread exists that could read the option meanwhile.
+    unsafe { mi_option_set_default(PURGE_DELAY, ONE_DAY_MS) };
+}
+
+/// Gives free memory back to the system once a second, and never returns.
 pub fn trim_for_ever() {
-    // SAFETY: any thread may set itself up, and the option is a word that other threads only read.
-    unsafe {
-        mi_thread_init();
-        mi_option_set(PURGE_DELAY, ONE_DAY_MS);
-    }
+    // SAFETY: any thread may set itself up.
+    unsafe { mi_thread_init() };
     loop {
         std::thread::sleep(TRIM_INTERVAL);
         // SAFETY: any thread may collect. It touches only its own heap, and memory that is free.
