@@ -215,7 +215,9 @@ def test_streams_borrow_beyond_their_share_and_leave_room_for_another_client(sta
     # Five of these fit in what one client may borrow.
     streams = [begin_stream(target, uri, PART) for _ in range(6)]
     refused, _, _ = select.select(streams, [], [], 120)
-    assert receive(refused[0]).outcome == "SlowDown"
+    refusal = receive(refused[0])
+    assert refusal.outcome == "SlowDown"
+    assert b"connection_memory_mib" in refusal.body
 
     modest = Request("PUT", uri, user="other").with_http_chunks(PART[:MIB])
     assert exchange(target, modest).outcome == 200

@@ -11,6 +11,7 @@ import pytest
 from harness import aio, call, needs, random_bytes, s3_service, wait_until
 from harness.raw_s3 import NARROW, Request, connect, crowd, outcome, receive
 from harness.s3 import PART, Bucket, add_tls_listener, error_code, free_bytes, peak_mib
+from harness.store import refused
 from harness.target import MIB
 
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -80,6 +81,7 @@ def test_connections_beyond_the_budget_are_told_to_slow_down_and_cost_nothing(st
     statuses = [reader.recv(12, socket.MSG_PEEK | socket.MSG_WAITALL)[-3:] for reader in readers]
     assert set(statuses) == {b"200", b"503"}
     assert error_code(target.s3().list_buckets) == "SlowDown"
+    assert "connection_memory_mib" in refused(target.s3().list_buckets)[2]
     assert bucket.get("large") == PART, "a connection that was there is still served"
     print(f"{statuses.count(b'200')} connections were admitted, and took {peak_mib(target) - before:.0f} MiB")
     assert peak_mib(target) - before < 64

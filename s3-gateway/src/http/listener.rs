@@ -111,7 +111,7 @@ impl<S: Server> Dealer<S> {
             Err(NoDescriptor(stream)) => {
                 log::warn!("a connection is refused for lack of file descriptors; raise ulimit -n");
                 if tls.is_none() {
-                    turn_away(&stream);
+                    turn_away(&stream, "limit on open files");
                 }
                 return;
             }

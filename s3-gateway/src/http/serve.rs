@@ -33,7 +33,6 @@ const TLS_BYTES: usize = 96 << 10;
 const HEADERS_MAX: usize = 256;
 /// How long a request may go on after its listener has been removed.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(5);
-const BUSY_BODY: &str = "<Error><Code>SlowDown</Code><Message>There are too many connections</Message></Error>";
 
 /// A connection that a listener has accepted, on its way to a worker.
 pub struct Accepted {
@@ -45,11 +44,13 @@ pub struct Accepted {
     pub stop: StopToken,
 }
 
-/// Tells a client in plain HTTP that there is no room for it.
-pub fn turn_away(mut stream: &TcpStream) {
-    let length = BUSY_BODY.len();
+/// Tells a client in plain HTTP that there is no room for it within the limit of this name.
+pub fn turn_away(mut stream: &TcpStream, limit: &'static str) {
+    let message = format!("There are too many connections for the target's {limit}");
+    let body = format!("<Error><Code>SlowDown</Code><Message>{message}</Message></Error>");
+    let length = body.len();
     let response =
-        format!("HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{BUSY_BODY}");
+        format!("HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}");
     // A new socket has room for this, so the write fails only if the client has gone.
     let _ = stream.write_all(response.as_bytes());
 }
@@ -66,7 +67,7 @@ pub async fn serve<S: Server>(server: Arc<S>, accepted: Accepted) {
     let tls_bytes = if tls.is_some() { TLS_BYTES } else { 0 };
     let admission = stranger.admit(server.budget(), CONNECTION_BYTES + tls_bytes).await;
     if admission.is_err() && tls.is_none() {
-        turn_away(&stream);
+        turn_away(&stream, "connection_memory_mib");
     }
     let Ok(socket) = Socket::new(stream) else { return };
     // A stranger stays one while its socket lingers.

@@ -135,6 +135,6 @@ impl S3Error {
 
     /// The answer to a request that would take connections past `connection_memory_mib`.
     pub fn over_budget() -> Self {
-        Code::SlowDown.because("The target's memory for connections is used up")
+        Code::SlowDown.because("The target's memory for connections is used up; connection_memory_mib sets it")
     }
 }
