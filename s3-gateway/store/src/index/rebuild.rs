@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kantele_runtime::Device;
+use kantele_runtime::{Device, to_usize};
 
 use super::catalog::{self, Bucket};
 use super::tree::Index;
@@ -20,6 +20,8 @@ use crate::space::{Content, Joiner, Space, Sweeper};
 
 /// Extents are sorted a region at a time, so that no sort takes long.
 const REGION_BLOCKS: u64 = 4096;
+/// Regions are kept in arrays of this many, since searching a map of all regions for each extent is slow.
+const REGIONS_PER_ZONE: usize = 64;
 /// A salvage lists this many buckets whose names are lost.
 const LOST_BUCKETS_LISTED_MAX: usize = 100;
 
@@ -35,6 +37,7 @@ pub struct Rebuild {
 
 impl RecordSink for Rebuild {
     async fn take(&mut self, record: Record, slice: &mut Slice) -> Result<(), Malformed> {
+        let entries_before = self.index.entries();
         let record = record.map_blob(|blob| Content::of_record(blob, &self.space));
         match record {
             Record::Piece(piece) => {
@@ -52,7 +55,10 @@ impl RecordSink for Rebuild {
             }
             record => self.index.apply(record, slice, None).await?,
         }
-        self.space.litter.sweep(slice).await;
+        // A record that adds an entry frees nothing, and looking for litter takes a lock.
+        if self.index.entries() <= entries_before {
+            self.space.litter.sweep(slice).await;
+        }
         Ok(())
     }
 
@@ -101,7 +107,7 @@ impl Rebuild {
             slice.spend(used.add(extent)).await;
         }
         let data_blocks = used.add_data(&recovery.sink.index, &mut slice).await;
-        for region in used.regions.into_values() {
+        for region in used.into_regions() {
             if let Err(extent) = claim(&space, region, &mut slice).await {
                 let cause = "an extent is used twice, or lies outside the data area";
                 recovery.report_damage(disks, "index", extent.start, cause)?;
@@ -128,17 +134,22 @@ impl Rebuild {
     }
 }
 
-/// The extents that are in use, by the region that each starts in. Regions are numbered within their device.
+/// The extents that are in use, by the region that each starts in. Zones are numbered within their device.
 #[derive(Default)]
 struct UsedExtents {
-    regions: BTreeMap<(usize, u64), Vec<Extent>>,
+    zones: BTreeMap<(usize, usize), Vec<Vec<Extent>>>,
 }
 
 impl UsedExtents {
     /// Adds an extent, and returns the work that this took.
     fn add(&mut self, extent: Extent) -> Work {
-        let region = (extent.start.device(), extent.start.block() / REGION_BLOCKS);
-        let extents = self.regions.entry(region).or_default();
+        let region = to_usize(extent.start.block() / REGION_BLOCKS);
+        let zone = (extent.start.device(), region / REGIONS_PER_ZONE);
+        let regions = self
+            .zones
+            .entry(zone)
+            .or_insert_with(|| vec![Vec::new(); REGIONS_PER_ZONE]);
+        let extents = &mut regions[region % REGIONS_PER_ZONE];
         // Moving a full vector counts, since regions fill at one pace and so outgrow their vectors all at once.
         let is_full = extents.len() == extents.capacity();
         let moved_bytes = if is_full { size_of_val(extents.as_slice()) } else { 0 };
@@ -159,6 +170,12 @@ impl UsedExtents {
             }
         }
         data_blocks
+    }
+
+    /// The extents of each region that has any, in the order of the regions' addresses.
+    fn into_regions(self) -> impl Iterator<Item = Vec<Extent>> {
+        let regions = self.zones.into_values().flatten();
+        regions.filter(|extents| !extents.is_empty())
     }
 }
 
@@ -205,5 +222,23 @@ mod tests {
             }
         }
         assert!((1..=REGION_BLOCKS.ilog2()).contains(&costly_count), "{costly_count}");
+    }
+
+    #[test]
+    fn extents_come_back_by_region_in_the_order_of_their_addresses() {
+        let zone_blocks = REGION_BLOCKS * REGIONS_PER_ZONE as u64;
+        let at = |device, block| Extent::block(Address::new(device, block));
+        let regions = vec![
+            vec![at(0, 0), at(0, REGION_BLOCKS - 1)],
+            vec![at(0, REGION_BLOCKS)],
+            vec![at(0, zone_blocks - 1)],
+            vec![at(0, zone_blocks)],
+            vec![at(1, 0)],
+        ];
+        let mut used = UsedExtents::default();
+        for &extent in regions.iter().rev().flatten() {
+            used.add(extent);
+        }
+        assert_eq!(used.into_regions().collect::<Vec<_>>(), regions);
     }
 }
