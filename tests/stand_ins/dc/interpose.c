@@ -3,6 +3,7 @@
 // Kantele and NVIDIA's libraries look their calls up in the handle of a library, which passes a preload by. So dlsym
 // itself is replaced.
 #include <dlfcn.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "dc.h"
@@ -72,7 +73,9 @@ static void *replacement_of(const char *name) {
 }
 
 void *dlsym(void *handle, const char *name) {
-    void *ours = handle == RTLD_NEXT ? NULL : replacement_of(name);
+    // A lookup without a library finds a preload by itself. AddressSanitizer makes one before its strcmp works.
+    bool in_a_library = handle != RTLD_DEFAULT && handle != RTLD_NEXT;
+    void *ours = in_a_library ? replacement_of(name) : NULL;
     if (ours) {
         return ours;
     }
