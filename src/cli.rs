@@ -120,6 +120,9 @@ pub struct Cli {
     /// Leave the limit on core dumps as it is
     #[arg(short = 'd', long)]
     limit_coredump: bool,
+    /// Print the superblocks, the log and the index of the store in these files or block devices, and exit
+    #[arg(long, value_name = "FILE", num_args = 1.., exclusive = true)]
+    pub inspect: Vec<PathBuf>,
     #[arg(long, hide = true)]
     pub completions: Option<clap_complete::Shell>,
     /// Print the versions of Kantele and of the SPDK that it links

@@ -4,6 +4,7 @@ mod allocator;
 mod cli;
 mod config;
 mod cores;
+mod inspect;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -21,15 +22,20 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         clap_complete::generate(shell, &mut Cli::command(), "kantele", &mut std::io::stdout());
         return ExitCode::SUCCESS;
     }
+    if !cli.inspect.is_empty() {
+        return inspect::print_store(&cli.inspect).map_or_else(fail, |()| ExitCode::SUCCESS);
+    }
     let entries = match &cli.json {
         Some(path) => config::read(path),
         None => Ok(Vec::new()),
     };
     match entries {
         Ok(entries) => spdk_target::run(cli.into_launch(entries)),
-        Err(message) => {
-            eprintln!("kantele: {message}");
-            ExitCode::FAILURE
-        }
+        Err(message) => fail(message),
     }
+}
+
+fn fail(message: String) -> ExitCode {
+    eprintln!("kantele: {message}");
+    ExitCode::FAILURE
 }

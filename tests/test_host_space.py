@@ -7,7 +7,7 @@ import pytest
 from botocore.exceptions import ClientError
 from harness import aio, call, needs, random_bytes, s3_service, wait_until
 from harness.monitoring import METRICS, wait_for_complaint
-from harness.store import NEVER_EXPIRE, contents, describe_store, fill, get, put_when_possible, refused, unpack_format_1
+from harness.store import NEVER_EXPIRE, contents, describe_store, fill, get, put_when_possible, refused, unpack_format
 from harness.target import MIB
 
 BODY = random_bytes(8 * MIB)
@@ -77,7 +77,7 @@ def test_a_full_host_gives_507_and_deletes_and_restarts_work(host, launch):
 
 @needs.root
 def test_a_store_of_format_1_starts_and_deletes_on_a_full_host(host, launch):
-    expected = unpack_format_1(host)
+    expected = unpack_format(1, host)
     for image in host.glob("*.img"):
         run("fallocate", "--dig-holes", image)
     take_all_room(host)

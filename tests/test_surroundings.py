@@ -9,13 +9,13 @@ import resource
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 from harness import ROOT, call, export, malloc, needs, s3_service, wait_until
 from harness.gusli import Client, as_nobody, config_line
 from harness.monitoring import METRICS, fetch, metric
 from harness.store import contents, fill
+from harness.target import FakeClock
 
 
 def knock(target, id):
@@ -79,19 +79,16 @@ def test_idle_strangers_shut_nobody_out(launch, folder, is_privileged):
 
 @needs.plain_build
 def test_a_clock_that_steps_ahead_aborts_no_fresh_upload(launch, folder):
-    (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
-    offset = folder / "clock"
-    offset.write_text("+0")
-    faked = {"FAKETIME_TIMESTAMP_FILE": offset, "FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    clock = FakeClock(folder)
     expiry = call("s3_set_options", upload_expiry_seconds=4)
-    target = launch(malloc("Ram"), expiry, *s3_service("Ram"), env=os.environ | faked | {"LD_PRELOAD": library})
+    target = launch(malloc("Ram"), expiry, *s3_service("Ram"), env=clock.environment)
     s3 = target.s3()
     fill(s3, {})
     s3.create_multipart_upload(Bucket="bucket", Key="old")
     # Between the first sweep and the second, which judges the keys in their order.
     time.sleep(5)
     s3.create_multipart_upload(Bucket="bucket", Key="fresh")
-    offset.write_text("+8d")
+    clock.set("+8d")
     assert clock_of(target) > time.time() + 7 * 24 * 3600, "the target does not see the faked clock"
     wait_until(lambda: 'the upload of "old"' in target.log, "the sweep")
     assert 'the upload of "fresh"' not in target.log.partition('the upload of "old"')[0]

@@ -10,6 +10,10 @@ pub type KnownBytes = Option<Rc<[u8]>>;
 /// What a request has done, if it is acknowledged.
 #[derive(Clone)]
 pub enum Effect {
+    /// It gives the request's key the object that this key of the same bucket has.
+    Rename {
+        source_key: String,
+    },
     /// It has changed no object's bytes.
     Nothing,
     /// It has sent bytes of its object: in the response's body, or to this offset in the shared window.

@@ -63,6 +63,13 @@ impl Model {
             Effect::Nothing | Effect::Read { .. } => {}
             Effect::Write(bytes) => self.write(name, bytes, response),
             Effect::Delete(keys) => self.delete(draft.bucket, keys, response),
+            Effect::Rename { source_key } => {
+                let moved = self.objects.insert((draft.bucket, source_key), Object::Absent);
+                match moved {
+                    Some(object) => self.objects.insert(name, object),
+                    None => self.objects.remove(&name),
+                };
+            }
             Effect::BeginUpload(algorithm) => self.uploads.push(Upload {
                 name,
                 id: response.element("UploadId").expect("an upload has an id").into(),
@@ -99,7 +106,9 @@ impl Model {
         if matches!(draft.method, "GET" | "HEAD") {
             return;
         }
-        let is_touched = |(bucket, key): &Name| *bucket == draft.bucket && (draft.key.is_empty() || *key == draft.key);
+        let is_rename = draft.parameters.iter().any(|(name, _)| name == "renameObject");
+        let touches_any_key = draft.key.is_empty() || is_rename;
+        let is_touched = |(bucket, key): &Name| *bucket == draft.bucket && (touches_any_key || *key == draft.key);
         self.objects.retain(|name, _| !is_touched(name));
         for upload in self.uploads.iter_mut().filter(|upload| is_touched(&upload.name)) {
             for part in upload.parts.values_mut() {

@@ -58,6 +58,7 @@ pub const OPERATIONS: &[Operation] = &[
     operation("GetObject", 10, get_object),
     operation("HeadObject", 2, head_object),
     operation("CopyObject", 4, copy_object),
+    operation("RenameObject", 4, rename_object),
     operation("DeleteObject", 2, delete_object),
     operation("DeleteObjects", 2, delete_objects),
     operation("GetObjectAttributes", 3, get_object_attributes),
@@ -96,6 +97,13 @@ pub const OPERATIONS: &[Operation] = &[
     operation("PutBucketTagging", 1, put_bucket_tagging),
     operation("DeleteBucketTagging", 1, |drafter| {
         with("tagging", drafter.on_bucket("DELETE"))
+    }),
+    operation("GetBucketLifecycle", 3, |drafter| {
+        with("lifecycle", drafter.on_bucket("GET"))
+    }),
+    operation("PutBucketLifecycle", 3, put_bucket_lifecycle),
+    operation("DeleteBucketLifecycle", 1, |drafter| {
+        with("lifecycle", drafter.on_bucket("DELETE"))
     }),
     operation("GetBucketAcl", 1, |drafter| with("acl", drafter.on_bucket("GET"))),
     operation("PutBucketAcl", 1, |drafter| with_private_acl(drafter.on_bucket("PUT"))),
@@ -386,6 +394,44 @@ fn copy_object(drafter: &mut Drafter) -> Draft {
     drafter.sometimes_header(&mut draft, "x-amz-checksum-algorithm", &ALGORITHMS);
     draft.effect = Effect::Write(drafter.model.bytes_of(&source));
     draft
+}
+
+fn rename_object(drafter: &mut Drafter) -> Draft {
+    let source = drafter.name_of_object();
+    let (bucket, source_key) = &source;
+    let name = (*bucket, values::key(drafter.choices));
+    let mut draft = drafter.on_name("PUT", &name);
+    let path = format!("{bucket}/{}", utf8_percent_encode(source_key, NON_ALPHANUMERIC));
+    draft.add_header("x-amz-rename-source", path);
+    drafter.add_conditions(&mut draft, "x-amz-rename-source-", &source);
+    drafter.add_own_conditions(&mut draft);
+    draft.effect = Effect::Rename { source_key: source.1 };
+    with("renameObject", draft)
+}
+
+/// No rule here is due while the driver runs, or objects would go behind the model's back.
+fn put_bucket_lifecycle(drafter: &mut Drafter) -> Draft {
+    let mut draft = drafter.on_bucket("PUT");
+    let mut rules = String::new();
+    for _ in 0..drafter.choices.number(1..=3) {
+        let prefix = format!(
+            "<Prefix>{}</Prefix>",
+            escaped_for_xml(&values::key_fragment(drafter.choices))
+        );
+        let and = format!("{prefix}<ObjectSizeLessThan>9</ObjectSizeLessThan><Tag><Key>a</Key><Value>b</Value></Tag>");
+        let filter = drafter
+            .choices
+            .pick(&["<Filter/>".into(), format!("<Filter><And>{and}</And></Filter>"), prefix]);
+        let id = drafter.choices.pick(&["", "<ID>&quot;é&#10;</ID>"]);
+        let action = drafter.choices.pick(&[
+            "<Expiration><Days>2147483647</Days></Expiration>",
+            "<Expiration><Date>9998-01-01T00:00:00Z</Date></Expiration>",
+            "<AbortIncompleteMultipartUpload><DaysAfterInitiation>1</DaysAfterInitiation></AbortIncompleteMultipartUpload>",
+        ]);
+        rules += &format!("<Rule>{id}{filter}<Status>Enabled</Status>{action}</Rule>");
+    }
+    drafter.add_document(&mut draft, "LifecycleConfiguration", &rules);
+    with("lifecycle", draft)
 }
 
 fn delete_object(drafter: &mut Drafter) -> Draft {

@@ -37,6 +37,19 @@ fn is_false(switch: &bool) -> bool {
     !switch
 }
 
+/// The parameters of `s3_set_bucket`. A setting that is left out stays as it is.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct BucketConfig {
+    pub bucket: String,
+    /// The most that the bucket's objects and parts may have together, or 0 for no limit.
+    pub quota_bytes: Option<u64>,
+    /// Whether the bucket evicts objects when it or the store lacks room.
+    pub cache: Option<bool>,
+    /// The user for whom the bucket is created, if it does not exist.
+    pub owner: Option<String>,
+}
+
 /// The parameters of `s3_add_listener`. A listener with a certificate and a key speaks TLS.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -103,6 +116,8 @@ options! {
     idle_timeout_seconds: u32 = 60,
     /// How long a multipart upload is kept when it gets no part.
     upload_expiry_seconds: u32 = 7 * 24 * 3600,
+    /// The length of a day in lifecycle rules. A shorter one is for trying rules out.
+    lifecycle_day_seconds: u32 = 24 * 3600,
     /// Whether what a GET sends by RDMA is first checked against the store's checksums.
     verify_rdma_reads: bool = true,
     /// Whether the devices are told which space has been freed.

@@ -59,6 +59,7 @@ fn one_user() -> Users {
         access_key: "key".into(),
         secret_key: Some(SECRET.into()),
         secret_key_file: None,
+        may_create_buckets: None,
     };
     let mut users = Users::default();
     users.add(user).expect("the user is valid");
@@ -188,7 +189,7 @@ fn check_token(text: &str) -> bool {
 mod tests {
     use super::*;
     use crate::protocol::checksum::{Algorithm, Checksum};
-    use crate::protocol::metadata::PartChecksums;
+    use crate::protocol::metadata::{PartChecksums, RenameReceipt};
 
     const MUTANTS: usize = 5000;
     /// At least this many mutants must be accepted, and as many refused. Otherwise they test too little.
@@ -253,8 +254,9 @@ mod tests {
 
     #[test]
     fn xml_documents() {
-        // Any well-formed document is a manifest of no parts, a list of no keys, and a bucket's plain configuration.
-        const LENIENT_KINDS: usize = 3;
+        // Any well-formed document is a manifest of no parts, a list of no keys or of no rules, and a bucket's plain
+        // configuration.
+        const LENIENT_KINDS: usize = 4;
         let lenient_only = [
             "<Delete><Object><Key>a&amp;&#xe9;</Key><Size>1</Size></Object><Quiet>true</Quiet></Delete>",
             "<?xml version='1.0'?><A xmlns='b'><Part><PartNumber>1</PartNumber><ETag><![CDATA[e]]></ETag></Part></A>",
@@ -289,6 +291,10 @@ mod tests {
             owner: "one".into(),
             checksum_plan: Some((Algorithm::Sha1, true)),
             upload_id: Some(9),
+            rename: Some(RenameReceipt {
+                token: [1; 16],
+                arguments: [2; 8],
+            }),
         };
         assert_eq!(Metadata::decode(&sample.encode()).unwrap(), sample);
         check_with_mutants(metadata, &[sample.encode()]);

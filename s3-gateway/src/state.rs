@@ -22,6 +22,7 @@ use crate::budget::Budget;
 use crate::config::Options;
 use crate::http::Strangers;
 use crate::protocol::auth::Users;
+use crate::protocol::lifecycle::Day;
 use crate::protocol::time;
 use crate::stats::Stats;
 
@@ -53,6 +54,11 @@ pub struct Settings {
 impl Settings {
     pub fn idle_timeout(&self) -> Duration {
         Duration::from_secs(self.options.idle_timeout_seconds.into())
+    }
+
+    pub fn lifecycle_day(&self) -> Day {
+        let ms = 1000 * u64::from(self.options.lifecycle_day_seconds);
+        Day { ms }
     }
 }
 

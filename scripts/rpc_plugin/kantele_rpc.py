@@ -47,6 +47,11 @@ def switch(name: str, text: str) -> Parameter:
     return optional(name, text, action="store_const", const=True)
 
 
+def truth(name: str, text: str) -> Parameter:
+    """A flag that takes true or false, and alone means true."""
+    return optional(name, f"true or false: {text}", type=json.loads, nargs="?", const=True, metavar="BOOLEAN")
+
+
 def number(text: str) -> int:
     """An integer in decimal, or in hex after 0x."""
     return int(text, 0)
@@ -105,6 +110,16 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "s3_start_scrub": ("Start reading every object, to find damage", []),
     "s3_stop_scrub": ("Stop the scrub", []),
     "s3_get_scrub": ("Show the scrub's progress, and the damaged objects", []),
+    "s3_set_bucket": (
+        "Set a bucket's quota, or make it a cache; what is left out stays as it is",
+        [
+            required("bucket", "the bucket"),
+            optional("quota_bytes", "the most that its objects and parts may have together; 0 for no limit", type=int),
+            truth("cache", "evict its objects when it or the store lacks room"),
+            optional("owner", "create the bucket for this user, if it does not exist"),
+        ],
+    ),
+    "s3_get_buckets": ("List the buckets, with what they hold and their settings", []),
     "s3_add_user": (
         "Add an S3 user",
         [
@@ -112,6 +127,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             required("access_key", "the access key id"),
             optional("secret_key", "the secret; other local users can see a command line, so prefer the file"),
             optional("secret_key_file", "a file that holds the secret", type=path),
+            truth("may_create_buckets", "let the user create buckets (default: true)"),
         ],
     ),
     "s3_remove_user": ("Remove an S3 user and its grants; its buckets stay", [required("name", "the user")]),
@@ -192,6 +208,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
             optional("connection_memory_mib", "heap memory of all connections together", type=int),
             optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),
             optional("upload_expiry_seconds", "how long an unused multipart upload is kept", type=int),
+            optional("lifecycle_day_seconds", "how long a day is in lifecycle rules, to try them out", type=int),
             optional("verify_rdma_reads", "true or false: check what is sent by RDMA", type=json.loads),
             optional("unmap_freed_space", "true or false: trim drives and shrink files", type=json.loads),
             optional("access_log", "file for a line on each request, opened anew; empty for none", type=optional_path),

@@ -10,7 +10,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness import Target, aio, s3_service
+from harness import Target, aio, s3_service, wait_until
+from harness.s3 import Bucket, rule
 from harness.store import describe_store, scrub, superblock
 from harness.target import MIB
 
@@ -61,18 +62,43 @@ def populate(s3, bucket):
     s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
     s3.abort_multipart_upload(**upload("aborted", [100])[0])
     upload("open", [9000], Metadata={"state": "open"})
+
+    for key in ("size/4096", f"size/{MIB}", "multipart"):
+        s3.copy_object(Bucket=bucket, Key=f"copy of {key}", CopySource=f"{bucket}/{key}")
+        bodies[f"copy of {key}"] = bodies[key]
+    put("to be renamed", b"text")
+    s3.rename_object(Bucket=bucket, Key="renamed", RenameSource="to be renamed")
+    bodies["renamed"] = bodies.pop("to be renamed")
+    Bucket(s3, bucket).set_rules(
+        rule(
+            ID="days", Filter={"And": {"Prefix": "none/", "Tags": [{"Key": "a", "Value": "1"}]}}, Expiration={"Days": 9}
+        ),
+        rule(ID="abort", Prefix="none/", AbortIncompleteMultipartUpload={"DaysAfterInitiation": 2}),
+    )
     return bodies
 
 
+def spill_the_log(target, s3):
+    """Makes the index so large that the ring is emptied into a spill, writes until it has been, and cleans up."""
+    keys = [f"{number:01024}" for number in range(1000)]
+    for key in keys:
+        s3.put_object(Bucket="logged", Key=key, Body=b"", Metadata={"filler": "." * 1000})
+    wait_until(lambda: "spills" in target.rpc("s3_get_store")["features"], "a spill")
+    s3.delete_objects(Bucket="logged", Delete={"Objects": [{"Key": key} for key in keys]})
+
+
 def make(folder):
-    disks = [aio(folder, "disk0", 20), aio(folder, "disk1", 16, block_size=512)]
+    disks = [aio(folder, "disk0", 24), aio(folder, "disk1", 16, block_size=512)]
     target = Target(folder, [*disks, *s3_service("disk0", "disk1")]).start()
     try:
         s3 = target.s3()
         bodies = {"checkpointed": populate(s3, "checkpointed")}
+        target.rpc("s3_set_bucket", bucket="checkpointed", quota_bytes=2**30, cache=True)
         # It ends with a checkpoint.
         scrub(target)
         bodies["logged"] = populate(s3, "logged")
+        target.rpc("s3_set_bucket", bucket="logged", quota_bytes=2**31)
+        spill_the_log(target, s3)
         described = describe_store(s3)
     finally:
         target.kill()

@@ -39,6 +39,9 @@ class Bucket:
     def get(self, key, **params):
         return self.get_object(Key=key, **params)["Body"].read()
 
+    def set_rules(self, *rules):
+        return self.put_bucket_lifecycle_configuration(LifecycleConfiguration={"Rules": list(rules)})
+
     def pages(self, listing, size, **params):
         paginator = self.s3.get_paginator(listing)
         return paginator.paginate(Bucket=self.name, PaginationConfig={"PageSize": size}, **params)
@@ -158,3 +161,15 @@ def add_tls_listener(target):
     files = make_certificate(target.folder, "listener")
     target.rpc("s3_add_listener", address="127.0.0.1:0", **files)
     return f"https://{target.rpc('s3_get_listeners')[-1]['address']}", files["tls_cert"]
+
+
+def bucket_status(target, name):
+    """A bucket's entry in the answer to s3_get_buckets."""
+    (status,) = (status for status in target.rpc("s3_get_buckets") if status["name"] == name)
+    return status
+
+
+def rule(**fields):
+    """A lifecycle rule, which is enabled and for all keys unless the fields say otherwise."""
+    scope = {} if "Prefix" in fields else {"Filter": {}}
+    return {"Status": "Enabled"} | scope | fields

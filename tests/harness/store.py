@@ -58,12 +58,12 @@ def superblock(path):
     return Superblock(*layout.unpack(read_at(path, 0, layout.size)))
 
 
-def unpack_format_1(folder):
+def unpack_format(version, folder):
     """Makes disk0.img and disk1.img, and returns what `describe_store` must find on them."""
-    with tarfile.open(ROOT / "tests/data/store-v1.tar.xz") as archive:
+    with tarfile.open(ROOT / f"tests/data/store-v{version}.tar.xz") as archive:
         for name in ("disk0.img", "disk1.img"):
             (folder / name).write_bytes(archive.extractfile(name).read())
-    return json.loads((ROOT / "tests/data/store-v1.json").read_text())
+    return json.loads((ROOT / f"tests/data/store-v{version}.json").read_text())
 
 
 def refused(request, /, **params):

@@ -209,3 +209,24 @@ class Target:
         done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=240)
         assert done.returncode == status, done.stdout + done.stderr + self.log
         return done.stderr if status else done.stdout
+
+
+class FakeClock:
+    """A wall clock that a test can step, for a target that is started with `environment`."""
+
+    def __init__(self, folder):
+        (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
+        self.file = folder / "clock"
+        self.set("+0")
+        self.environment = os.environ | {
+            "FAKETIME_TIMESTAMP_FILE": self.file,
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "LD_PRELOAD": library,
+        }
+
+    def set(self, offset):
+        """Sets how far the clock is from the true time, such as "+8d"."""
+        draft = self.file.with_suffix(".new")
+        draft.write_text(offset)
+        draft.replace(self.file)

@@ -21,6 +21,10 @@ pub enum Error {
     Remounting(String),
     #[error("there is no object {key:?} in a bucket {bucket:?}")]
     NoSuchObject { bucket: String, key: String },
+    #[error("there is no bucket {0:?}; create it first, or give owner to have it created for that user")]
+    NoSuchBucket(String),
+    #[error("bucket {bucket:?} exists, and its owner is {owner:?}")]
+    OtherOwner { bucket: String, owner: String },
     #[error("a scrub is already running")]
     ScrubRunning,
     #[error("cannot listen on {0}: {1}")]

@@ -1,8 +1,9 @@
 //! What the operator manages: options, users, listeners, RDMA devices and the open store. This is the crate's top layer.
 //!
-//! [`Gateway`] has a method for each RPC. `gateway` defines the type, and `settings`, `listeners`, `rdma_devices` and
-//! `store` each add the methods of one topic.
+//! [`Gateway`] has a method for each RPC. `gateway` defines the type, and `settings`, `listeners`, `rdma_devices`,
+//! `store` and `buckets` each add the methods of one topic.
 
+mod buckets;
 mod error;
 mod gateway;
 mod listeners;
@@ -13,7 +14,8 @@ mod rdma_devices;
 mod settings;
 mod store;
 
+pub use buckets::{BucketStatus, CacheCounts};
 pub use error::Error;
 pub use gateway::Gateway;
-pub use open_store::{Host, ScrubStatus, StoreStatus};
+pub use open_store::{Fullness, Host, ScrubStatus, StoreStatus};
 pub use pinned_object::PinnedObject;

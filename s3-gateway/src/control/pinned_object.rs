@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use kantele_runtime::{Device, Remote, spawn, yield_now};
-use kantele_store::{Content, Error as StoreError, Lease, Location, Object, Store};
+use kantele_store::{Content, Error as StoreError, Keep, Lease, Location, Object, Store};
 
 use super::error::Error;
 use crate::protocol::metadata::Etag;
@@ -21,8 +21,8 @@ pub struct PinnedObject<D: Device> {
     key: String,
     /// The version's bytes, as the first mount found them.
     content: Content,
-    /// The same version in the current mount.
-    pin: Mutex<Content>,
+    /// The same version in the current mount. No cache evicts it.
+    pin: Mutex<Keep>,
     /// False between two mounts, when nothing keeps the version's space from being reused.
     is_pinned: AtomicBool,
     lease: Arc<Lease>,
@@ -48,7 +48,7 @@ impl<D: Device> PinnedObject<D> {
             bucket: bucket.into(),
             key: key.into(),
             etag: Etag::of(object.attributes()).unquoted(),
-            pin: Mutex::new(object.content.clone()),
+            pin: Mutex::new(store.keep(&object)),
             content: object.content,
             is_pinned: AtomicBool::new(true),
             lease: store.lease().clone(),
@@ -71,7 +71,7 @@ impl<D: Device> PinnedObject<D> {
         if !current.content.lies_like(&self.content) {
             return false;
         }
-        *self.pin.lock().unwrap() = current.content;
+        *self.pin.lock().unwrap() = store.keep(&current);
         self.is_pinned.store(true, Ordering::Release);
         true
     }

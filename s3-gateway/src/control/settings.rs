@@ -82,6 +82,9 @@ fn check_options(options: &Options) -> Result<(), Error> {
     if options.upload_expiry_seconds == 0 {
         return refuse("upload_expiry_seconds must be at least 1");
     }
+    if options.lifecycle_day_seconds == 0 {
+        return refuse("lifecycle_day_seconds must be at least 1");
+    }
     Ok(())
 }
 

@@ -91,7 +91,7 @@ impl<D: Device> Gateway<D> {
         Ok(self.store_mut()?.scrubber()?.status())
     }
 
-    fn store(&self) -> Result<&OpenStore<D>, Error> {
+    pub(super) fn store(&self) -> Result<&OpenStore<D>, Error> {
         self.store.as_ref().ok_or_else(|| why_no_store(&self.state))
     }
 

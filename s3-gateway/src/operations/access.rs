@@ -9,7 +9,7 @@
 use std::ops::Deref;
 
 use kantele_runtime::Device;
-use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Upload};
+use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Upload, Use};
 
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
 use super::rules::unsupported;
@@ -27,8 +27,10 @@ const EXPECTED_SOURCE_OWNER: &str = "x-amz-source-expected-bucket-owner";
 /// An operation that has been allowed, with what it is on. There is a variant for each of [`Needs`].
 pub enum Authorised<'a> {
     User(ForUser),
+    /// A CreateBucket that may not create anything, of a bucket that exists.
+    ExistingBucket,
     Bucket(OnBucket<'a>, AuthorisedBucket),
-    Object(OnObject, Object),
+    Object(OnObject, AuthorisedBucket, Object),
     Upload(OnUpload, AuthorisedBucket, Upload),
     CopyToObject(AuthorisedBucket, CopySource),
     CopyToPart(Upload, CopySource),
@@ -53,11 +55,19 @@ pub fn authorise<'a, D: Device>(context: &Context<'_, D>, needs: Needs<'a>) -> R
     let snapshot = context.store().snapshot();
     let own_bucket = |needed| authorise_own_bucket(context, &snapshot, needed);
     match needs {
+        // Clients create their bucket before they use it, so one that exists gets its usual answer.
+        Needs::User(ForUser::CreateBucket) if !context.user.may_create_buckets() => {
+            match snapshot.bucket(&request.bucket) {
+                Some(_) => Ok(Authorised::ExistingBucket),
+                None => Code::AccessDenied.fail("Access Denied: this user may not create buckets"),
+            }
+        }
         Needs::User(handler) => Ok(Authorised::User(handler)),
         Needs::Bucket(needed, handler) => Ok(Authorised::Bucket(handler, own_bucket(needed)?)),
         Needs::Object(needed, handler) => {
-            let object = own_bucket(needed)?.find_object(&snapshot, &request.key)?;
-            Ok(Authorised::Object(handler, object))
+            let bucket = own_bucket(needed)?;
+            let object = bucket.use_object(context, &snapshot, &request.key, handler.purpose())?;
+            Ok(Authorised::Object(handler, bucket, object))
         }
         Needs::Upload(needed, handler) => {
             let bucket = own_bucket(needed)?;
@@ -130,7 +140,7 @@ fn authorise_source<D: Device>(context: &Context<'_, D>, snapshot: &Snapshot) ->
     };
     let bucket = authorise_bucket(context, snapshot, bucket_name, Access::Read, EXPECTED_SOURCE_OWNER)?;
     Ok(CopySource {
-        object: bucket.find_object(snapshot, key)?,
+        object: bucket.use_object(context, snapshot, key, Use::Load)?,
         is_destination: bucket_name == request.bucket && key == request.key,
     })
 }
@@ -158,7 +168,8 @@ impl AuthorisedBucket {
 
     /// The object that the request's key has now.
     pub fn current_object<D: Device>(&self, context: &Context<'_, D>) -> Result<Object> {
-        self.find_object(&context.store().snapshot(), &context.request.key)
+        let object = context.store().snapshot().object(&self.bucket, &context.request.key);
+        object.ok_or_else(S3Error::no_such_key)
     }
 
     /// The upload that the request names, if it still exists.
@@ -166,8 +177,16 @@ impl AuthorisedBucket {
         self.find_upload(&context.store().snapshot(), context.request)
     }
 
-    fn find_object(&self, snapshot: &Snapshot, key: &str) -> Result<Object> {
-        snapshot.object(&self.bucket, key).ok_or_else(S3Error::no_such_key)
+    /// Finds an object that a client asks for. A cache takes note of that.
+    fn use_object<D: Device>(
+        &self,
+        context: &Context<'_, D>,
+        snapshot: &Snapshot,
+        key: &str,
+        purpose: Use,
+    ) -> Result<Object> {
+        let object = context.store().use_object(snapshot, &self.bucket, key, purpose);
+        object.ok_or_else(S3Error::no_such_key)
     }
 
     fn find_upload(&self, snapshot: &Snapshot, request: &Request) -> Result<Upload> {

@@ -7,7 +7,8 @@ use super::access::{Authorised, AuthorisedBucket, authorise};
 use super::handlers::list_objects::{self, ObjectListing};
 use super::handlers::put::{self, PartUpload};
 use super::handlers::{
-    absent, acl, attributes, buckets, complete, copy, delete, get, list_buckets, list_uploads, multipart, tagging,
+    absent, acl, attributes, buckets, complete, copy, delete, get, lifecycle, list_buckets, list_uploads, multipart,
+    rename, tagging,
 };
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
 use super::rules::uploads;
@@ -32,8 +33,9 @@ pub async fn run<D: Device>(
     };
     match authorised {
         Authorised::User(handler) => Ok(for_user(context, body, handler).await?),
+        Authorised::ExistingBucket => Ok(buckets::create_existing(context, body.length != Some(0))?),
         Authorised::Bucket(handler, bucket) => on_bucket(context, body, handler, &bucket).await,
-        Authorised::Object(handler, object) => on_object(context, body, handler, object).await,
+        Authorised::Object(handler, bucket, object) => on_object(context, body, handler, &bucket, object).await,
         Authorised::Upload(handler, bucket, upload) => on_upload(context, body, handler, &bucket, &upload).await,
         Authorised::CopyToObject(bucket, source) => Ok(copy::to_object(context, &bucket, source).await?),
         Authorised::CopyToPart(upload, source) => Ok(copy::to_part(context, &upload, source).await?),
@@ -78,10 +80,14 @@ async fn on_bucket<D: Device>(
         OnBucket::GetTags => tagging::get_for_bucket(context, bucket).await?,
         OnBucket::PutTags => tagging::put_for_bucket(context, body, bucket).await?,
         OnBucket::DeleteTags => tagging::delete_for_bucket(context, bucket).await?,
+        OnBucket::GetLifecycle => lifecycle::get(context, bucket).await?,
+        OnBucket::PutLifecycle => lifecycle::put(context, body, bucket).await?,
+        OnBucket::DeleteLifecycle => lifecycle::delete(context, bucket).await?,
         OnBucket::ListObjects => list_objects::objects(context, bucket).await?,
         OnBucket::ListVersions => list_objects::versions(context, bucket).await?,
         OnBucket::ListUploads => list_uploads::list(context, bucket).await?,
         OnBucket::PutObject => put::object(context, body, bucket).await?,
+        OnBucket::RenameObject => rename::object(context, bucket).await?,
         OnBucket::DeleteObject => delete::object(context, bucket).await?,
         OnBucket::DeleteObjects => delete::objects(context, body, bucket).await?,
         OnBucket::PutObjectTags => tagging::put_for_object(context, body, bucket).await?,
@@ -99,11 +105,12 @@ async fn on_object<D: Device>(
     context: &Context<'_, D>,
     body: &RequestBody<'_>,
     handler: OnObject,
+    bucket: &AuthorisedBucket,
     object: Object,
 ) -> Result<Response, Failure> {
     let response = match handler {
-        OnObject::Get => get::object(context, body, object).await?,
-        OnObject::Head => get::head(context.request, &object)?,
+        OnObject::Get => get::object(context, body, bucket, object).await?,
+        OnObject::Head => get::head(context, bucket, &object)?,
         OnObject::GetAttributes => attributes::get(context, &object).await?,
         OnObject::GetTags => tagging::get_for_object(context, &object).await?,
     };

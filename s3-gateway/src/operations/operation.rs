@@ -1,5 +1,7 @@
 //! What a request asks for, as a value: the operation's name, the access that it needs, and its handler.
 
+use kantele_store::Use;
+
 use crate::protocol::auth::Access;
 
 pub struct Operation<'a> {
@@ -40,10 +42,15 @@ pub enum OnBucket<'a> {
     GetTags,
     PutTags,
     DeleteTags,
+    GetLifecycle,
+    PutLifecycle,
+    DeleteLifecycle,
     ListObjects,
     ListVersions,
     ListUploads,
     PutObject,
+    /// Its source is in the same bucket, and is looked up anew if it changes meanwhile.
+    RenameObject,
     DeleteObject,
     DeleteObjects,
     PutObjectTags,
@@ -63,6 +70,16 @@ pub enum OnObject {
     Head,
     GetAttributes,
     GetTags,
+}
+
+impl OnObject {
+    /// What the operation counts as in a cache.
+    pub fn purpose(self) -> Use {
+        match self {
+            Self::Get => Use::Load,
+            Self::Head | Self::GetAttributes | Self::GetTags => Use::Lookup,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! From a request's head to its operation. This is the table of what each operation needs.
 
+use super::handlers::rename;
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload, Operation};
 use super::rules::unsupported;
 use crate::protocol::auth::Access::{Own, Read, Write};
@@ -9,7 +10,7 @@ use crate::stats::OTHER_OPERATION;
 use crate::transport::window;
 
 /// The parameters that choose an operation which Kantele serves. Of several, the first in this list counts.
-const SUBRESOURCES: [&str; 8] = [
+const SUBRESOURCES: [&str; 10] = [
     "uploadId",
     "uploads",
     "tagging",
@@ -18,6 +19,8 @@ const SUBRESOURCES: [&str; 8] = [
     "location",
     "versions",
     "acl",
+    "lifecycle",
+    "renameObject",
 ];
 /// The parameters that may be empty. Any other without a value is taken for a subresource that we do not know.
 const ARGUMENTS: [&str; 20] = [
@@ -52,6 +55,15 @@ pub fn route(request: &Request) -> Result<Operation<'_>> {
         return named(OTHER_OPERATION, Needs::Bucket(Read, OnBucket::AbsentFeature(name)));
     }
     let subresource = SUBRESOURCES.into_iter().find(|name| request.has(name));
+    // To take such a request for a PUT would empty its destination.
+    if subresource != Some("renameObject")
+        && request
+            .headers
+            .keys()
+            .any(|name| name.as_str().starts_with(rename::SOURCE))
+    {
+        return Code::InvalidRequest.fail(format!("{} needs the parameter renameObject", rename::SOURCE));
+    }
     if request.bucket.is_empty() {
         route_to_service(request, subresource)
     } else if request.key.is_empty() {
@@ -84,6 +96,9 @@ fn route_to_bucket(request: &Request, subresource: Option<&str>) -> Result<Opera
         ("GET", Some("tagging")) => named("GetBucketTagging", Bucket(Read, OnBucket::GetTags)),
         ("PUT", Some("tagging")) => named("PutBucketTagging", Bucket(Own, OnBucket::PutTags)),
         ("DELETE", Some("tagging")) => named("PutBucketTagging", Bucket(Own, OnBucket::DeleteTags)),
+        ("GET", Some("lifecycle")) => named("GetBucketLifecycle", Bucket(Read, OnBucket::GetLifecycle)),
+        ("PUT", Some("lifecycle")) => named("PutBucketLifecycle", Bucket(Own, OnBucket::PutLifecycle)),
+        ("DELETE", Some("lifecycle")) => named("PutBucketLifecycle", Bucket(Own, OnBucket::DeleteLifecycle)),
         ("GET", Some("acl")) => named(OTHER_OPERATION, Bucket(Read, OnBucket::GetAcl)),
         ("PUT", Some("acl")) => named(OTHER_OPERATION, Bucket(Write, OnBucket::PutAcl)),
 
@@ -104,6 +119,7 @@ fn route_to_object(request: &Request, subresource: Option<&str>) -> Result<Opera
         ("PUT", None) if request.has("partNumber") => Code::InvalidArgument.fail("partNumber needs an uploadId"),
         ("PUT", None) if is_copy() => named("CopyObject", Needs::CopyToObject),
         ("PUT", None) => named("PutObject", Bucket(Write, OnBucket::PutObject)),
+        ("PUT", Some("renameObject")) => named("RenameObject", Bucket(Write, OnBucket::RenameObject)),
         ("DELETE", None) => named("DeleteObject", Bucket(Write, OnBucket::DeleteObject)),
 
         ("POST", Some("uploads")) => named("CreateMultipartUpload", Bucket(Write, OnBucket::CreateUpload)),

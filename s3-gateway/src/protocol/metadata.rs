@@ -24,6 +24,7 @@ const PART_CHECKSUM: u8 = 5;
 const OWNER: u8 = 6;
 const CHECKSUM_PLAN: u8 = 7;
 const UPLOAD_ID: u8 = 8;
+const RENAME: u8 = 9;
 
 /// A field's kind and length.
 const FIELD_HEAD_BYTES: usize = 3;
@@ -115,6 +116,13 @@ pub fn part_checksums(mut attributes: &[u8]) -> impl Iterator<Item = &[u8]> {
     values_of_equal_fields(take_part_checksums(&mut attributes, etag).unwrap_or_default())
 }
 
+/// Digests of the request that last renamed an object, so that a repeated one can be recognised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RenameReceipt {
+    pub token: [u8; 16],
+    pub arguments: [u8; 8],
+}
+
 /// The attributes of a bucket, an object, an upload or a part. Each of those leaves empty what it does not have.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {
@@ -132,9 +140,15 @@ pub struct Metadata {
     pub checksum_plan: Option<(Algorithm, bool)>,
     /// The upload that made a multipart object, so that a repeated completion can be recognised.
     pub upload_id: Option<u64>,
+    pub rename: Option<RenameReceipt>,
 }
 
 impl Metadata {
+    /// Whether the object has parts. A copy of such an object has none, although it shares their content.
+    pub fn is_multipart(&self) -> bool {
+        self.upload_id.is_some()
+    }
+
     /// The attributes that the store is to keep.
     pub fn encode(&self) -> Vec<u8> {
         debug_assert!(self.has_checksums_of_all_parts_or_none());
@@ -162,6 +176,9 @@ impl Metadata {
         }
         if let Some(id) = self.upload_id {
             put_field(&mut output, UPLOAD_ID, &[&id.to_le_bytes()]);
+        }
+        if let Some(receipt) = &self.rename {
+            put_field(&mut output, RENAME, &[&receipt.token, &receipt.arguments]);
         }
         output
     }
@@ -230,6 +247,13 @@ impl Metadata {
                 self.checksum_plan = Some((algorithm, is_composite));
             }
             UPLOAD_ID => self.upload_id = Some(value.try_get_u64_le().ok()?),
+            RENAME => {
+                let (token, arguments) = value.split_first_chunk()?;
+                self.rename = Some(RenameReceipt {
+                    token: *token,
+                    arguments: arguments.try_into().ok()?,
+                });
+            }
             _ => return None,
         }
         Some(())

@@ -4,6 +4,7 @@
 pub mod auth;
 pub mod checksum;
 pub mod error;
+pub mod lifecycle;
 pub mod metadata;
 pub mod range;
 pub mod request;

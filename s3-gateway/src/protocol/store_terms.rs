@@ -1,9 +1,10 @@
-//! The store's errors and limits, in S3's terms. No other file of this folder knows the store.
+//! The store's errors, limits and objects, in S3's terms. No other file of this folder knows the store.
 
 use kantele_runtime::IoError;
-use kantele_store::Error as StoreError;
+use kantele_store::{Error as StoreError, Object};
 
 use super::error::{Code, S3Error};
+use super::lifecycle::Subject;
 use super::request::KEY_BYTES_MAX;
 
 const _: () = assert!(
@@ -22,11 +23,13 @@ impl From<StoreError> for S3Error {
             StoreError::Changed => Code::OperationAborted,
             StoreError::ConditionFailed { object_exists: true } => return Self::precondition_failed(),
             StoreError::ConditionFailed { object_exists: false } => return Self::no_such_key(),
-            StoreError::Limit { .. } => Code::EntityTooLarge,
+            StoreError::EvictedAsDamaged(_) => Code::NoSuchKey,
+            StoreError::Limit { .. } | StoreError::LargerThanCache { .. } => Code::EntityTooLarge,
             StoreError::ReadOnly => Code::AccessDenied,
 
             // There is no room until something is deleted.
-            StoreError::Full | StoreError::Fragmented | StoreError::HostFull { .. } => Code::StorageFull,
+            StoreError::QuotaExceeded { .. } => Code::QuotaExceeded,
+            StoreError::Full | StoreError::HostFull { .. } => Code::StorageFull,
             StoreError::TooManyEntries(_) | StoreError::IndexFull { .. } => Code::StorageFull,
             StoreError::Halted(_) if error.is_host_full() => Code::StorageFull,
 
@@ -42,5 +45,16 @@ impl From<StoreError> for S3Error {
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
         };
         code.because(error.to_string())
+    }
+}
+
+impl<'a> Subject<'a> {
+    /// A stored object that has these tags.
+    pub fn of(object: &'a Object, tags: &'a [(String, String)]) -> Self {
+        Self {
+            key: object.key(),
+            bytes: object.content.bytes(),
+            tags,
+        }
     }
 }

@@ -43,6 +43,12 @@ pub fn iso_date(ms: u64) -> String {
     format!("{:.3}", to_timestamp(whole_seconds_ms))
 }
 
+/// Reads a time from an XML document.
+pub fn parse_iso_date(text: &str) -> Option<u64> {
+    let time: jiff::Timestamp = text.parse().ok()?;
+    time.as_millisecond().try_into().ok()
+}
+
 /// Writes a time as SigV4 does: `19941106T084937Z`.
 pub fn amz_date(ms: u64) -> String {
     to_timestamp(ms).strftime("%Y%m%dT%H%M%SZ").to_string()

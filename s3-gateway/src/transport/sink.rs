@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kantele_runtime::Device;
-use kantele_store::Content;
+use kantele_store::Object;
 
 use super::body::stream_content;
 use super::window::{self, Declined, Failure, Moved, Offer, Wanted};
@@ -38,28 +38,28 @@ impl Sink {
         }
     }
 
-    /// Sends a range of the content, or all of it if there is no range.
+    /// Sends a range of the object, or all of it if there is no range.
     ///
     /// If the window is declined, the payload goes in the body, provided that the client would notice that.
     pub async fn send<D: Device>(
         self,
         context: &Context<'_, D>,
-        content: Content,
+        object: Object,
         range: Option<Range<u64>>,
     ) -> Result<Delivery, Failure> {
         let wanted = Wanted {
             is_ranged: range.is_some(),
-            range: range.unwrap_or(0..content.bytes()),
+            range: range.unwrap_or(0..object.content.bytes()),
         };
         let declined = match self {
             Self::Body => None,
-            Self::Window(offer) => match window::send(context, &offer, &content, &wanted).await {
+            Self::Window(offer) => match window::send(context, &offer, &object, &wanted).await {
                 Ok(moved) => return Ok(Delivery::Window(moved)),
                 Err(Failure::Declined(declined)) if declined.allows_body() => Some(declined),
                 Err(failure) => return Err(failure),
             },
         };
-        let body = stream_content(context, content, wanted.range).await?;
+        let body = stream_content(context, object, wanted.range).await?;
         Ok(Delivery::Body { body, declined })
     }
 }

@@ -2,6 +2,7 @@
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use kantele_runtime::{Device, yield_now};
+use kantele_store::Destination;
 use kantele_store::limits::CHUNK_BYTES;
 
 use super::body::{Digests, Expected, GatherLimits, RequestBody, Stored, gather, write_stream};
@@ -54,14 +55,15 @@ impl Source {
         self,
         context: &Context<'_, D>,
         body: &mut RequestBody<'_>,
+        destination: &Destination,
     ) -> Result<(Stored, Acknowledgement), Failure> {
         match self.offer {
             None => {
-                let stored = receive_body(context, body, self.expected).await?;
+                let stored = receive_body(context, body, destination, self.expected).await?;
                 Ok((stored, Acknowledgement(None)))
             }
             Some(offer) => {
-                let (stored, moved) = window::receive(context, &offer, self.expected).await?;
+                let (stored, moved) = window::receive(context, &offer, destination, self.expected).await?;
                 Ok((stored, Acknowledgement(Some(moved))))
             }
         }
@@ -80,6 +82,7 @@ impl Acknowledgement {
 async fn receive_body<D: Device>(
     context: &Context<'_, D>,
     body: &mut RequestBody<'_>,
+    destination: &Destination,
     expected: Expected,
 ) -> Result<Stored> {
     let headers = &context.request.headers;
@@ -89,8 +92,11 @@ async fn receive_body<D: Device>(
     }
     let mut digests = Digests::new(expected, context.settings.options.etag);
     let writer = match body.length {
-        Some(length) => write_stream(context, length, &mut digests, async || body.next().await).await?,
-        None => write_unannounced(context, body, &mut digests).await?,
+        Some(length) => {
+            let writer = context.local.writer_for(destination, length).await?;
+            write_stream(context, writer, &mut digests, async || body.next().await).await?
+        }
+        None => write_unannounced(context, body, destination, &mut digests).await?,
     };
     Stored::finish(writer, digests, body.trailer.take()).await
 }
@@ -99,6 +105,7 @@ async fn receive_body<D: Device>(
 async fn write_unannounced<D: Device>(
     context: &Context<'_, D>,
     body: &mut RequestBody<'_>,
+    destination: &Destination,
     digests: &mut Digests,
 ) -> Result<kantele_store::Writer<D>> {
     let Some(gathered) = gather(context, body, &UNANNOUNCED).await? else {
@@ -112,7 +119,7 @@ async fn write_unannounced<D: Device>(
     let has_body = !unwritten.is_empty();
     window::refuse_foreign_token(context.request, has_body)?;
 
-    let length = unwritten.len() as u64;
+    let writer = context.local.writer_for(destination, unwritten.len() as u64).await?;
     let next_slice = async || {
         yield_now().await;
         if unwritten.is_empty() {
@@ -120,5 +127,5 @@ async fn write_unannounced<D: Device>(
         }
         Ok(Some(unwritten.split_to(unwritten.len().min(CHUNK_BYTES))))
     };
-    write_stream(context, length, digests, next_slice).await
+    write_stream(context, writer, digests, next_slice).await
 }

@@ -18,8 +18,14 @@ pub enum Error {
         .limit_bytes >> 20
     )]
     IndexFull { limit_bytes: u64 },
-    #[error("the store is too full for an upload of this size: its free space is in too many fragments")]
-    Fragmented,
+    #[error("the bucket holds {used_bytes} bytes, and {bytes} more would pass its quota of {quota_bytes}")]
+    QuotaExceeded {
+        bytes: u64,
+        used_bytes: u64,
+        quota_bytes: u64,
+    },
+    #[error("{bytes} bytes are more than the whole cache holds: its quota is {quota_bytes}")]
+    LargerThanCache { bytes: u64, quota_bytes: u64 },
     #[error("the host's file system is full, under bdev {device:?}")]
     HostFull { device: String },
     #[error("the bucket does not exist")]
@@ -38,6 +44,9 @@ pub enum Error {
     ConditionFailed { object_exists: bool },
     #[error("the data at byte {offset} of bdev {device:?} fails its checksum")]
     Damaged { device: String, offset: u64 },
+    /// An object of a cache has failed its checksum, and is gone now.
+    #[error("the cached object has been evicted, since {0}")]
+    EvictedAsDamaged(Arc<Error>),
     #[error("could not {action} bdev {device:?}: {cause}")]
     Io {
         action: &'static str,
@@ -75,6 +84,11 @@ impl Error {
         }
     }
 
+    /// Whether this error says that the store lacks room, on its devices or in its index.
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self, Self::Full | Self::TooManyEntries(_) | Self::IndexFull { .. })
+    }
+
     /// Whether this error, or the halt that it reports, comes from the host's file system being full.
     pub fn is_host_full(&self) -> bool {
         match self {
@@ -102,10 +116,12 @@ pub enum OpenError {
     #[error("both copies of the superblock of bdev {0:?} are damaged")]
     SuperblocksDamaged(String),
     #[error(
-        "bdev {device:?} has store format {version}, and this version of Kantele reads format {}",
+        "bdev {device:?} has store format {version}, and this version of Kantele reads formats up to {}",
         crate::format::VERSION
     )]
     NewerFormat { device: String, version: u32 },
+    #[error("bdev {device:?} has store format 2 with the features {flags:#x}, which this version of Kantele lacks")]
+    UnknownFeatures { device: String, flags: u32 },
     #[error("bdev {device:?} does not belong to the store on bdev {other:?}")]
     Foreign { device: String, other: String },
     #[error("bdevs {device:?} and {other:?} are the same device of the store, or copies of it")]

@@ -17,11 +17,12 @@
 //! | `health`   | Whether the store may be written to                           |
 //! | `space`    | Free blocks, and the contents that hold the others            |
 //! | `disks`    | I/O to the devices, and reading contents                      |
-//! | `metadata` | The journal, the checkpoint, and recovery from both           |
+//! | `metadata` | The journal, its spills, the checkpoint, and recovery         |
 //! | `index`    | The ordered map of buckets, objects, uploads and parts        |
-//! | `commit`   | Changes, the committer and the checkpointer                   |
+//! | `commit`   | Changes, quotas, eviction, and the tasks that write metadata  |
 //! | `mount`    | Reading a store from its devices, and settling it for writes  |
 //! | `tenure`   | Being a store's only owner                                    |
+//! | `inspect`  | Printing a store's metadata                                   |
 //! | `store`    | The public handles                                            |
 
 mod commit;
@@ -30,6 +31,7 @@ mod error;
 mod format;
 mod health;
 mod index;
+mod inspect;
 pub mod limits;
 mod memory;
 mod metadata;
@@ -47,10 +49,11 @@ pub use commit::{Change, Description, Owner, Precondition};
 pub use disks::members::probe;
 pub use disks::{Chunk, Reader};
 pub use error::{Error, OpenError};
-pub use format::Process;
+pub use format::{Features, Process, SettingsFields};
 pub use health::lease::Lease;
-pub use index::{Bucket, Object, Part, Snapshot, Upload};
+pub use index::{Bucket, CacheCounts, Keep, Object, Part, Settings, Snapshot, TICK_INTERVAL, Upload, Usage};
+pub use inspect::{InspectError, inspect};
 pub use mount::{Mode, Options};
 pub use space::{Content, Location};
-pub use store::{Damage, LocalStore, ScrubReport, Status, Store, Writer};
+pub use store::{Damage, Destination, LocalStore, ScrubReport, Status, Store, Use, Writer};
 pub use tenure::{Applicant, Lock, Tenure};

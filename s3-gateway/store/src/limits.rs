@@ -8,8 +8,8 @@ pub const PART_BYTES_MAX: u64 = 5 << 30;
 pub const PARTS_MAX: u16 = 10_000;
 pub const KEY_BYTES_MAX: usize = 1024;
 pub const ATTRIBUTE_BYTES_MAX: usize = 512 << 10;
-/// Per upload. It keeps a record within one log batch, and is reached only when free space is in crumbs.
-pub const EXTENTS_MAX: usize = 65_536;
+/// The buckets that are caches. An eviction compares them all.
+pub const CACHES_MAX: usize = 1024;
 /// Objects, buckets, uploads and parts together, unless [`Options`](crate::Options) says otherwise.
 pub const ENTRIES_MAX_DEFAULT: u64 = 100_000_000;
 /// Data is checksummed in chunks of this size. I/O buffers must be a multiple of it.

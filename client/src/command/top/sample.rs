@@ -19,6 +19,8 @@ pub struct Sample {
     pub s3_stats: Value,
     /// The store's state, or the reason why there is none, such as that no store is open.
     pub store: Result<Value, String>,
+    /// Empty if no store is open, or if the target is of a release that cannot list them.
+    pub buckets: Vec<Value>,
 }
 
 /// The path of a target's RPC socket. Each call makes a connection of its own.
@@ -50,12 +52,14 @@ impl RpcSocket<'_> {
         let sessions = serde_json::from_value(self.get("gusli_get_sessions")?)?;
         let s3_stats = self.get("s3_get_stats")?;
         let store = self.get("s3_get_store").map_err(|error| error.to_string());
+        let buckets = serde_json::from_value(self.get("s3_get_buckets").unwrap_or(json!([])))?;
         Ok(Sample {
             time: Instant::now(),
             exports,
             sessions,
             s3_stats,
             store,
+            buckets,
         })
     }
 

@@ -6,6 +6,8 @@ use serde_json::Value;
 use super::sample::Sample;
 
 const COLUMN_WIDTH_MIN: usize = 9;
+/// The view has only the largest buckets, so that the tables below them stay on the screen.
+const BUCKETS_SHOWN_MAX: usize = 10;
 
 /// A column of a table: its heading, and the field of the RPC result that it shows.
 type Column = (&'static str, &'static str);
@@ -18,6 +20,7 @@ const OPERATION_RATES: [Column; 5] = [
     ("5XX/S", "server_errors"),
 ];
 const TRANSPORT_RATES: [Column; 2] = [("IN-MB/S", "received_bytes"), ("OUT-MB/S", "sent_bytes")];
+const CACHE_RATES: [Column; 3] = [("HITS/S", "hits"), ("MISSES/S", "misses"), ("EVICTED/S", "evictions")];
 const EXPORT_RATES: [Column; 6] = [
     ("READS/S", "reads"),
     ("WRITES/S", "writes"),
@@ -109,8 +112,12 @@ fn store_line(sample: &Sample) -> Line {
             let objects = &store["objects"];
             let free = size_text(&store["free_bytes"]);
             let capacity = size_text(&store["capacity_bytes"]);
-            let is_writable = store["writable"] == true;
-            let warning = if is_writable { "" } else { ", NOT WRITABLE" };
+            let warning = match store["fullness"].as_str() {
+                _ if store["writable"] != true => ", NOT WRITABLE",
+                Some("full") => ", FULL",
+                Some("nearly_full") => ", NEARLY FULL",
+                _ => "",
+            };
             format!("{objects} objects, {free} free of {capacity}{warning}")
         }
         Err(reason) => reason.clone(),
@@ -160,6 +167,33 @@ impl Interval<'_> {
         table
     }
 
+    fn bucket_table(&self) -> Table {
+        let mut table = Table::new(headings(&["BUCKET", "OBJECTS", "SIZE", "QUOTA"], &CACHE_RATES));
+        let mut by_size: Vec<&Value> = self.now.buckets.iter().collect();
+        by_size.sort_by_key(|bucket| std::cmp::Reverse(bucket["bytes"].as_u64()));
+        for new in by_size.into_iter().take(BUCKETS_SHOWN_MAX) {
+            let quota = if new["quota_bytes"] == 0 {
+                "-".into()
+            } else {
+                size_text(&new["quota_bytes"])
+            };
+            let mut cells = vec![
+                harmless_text(&new["name"]),
+                new["objects"].to_string(),
+                size_text(&new["bytes"]),
+                quota,
+            ];
+            if new["cache"] == true {
+                let earlier = self.before.buckets.iter().find(|old| old["name"] == new["name"]);
+                cells.extend(self.rates(earlier.unwrap_or(new), new, &CACHE_RATES));
+            } else {
+                cells.extend(CACHE_RATES.map(|_| "-".into()));
+            }
+            table.add(cells, None);
+        }
+        table
+    }
+
     fn export_table(&self) -> Table {
         let mut table = Table::new(headings(&["EXPORT", "BDEV"], &EXPORT_RATES));
         for new in &self.now.exports {
@@ -191,6 +225,7 @@ pub fn view(before: &Sample, now: &Sample) -> Vec<Line> {
     let tables = [
         interval.s3_table("S3", "operations", &OPERATION_RATES),
         interval.s3_table("TRANSPORT", "transports", &TRANSPORT_RATES),
+        interval.bucket_table(),
         interval.export_table(),
         session_table(now),
     ];

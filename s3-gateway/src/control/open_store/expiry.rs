@@ -1,4 +1,4 @@
-//! The chore that aborts the multipart uploads to which nothing has been added for the expiry time.
+//! The chore that applies lifecycle rules, and aborts the uploads to which nothing has been added for the expiry time.
 //!
 //! It runs on the thread that commits, so it works in slices. Each slice takes a new snapshot and lets it go, because a
 //! snapshot pins everything that it holds.
@@ -9,52 +9,92 @@ use std::time::{Duration, Instant};
 use kantele_runtime::{Device, sleep, yield_now};
 use kantele_store::{Bucket, Snapshot, Store, Upload};
 
+use super::rule_sweep::RuleSweep;
 use super::steady_clock::SteadyClock;
+use crate::protocol::lifecycle::Day;
 use crate::state::GatewayState;
 
-/// How often the chore wakes: so often that a shorter expiry takes effect at once, and no step of the clock is missed.
+/// How often the chore wakes: so often that a shorter expiry takes effect at once.
 const TICK: Duration = Duration::from_secs(1);
-/// The time between two sweeps of the store, unless the expiry time is shorter.
-const SWEEP_INTERVAL_MAX: Duration = Duration::from_secs(60);
+/// The rest between two sweeps of a small store, unless the expiry time or a rule's day is short.
+const REST_MIN: Duration = Duration::from_secs(10);
+/// A sweep that has deleted nothing is followed by a rest this many times as long, so a large store is seldom swept.
+const REST_FACTOR: u32 = 50;
+/// No rest is longer, however long other tasks have drawn a sweep out.
+const REST_MAX: Duration = Duration::from_secs(3600);
 /// How many parts one slice looks at.
 const PARTS_PER_SLICE: usize = 64;
 
 /// Runs until it is dropped.
-pub async fn expire_uploads<D: Device>(state: Arc<GatewayState<D>>, store: Store<D>, clock: SteadyClock) {
+pub async fn expire<D: Device>(state: Arc<GatewayState<D>>, store: Store<D>, clock: SteadyClock) {
     let mut last_sweep = Instant::now();
+    let mut earned_rest = Duration::ZERO;
     loop {
-        let expiry = Duration::from_secs(state.settings().options.upload_expiry_seconds.into());
-        // The clock is asked on every tick, since that is how it learns of steps.
-        let cutoff_ms = clock.cutoff_ms(expiry);
-        if last_sweep.elapsed() >= expiry.min(SWEEP_INTERVAL_MAX) {
+        let settings = state.settings();
+        let expiry = Duration::from_secs(settings.options.upload_expiry_seconds.into());
+        let day = settings.lifecycle_day();
+        let rest = REST_MIN.min(expiry).min(Duration::from_millis(day.ms / 4));
+        if last_sweep.elapsed() >= rest.max(earned_rest) {
+            let began = Instant::now();
+            let sweep = Sweep {
+                store: &store,
+                clock: &clock,
+                idle_cutoff_ms: clock.cutoff_ms(expiry),
+                day,
+            };
+            let has_expired_objects = sweep.run().await;
+            earned_rest = REST_MAX.min(began.elapsed() * if has_expired_objects { 1 } else { REST_FACTOR });
             last_sweep = Instant::now();
-            sweep_store(&store, cutoff_ms).await;
         }
         sleep(TICK).await;
     }
 }
 
-/// Aborts the uploads that have been idle since before `cutoff_ms`.
-async fn sweep_store<D: Device>(store: &Store<D>, cutoff_ms: u64) {
-    let first_bucket_from = |name: &str| store.snapshot().buckets(name).next();
-    let mut from = String::new();
-    while let Some(bucket) = first_bucket_from(&from) {
-        sweep_bucket(store, &bucket, cutoff_ms).await;
-        // The lowest name that sorts after this bucket's.
-        from = format!("{}\0", bucket.name());
-        yield_now().await;
-    }
+/// One pass through all buckets.
+struct Sweep<'a, D: Device> {
+    store: &'a Store<D>,
+    clock: &'a SteadyClock,
+    /// The uploads that have been idle since before then are aborted.
+    idle_cutoff_ms: u64,
+    day: Day,
 }
 
-async fn sweep_bucket<D: Device>(store: &Store<D>, bucket: &Bucket, cutoff_ms: u64) {
-    let first_upload_from = |position: &[u8]| store.snapshot().uploads(bucket, position).next();
-    let mut from = Vec::new();
-    while let Some(upload) = first_upload_from(&from) {
-        if is_abandoned(store, &upload, cutoff_ms).await {
-            abort(store, bucket, &upload).await;
+impl<D: Device> Sweep<'_, D> {
+    /// Returns whether any object has expired.
+    async fn run(&self) -> bool {
+        let first_bucket_from = |name: &str| self.store.snapshot().buckets(name).next();
+        let mut has_expired_objects = false;
+        let mut from = String::new();
+        while let Some(bucket) = first_bucket_from(&from) {
+            let settings = self.store.snapshot().settings(&bucket);
+            let rules = RuleSweep::new(&bucket, &settings, self.clock, self.day).await;
+            self.abort_uploads(&bucket, &rules).await;
+            let expired = rules.expire_objects(self.store).await;
+            if expired > 0 {
+                log::info!(
+                    "lifecycle rules have deleted {expired} objects of bucket {:?}",
+                    bucket.name()
+                );
+                has_expired_objects = true;
+            }
+            // The lowest name that sorts after this bucket's.
+            from = format!("{}\0", bucket.name());
+            yield_now().await;
         }
-        from = Snapshot::upload_position(upload.key(), upload.id() + 1);
-        yield_now().await;
+        has_expired_objects
+    }
+
+    async fn abort_uploads(&self, bucket: &Bucket, rules: &RuleSweep<'_>) {
+        let store = self.store;
+        let first_upload_from = |position: &[u8]| store.snapshot().uploads(bucket, position).next();
+        let mut from = Vec::new();
+        while let Some(upload) = first_upload_from(&from) {
+            if rules.aborts(store, &upload) || is_abandoned(store, &upload, self.idle_cutoff_ms).await {
+                abort(store, bucket, &upload).await;
+            }
+            from = Snapshot::upload_position(upload.key(), upload.id() + 1);
+            yield_now().await;
+        }
     }
 }
 

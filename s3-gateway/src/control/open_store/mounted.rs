@@ -6,11 +6,13 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use kantele_runtime::{Device, Stop, Task, spawn};
-use kantele_store::{Options as MountOptions, Store};
+use kantele_runtime::{Device, Stop, Task, sleep, spawn};
+use kantele_store::{Options as MountOptions, Store, TICK_INTERVAL};
 
-use super::expiry::expire_uploads;
+use super::expiry::expire;
+use super::fullness::FullnessLog;
 use super::scrub::Scrubber;
 use super::steady_clock::SteadyClock;
 use super::unmapping::unmap_freed_space;
@@ -22,8 +24,8 @@ pub struct Mounted<D: Device> {
     state: Arc<GatewayState<D>>,
     pub store: Store<D>,
     committing: Task<()>,
-    /// `None` until the mount serves requests.
-    expiry: Option<Task<()>>,
+    /// The chores on this thread. There are none until the mount serves requests.
+    chores: Vec<Task<()>>,
     unmapping: Stop,
     pub scrubber: Scrubber,
 }
@@ -36,7 +38,7 @@ impl<D: Device> Mounted<D> {
             state,
             store,
             committing: owner.spawn(),
-            expiry: None,
+            chores: Vec::new(),
             unmapping: Stop::default(),
             scrubber: Scrubber::default(),
         })
@@ -44,13 +46,15 @@ impl<D: Device> Mounted<D> {
 
     /// Lets requests find the store, and starts the chores.
     pub async fn serve(&mut self, clock: SteadyClock) -> Result<(), Error> {
-        assert!(self.expiry.is_none(), "a mount begins to serve once");
+        assert!(self.chores.is_empty(), "a mount begins to serve once");
         let store = self.store.clone();
         let attach = async move |shard: Rc<Shard<D>>| shard.attach_store(&store);
         for outcome in self.state.on_each_shard(attach).await {
             outcome?;
         }
-        self.expiry = Some(spawn(expire_uploads(self.state.clone(), self.store.clone(), clock)));
+        self.chores.push(spawn(tick(self.store.clone(), clock.clone())));
+        self.chores
+            .push(spawn(expire(self.state.clone(), self.store.clone(), clock)));
         self.start_unmapping();
         Ok(())
     }
@@ -67,12 +71,24 @@ impl<D: Device> Mounted<D> {
     pub async fn close(mut self) {
         self.scrubber.stop().await;
         self.unmapping.stop().await;
-        if let Some(expiry) = self.expiry {
-            expiry.cancel().await;
+        for chore in self.chores {
+            chore.cancel().await;
         }
         let detach = async |shard: Rc<Shard<D>>| shard.detach_store().await;
         self.state.on_each_shard(detach).await;
         self.store.close();
         self.committing.await;
+    }
+}
+
+/// The chore for what must be done on time, however long a sweep takes. It runs until it is dropped.
+async fn tick<D: Device>(store: Store<D>, clock: SteadyClock) {
+    let mut fullness = FullnessLog::from(&store.status());
+    loop {
+        // Asking the clock is how it learns of steps.
+        clock.earliest_now_ms(Duration::ZERO);
+        sleep(TICK_INTERVAL).await;
+        store.tick();
+        fullness.look_at(&store.status());
     }
 }

@@ -4,6 +4,8 @@ use kantele_runtime::{Device, Durability, Fencing};
 use kantele_store::{Store, Tenure};
 use serde::Serialize;
 
+use super::fullness::Fullness;
+
 /// The answer to `s3_get_store`.
 #[derive(Serialize)]
 pub struct StoreStatus {
@@ -13,13 +15,24 @@ pub struct StoreStatus {
     pub bdev_names: Vec<String>,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
+    /// The further room that caches would give up.
+    pub evictable_bytes: u64,
+    pub fullness: Fullness,
+    /// The warnings that say how full the store is.
+    #[serde(skip)]
+    pub fullness_warnings: Vec<String>,
     pub objects: u64,
+    /// The version of the store's format, and the features of that version which it uses.
+    pub format: u32,
+    pub features: Vec<String>,
+    /// How often a write has waited for a checkpoint.
+    pub checkpoint_waits: u64,
     /// The RAM that the store's index takes, by the store's own count.
     pub index_memory_bytes: u64,
     /// The limit on that RAM, whether it was given or is the default.
     pub index_memory_mib: u64,
     pub writable: bool,
-    /// Why the store is not writable, what a salvage passed over, and what is amiss with the store's bdevs.
+    /// Why the store is not writable, how full it is, what a salvage passed over, and what is amiss with the store's bdevs.
     pub warnings: Vec<String>,
 }
 
@@ -38,6 +51,8 @@ impl StoreStatus {
         if status.index_memory_bytes > index_limit_bytes {
             warnings.push("the index is larger than index_memory_mib, so the store takes nothing new".into());
         }
+        let (fullness, fullness_warnings) = Fullness::of(&status);
+        warnings.extend_from_slice(&fullness_warnings);
         for loss in &status.losses {
             warnings.push(format!("the salvage passed over damage: {loss}"));
         }
@@ -49,7 +64,13 @@ impl StoreStatus {
             bdev_names: devices.iter().map(|device| device.info().name.clone()).collect(),
             capacity_bytes: status.capacity_bytes,
             free_bytes: status.free_bytes,
+            evictable_bytes: status.evictable_bytes,
+            fullness,
+            fullness_warnings,
             objects: status.objects,
+            format: status.features.version(),
+            features: status.features.names(),
+            checkpoint_waits: status.checkpoint_waits,
             index_memory_bytes: status.index_memory_bytes,
             index_memory_mib: index_limit_bytes >> 20,
             writable,

@@ -2,7 +2,8 @@
 //!
 //! The uptime never steps. The wall clock's *lead* is how far it is ahead of the uptime, so the lead changes only when
 //! the wall clock is stepped. A stamp could have been made under any recent lead. Assuming the lowest of them makes the
-//! stamp look as young as it can be, so nothing expires early. Old leads are forgotten, so nothing is kept for ever.
+//! stamp look as young as it can be, so nothing expires early. Only leads as recent as the age in question count,
+//! so nothing is kept for ever.
 //!
 //! Invariants:
 //! - The sightings are in the order of their uptimes, and each has a higher lead than the sighting before it.
@@ -18,10 +19,12 @@ use crate::protocol::time;
 /// What the clock did before the start is unknown, so nothing counts as old until the uptime has reached this, or the
 /// age in question if that is shorter.
 const GRACE_AFTER_START: Duration = Duration::from_secs(24 * 3600);
-/// A lead is remembered for this much longer than the age in question, or for twice that age if that is shorter.
+/// A lead counts for this much longer than the age in question, or for twice that age if that is shorter.
 const MEMORY_MARGIN: Duration = Duration::from_secs(60);
 /// A smaller change of the lead is no step: the two clocks are read a moment apart, and NTP nudges the wall clock.
 const STEP_MIN_MS: i64 = 100;
+/// A step ahead of this size is logged.
+const STEP_LOGGED_MS: i64 = 60_000;
 const SIGHTINGS_MAX: usize = 1024;
 
 /// A clock that must be asked often, since it learns of steps only then. Its clones share what it has learnt.
@@ -44,6 +47,12 @@ impl SteadyClock {
         let uptime = self.began.elapsed();
         self.history.borrow_mut().cutoff_ms(uptime, time::now_ms(), age)
     }
+
+    /// The time now, less every step ahead that the wall clock has been seen to take within this span.
+    pub fn earliest_now_ms(&self, span: Duration) -> u64 {
+        let uptime = self.began.elapsed();
+        self.history.borrow_mut().earliest_now_ms(uptime, time::now_ms(), span)
+    }
 }
 
 /// The last time at which the wall clock was seen with a certain lead.
@@ -55,26 +64,37 @@ struct Sighting {
 #[derive(Default)]
 struct LeadHistory {
     sightings: VecDeque<Sighting>,
+    last_lead_ms: Option<i64>,
 }
 
 impl LeadHistory {
     /// As [`SteadyClock::cutoff_ms`], for the moment at which the two clocks show `uptime` and `wall_ms`.
     fn cutoff_ms(&mut self, uptime: Duration, wall_ms: u64, age: Duration) -> u64 {
-        self.note(uptime, wall_ms.cast_signed() - to_ms(uptime));
-        let memory = age + MEMORY_MARGIN.min(age);
-        self.sightings.retain(|sighting| sighting.uptime + memory >= uptime);
-
+        let now_ms = self.earliest_now_ms(uptime, wall_ms, age);
         if uptime < age.min(GRACE_AFTER_START) {
             return 0;
         }
-        let lowest = self.sightings.front().expect("the newest sighting is kept");
-        let cutoff_ms = to_ms(uptime) + lowest.lead_ms - to_ms(age);
-        cutoff_ms.try_into().unwrap_or(0)
+        now_ms.saturating_sub(to_ms(age).cast_unsigned())
+    }
+
+    /// As [`SteadyClock::earliest_now_ms`], for the moment at which the two clocks show `uptime` and `wall_ms`.
+    fn earliest_now_ms(&mut self, uptime: Duration, wall_ms: u64, span: Duration) -> u64 {
+        self.note(uptime, wall_ms.cast_signed() - to_ms(uptime));
+        let since = uptime.saturating_sub(span.saturating_add(MEMORY_MARGIN.min(span)));
+        let lowest = &self.sightings[self.sightings.partition_point(|sighting| sighting.uptime < since)];
+        (to_ms(uptime) + lowest.lead_ms).try_into().unwrap_or(0)
     }
 
     /// Adds a sighting. It replaces the sightings whose lead is higher or about the same, and keeps the lowest lead of
     /// them all. When the history is full it also replaces the newest of the others, which errs towards keeping things.
     fn note(&mut self, uptime: Duration, mut lead_ms: i64) {
+        let step_ms = lead_ms - self.last_lead_ms.replace(lead_ms).unwrap_or(lead_ms);
+        if step_ms >= STEP_LOGGED_MS {
+            let seconds = step_ms / 1000;
+            log::warn!(
+                "the clock has jumped {seconds} s ahead; nothing expires early for it, and until a restart rules by date lag by as much"
+            );
+        }
         while let Some(newest) = self.sightings.back() {
             let has_stepped_ahead = lead_ms >= newest.lead_ms + STEP_MIN_MS;
             if has_stepped_ahead && self.sightings.len() < SIGHTINGS_MAX {
@@ -134,6 +154,19 @@ mod tests {
 
         let a_month_behind_as_it_began = |hour| if hour == CREATED_HOUR { -30 * 24 } else { 0 };
         assert_eq!(hour_of_expiry(a_month_behind_as_it_began), on_time);
+    }
+
+    #[test]
+    fn a_date_never_comes_by_a_step_and_a_short_span_does_not_make_the_clock_forget_one() {
+        let mut history = LeadHistory::default();
+        assert_eq!(
+            history.earliest_now_ms(Duration::ZERO, START_MS, Duration::MAX),
+            START_MS
+        );
+        let (uptime, true_ms) = (Duration::from_hours(1000), START_MS + 1000 * HOUR_MS);
+        let wall_ms = true_ms + 500 * HOUR_MS;
+        assert_eq!(history.earliest_now_ms(uptime, wall_ms, EXPIRY), wall_ms);
+        assert_eq!(history.earliest_now_ms(uptime, wall_ms, Duration::MAX), true_ms);
     }
 
     #[test]

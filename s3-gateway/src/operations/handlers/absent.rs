@@ -18,7 +18,6 @@ pub fn feature(request: &Request, name: &str) -> Result<Response> {
     let code = match name {
         "versioning" => return Ok(xml_response(&mut Xml::new("VersioningConfiguration"))),
         "policy" => Code::NoSuchBucketPolicy,
-        "lifecycle" => Code::NoSuchLifecycleConfiguration,
         "cors" => Code::NoSuchCORSConfiguration,
         "object-lock" => Code::ObjectLockConfigurationNotFoundError,
         "encryption" => Code::ServerSideEncryptionConfigurationNotFoundError,

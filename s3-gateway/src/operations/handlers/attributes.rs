@@ -51,7 +51,9 @@ impl WantedAttributes {
             match name.as_str() {
                 "checksum" => wanted.checksum = true,
                 "etag" => wanted.etag = true,
-                "objectparts" if object.content.is_joined() => wanted.parts = Some(PartsPage::of(request, object)?),
+                "objectparts" if Metadata::decode_summary(object.attributes())?.is_multipart() => {
+                    wanted.parts = Some(PartsPage::of(request, object)?)
+                }
                 "objectparts" => {}
                 "objectsize" => wanted.size = true,
                 "storageclass" => wanted.storage_class = true,

@@ -54,20 +54,30 @@ pub async fn create<D: Device>(context: &Context<'_, D>, body: &mut RequestBody<
     };
     let is_configured = !location.is_empty() || !metadata.tags.is_empty();
     match context.store().create_bucket(name, description).await {
-        Ok(_) => {}
-        // In its first region, S3 lets an owner create a bucket again, and clients rely on it.
-        Err(StoreError::BucketExists) if access::user_may(context, Access::Own) => {
-            if is_configured {
-                return Code::BucketAlreadyOwnedByYou.fail("You already own this bucket");
-            }
-        }
-        // Clients that create a bucket before each copy take only this code for harmless.
-        Err(StoreError::BucketExists) if access::user_may(context, Access::Write) => {
-            return Code::BucketAlreadyOwnedByYou.fail("The bucket exists, and you may write to it");
-        }
-        Err(error) => return Err(error.into()),
+        Ok(_) => Ok(created(name)),
+        Err(StoreError::BucketExists) => create_existing(context, is_configured),
+        Err(error) => Err(error.into()),
     }
-    Ok(Response::ok().with("location", format_args!("/{name}")))
+}
+
+/// Answers a CreateBucket of a bucket that exists. `is_configured` says whether it asks for more than a plain bucket.
+pub fn create_existing<D: Device>(context: &Context<'_, D>, is_configured: bool) -> Result<Response> {
+    if access::user_may(context, Access::Own) {
+        if is_configured {
+            return Code::BucketAlreadyOwnedByYou.fail("You already own this bucket");
+        }
+        // In its first region, S3 lets an owner create a bucket again, and clients rely on it.
+        return Ok(created(&context.request.bucket));
+    }
+    // Clients that create a bucket before each copy take only this code for harmless.
+    if access::user_may(context, Access::Write) {
+        return Code::BucketAlreadyOwnedByYou.fail("The bucket exists, and you may write to it");
+    }
+    Err(StoreError::BucketExists.into())
+}
+
+fn created(name: &str) -> Response {
+    Response::ok().with("location", format_args!("/{name}"))
 }
 
 fn region<'a, D: Device>(context: &'a Context<'_, D>) -> &'a str {

@@ -9,6 +9,7 @@ use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::assembly::{Assembled, Manifest, assemble};
 use crate::operations::rules::conditions;
+use crate::operations::rules::expiration::with_expiration_of;
 use crate::operations::rules::pacing::drop_in_slices;
 use crate::operations::rules::uploads::{self, UploadId};
 use crate::protocol::checksum::Checksum;
@@ -38,7 +39,12 @@ pub async fn upload<D: Device>(
         Err(error) if error.code == Code::NoSuchUpload => completed_earlier(context, bucket).ok_or(error)?,
         Err(error) => return Err(error),
     };
-    Ok(answer(context.request, &metadata))
+    let response = answer(context.request, &metadata);
+    // The object may be gone already, and then has no expiry.
+    let Ok(object) = bucket.current_object(context) else {
+        return Ok(response);
+    };
+    Ok(with_expiration_of(response, context, bucket, &object, &metadata))
 }
 
 /// Turns the upload into its object, and returns the object's metadata.

@@ -1,17 +1,19 @@
-//! CopyObject and UploadPartCopy.
+//! CopyObject, which shares its source's extents, and UploadPartCopy, which writes its bytes anew.
 
 use kantele_runtime::Device;
-use kantele_store::{Description, Object, Upload};
+use kantele_store::{Change, Destination, Error as StoreError, Object, Upload};
 
-use super::put;
+use super::put::{self, NewObject};
 use super::redescribe::redescribe;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::{AuthorisedBucket, CopySource};
-use crate::operations::rules::conditions::{self, Freshness};
+use crate::operations::rules::conditions::{self, ON_COPY_SOURCE};
+use crate::operations::rules::expiration::with_expiration;
 use crate::operations::rules::{description, tags, uploads};
 use crate::protocol::checksum::Checksum;
-use crate::protocol::error::{Code, Result, S3Error};
+use crate::protocol::error::{Code, Result};
+use crate::protocol::lifecycle::Subject;
 use crate::protocol::metadata::{Etag, Metadata};
 use crate::protocol::request::Request;
 use crate::protocol::xml::Xml;
@@ -25,7 +27,7 @@ pub async fn to_object<D: Device>(
 ) -> Result<Response> {
     let request = context.request;
     let mut metadata = Metadata::decode_summary(source.object.attributes())?;
-    check_source_conditions(request, &source.object)?;
+    conditions::require_of_source(request, &ON_COPY_SOURCE, &source.object)?;
     let replaces_headers = replaces(request, "x-amz-metadata-directive")?;
     if replaces_headers {
         metadata.headers = description::headers_to_store(request)?;
@@ -45,57 +47,95 @@ pub async fn to_object<D: Device>(
                  object's metadata",
             );
         }
-        return describe_anew(context, &source.object, &metadata).await;
+        return describe_anew(context, bucket, &source.object, &metadata).await;
     }
 
-    put::require_room_for_object(context, bucket)?;
-    let content = source.object.content;
-    let whole = 0..content.bytes();
-    let stored = duplicate(context, content, whole, algorithm).await?;
-    let metadata = Metadata {
-        etag: Some(stored.etag),
-        checksum: stored.checksum,
-        headers: metadata.headers,
-        tags: metadata.tags,
+    let mut copy = Metadata {
+        etag: metadata.etag,
+        checksum: metadata.checksum.take(),
+        headers: std::mem::take(&mut metadata.headers),
+        tags: std::mem::take(&mut metadata.tags),
         ..Metadata::default()
     };
-    let description = Description {
+    // As on S3, a copy has no parts, so its ETag and its checksum are of all its bytes.
+    if metadata.is_multipart() || algorithm != source_algorithm {
+        let whole = 0..source.object.content.bytes();
+        context
+            .store()
+            .require_index_room(&Destination::object(bucket, &request.key), 0)?;
+        let digests = duplicate(context, source.object.clone(), whole, None, algorithm).await?;
+        copy.etag = Some(digests.etag);
+        copy.checksum = digests.checksum;
+    }
+    let new = NewObject {
+        bucket,
+        metadata: &copy,
         time_ms: time::now_ms(),
-        attributes: &metadata.encode(),
+        condition,
     };
-    let store = context.store();
-    store
-        .put_object(bucket, &request.key, description, stored.content, condition)
-        .await?;
-    Ok(object_answer(&metadata, description.time_ms))
+    share_or_duplicate(context, &new, source.object).await
+}
+
+/// Commits a copy with its source's extents. If the source is gone by then, its bytes are written anew.
+async fn share_or_duplicate<D: Device>(
+    context: &Context<'_, D>,
+    new: &NewObject<'_>,
+    source: Object,
+) -> Result<Response> {
+    let key = &context.request.key;
+    let bytes = source.content.bytes();
+    let answer = || object_answer(new.metadata, new.time_ms);
+    let sharing = new.commit(context, bytes, answer(), |description, condition| {
+        Change::copy_object(&source, new.bucket, key, description, condition)
+    });
+    match sharing.await {
+        Err(StoreError::Changed) => {}
+        outcome => return Ok(outcome?),
+    }
+    let destination = Destination::object(new.bucket, key);
+    let stored = duplicate(context, source, 0..bytes, Some(&destination), None).await?;
+    Ok(new.commit_content(context, stored.content, answer()).await?)
 }
 
 /// Gives an object that is copied onto itself the headers and tags of `metadata`. No data moves.
 ///
 /// The request's condition has been checked against what is, or was, current. The commit fails if that is not `object`.
-async fn describe_anew<D: Device>(context: &Context<'_, D>, object: &Object, metadata: &Metadata) -> Result<Response> {
+async fn describe_anew<D: Device>(
+    context: &Context<'_, D>,
+    bucket: &AuthorisedBucket,
+    object: &Object,
+    metadata: &Metadata,
+) -> Result<Response> {
     let time_ms = time::now_ms();
     let edit = |stored: &mut Metadata| {
         stored.headers.clone_from(&metadata.headers);
         stored.tags.clone_from(&metadata.tags);
     };
     redescribe(context, object, time_ms, edit).await?;
-    Ok(object_answer(metadata, time_ms))
+    let subject = Subject::of(object, &metadata.tags);
+    Ok(with_expiration(
+        object_answer(metadata, time_ms),
+        context,
+        bucket,
+        &subject,
+        time_ms,
+    ))
 }
 
 pub async fn to_part<D: Device>(context: &Context<'_, D>, upload: &Upload, source: CopySource) -> Result<Response> {
     let request = context.request;
     let number = uploads::required_part_number(request)?;
     let algorithm = uploads::algorithm_of(upload)?;
-    check_source_conditions(request, &source.object)?;
-    let content = source.object.content;
+    conditions::require_of_source(request, &ON_COPY_SOURCE, &source.object)?;
+    let bytes = source.object.content.bytes();
     let range = match request.header("x-amz-copy-source-range") {
-        Some(header) => range::for_copy(header, content.bytes())?,
-        None => 0..content.bytes(),
+        Some(header) => range::for_copy(header, bytes)?,
+        None => 0..bytes,
     };
 
-    put::require_room_for_part(context, upload, number)?;
-    let stored = duplicate(context, content, range, algorithm).await?;
+    let destination = Destination::part(upload, number);
+    context.store().require_index_room(&destination, 0)?;
+    let stored = duplicate(context, source.object, range, Some(&destination), algorithm).await?;
     let mut document = Xml::new("CopyPartResult");
     write_result(
         &mut document,
@@ -105,14 +145,6 @@ pub async fn to_part<D: Device>(context: &Context<'_, D>, upload: &Upload, sourc
     );
     put::commit_part(context, upload, number, stored).await?;
     Ok(xml_response(&mut document))
-}
-
-/// A copy has no answer for "not modified", so that too is a failed precondition.
-fn check_source_conditions(request: &Request, source: &Object) -> Result<()> {
-    match conditions::check_read(request, &conditions::ON_COPY_SOURCE, source)? {
-        Freshness::Modified => Ok(()),
-        Freshness::NotModified => Err(S3Error::precondition_failed()),
-    }
 }
 
 /// Whether the header `directive` says to take something from the request, and not from the source.

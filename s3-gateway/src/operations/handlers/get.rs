@@ -8,7 +8,9 @@ use kantele_store::Object;
 
 use crate::context::Context;
 use crate::http::Response;
+use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::conditions::{self, Freshness};
+use crate::operations::rules::expiration::with_expiration_of;
 use crate::operations::rules::{description, uploads};
 use crate::protocol::checksum::Checksum;
 use crate::protocol::error::{Code, Result};
@@ -22,6 +24,7 @@ use crate::transport::window::Failure;
 pub async fn object<D: Device>(
     context: &Context<'_, D>,
     body: &RequestBody<'_>,
+    bucket: &AuthorisedBucket,
     object: Object,
 ) -> Result<Response, Failure> {
     let request = context.request;
@@ -30,10 +33,10 @@ pub async fn object<D: Device>(
         return Ok(response);
     }
     let selection = Selection::of(request, &object, &metadata)?;
-    let mut response = describe(request, &object, &metadata, &selection)?;
+    let mut response = describe(context, bucket, &object, &metadata, &selection)?;
 
     let sink = Sink::negotiate(request, body.length)?;
-    let delivery = sink.send(context, object.content, selection.range.clone()).await?;
+    let delivery = sink.send(context, object, selection.range.clone()).await?;
     // A payload in a window gets no checksum: SDKs would compare it with the empty body.
     if delivery.is_in_body() {
         response = selection.with_checksum(response, &metadata);
@@ -42,13 +45,14 @@ pub async fn object<D: Device>(
 }
 
 /// Answers as a GET would, without the payload. A token is ignored.
-pub fn head(request: &Request, object: &Object) -> Result<Response> {
+pub fn head<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket, object: &Object) -> Result<Response> {
+    let request = context.request;
     let metadata = Metadata::decode_summary(object.attributes())?;
     if let Some(response) = not_modified(request, object, &metadata)? {
         return Ok(response);
     }
     let selection = Selection::of(request, object, &metadata)?;
-    let response = describe(request, object, &metadata, &selection)?;
+    let response = describe(context, bucket, object, &metadata, &selection)?;
     let length = match &selection.range {
         Some(range) => range.end - range.start,
         None => object.content.bytes(),
@@ -72,7 +76,14 @@ fn with_validators(status: StatusCode, object: &Object, metadata: &Metadata) -> 
 }
 
 /// The response's status, and the headers that do not depend on how the payload travels.
-fn describe(request: &Request, object: &Object, metadata: &Metadata, selection: &Selection) -> Result<Response> {
+fn describe<D: Device>(
+    context: &Context<'_, D>,
+    bucket: &AuthorisedBucket,
+    object: &Object,
+    metadata: &Metadata,
+    selection: &Selection,
+) -> Result<Response> {
+    let request = context.request;
     let mut response = match &selection.range {
         // A part can be empty, and then has no range that a header could name.
         Some(range) if !range.is_empty() => {
@@ -85,9 +96,10 @@ fn describe(request: &Request, object: &Object, metadata: &Metadata, selection: 
         _ => with_validators(StatusCode::OK, object, metadata),
     };
     response = response.with("accept-ranges", "bytes");
-    if object.content.is_joined() && request.has("partNumber") {
+    if metadata.is_multipart() && request.has("partNumber") {
         response = response.with("x-amz-mp-parts-count", object.content.part_count());
     }
+    response = with_expiration_of(response, context, bucket, object, metadata);
     description::with_stored_headers(response, metadata, request)
 }
 
@@ -117,10 +129,15 @@ impl Selection {
             return Code::InvalidRequest.fail("Cannot specify both Range header and partNumber query parameter");
         }
         let index = usize::from(number - 1);
-        let Some(range) = object.content.part_range(index) else {
+        let range = if metadata.is_multipart() {
+            object.content.part_range(index)
+        } else {
+            (index == 0).then(|| 0..object.content.bytes())
+        };
+        let Some(range) = range else {
             return Code::InvalidPartNumber.fail("The object has no such part");
         };
-        let checksum = if object.content.is_joined() {
+        let checksum = if metadata.is_multipart() {
             description::part_checksums(object, metadata, index).next()
         } else {
             metadata.checksum.clone()

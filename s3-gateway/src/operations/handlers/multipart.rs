@@ -6,6 +6,7 @@ use kantele_store::{Description, Part, Upload};
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
+use crate::operations::rules::expiration::with_abort_date;
 use crate::operations::rules::pacing::pace;
 use crate::operations::rules::uploads::{self, UploadId};
 use crate::operations::rules::{description, listing};
@@ -42,7 +43,7 @@ pub async fn create<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
             .with("x-amz-checksum-algorithm", algorithm.name())
             .with("x-amz-checksum-type", kind_name(is_composite));
     }
-    Ok(response)
+    Ok(with_abort_date(response, context, bucket, &upload))
 }
 
 /// The checksum algorithm that a new upload is to have, and whether its object's checksum is to be composite.
@@ -99,7 +100,8 @@ pub async fn list_parts<D: Device>(
         .field("MaxParts", limit)
         .field("IsTruncated", is_truncated);
     let rows = Rows::new(parts.len(), move |xml, index| write_part(xml, &parts[index]));
-    long_xml_response(context.connection, document, rows, |_| {}).await
+    let response = long_xml_response(context.connection, document, rows, |_| {}).await?;
+    Ok(with_abort_date(response, context, bucket, upload))
 }
 
 /// Up to `count` of an upload's parts whose numbers are above `marker`.

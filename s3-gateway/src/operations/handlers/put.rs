@@ -4,14 +4,16 @@
 //! answer. Nothing refers to that space before the commit, so a request that fails or is dropped earlier only frees it.
 
 use kantele_runtime::Device;
-use kantele_store::{Description, Precondition, Upload};
+use kantele_store::{Change, Content, Description, Destination, Error as StoreError, Precondition, Upload};
 
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
+use crate::operations::rules::expiration::with_expiration;
 use crate::operations::rules::{conditions, description, uploads};
 use crate::protocol::checksum::Checksum;
 use crate::protocol::error::Result;
+use crate::protocol::lifecycle::Subject;
 use crate::protocol::metadata::Metadata;
 use crate::protocol::request::Request;
 use crate::protocol::time;
@@ -28,26 +30,92 @@ pub async fn object<D: Device>(
     let mut metadata = description::from_request(request)?;
     let source = Source::negotiate(request, body.length)?;
     let condition = early_checked_condition(context, bucket)?;
+    let destination = Destination::object(bucket, &request.key);
     if !source.is_short(body) {
-        require_room_for_object(context, bucket)?;
+        context.store().require_index_room(&destination, 0)?;
     }
 
-    let (stored, acknowledgement) = source.receive(context, body).await?;
+    let (stored, acknowledgement) = source.receive(context, body, &destination).await?;
     let checksum_type = stored.checksum.as_ref().map(Checksum::kind);
     let response = describe(&stored).with_optional("x-amz-checksum-type", checksum_type);
 
     metadata.etag = Some(stored.etag);
     metadata.checksum = stored.checksum;
-    let description = Description {
+    let new = NewObject {
+        bucket,
+        metadata: &metadata,
         time_ms: time::now_ms(),
-        attributes: &metadata.encode(),
+        condition,
     };
-    let store = context.store();
     // The object is durable when this returns.
-    store
-        .put_object(bucket, &request.key, description, stored.content, condition)
-        .await?;
+    let response = new.commit_content(context, stored.content, response).await?;
     Ok(acknowledgement.add_to(context, response))
+}
+
+/// The object that the request's key is to have, but for its content.
+pub struct NewObject<'a> {
+    pub bucket: &'a AuthorisedBucket,
+    pub metadata: &'a Metadata,
+    pub time_ms: u64,
+    pub condition: Option<Precondition>,
+}
+
+impl NewObject<'_> {
+    /// Commits the object with content that has just been written, or for which there was no room.
+    pub async fn commit_content<D: Device>(
+        &self,
+        context: &Context<'_, D>,
+        content: Option<Content>,
+        response: Response,
+    ) -> Result<Response, StoreError> {
+        let bytes = content.as_ref().map_or(0, Content::bytes);
+        let key = &context.request.key;
+        self.commit(context, bytes, response, |description, condition| {
+            Change::put_object(
+                self.bucket,
+                key,
+                description,
+                content.ok_or(StoreError::Full)?,
+                condition,
+            )
+        })
+        .await
+    }
+
+    /// Commits the object by a change that gives it content of so many bytes, and completes the response.
+    ///
+    /// A cache never says that it is full. If it has no room at all, the object counts as stored and evicted at once.
+    pub async fn commit<D: Device>(
+        &self,
+        context: &Context<'_, D>,
+        bytes: u64,
+        response: Response,
+        change: impl FnOnce(Description<'_>, Option<Precondition>) -> Result<Change, StoreError>,
+    ) -> Result<Response, StoreError> {
+        let store = context.store();
+        let key = &context.request.key;
+        let description = Description {
+            time_ms: self.time_ms,
+            attributes: &self.metadata.encode(),
+        };
+        match async { store.commit_one(change(description, self.condition.clone())?).await }.await {
+            Ok(()) => {}
+            Err(error) if error.is_lack_of_room() && store.is_cached_object(&Destination::object(self.bucket, key)) => {
+                store
+                    .commit_one(Change::evict_on_arrival(self.bucket, key, self.condition.clone()))
+                    .await?;
+            }
+            Err(error) => return Err(error),
+        }
+        let tags = &self.metadata.tags;
+        Ok(with_expiration(
+            response,
+            context,
+            self.bucket,
+            &Subject { key, bytes, tags },
+            self.time_ms,
+        ))
+    }
 }
 
 /// The arguments of an UploadPart.
@@ -74,10 +142,11 @@ pub async fn part<D: Device>(
     if let Some(algorithm) = uploads::algorithm_of(upload)? {
         source.require_checksum(algorithm)?;
     }
+    let destination = Destination::part(upload, number);
     if !source.is_short(body) {
-        require_room_for_part(context, upload, number)?;
+        context.store().require_index_room(&destination, 0)?;
     }
-    let (stored, acknowledgement) = source.receive(context, body).await?;
+    let (stored, acknowledgement) = source.receive(context, body, &destination).await?;
     let response = describe(&stored);
     commit_part(context, upload, number, stored).await?;
     Ok(acknowledgement.add_to(context, response))
@@ -98,17 +167,6 @@ pub fn early_checked_condition<D: Device>(
     Ok(Some(condition))
 }
 
-/// Fails if the index has no room for the request's key, even without attributes. The commit decides again.
-pub fn require_room_for_object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<()> {
-    let key = &context.request.key;
-    Ok(context.store().require_index_room_for_object(bucket, key, 0)?)
-}
-
-/// Fails if the index has no room for the part, even without attributes. The commit decides again.
-pub fn require_room_for_part<D: Device>(context: &Context<'_, D>, upload: &Upload, number: u16) -> Result<()> {
-    Ok(context.store().require_index_room_for_part(upload, number, 0)?)
-}
-
 pub async fn commit_part<D: Device>(
     context: &Context<'_, D>,
     upload: &Upload,
@@ -124,8 +182,8 @@ pub async fn commit_part<D: Device>(
         time_ms: time::now_ms(),
         attributes: &metadata.encode(),
     };
-    let store = context.store();
-    store.put_part(upload, number, description, stored.content).await?;
+    let content = stored.content.ok_or(StoreError::Full)?;
+    context.store().put_part(upload, number, description, content).await?;
     Ok(())
 }
 

@@ -8,14 +8,12 @@ use super::redescribe::redescribe;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
+use crate::operations::rules::retry::retry;
 use crate::operations::rules::tags::{TagSet, Tags};
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::Metadata;
 use crate::protocol::xml::Xml;
 use crate::transport::body::{Document, RequestBody, Rows, long_xml_response};
-
-/// How often a change is tried while other requests change the same object or bucket in between.
-const ATTEMPTS_MAX: usize = 8;
 
 /// The document that gives new tags.
 #[derive(Deserialize)]
@@ -99,15 +97,4 @@ async fn tag_bucket<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
     let mut metadata = Metadata::decode(bucket.attributes())?;
     metadata.tags.clone_from(tags);
     Ok(context.store().describe_bucket(&bucket, &metadata.encode()).await?)
-}
-
-/// Makes an attempt again for as long as it fails because another request has changed the same thing meanwhile.
-async fn retry(attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
-    for _ in 1..ATTEMPTS_MAX {
-        match attempt().await {
-            Err(error) if error.code == Code::OperationAborted => {}
-            outcome => return outcome,
-        }
-    }
-    attempt().await
 }

@@ -7,7 +7,7 @@ use kantele_store::{Object, Precondition};
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::{Etag, Metadata};
 use crate::protocol::request::Request;
-use crate::protocol::time::parse_http_date;
+use crate::protocol::time::{parse_http_date, parse_iso_date};
 
 /// The names of the four headers that make a read conditional.
 pub struct ReadHeaders {
@@ -15,6 +15,17 @@ pub struct ReadHeaders {
     if_none_match: &'static str,
     if_modified_since: &'static str,
     if_unmodified_since: &'static str,
+}
+
+impl ReadHeaders {
+    pub fn names(&self) -> [&'static str; 4] {
+        [
+            self.if_match,
+            self.if_none_match,
+            self.if_modified_since,
+            self.if_unmodified_since,
+        ]
+    }
 }
 
 pub const ON_OBJECT: ReadHeaders = ReadHeaders {
@@ -29,6 +40,13 @@ pub const ON_COPY_SOURCE: ReadHeaders = ReadHeaders {
     if_none_match: "x-amz-copy-source-if-none-match",
     if_modified_since: "x-amz-copy-source-if-modified-since",
     if_unmodified_since: "x-amz-copy-source-if-unmodified-since",
+};
+
+pub const ON_RENAME_SOURCE: ReadHeaders = ReadHeaders {
+    if_match: "x-amz-rename-source-if-match",
+    if_none_match: "x-amz-rename-source-if-none-match",
+    if_modified_since: "x-amz-rename-source-if-modified-since",
+    if_unmodified_since: "x-amz-rename-source-if-unmodified-since",
 };
 
 /// Whether a read is to be served, or the client has the object already.
@@ -70,6 +88,14 @@ pub fn check_read(request: &Request, headers: &ReadHeaders, object: &Object) -> 
     }
 }
 
+/// A copy or a rename has no answer for "not modified", so that too is a failed precondition.
+pub fn require_of_source(request: &Request, headers: &ReadHeaders, source: &Object) -> Result<()> {
+    match check_read(request, headers, source)? {
+        Freshness::Modified => Ok(()),
+        Freshness::NotModified => Err(S3Error::precondition_failed()),
+    }
+}
+
 /// Whether a range is still wanted. If the object is not the one that `If-Range` names, all of it is.
 pub fn range_applies(request: &Request, object: &Object) -> bool {
     let Some(validator) = request.header("if-range") else {
@@ -90,6 +116,18 @@ pub fn for_write(request: &Request) -> Option<Precondition> {
     if let Some(list) = request.header("if-none-match") {
         all.push(!has_etag_in(list));
     }
+    (!all.is_empty()).then_some(Precondition::All(all))
+}
+
+/// The condition on a rename's destination, if it has one. A condition on the ETag overrides its twin on the date.
+pub fn for_rename(request: &Request) -> Option<Precondition> {
+    let changed_since = |header, twin| {
+        let since_ms = parse_http_date(request.header(header)?).filter(|_| request.header(twin).is_none())?;
+        Some(Precondition::ModifiedMs((seconds(since_ms) + 1) * 1000..=u64::MAX))
+    };
+    let mut all = Vec::from_iter(for_write(request));
+    all.extend(changed_since(ON_OBJECT.if_modified_since, ON_OBJECT.if_none_match));
+    all.extend(changed_since(ON_OBJECT.if_unmodified_since, ON_OBJECT.if_match).map(|changed| !changed));
     (!all.is_empty()).then_some(Precondition::All(all))
 }
 
@@ -121,11 +159,6 @@ pub fn for_delete(given: &DeleteConditions<'_>) -> Result<Option<Precondition>> 
     }
     let is_absent = !Precondition::Exists;
     Ok(Some(Precondition::Any(vec![is_absent, Precondition::All(all)])))
-}
-
-fn parse_iso_date(text: &str) -> Option<u64> {
-    let time: jiff::Timestamp = text.parse().ok()?;
-    time.as_millisecond().try_into().ok()
 }
 
 /// The store's form of [`Etag::is_in`]: the object exists, and its ETag is in the list.

@@ -4,7 +4,7 @@ use crate::protocol::error::{Code, Result};
 use crate::protocol::request::Request;
 
 /// The subresources of S3 whose features Kantele lacks.
-const SUBRESOURCES: [&str; 26] = [
+const SUBRESOURCES: [&str; 24] = [
     "accelerate",
     "analytics",
     "cors",
@@ -12,7 +12,6 @@ const SUBRESOURCES: [&str; 26] = [
     "intelligent-tiering",
     "inventory",
     "legal-hold",
-    "lifecycle",
     "logging",
     "metrics",
     "notification",
@@ -21,7 +20,6 @@ const SUBRESOURCES: [&str; 26] = [
     "policy",
     "policyStatus",
     "publicAccessBlock",
-    "renameObject",
     "replication",
     "requestPayment",
     "restore",
@@ -34,13 +32,12 @@ const SUBRESOURCES: [&str; 26] = [
 ];
 
 /// How the names of the headers start that ask for such a feature, and what that feature is called.
-const HEADERS: [(&str, &str); 7] = [
+const HEADERS: [(&str, &str); 6] = [
     ("x-amz-server-side-encryption", "Server-side encryption"),
     ("x-amz-copy-source-server-side-encryption", "Server-side encryption"),
     ("x-amz-object-lock-", "Object lock"),
     ("x-amz-grant-", "An ACL other than private"),
     ("x-amz-write-offset-bytes", "Appending to an object"),
-    ("x-amz-rename-source", "Renaming an object"),
     ("x-amz-mfa", "Deleting with MFA"),
 ];
 

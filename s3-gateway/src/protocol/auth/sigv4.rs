@@ -72,6 +72,7 @@ mod tests {
             access_key: "key".into(),
             secret_key: Some("secret".into()),
             secret_key_file: None,
+            may_create_buckets: None,
         };
         let mut users = Users::default();
         users.add(user).unwrap();

@@ -31,6 +31,9 @@ pub struct UserConfig {
     pub secret_key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_key_file: Option<PathBuf>,
+    /// True if it is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub may_create_buckets: Option<bool>,
 }
 
 /// What a user may do with a bucket. Each level includes the levels before it.
@@ -94,6 +97,10 @@ struct ScopedKey {
 impl User {
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    pub fn may_create_buckets(&self) -> bool {
+        self.config.may_create_buckets.unwrap_or(true)
     }
 
     /// The key with which the user signs for a scope.
@@ -193,7 +200,7 @@ impl Users {
         Ok(())
     }
 
-    fn named(&self, name: &str) -> Result<&Arc<User>, UserError> {
+    pub fn named(&self, name: &str) -> Result<&Arc<User>, UserError> {
         let found = self.by_access_key.values().find(|user| user.name() == name);
         found.ok_or_else(|| UserError::NoSuchUser(name.into()))
     }

@@ -12,22 +12,22 @@ use futures_util::future::{Either, select};
 use futures_util::stream;
 use kantele_runtime::{BufferPool, Device};
 use kantele_store::limits::CHUNK_BYTES;
-use kantele_store::{Chunk, Content, Error as StoreError, Reader};
+use kantele_store::{Chunk, Error as StoreError, Object, Reader};
 
 use crate::context::Context;
 use crate::http::{BodyPiece, Connection, CutShort, ResponseBody};
 
-/// Makes the body that holds a range of the content.
+/// Makes the body that holds a range of the object.
 ///
 /// The start is read at once, so that damage there is an error response. Damage further on can only cut the body short.
 pub async fn stream_content<D: Device>(
     context: &Context<'_, D>,
-    content: Content,
+    object: Object,
     range: Range<u64>,
 ) -> Result<ResponseBody, StoreError> {
     let bytes = range.end - range.start;
     let mut download = BodyDownload {
-        reader: context.local.reader(content, range),
+        reader: context.local.object_reader(object, range),
         pool: context.shard.pool.clone(),
         connection: context.connection.clone(),
     };

@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use kantele_runtime::{Device, yield_now};
 use kantele_store::limits::{CHUNK_BYTES, PART_BYTES_MAX};
-use kantele_store::{Content, Reader};
+use kantele_store::{Destination, Object, Reader};
 
 use super::digests::Digests;
 use super::expected::Expected;
@@ -22,11 +22,13 @@ use crate::protocol::error::{Code, Result};
 /// How many reads a copy has in flight while buffers are plentiful.
 const READS_IN_FLIGHT: usize = 4;
 
-/// Writes a range of stored content to free space, and computes its checksum if an algorithm is given.
+/// Reads a range of an object, and computes its ETag, and its checksum if an algorithm is given. With a destination,
+/// it also writes the range to free space.
 pub async fn duplicate<D: Device>(
     context: &Context<'_, D>,
-    content: Content,
+    source: Object,
     range: Range<u64>,
+    destination: Option<&Destination>,
     algorithm: Option<Algorithm>,
 ) -> Result<Stored> {
     let length = range.end - range.start;
@@ -41,10 +43,14 @@ pub async fn duplicate<D: Device>(
     };
     let mut digests = Digests::new(expected, context.settings.options.etag);
     let mut original = Original {
-        reader: context.local.reader(content, range),
+        reader: context.local.object_reader(source, range),
         unwritten: Bytes::new(),
     };
-    let writer = write_stream(context, length, &mut digests, async || original.next(context).await).await?;
+    let writer = match destination {
+        Some(destination) => context.local.writer_for(destination, length).await?,
+        None => context.local.discarding_writer(length),
+    };
+    let writer = write_stream(context, writer, &mut digests, async || original.next(context).await).await?;
     Stored::finish(writer, digests, None).await
 }
 

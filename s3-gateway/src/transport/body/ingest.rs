@@ -25,7 +25,8 @@ const FILL_TIME_MAX: Duration = Duration::from_millis(5);
 
 /// A payload that has been written and checked, but not committed. Dropping it frees its space.
 pub struct Stored {
-    pub content: Content,
+    /// `None` if the payload was not kept: there was no room for it, or only its digests were wanted.
+    pub content: Option<Content>,
     pub etag: Etag,
     pub checksum: Option<Checksum>,
 }
@@ -35,24 +36,28 @@ impl Stored {
     pub async fn finish<D: Device>(writer: Writer<D>, mut digests: Digests, trailer: Option<Trailer>) -> Result<Self> {
         digests.strengthen(writer.checksums());
         let verified = digests.verify(trailer)?;
+        let content = match writer.finish().await {
+            Ok(content) => Some(content),
+            Err(StoreError::Full) => None,
+            Err(error) => return Err(error.into()),
+        };
         Ok(Self {
-            content: writer.finish().await?,
+            content,
             etag: verified.etag,
             checksum: verified.checksum,
         })
     }
 }
 
-/// Gives a new writer the `length` bytes that `next` yields, and adds them to the digests.
+/// Gives a new writer all its bytes as `next` yields them, and adds them to the digests.
 ///
 /// After those bytes, `next` must yield `None`. A call of `next` must be safe to drop and to make again.
 pub async fn write_stream<D: Device>(
     context: &Context<'_, D>,
-    length: u64,
+    mut writer: Writer<D>,
     digests: &mut Digests,
     next: impl AsyncFnMut() -> Result<Option<Bytes>>,
 ) -> Result<Writer<D>> {
-    let mut writer = context.local.writer(length).await?;
     let mut input = Input {
         next,
         parked: Vec::new(),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kantele_rdma::ChunkSource;
 use kantele_runtime::{Buffer, Device};
-use kantele_store::{Content, Reader};
+use kantele_store::{Object, Reader};
 use kantele_token::receipt::{self, Receipt, Scope};
 
 use super::decline::{Declined, Failure};
@@ -24,7 +24,7 @@ pub struct Wanted {
 pub async fn send<D: Device>(
     context: &Context<'_, D>,
     offer: &Offer,
-    content: &Content,
+    object: &Object,
     wanted: &Wanted,
 ) -> Result<Moved, Failure> {
     let token = offer.token()?;
@@ -40,7 +40,7 @@ pub async fn send<D: Device>(
     let begun = context.shard.rdma.begin_download(token, bytes, caller(context)).await;
     let download = begun.map_err(|refusal| offer.failure_of(refusal))?;
     let start = wanted.range.start;
-    let mut reader = context.local.reader(content.clone(), start..start + bytes);
+    let mut reader = context.local.object_reader(object.clone(), start..start + bytes);
     if download.is_by_verbs() && !context.settings.options.verify_rdma_reads {
         reader.skip_verification();
     }

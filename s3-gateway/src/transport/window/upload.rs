@@ -5,7 +5,7 @@
 
 use kantele_rdma::WindowUpload;
 use kantele_runtime::Device;
-use kantele_store::Writer;
+use kantele_store::{Destination, Writer};
 
 use super::decline::Failure;
 use super::moved::{Direction, Moved};
@@ -20,6 +20,7 @@ use crate::transport::body::{Digests, Expected, Stored};
 pub async fn receive<D: Device>(
     context: &Context<'_, D>,
     offer: &Offer,
+    destination: &Destination,
     expected: Expected,
 ) -> Result<(Stored, Moved), Failure> {
     let token = offer.token()?;
@@ -28,7 +29,7 @@ pub async fn receive<D: Device>(
     let mut upload = begun.map_err(|refusal| offer.failure_of(refusal))?;
 
     let mut digests = Digests::new(expected, Etag::Fast);
-    let writer = match write_window(context, &mut upload, bytes, &mut digests).await {
+    let writer = match write_window(context, &mut upload, destination, bytes, &mut digests).await {
         Ok(writer) => writer,
         // A transfer that has failed has let go of the window already.
         Err(Interruption::Transfer(error)) => return Err(Failure::Error(error.into())),
@@ -55,10 +56,11 @@ enum Interruption {
 async fn write_window<D: Device>(
     context: &Context<'_, D>,
     upload: &mut WindowUpload,
+    destination: &Destination,
     bytes: u64,
     digests: &mut Digests,
 ) -> Result<Writer<D>, Interruption> {
-    let mut writer = context.local.writer(bytes).await?;
+    let mut writer = context.local.writer_for(destination, bytes).await?;
     while let Some((buffer, filled)) = upload.read().await? {
         let buffer = digests.update(buffer, filled).await;
         writer.write(buffer, filled).await?;

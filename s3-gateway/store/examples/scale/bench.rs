@@ -1,14 +1,13 @@
 //! An open store with one bucket, and the work that the phases give it.
 
 use std::cell::RefCell;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use kantele_runtime::{BufferPool, Executor, Region, Task, spawn};
 use kantele_store::limits::{CHUNK_BYTES, PARTS_MAX};
 use kantele_store::{Bucket, Change, Content, Description, Error, LocalStore, Mode, Options, Store, Upload};
 
-use crate::clock;
 use crate::disk::FileDisk;
 use crate::polls::watched;
 
@@ -40,7 +39,7 @@ async fn write_zeros(local: &LocalStore<FileDisk>) -> Result<Content> {
 pub struct Bench {
     pub executor: Executor,
     pub store: Store<FileDisk>,
-    /// How long the store took to open.
+    /// How long the store took to open, by the wall clock.
     pub open_time: Duration,
     local: LocalStore<FileDisk>,
     owner: Task<()>,
@@ -52,8 +51,9 @@ impl Bench {
         let executor = Executor::new()?;
         let disk = FileDisk::open(path)?;
         let open = async { Store::open(&[disk], Options::new(Mode::CreateIfBlank, [7; 16])).await };
-        let (opened, open_time) = clock::time(|| executor.block_on(watched(open)));
-        let (store, owner) = opened?;
+        let began = Instant::now();
+        let (store, owner) = executor.block_on(watched(open))?;
+        let open_time = began.elapsed();
         let pool = BufferPool::new(Region::heap(4 * CHUNK_BYTES)?, CHUNK_BYTES);
         Ok(Self {
             executor,
@@ -74,7 +74,12 @@ impl Bench {
     }
 
     pub fn create_bucket(&self) -> Result<Bucket> {
-        self.request(async |store| store.create_bucket("bucket", DESCRIPTION).await)
+        // The gateway's field for the owner "main", so that a target can serve this store.
+        let owned = Description {
+            time_ms: 0,
+            attributes: b"\x06\x04\x00main",
+        };
+        self.request(async move |store| store.create_bucket("bucket", owned).await)
     }
 
     pub fn bucket(&self) -> Result<Bucket> {
@@ -85,8 +90,8 @@ impl Bench {
         self.request(async |store| store.checkpoint().await)
     }
 
-    /// Puts objects for as long as `next_number` gives their numbers.
-    pub fn put(&self, next_number: impl Fn() -> Option<u64> + 'static) -> Result {
+    /// Puts objects, so many at once, for as long as `next_number` gives their numbers.
+    pub fn put(&self, clients: u64, next_number: impl Fn() -> Option<u64> + 'static) -> Result {
         let local = self.local.clone();
         let bucket = self.bucket()?;
         self.executor.block_on(async move {
@@ -100,15 +105,15 @@ impl Bench {
                 }
                 Ok(())
             };
-            try_join_all((0..CLIENTS).map(client)).await?;
+            try_join_all((0..clients).map(client)).await?;
             Ok(())
         })
     }
 
-    /// Puts the objects with the first so many numbers.
-    pub fn put_first(&self, count: u64) -> Result {
-        let numbers = RefCell::new(0..count);
-        self.put(move || numbers.borrow_mut().next())
+    /// Puts the objects with these numbers, so many at once.
+    pub fn put_all(&self, clients: u64, numbers: impl Iterator<Item = u64> + 'static) -> Result {
+        let numbers = RefCell::new(numbers);
+        self.put(clients, move || numbers.borrow_mut().next())
     }
 
     /// Begins an upload, and gives it as many parts as it can have.

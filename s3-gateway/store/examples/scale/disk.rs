@@ -1,6 +1,7 @@
 //! A device on a sparse file. It leaves out writes of zeros to holes, so that objects of zeros take no room.
 #![expect(unsafe_code)]
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -13,6 +14,11 @@ use rustix::io::Errno;
 use crate::clock;
 
 const BLOCK_BYTES: u32 = 4096;
+
+thread_local! {
+    /// The bytes of all writes that were not zeros. Objects are zeros, so these are the store's metadata.
+    pub static METADATA_BYTES: Cell<u64> = const { Cell::new(0) };
+}
 
 #[derive(Clone)]
 pub struct FileDisk {
@@ -49,6 +55,9 @@ impl FileDisk {
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         // Unlike a search for the first other byte, this is vectorised.
         let is_zeros = bytes.iter().fold(0, |seen, byte| seen | byte) == 0;
+        if !is_zeros {
+            METADATA_BYTES.set(METADATA_BYTES.get() + bytes.len() as u64);
+        }
         if is_zeros && self.is_hole(offset, bytes.len()) {
             return Ok(());
         }

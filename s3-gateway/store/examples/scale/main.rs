@@ -1,9 +1,11 @@
-//! The store at scale. With millions of 4 KiB objects with 40-byte keys: memory, restart time, lookups, listings, and
-//! how long a checkpoint or an opening holds up its thread. With uploads of 10,000 parts: how long a change does.
+//! The store at scale. With millions of 4 KiB objects with 40-byte keys: memory, restart time, PUT rate, metadata
+//! written, lookups, listings, and how long a checkpoint or an opening holds up its thread.
+//! With uploads of 10,000 parts: how long a change does.
 //!
 //!     cargo run --release -p kantele-store --example scale [OBJECTS | parts]...
 //!
-//! Times are the thread's CPU time. The device is a sparse file in the temporary directory, read from the page cache.
+//! Restarts and PUT rates are by the wall clock, and other times are the thread's CPU time.
+//! The device is a sparse file in the temporary directory, read from the page cache.
 //! Each phase is a process of its own, so that a restart starts from an empty heap as a real one does.
 
 // The target's own allocator, since it decides both the memory and the longest slices.
@@ -21,13 +23,14 @@ use std::process::Command;
 use bench::Result;
 
 const DEVICE_BYTES: u64 = 1 << 40;
-const DEFAULT_CASES: [&str; 3] = ["1000000", "10000000", "parts"];
+const DEFAULT_CASES: [&str; 4] = ["100000", "1000000", "10000000", "parts"];
 
 fn run_phase(phase: &str, path: &str, case: &str) -> Result {
     allocator::leave_trimming_to_us();
     std::thread::spawn(allocator::trim_for_ever);
     match phase {
         "fill" => objects::fill(path, case.parse()?),
+        "writes" => objects::write_steadily(path, case.parse()?),
         "clean" => objects::restart_cleanly(path, case.parse()?),
         "crash" => objects::restart_after_crash(path, case.parse()?),
         "watched" => objects::restart_watched(path),
@@ -43,7 +46,7 @@ fn run_case(case: &str) -> Result {
         &["parts"]
     } else {
         println!("{case} objects");
-        &["fill", "clean", "crash", "watched"]
+        &["fill", "writes", "clean", "crash", "watched"]
     };
     let device = tempfile::NamedTempFile::new()?;
     device.as_file().set_len(DEVICE_BYTES)?;

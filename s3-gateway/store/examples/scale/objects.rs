@@ -2,14 +2,18 @@
 
 use std::cell::Cell;
 use std::hint::black_box;
+use std::time::Instant;
 
 use kantele_runtime::spawn;
 
 use crate::bench::{Bench, CLIENTS, Result, key};
+use crate::disk::METADATA_BYTES;
 use crate::{clock, polls};
 
 /// What the checkpoint and the log hold for each object.
 const RECORD_BYTES: u64 = 127;
+/// A steady run of PUTs has at least so many, and spans at least four checkpoints.
+const STEADY_PUTS_MIN: u64 = 1_000_000;
 const LOOKUPS: usize = 200_000;
 const PAGES: usize = 2000;
 const PAGE_OBJECTS: usize = 1000;
@@ -18,12 +22,46 @@ const PAGE_OBJECTS: usize = 1000;
 pub fn fill(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
     bench.create_bucket()?;
-    let (filled, spent) = clock::time(|| bench.put_first(objects));
-    filled?;
-    println!("  put: {:.1?}", spent.div_f64(objects as f64));
+    bench.put_all(CLIENTS, 0..objects)?;
     bench.checkpoint()?;
     report_memory("after filling", objects)?;
     report_lookups(&bench, objects)?;
+    bench.close();
+    Ok(())
+}
+
+/// The most PUTs after a checkpoint that do not make the next one due.
+fn puts_per_checkpoint(objects: u64) -> u64 {
+    (objects / 16).max((4 << 20) / RECORD_BYTES) - CLIENTS
+}
+
+/// The numbers of so many objects that are there already, in no order. So the store keeps its size.
+fn overwrites(count: u64, objects: u64) -> impl Iterator<Item = u64> {
+    (0..count).map(move |_| fastrand::u64(..objects))
+}
+
+/// Overwrites objects at full speed, and then one at a time.
+pub fn write_steadily(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    let puts = STEADY_PUTS_MIN.max(4 * puts_per_checkpoint(objects));
+    let began = Instant::now();
+    bench.put_all(CLIENTS, overwrites(puts, objects))?;
+    println!(
+        "  steady PUTs: {:.0} a second",
+        puts as f64 / began.elapsed().as_secs_f64()
+    );
+
+    // Each of these runs is one whole cycle, from the end of a checkpoint to the end of the next.
+    bench.checkpoint()?;
+    for clients in [CLIENTS, 1] {
+        let puts = puts_per_checkpoint(objects);
+        let bytes_before = METADATA_BYTES.get();
+        bench.put_all(clients, overwrites(puts, objects))?;
+        bench.checkpoint()?;
+        let bytes = (METADATA_BYTES.get() - bytes_before) / puts;
+        println!("  metadata, {clients} at a time: {bytes} bytes for each PUT");
+    }
+    println!("  waits for a checkpoint: {}", bench.store.status().checkpoint_waits);
     bench.close();
     Ok(())
 }
@@ -42,8 +80,7 @@ pub fn restart_cleanly(path: &str, objects: u64) -> Result {
 
     // The process dies with the longest log that does not start a checkpoint.
     bench.checkpoint()?;
-    let records_in_log_max = (objects / 16).max((4 << 20) / RECORD_BYTES);
-    bench.put_first(records_in_log_max.saturating_sub(CLIENTS).min(objects))?;
+    bench.put_all(CLIENTS, overwrites(puts_per_checkpoint(objects), objects))?;
     std::process::exit(0)
 }
 
@@ -64,7 +101,7 @@ fn overwrite_during_checkpoint(bench: &Bench, objects: u64) -> Result {
     let store = bench.store.clone();
     let checkpoint = spawn(async move { store.checkpoint().await });
     let puts = Cell::new(0);
-    bench.put(move || {
+    bench.put(CLIENTS, move || {
         if checkpoint.is_finished() {
             return None;
         }

@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 use crate::format::{Head, Record, key};
-use crate::index::{Footprint, Index};
+use crate::index::{Entry, Footprint, Index};
 use crate::space::Content;
 
 /// The slack is this fraction of the limit on RAM, and at least `SLACK_BYTES_MIN`.
@@ -16,7 +16,7 @@ pub struct IndexLimits {
     entries_max: u64,
     memory_bytes_max: u64,
     /// The limit for changes that a full store should still take, though they may add a little: a bucket's settings,
-    /// and an overwrite that is larger only by its extents.
+    /// a rename, and an overwrite that is larger only by its extents.
     memory_bytes_with_slack: u64,
 }
 
@@ -34,17 +34,21 @@ impl IndexLimits {
 
     /// Fails if the records would take the index past a limit, or further past it. Otherwise returns the most that they
     /// add to a checkpoint, for which the caller must find space.
-    pub fn admit(self, index: &Index, records: &[Record<Content>]) -> Result<u64, Error> {
+    pub fn admit(self, index: &Index, records: &[Record<'_, Content>]) -> Result<u64, Error> {
         let mut checkpoint_growth = 0;
         for record in records {
             let added = match record {
-                Record::Put(head, content) => self.admit_put(index, head, content)?,
-                Record::Relabel(head, _) => self.admit_relabel(index, head)?,
+                Record::Put(head, content) => self.admit_put(index, *head, content)?,
+                Record::Share(head, _, source) => self.admit_put(index, *head, named(index, source).content())?,
+                Record::Relabel(head, _) => self.admit_relabel(index, *head)?,
+                Record::Move(head, _, source) => self.admit_move(index, *head, named(index, source))?,
                 // The object takes the place of its upload and its parts, which were admitted. To refuse it would
                 // save next to no RAM, and would strand all their data.
-                Record::Join(head, ..) => Footprint::of_head(head),
+                Record::Join(head, ..) => Footprint::of_head(*head),
                 Record::Remove(_) | Record::RemovePrefix(_) => Footprint::default(),
-                Record::Piece(_) | Record::Gather(..) => unreachable!("only a checkpoint has these records"),
+                Record::Piece(_) | Record::Gather(..) | Record::PutShared(..) | Record::GatherShared(..) => {
+                    unreachable!("only a checkpoint has these records")
+                }
             };
             checkpoint_growth += added.checkpoint_bytes;
         }
@@ -53,47 +57,71 @@ impl IndexLimits {
 
     /// Fails if the index lacks this key, and has no room for an entry with it, whatever that entry's content.
     pub fn require_room_for_key(self, index: &Index, key: &[u8], attribute_bytes: usize) -> Result<(), Error> {
-        let added_bytes = Footprint::head_memory_bytes(key.len(), attribute_bytes) + Content::MEMORY_BYTES_MIN;
+        let added_bytes = Footprint::head_memory_bytes(key, attribute_bytes) + Content::MEMORY_BYTES_MIN;
         match self.require_room_for_new_entry(index, added_bytes) {
-            Err(refusal) if index.get(key).is_none() => Err(refusal),
+            // Cached objects give way.
+            Err(refusal) if index.get(key).is_none() && index.ledger().cached().count == 0 => Err(refusal),
             _ => Ok(()),
         }
     }
 
     /// Returns the entry's footprint. Finding what the entry replaces takes a lookup, so that is done only at a limit.
-    fn admit_put(self, index: &Index, head: &Head, content: &Content) -> Result<Footprint, Error> {
+    fn admit_put(self, index: &Index, head: Head<'_>, content: &Content) -> Result<Footprint, Error> {
         let added = Footprint::of(head, content);
         let Err(refusal) = self.require_room_for_new_entry(index, added.memory_bytes) else {
             return Ok(added);
         };
-        let Some((old_head, old_content)) = index.get(head.key()) else {
+        // A full store must take the settings that empty it.
+        if head.kind() == key::SETTINGS {
+            let old = index.get(head.key()).map(Footprint::of_entry).unwrap_or_default();
+            self.require_room_to_replace(index, old, added, self.memory_bytes_with_slack)?;
+            return Ok(added);
+        }
+        let Some(old) = index.get(head.key()) else {
             return Err(refusal);
         };
         // How many extents an upload gets is not its client's choice.
-        let is_no_larger = head.bytes() <= old_head.bytes() && content.bytes() <= old_content.bytes();
+        let is_no_larger = head.bytes() <= old.head().bytes() && content.bytes() <= old.content().bytes();
         let bytes_max = if is_no_larger {
             self.memory_bytes_with_slack
         } else {
             self.memory_bytes_max
         };
-        self.require_room_to_replace(index, Footprint::of(old_head, old_content), added, bytes_max)?;
+        self.require_room_to_replace(index, Footprint::of_entry(old), added, bytes_max)?;
         Ok(added)
     }
 
     /// Returns the new head's footprint.
-    fn admit_relabel(self, index: &Index, head: &Head) -> Result<Footprint, Error> {
+    fn admit_relabel(self, index: &Index, head: Head<'_>) -> Result<Footprint, Error> {
         let added = Footprint::of_head(head);
-        let (old_head, _) = index
-            .get(head.key())
-            .expect("the record was decided against this index");
-        // A bucket's settings say who may write to it, and what expires.
-        let bytes_max = if head.key()[0] == key::BUCKET {
+        let old_head = named(index, head.key()).head();
+        // A bucket's attributes say who may write to it.
+        let bytes_max = if head.kind() == key::BUCKET {
             self.memory_bytes_with_slack
         } else {
             self.memory_bytes_max
         };
         self.require_room_to_replace(index, Footprint::of_head(old_head), added, bytes_max)?;
         Ok(added)
+    }
+
+    /// Returns what the new head takes beyond the old one.
+    fn admit_move(self, index: &Index, head: Head<'_>, source: &Entry) -> Result<Footprint, Error> {
+        let old = Footprint::of_head(source.head());
+        let new = Footprint::of_head(head);
+        self.require_room_to_replace(index, old, new, self.memory_bytes_with_slack)?;
+        Ok(Footprint {
+            checkpoint_bytes: new.checkpoint_bytes.saturating_sub(old.checkpoint_bytes),
+            memory_bytes: new.memory_bytes.saturating_sub(old.memory_bytes),
+        })
+    }
+
+    /// How much of the tighter limit the index takes, in percent, but for the objects of caches.
+    pub fn lasting_percent(self, index: &Index) -> u64 {
+        let cached = index.ledger().cached();
+        let of_entries = 100 * (index.entries() - cached.count) / self.entries_max.max(1);
+        let of_memory = 100 * (index.memory_bytes() - cached.footprint.memory_bytes) / self.memory_bytes_max.max(1);
+        of_entries.max(of_memory)
     }
 
     fn require_room_for_new_entry(self, index: &Index, added_bytes: u64) -> Result<(), Error> {
@@ -126,4 +154,9 @@ impl IndexLimits {
             limit_bytes: self.memory_bytes_max,
         }
     }
+}
+
+/// The entry that a record names.
+fn named<'a>(index: &'a Index, key: &[u8]) -> &'a Entry {
+    index.get(key).expect("the record was decided against this index")
 }

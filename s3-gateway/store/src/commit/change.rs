@@ -3,8 +3,8 @@
 
 use super::precondition::Precondition;
 use crate::error::{Error, require_within};
-use crate::format::Head;
-use crate::index::{Bucket, Object, Part, Upload};
+use crate::format::{BlobFields, Features, HeadBuf, SettingsFields};
+use crate::index::{Bucket, Entry, Object, Part, Settings, Upload};
 use crate::limits::{ATTRIBUTE_BYTES_MAX, KEY_BYTES_MAX, OBJECT_BYTES_MAX, PARTS_MAX};
 use crate::slice::{Slice, Work};
 use crate::space::Content;
@@ -18,9 +18,9 @@ pub struct Description<'a> {
 
 impl Description<'_> {
     /// The head of an entry with this description.
-    fn head(self, index_key: &[u8]) -> Result<Head, Error> {
+    fn head(self, index_key: &[u8]) -> Result<HeadBuf, Error> {
         require_attributes_fit(self.attributes)?;
-        Ok(Head::new(index_key, self.time_ms, self.attributes))
+        Ok(HeadBuf::new(index_key, self.time_ms, self.attributes))
     }
 }
 
@@ -39,23 +39,54 @@ fn require_attributes_fit(attributes: &[u8]) -> Result<(), Error> {
 pub enum Change {
     /// Makes a bucket, unless one has its name.
     #[non_exhaustive]
-    CreateBucket { bucket: Bucket, empty: Content },
+    CreateBucket { bucket: Bucket },
     /// Replaces a bucket's attributes, unless they have changed since `old`.
     #[non_exhaustive]
     DescribeBucket { old: Bucket, new: Bucket },
-    /// Deletes a bucket that has no objects. Its unfinished uploads go with it.
+    /// Replaces a bucket's settings, unless they have changed since `old`. The default settings need no entry.
+    #[non_exhaustive]
+    ConfigureBucket {
+        bucket: Bucket,
+        old: Settings,
+        new: Settings,
+    },
+    /// Deletes a bucket that has no objects. Its unfinished uploads and its settings go with it.
     #[non_exhaustive]
     DeleteBucket { bucket: Bucket },
     /// Stores an object, in the place of any that its key has.
     #[non_exhaustive]
     PutObject {
         bucket: Bucket,
-        object: Object,
+        head: HeadBuf,
+        content: Content,
         precondition: Option<Precondition>,
     },
     /// Gives an object a new description and keeps its content, unless the object has changed since `old`.
     #[non_exhaustive]
-    DescribeObject { old: Head, new: Head },
+    DescribeObject { old: Entry, new: HeadBuf },
+    /// Gives another key the content of an object, unless that object has changed since `source`. No data moves.
+    #[non_exhaustive]
+    LinkObject {
+        bucket: Bucket,
+        source: Entry,
+        /// Whether the source keeps the content too. If not, it is in the same bucket, and is deleted.
+        is_copy: bool,
+        head: HeadBuf,
+        precondition: Option<Precondition>,
+    },
+    /// Deletes one version of an object, unless it or its bucket's settings have changed.
+    #[non_exhaustive]
+    ExpireObject { object: Entry, settings: Settings },
+    /// Does to a cache what storing an object and evicting it at once would.
+    #[non_exhaustive]
+    EvictOnArrival {
+        bucket: Bucket,
+        index_key: Vec<u8>,
+        precondition: Option<Precondition>,
+    },
+    /// Evicts cached objects until so many bytes of room have been given up. The committer counts them down.
+    #[non_exhaustive]
+    Evict { bytes: u64, has_evicted: bool },
     /// Deletes an object. It succeeds also if there is none.
     #[non_exhaustive]
     DeleteObject {
@@ -65,20 +96,20 @@ pub enum Change {
     },
     /// Begins a multipart upload.
     #[non_exhaustive]
-    CreateUpload {
-        bucket: Bucket,
-        upload: Upload,
-        empty: Content,
-    },
+    CreateUpload { bucket: Bucket, upload: Upload },
     /// Stores a part, in the place of any that has its number.
     #[non_exhaustive]
-    PutPart { upload: Upload, part: Part },
+    PutPart {
+        upload: Upload,
+        head: HeadBuf,
+        content: Content,
+    },
     /// Joins parts into an object and ends their upload, unless one of them has been uploaded again.
     #[non_exhaustive]
     CompleteUpload {
         upload: Upload,
-        parts: Vec<Head>,
-        object: Head,
+        parts: Vec<Entry>,
+        object: HeadBuf,
         precondition: Option<Precondition>,
     },
     /// Ends an upload, and deletes its parts.
@@ -99,7 +130,8 @@ impl Change {
         let head = description.head(&bucket.object_key(key))?;
         Ok(Self::PutObject {
             bucket: bucket.clone(),
-            object: Object { head, content },
+            head,
+            content,
             precondition,
         })
     }
@@ -116,9 +148,69 @@ impl Change {
     /// A change that gives this version of an object a new description.
     pub fn describe_object(object: &Object, description: Description<'_>) -> Result<Self, Error> {
         Ok(Self::DescribeObject {
-            old: object.head.clone(),
-            new: description.head(object.head.key())?,
+            old: object.entry.clone(),
+            new: description.head(object.entry.key())?,
         })
+    }
+
+    /// A change that makes a copy of this version of an object, which shares its extents.
+    pub fn copy_object(
+        source: &Object,
+        bucket: &Bucket,
+        key: &str,
+        description: Description<'_>,
+        precondition: Option<Precondition>,
+    ) -> Result<Self, Error> {
+        Self::link_object(source, true, bucket, key, description, precondition)
+    }
+
+    /// A change that gives this version of an object another key in its `bucket`, and a new description.
+    pub fn rename_object(
+        source: &Object,
+        bucket: &Bucket,
+        key: &str,
+        description: Description<'_>,
+        precondition: Option<Precondition>,
+    ) -> Result<Self, Error> {
+        let is_in_bucket = source.entry.key().starts_with(&bucket.object_prefix());
+        assert!(is_in_bucket, "a rename stays within its bucket");
+        Self::link_object(source, false, bucket, key, description, precondition)
+    }
+
+    fn link_object(
+        source: &Object,
+        is_copy: bool,
+        bucket: &Bucket,
+        key: &str,
+        description: Description<'_>,
+        precondition: Option<Precondition>,
+    ) -> Result<Self, Error> {
+        require_key_fits(key)?;
+        Ok(Self::LinkObject {
+            bucket: bucket.clone(),
+            source: source.entry.clone(),
+            is_copy,
+            head: description.head(&bucket.object_key(key))?,
+            precondition,
+        })
+    }
+
+    /// A change that deletes this version of an object because of what these settings of its bucket say.
+    pub fn expire_object(object: &Object, settings: &Settings) -> Self {
+        Self::ExpireObject {
+            object: object.entry.clone(),
+            settings: settings.clone(),
+        }
+    }
+
+    /// A change that stands for a write to a cache for which there is no room at all: the key has no object
+    /// afterwards. It fails with [`Error::Full`] unless the bucket is a cache.
+    pub fn evict_on_arrival(bucket: &Bucket, key: &str, precondition: Option<Precondition>) -> Self {
+        Self::EvictOnArrival {
+            bucket: bucket.clone(),
+            index_key: bucket.object_key(key),
+            precondition,
+        }
     }
 
     /// A change that stores a part. `content` comes fresh from a [`Writer`](crate::Writer).
@@ -132,7 +224,8 @@ impl Change {
         let head = description.head(&upload.part_key(number))?;
         Ok(Self::PutPart {
             upload: upload.clone(),
-            part: Part { head, content },
+            head,
+            content,
         })
     }
 
@@ -144,20 +237,26 @@ impl Change {
         precondition: Option<Precondition>,
     ) -> Result<Self, Error> {
         let part_prefix = upload.part_prefix();
-        let mut heads: Vec<Head> = Vec::with_capacity(parts.len());
+        let mut entries: Vec<Entry> = Vec::with_capacity(parts.len());
         let mut object_bytes = 0;
         let mut slice = Slice::default();
         for part in parts {
-            assert!(part.head.key().starts_with(&part_prefix), "a part is of another upload");
-            assert!(heads.last() < Some(&part.head), "the parts are out of order");
-            heads.push(part.head.clone());
+            assert!(
+                part.entry.key().starts_with(&part_prefix),
+                "a part is of another upload"
+            );
+            assert!(
+                entries.last().map(Entry::key) < Some(part.entry.key()),
+                "the parts are out of order"
+            );
+            entries.push(part.entry.clone());
             object_bytes += part.content.bytes();
             slice.spend(Work::VISIT.times(2)).await;
         }
         require_within("bytes in an object", object_bytes, OBJECT_BYTES_MAX)?;
         Ok(Self::CompleteUpload {
             upload: upload.clone(),
-            parts: heads,
+            parts: entries,
             object: description.head(&upload.object_key())?,
             precondition,
         })
@@ -171,9 +270,32 @@ impl Change {
     /// A change that gives this version of a bucket new attributes.
     pub fn describe_bucket(bucket: &Bucket, attributes: &[u8]) -> Result<Self, Error> {
         require_attributes_fit(attributes)?;
+        let empty = bucket.entry.content().clone();
         Ok(Self::DescribeBucket {
             old: bucket.clone(),
-            new: Bucket::new(bucket.name(), bucket.id(), bucket.created_ms(), attributes),
+            new: Bucket::new(bucket.name(), bucket.id(), bucket.created_ms(), attributes, empty),
+        })
+    }
+
+    /// A change that replaces the settings `old` of a bucket. Only the store has the empty content for it.
+    pub(crate) fn configure_bucket(
+        bucket: &Bucket,
+        old: &Settings,
+        fields: SettingsFields<'_>,
+        empty: Content,
+    ) -> Result<Self, Error> {
+        let mut new = Settings::default();
+        if fields != SettingsFields::default() {
+            let description = Description {
+                time_ms: 0,
+                attributes: &fields.encode(),
+            };
+            new.entry = Some(Entry::new(description.head(&bucket.settings_key())?.head(), empty, 0));
+        }
+        Ok(Self::ConfigureBucket {
+            bucket: bucket.clone(),
+            old: old.clone(),
+            new,
         })
     }
 
@@ -191,11 +313,8 @@ impl Change {
     ) -> Result<(Self, Bucket), Error> {
         require_key_fits(name)?;
         require_attributes_fit(description.attributes)?;
-        let bucket = Bucket::new(name, id, description.time_ms, description.attributes);
-        let change = Self::CreateBucket {
-            bucket: bucket.clone(),
-            empty,
-        };
+        let bucket = Bucket::new(name, id, description.time_ms, description.attributes, empty);
+        let change = Self::CreateBucket { bucket: bucket.clone() };
         Ok((change, bucket))
     }
 
@@ -209,11 +328,12 @@ impl Change {
     ) -> Result<(Self, Upload), Error> {
         require_key_fits(key)?;
         let head = description.head(&bucket.upload_key(key, id))?;
-        let upload = Upload { head };
+        let upload = Upload {
+            entry: Entry::new(head.head(), empty, 0),
+        };
         let change = Self::CreateUpload {
             bucket: bucket.clone(),
             upload: upload.clone(),
-            empty,
         };
         Ok((change, upload))
     }
@@ -221,9 +341,18 @@ impl Change {
     /// The content that a writer has made for this change, if the change stores any.
     pub(super) fn written_content(&self) -> Option<&Content> {
         match self {
-            Self::PutObject { object, .. } => Some(&object.content),
-            Self::PutPart { part, .. } => Some(&part.content),
+            Self::PutObject { content, .. } | Self::PutPart { content, .. } => Some(content),
             _ => None,
+        }
+    }
+
+    /// What the format must have for this change's records.
+    pub(super) fn features(&self) -> Features {
+        match self {
+            Self::ConfigureBucket { new, .. } if new.entry.is_some() => Features::BUCKET_SETTINGS,
+            Self::LinkObject { .. } => Features::LINKS,
+            _ if self.written_content().is_some_and(|content| content.map().is_some()) => Features::EXTENT_MAPS,
+            _ => Features::empty(),
         }
     }
 }

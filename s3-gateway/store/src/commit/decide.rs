@@ -4,70 +4,84 @@ use smallvec::{SmallVec, smallvec};
 
 use super::change::Change;
 use super::precondition::Precondition;
-use crate::error::Error;
-use crate::format::{Fingerprinter, Head, KeyList, Record};
-use crate::index::{Bucket, Index, Object, Upload};
+use crate::error::{Error, require_within};
+use crate::format::{Fingerprinter, Head, KeyList, Record, key};
+use crate::index::{Bucket, Entry, Index, Object, Settings, Upload};
+use crate::limits::CACHES_MAX;
 use crate::slice::{Slice, Work};
 use crate::space::Content;
 
 /// The records of one change. Most changes have one.
-pub type Records = SmallVec<[Record<Content>; 1]>;
+pub type Records<'a> = SmallVec<[Record<'a, Content>; 1]>;
 
 /// The records that make a change to this index, or the reason why the change is refused. The records always apply.
 ///
 /// It changes nothing and does no I/O. It is `async` only to yield while it checks thousands of parts.
-pub async fn decide(index: &Index, change: &Change) -> Result<Records, Error> {
+pub async fn decide<'a>(index: &Index, change: &'a Change) -> Result<Records<'a>, Error> {
     match change {
-        Change::CreateBucket { bucket, empty } => {
-            if index.get(bucket.head.key()).is_some() {
+        Change::CreateBucket { bucket } => {
+            if index.get(bucket.entry.key()).is_some() {
                 return Err(Error::BucketExists);
             }
-            Ok(put(&bucket.head, empty))
+            Ok(put_entry(&bucket.entry))
         }
         Change::DescribeBucket { old, new } => {
             require_bucket(index, old)?;
-            relabel(index, &old.head, &new.head)
+            relabel(index, &old.entry, new.entry.head())
         }
-        Change::DeleteBucket { bucket } => {
-            require_bucket(index, bucket)?;
-            if index.within(bucket.object_prefix(), &[]).next().is_some() {
-                return Err(Error::BucketNotEmpty);
-            }
-            Ok(smallvec![
-                Record::RemovePrefix(bucket.upload_prefix()),
-                Record::RemovePrefix(bucket.part_prefix()),
-                Record::Remove(bucket.head.key().to_vec()),
-            ])
-        }
+        Change::ConfigureBucket { bucket, old, new } => configure(index, bucket, old, new),
+        Change::DeleteBucket { bucket } => delete_bucket(index, bucket),
         Change::PutObject {
             bucket,
-            object,
+            head,
+            content,
             precondition,
         } => {
             require_bucket(index, bucket)?;
-            require_precondition(index, object.head.key(), precondition.as_ref())?;
-            Ok(put(&object.head, &object.content))
+            require_precondition(index, head.head().key(), precondition.as_ref())?;
+            Ok(smallvec![Record::Put(head.head(), content.clone())])
         }
-        Change::DescribeObject { old, new } => relabel(index, old, new),
+        Change::DescribeObject { old, new } => relabel(index, old, new.head()),
+        Change::LinkObject {
+            bucket,
+            source,
+            is_copy,
+            head,
+            precondition,
+        } => {
+            require_bucket(index, bucket)?;
+            let fingerprint = content_of_current(index, source)?.fingerprint();
+            require_precondition(index, head.head().key(), precondition.as_ref())?;
+            let record = if *is_copy { Record::Share } else { Record::Move };
+            Ok(smallvec![record(head.head(), fingerprint, source.key())])
+        }
         Change::DeleteObject {
             bucket,
             index_key,
             precondition,
+        } => delete_object(index, bucket, index_key, precondition.as_ref()),
+        Change::ExpireObject { object, settings } => {
+            require_settings(index, key::bucket_id(object.key()), settings)?;
+            content_of_current(index, object)?;
+            Ok(smallvec![Record::Remove(object.key())])
+        }
+        Change::EvictOnArrival {
+            bucket,
+            index_key,
+            precondition,
         } => {
-            require_bucket(index, bucket)?;
-            require_precondition(index, index_key, precondition.as_ref())?;
-            match index.get(index_key) {
-                Some(_) => Ok(smallvec![Record::Remove(index_key.clone())]),
-                None => Ok(Records::new()),
-            }
+            let records = delete_object(index, bucket, index_key, precondition.as_ref())?;
+            index.ledger().cache(bucket.id()).ok_or(Error::Full)?;
+            Ok(records)
         }
-        Change::CreateUpload { bucket, upload, empty } => {
+        Change::Evict { .. } => unreachable!("the stager chooses the victims"),
+        Change::CreateUpload { bucket, upload } => {
             require_bucket(index, bucket)?;
-            Ok(put(&upload.head, empty))
+            Ok(put_entry(&upload.entry))
         }
-        Change::PutPart { upload, part } => {
+        Change::PutPart { upload, head, content } => {
             require_upload(index, upload)?;
-            Ok(put(&part.head, &part.content))
+            Ok(smallvec![Record::Put(head.head(), content.clone())])
         }
         Change::CompleteUpload {
             upload,
@@ -76,8 +90,8 @@ pub async fn decide(index: &Index, change: &Change) -> Result<Records, Error> {
             precondition,
         } => {
             require_upload(index, upload)?;
-            let mut records: Records = smallvec![join(index, object, parts).await?];
-            require_precondition(index, object.key(), precondition.as_ref())?;
+            let mut records: Records = smallvec![join(index, object.head(), parts).await?];
+            require_precondition(index, object.head().key(), precondition.as_ref())?;
             records.extend(end_upload(upload));
             Ok(records)
         }
@@ -88,18 +102,59 @@ pub async fn decide(index: &Index, change: &Change) -> Result<Records, Error> {
     }
 }
 
-fn put(head: &Head, content: &Content) -> Records {
-    smallvec![Record::Put(head.clone(), content.clone())]
+fn put_entry(entry: &Entry) -> Records<'_> {
+    smallvec![Record::Put(entry.head(), entry.content().clone())]
 }
 
-/// The record that replaces the head `old`, which must be current, and keeps its content.
-fn relabel(index: &Index, old: &Head, new: &Head) -> Result<Records, Error> {
+fn configure<'a>(index: &Index, bucket: &Bucket, old: &'a Settings, new: &'a Settings) -> Result<Records<'a>, Error> {
+    require_bucket(index, bucket)?;
+    require_settings(index, bucket.id(), old)?;
+    if new.fields().is_cache && !old.fields().is_cache {
+        let cache_count = index.ledger().cache_count() + 1;
+        require_within("cache buckets", cache_count as u64, CACHES_MAX as u64)?;
+    }
+    Ok(match (&old.entry, &new.entry) {
+        (_, Some(new)) => put_entry(new),
+        (Some(old), None) => smallvec![Record::Remove(old.key())],
+        (None, None) => Records::new(),
+    })
+}
+
+fn delete_bucket<'a>(index: &Index, bucket: &'a Bucket) -> Result<Records<'a>, Error> {
+    require_bucket(index, bucket)?;
+    if index.within(bucket.object_prefix(), &[]).next().is_some() {
+        return Err(Error::BucketNotEmpty);
+    }
+    Ok(smallvec![
+        Record::RemovePrefix(bucket.upload_prefix().into()),
+        Record::RemovePrefix(bucket.part_prefix().into()),
+        Record::RemovePrefix(bucket.settings_key().into()),
+        Record::Remove(bucket.entry.key()),
+    ])
+}
+
+fn delete_object<'a>(
+    index: &Index,
+    bucket: &Bucket,
+    index_key: &'a [u8],
+    precondition: Option<&Precondition>,
+) -> Result<Records<'a>, Error> {
+    require_bucket(index, bucket)?;
+    require_precondition(index, index_key, precondition)?;
+    match index.get(index_key) {
+        Some(_) => Ok(smallvec![Record::Remove(index_key)]),
+        None => Ok(Records::new()),
+    }
+}
+
+/// The record that replaces the head of `old`, which must be current, and keeps its content.
+fn relabel<'a>(index: &Index, old: &Entry, new: Head<'a>) -> Result<Records<'a>, Error> {
     let content = content_of_current(index, old)?;
-    Ok(smallvec![Record::Relabel(new.clone(), content.fingerprint())])
+    Ok(smallvec![Record::Relabel(new, content.fingerprint())])
 }
 
 /// The record that joins parts, which must all be current, into an object.
-async fn join(index: &Index, object: &Head, parts: &[Head]) -> Result<Record<Content>, Error> {
+async fn join<'a>(index: &Index, object: Head<'a>, parts: &[Entry]) -> Result<Record<'a, Content>, Error> {
     let mut keys = KeyList::default();
     let mut fingerprinter = Fingerprinter::default();
     let mut slice = Slice::default();
@@ -108,35 +163,44 @@ async fn join(index: &Index, object: &Head, parts: &[Head]) -> Result<Record<Con
         keys.push(part.key());
         slice.spend(Work::LOOKUP).await;
     }
-    Ok(Record::Join(object.clone(), fingerprinter.finish(), keys))
+    Ok(Record::Join(object, fingerprinter.finish(), keys))
 }
 
 /// The records that remove an upload and all its parts.
-fn end_upload(upload: &Upload) -> [Record<Content>; 2] {
+fn end_upload(upload: &Upload) -> [Record<'_, Content>; 2] {
     [
-        Record::RemovePrefix(upload.part_prefix()),
-        Record::Remove(upload.head.key().to_vec()),
+        Record::RemovePrefix(upload.part_prefix().into()),
+        Record::Remove(upload.entry.key()),
     ]
 }
 
-/// The content that goes with a head. Fails if the head's key has been written or deleted since that head was read.
-fn content_of_current<'a>(index: &'a Index, head: &Head) -> Result<&'a Content, Error> {
-    match index.get(head.key()) {
-        Some((current, content)) if current.is_same_version(head) => Ok(content),
+/// The content of an entry. Fails if the entry's key has been written or deleted since that entry was read.
+fn content_of_current<'a>(index: &'a Index, entry: &Entry) -> Result<&'a Content, Error> {
+    match index.get(entry.key()) {
+        Some(current) if current.is_same_version(entry) => Ok(current.content()),
         _ => Err(Error::Changed),
     }
 }
 
 /// Fails if the bucket has been deleted, even if another has been made under its name.
 fn require_bucket(index: &Index, bucket: &Bucket) -> Result<(), Error> {
-    match index.get(bucket.head.key()).map(Bucket::of_entry) {
+    match index.get(bucket.entry.key()).map(Bucket::of_entry) {
         Some(current) if current.id() == bucket.id() => Ok(()),
         _ => Err(Error::NoSuchBucket),
     }
 }
 
+/// Fails unless a bucket's settings are still these.
+fn require_settings(index: &Index, bucket_id: u64, settings: &Settings) -> Result<(), Error> {
+    let entry = index.get(&key::scope(key::SETTINGS, bucket_id)).cloned();
+    if !settings.is_same_version(&Settings { entry }) {
+        return Err(Error::Changed);
+    }
+    Ok(())
+}
+
 fn require_upload(index: &Index, upload: &Upload) -> Result<(), Error> {
-    match index.get(upload.head.key()) {
+    match index.get(upload.entry.key()) {
         Some(_) => Ok(()),
         None => Err(Error::NoSuchUpload),
     }
@@ -183,7 +247,7 @@ mod tests {
     fn make(index: &mut Index, change: &Change) {
         in_slices(async {
             for record in decide(index, change).await.unwrap() {
-                index.apply(record, &mut Slice::default(), None).await.unwrap();
+                index.apply(record, &mut Slice::default(), None, None).await.unwrap();
             }
         });
     }

@@ -10,12 +10,10 @@ pub struct DeviceSet(u64);
 const _: () = assert!(DEVICES_MAX <= u64::BITS as usize);
 
 impl DeviceSet {
-    /// Adds the devices that these extents lie on.
-    pub fn add_devices_of(&mut self, extents: impl Iterator<Item = Extent>) {
-        for extent in extents {
-            debug_assert!(extent.start.device() < DEVICES_MAX);
-            self.0 |= 1 << extent.start.device();
-        }
+    /// Adds the device that an extent lies on.
+    pub fn add_device_of(&mut self, extent: Extent) {
+        debug_assert!(extent.start.device() < DEVICES_MAX);
+        self.0 |= 1 << extent.start.device();
     }
 
     /// The devices' indexes, in ascending order.

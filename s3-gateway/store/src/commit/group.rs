@@ -5,17 +5,22 @@
 //! - No caller is answered before the batch is durable or has failed. That goes for a refusal too, since a refusal may
 //!   rest on an earlier change of the same group.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
 use futures_channel::oneshot;
 
 use super::device_set::DeviceSet;
 use super::queue::Answer;
 use crate::error::Error;
-use crate::index::Trail;
+use crate::index::{CacheState, Trail};
 use crate::metadata::Batch;
 use crate::slice::Slice;
 
 /// The changes in one group. The comparison of a mirror's legs relies on this limit.
 pub const GROUP_COMMITS_MAX: usize = 64;
+/// The evictions in one group. The simulator's caches are small, and should fill groups too.
+const EVICTIONS_MAX: usize = if cfg!(test) { 2 } else { 512 };
 
 pub struct Group {
     pub batch: Batch,
@@ -28,12 +33,18 @@ pub struct Group {
     pub changes_decided: usize,
     /// The size of one change's records. The group is full beyond this size, so one more change always fits its batch.
     pub change_bytes_max: usize,
+    /// The moment of use at which the group began.
+    pub began: u64,
+    /// The room that the group's changes take, on the devices and in checkpoints.
+    pub room_taken_bytes: u64,
+    /// The cache of each object that the group evicts.
+    evictions: Vec<Arc<CacheState>>,
     answers: Vec<(oneshot::Sender<Answer>, Answer)>,
 }
 
 impl Group {
     /// An empty group, for a log whose batches can have so many bytes of records.
-    pub fn new(payload_bytes_max: usize) -> Self {
+    pub fn new(payload_bytes_max: usize, began: u64) -> Self {
         Self {
             batch: Batch::default(),
             devices_with_data: DeviceSet::default(),
@@ -41,13 +52,25 @@ impl Group {
             slice: Slice::default(),
             changes_decided: 0,
             change_bytes_max: payload_bytes_max / 2,
+            began,
+            room_taken_bytes: 0,
+            evictions: Vec::new(),
             answers: Vec::new(),
         }
     }
 
     pub fn is_full(&self) -> bool {
         debug_assert!(self.changes_decided <= GROUP_COMMITS_MAX);
-        self.changes_decided == GROUP_COMMITS_MAX || self.batch.payload_bytes() > self.change_bytes_max
+        self.changes_decided == GROUP_COMMITS_MAX || !self.has_room_for_eviction()
+    }
+
+    pub fn has_room_for_eviction(&self) -> bool {
+        self.evictions.len() < EVICTIONS_MAX && self.batch.payload_bytes() <= self.change_bytes_max
+    }
+
+    /// Has a cache count an eviction, once the batch is durable.
+    pub fn count_eviction(&mut self, cache: Arc<CacheState>) {
+        self.evictions.push(cache);
     }
 
     /// Keeps a caller's answer until [`Group::send_answers`].
@@ -57,6 +80,11 @@ impl Group {
 
     /// Answers all callers. If the batch has failed, then that failure is the outcome of every change.
     pub fn send_answers(self, batch_outcome: Result<(), Error>) {
+        if batch_outcome.is_ok() {
+            for cache in self.evictions {
+                cache.evictions.fetch_add(1, Ordering::Relaxed);
+            }
+        }
         for (reply, mut answer) in self.answers {
             if batch_outcome.is_err() {
                 answer.outcomes.fill(batch_outcome.clone());

@@ -15,7 +15,7 @@ use super::owner_state::OwnerState;
 use super::queue::GrowthRequest;
 use crate::disks::members::{self, Member};
 use crate::error::OpenError;
-use crate::format::{LogPosition, Superblock, narrow};
+use crate::format::{Features, LogPosition, Superblock, narrow};
 use crate::limits::DEVICES_MAX;
 
 pub struct Grower<D: Device> {
@@ -57,6 +57,8 @@ impl<D: Device> Grower<D> {
             log_start: LogPosition::default(),
             checkpoint: None,
             log_reached: 0,
+            features: Features::empty(),
+            spills: None,
             ..first
         };
         superblock.tags.push(tag);

@@ -1,8 +1,8 @@
 //! Changing the index, and making that durable.
 //!
-//! A [`Change`] goes through the queue to the committer, which decides it, stages its records in a group, and appends
-//! the group to the log. Beside the committer, the checkpointer empties the log and the grower adds devices. The
-//! [`Owner`] runs all three.
+//! A [`Change`] goes through the queue to the committer. Its stager decides the change, evicts for it if need be, and
+//! stages its records in a group, which its log keeper appends to the log. Beside the committer, the checkpointer and
+//! the spiller empty the log, and the grower adds devices. The [`Owner`] runs all four.
 
 mod admission;
 mod change;
@@ -10,12 +10,18 @@ mod checkpointer;
 mod committer;
 mod decide;
 mod device_set;
+mod eviction;
 mod group;
 mod grower;
+mod jobs;
+mod log_keeper;
 mod owner;
 mod owner_state;
 mod precondition;
 mod queue;
+pub mod quota;
+mod spiller;
+mod stager;
 mod store_state;
 
 pub use admission::IndexLimits;

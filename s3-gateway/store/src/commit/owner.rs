@@ -4,20 +4,23 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_util::future::{join, select};
+use futures_util::future::{join, join3, select};
 use kantele_runtime::{Device, Task, spawn_ahead};
 
 use super::checkpointer::Checkpointer;
 use super::committer::Committer;
 use super::grower::Grower;
+use super::jobs::Starter;
+use super::log_keeper::LogKeeper;
 use super::owner_state::OwnerState;
 use super::queue::Inboxes;
+use super::spiller::Spiller;
 use super::store_state::StoreState;
 use crate::disks::Disks;
 use crate::error::OpenError;
 use crate::format::Superblock;
 use crate::index::Index;
-use crate::metadata::{Checkpoint, Journal};
+use crate::metadata::{Checkpoint, Journal, Spill};
 use crate::space::Sweeper;
 
 /// The metadata on the disk, as a mount leaves it.
@@ -25,6 +28,7 @@ pub struct Durable {
     /// The superblock of device 0.
     pub superblock: Superblock,
     pub checkpoint: Checkpoint,
+    pub spill: Option<Spill>,
     pub journal: Journal,
 }
 
@@ -38,16 +42,36 @@ pub struct Owner<D: Device> {
 
 impl<D: Device> Owner<D> {
     pub(crate) fn new(store: Arc<StoreState<D>>, inboxes: Inboxes<D>, disks: Disks<D>, durable: Durable) -> Self {
-        let owner = Rc::new(OwnerState::new(store, disks, durable.superblock));
-        let (checkpointer, checkpoints) = Checkpointer::new(owner.clone(), durable.checkpoint);
-        let committer = Committer::new(owner.clone(), inboxes.committer, durable.journal, checkpoints);
+        let owner = Rc::new(OwnerState::new(store, disks, durable.superblock, durable.spill));
+        let (checkpoints, checkpoint_jobs) = Starter::new();
+        let checkpointer = Checkpointer {
+            owner: owner.clone(),
+            jobs: checkpoint_jobs,
+            stored: durable.checkpoint,
+        };
+        let (spills, spill_jobs) = Starter::new();
+        let spiller = Spiller {
+            owner: owner.clone(),
+            jobs: spill_jobs,
+        };
+        let log = LogKeeper {
+            owner: owner.clone(),
+            journal: durable.journal,
+            checkpoints,
+            spills,
+        };
+        let committer = Committer::new(inboxes.committer, log);
         let grower = Grower {
             owner: owner.clone(),
             inbox: inboxes.grower,
         };
         Self {
             foreground: Foreground { committer, grower },
-            background: Background { owner, checkpointer },
+            background: Background {
+                owner,
+                checkpointer,
+                spiller,
+            },
         }
     }
 
@@ -58,8 +82,8 @@ impl<D: Device> Owner<D> {
 
     /// Runs the owner on this thread's executor, ahead of the thread's other tasks, however many are ready.
     ///
-    /// Every write waits for the committer. Every write waits for a checkpoint too, if that falls behind until the log
-    /// is full, or while it has the turn to flush.
+    /// Every write waits for the committer. Every write waits for a spill too, if that falls behind until the log is
+    /// full, or while it has the turn to flush.
     pub fn spawn(self) -> Task<()> {
         let foreground = spawn_ahead(self.foreground.run());
         spawn_ahead(self.background.run_beside(foreground))
@@ -84,10 +108,11 @@ impl<D: Device> Foreground<D> {
     }
 }
 
-/// The bulk work: checkpoints, and freeing.
+/// The bulk work: checkpoints, spills, and freeing.
 struct Background<D: Device> {
     owner: Rc<OwnerState<D>>,
     checkpointer: Checkpointer<D>,
+    spiller: Spiller<D>,
 }
 
 impl<D: Device> Background<D> {
@@ -95,7 +120,7 @@ impl<D: Device> Background<D> {
     async fn run_beside(self, foreground: impl Future<Output = ()>) {
         let store = &self.owner.store;
         let sweeper = Sweeper::new(store.space.litter.clone());
-        let work = pin!(join(foreground, self.checkpointer.serve()));
+        let work = pin!(join3(foreground, self.checkpointer.serve(), self.spiller.serve()));
         // Sweeping never ends by itself.
         select(work, pin!(sweeper.run())).await;
 

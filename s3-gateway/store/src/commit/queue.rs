@@ -2,6 +2,7 @@
 //!
 //! Invariants:
 //! - Each change in the committer's queue holds a place, so the queue has at most `CHANGES_QUEUED_MAX` of them.
+//!   Beside them it has a request to evict for each write that waits for room.
 //! - Each change that is submitted either gets an outcome or is handed back, and the outcomes are of the first ones.
 
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use async_lock::{Semaphore, SemaphoreGuardArc};
 use futures_channel::{mpsc, oneshot};
 use futures_util::future;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::change::Change;
 use crate::error::{Error, OpenError};
@@ -27,12 +28,15 @@ pub type Place = SemaphoreGuardArc;
 pub struct Queued {
     pub change: Change,
     /// The place goes with the change and not with its caller, who may give up while the change is still queued.
-    _place: Place,
+    _place: Option<Place>,
 }
 
 impl Queued {
     pub fn new(change: Change, place: Place) -> Self {
-        Self { change, _place: place }
+        Self {
+            change,
+            _place: Some(place),
+        }
     }
 }
 
@@ -57,12 +61,12 @@ pub struct Submission {
     pub reply: oneshot::Sender<Answer>,
 }
 
-/// Ends when a checkpoint has ended, whether well or not. Its sender is dropped, and never used.
-pub type CheckpointEnd = future::Shared<oneshot::Receiver<()>>;
+/// Ends when a checkpoint or a spill has ended, whether well or not. Its sender is dropped, and never used.
+pub type JobEnd = future::Shared<oneshot::Receiver<()>>;
 
 /// The committer's answer to a request for a checkpoint.
 pub struct CheckpointUnderWay {
-    pub end: CheckpointEnd,
+    pub end: JobEnd,
     /// Whether this checkpoint began before the request, and so may be of an older index.
     pub was_running: bool,
 }
@@ -124,6 +128,20 @@ impl<D> Queues<D> {
         let (reply, answer) = oneshot::channel();
         send(&self.committer, CommitterRequest::Commit(Submission { changes, reply }))?;
         answer.await.map_err(|_| Error::Closed)
+    }
+
+    /// Has caches give up so many bytes of room, or all that they can. Fails with [`Error::Full`] if that is nothing.
+    pub async fn evict(&self, bytes: u64) -> Result<(), Error> {
+        // The caller may hold a place already, and so must not wait for one.
+        let request = Queued {
+            change: Change::Evict {
+                bytes,
+                has_evicted: false,
+            },
+            _place: None,
+        };
+        let mut answer = self.submit(smallvec![request]).await?;
+        answer.outcomes.pop().expect("an eviction is never handed back")
     }
 
     pub async fn start_checkpoint(&self) -> Result<CheckpointUnderWay, Error> {

@@ -4,7 +4,7 @@
 //! - The published index holds only what is durable.
 //! - Only the committer publishes, so the published index is that of the log's end whenever no batch is in flight.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 
 use super::admission::IndexLimits;
@@ -13,7 +13,7 @@ use crate::disks::Devices;
 use crate::format::StoreId;
 use crate::health::Health;
 use crate::health::lease::Lease;
-use crate::index::Index;
+use crate::index::{Index, Keeps, UseClock};
 use crate::space::Space;
 
 pub struct StoreState<D> {
@@ -28,6 +28,14 @@ pub struct StoreState<D> {
     /// The id of the next bucket or upload.
     pub next_id: AtomicU64,
     pub queues: Queues<D>,
+    pub use_clock: UseClock,
+    pub keeps: Keeps,
+    /// The flags of the features that device 0's superblock has.
+    pub features: AtomicU32,
+    /// How often a commit has found the log full, and has had to wait for a checkpoint.
+    pub checkpoint_waits: AtomicU64,
+    /// The size of the last upload for which there was no room.
+    pub refused_bytes: AtomicU64,
     /// The damage that a salvage passed over.
     pub losses: Vec<String>,
 }

@@ -15,6 +15,8 @@ pub enum Barrier {
     Log,
     /// Before the superblock names a checkpoint.
     Checkpoint,
+    /// Before the superblock names a spill.
+    Spill,
     /// Between the two copies of a superblock.
     FirstSuperblock,
     /// Before anything relies on a new superblock.
@@ -26,13 +28,14 @@ pub enum Barrier {
 #[cfg(test)]
 impl Barrier {
     /// Every flush that something rests on.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::BeforeMount,
         Self::TailCopy,
         Self::Tail,
         Self::Data,
         Self::Log,
         Self::Checkpoint,
+        Self::Spill,
         Self::FirstSuperblock,
         Self::SecondSuperblock,
     ];

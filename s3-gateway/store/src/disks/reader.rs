@@ -11,6 +11,7 @@ use std::ops::{Deref, Range};
 use std::rc::Rc;
 
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use kantele_runtime::{Buffer, Device, to_usize, yield_now};
 use smallvec::SmallVec;
 
@@ -19,7 +20,7 @@ use crate::error::Error;
 use crate::format::blob::{self, CHUNKS_PER_TABLE};
 use crate::format::{Address, BLOCK_BYTES, Extent, checksum, narrow};
 use crate::limits::CHUNK_BYTES;
-use crate::space::{Blob, Content};
+use crate::space::{BlobView, Content};
 
 const READS_IN_FLIGHT_DEFAULT: usize = 4;
 /// On some devices each submission is a system call.
@@ -75,6 +76,10 @@ pub struct Reader<D: Device> {
     covered: Range<u64>,
     /// The checksums in the table block taken last.
     table: Vec<u32>,
+    /// Runs when damage is found, before that is reported. It returns whether it has evicted the object.
+    eviction: Option<LocalBoxFuture<'static, bool>>,
+    /// The damage that has been found, while `eviction` runs.
+    damage: Option<Error>,
 }
 
 impl<D: Device> Reader<D> {
@@ -91,12 +96,36 @@ impl<D: Device> Reader<D> {
             verifies: true,
             covered: 0..0,
             table: Vec::new(),
+            eviction: None,
+            damage: None,
         }
+    }
+
+    pub(crate) fn evict_if_damaged(&mut self, eviction: LocalBoxFuture<'static, bool>) {
+        self.eviction = Some(eviction);
     }
 
     /// Returns the next bytes of the range, or `None` at its end. The future is safe to drop, and the call to repeat.
     /// After an error, the reader is only good for dropping.
     pub async fn next(&mut self) -> Result<Option<Chunk>, Error> {
+        if self.damage.is_none() {
+            match self.next_verified().await {
+                Err(damage @ Error::Damaged { .. }) if self.eviction.is_some() => self.damage = Some(damage),
+                outcome => return outcome,
+            }
+            self.release_buffers();
+        }
+        let eviction = self.eviction.as_mut().expect("damage is kept only for an eviction");
+        let is_evicted = eviction.await;
+        self.eviction = None;
+        let damage = self.damage.take().expect("damage has been found");
+        if is_evicted {
+            return Err(Error::EvictedAsDamaged(damage.into()));
+        }
+        Err(damage)
+    }
+
+    async fn next_verified(&mut self) -> Result<Option<Chunk>, Error> {
         loop {
             self.disks.lease.confirm().await?;
             if self.in_flight.is_empty() {
@@ -208,7 +237,7 @@ impl<D: Device> Reader<D> {
         debug_assert!(wanted_start < wanted_end, "every read brings the reader forward");
 
         let blocks = blob::data_blocks(start)..blob::data_blocks(end);
-        let extents: SmallVec<[Extent; 2]> = piece.blob().allocation.map(blocks).collect();
+        let extents: SmallVec<[Extent; 2]> = piece.blob().layout.map(blocks).collect();
         let io = self.disks.start_read(buffer, &extents, piece.clone())?;
 
         let kind = ReadKind::Data {
@@ -221,7 +250,7 @@ impl<D: Device> Reader<D> {
     }
 
     /// Checks a table block that has been read, and keeps its checksums for the data that follows.
-    fn take_table(&mut self, blob: &Blob, number: usize, buffer: &[u8]) -> Result<(), Error> {
+    fn take_table(&mut self, blob: BlobView<'_>, number: usize, buffer: &[u8]) -> Result<(), Error> {
         let block = &buffer[..BLOCK_BYTES];
         if checksum(block) != blob.checksums[number] {
             return Err(self.disks.damaged(table_address(blob, number)));
@@ -233,12 +262,12 @@ impl<D: Device> Reader<D> {
     }
 
     /// Checks each chunk of a span of the blob, which has been read into the start of the buffer.
-    fn verify(&self, blob: &Blob, span: Range<u64>, buffer: &[u8]) -> Result<(), Error> {
+    fn verify(&self, blob: BlobView<'_>, span: Range<u64>, buffer: &[u8]) -> Result<(), Error> {
         if !self.verifies {
             return Ok(());
         }
         let checksums = if blob::table_blocks(blob.bytes) == 0 {
-            &blob.checksums[..]
+            blob.checksums
         } else {
             &self.table[..]
         };
@@ -246,7 +275,7 @@ impl<D: Device> Reader<D> {
         for (chunk, offset) in chunks.zip(span.step_by(CHUNK_BYTES)) {
             let expected = checksums[to_usize(offset % BYTES_PER_TABLE / CHUNK)];
             if checksum(chunk) != expected {
-                let address = blob.allocation.address(blob::data_blocks(offset));
+                let address = blob.layout.address(blob::data_blocks(offset));
                 return Err(self.disks.damaged(address));
             }
         }
@@ -255,13 +284,13 @@ impl<D: Device> Reader<D> {
 }
 
 /// The bytes of a blob that are under the same table block as this offset. For a blob without tables, that is all.
-fn table_span(blob: &Blob, offset: u64) -> Range<u64> {
+fn table_span(blob: BlobView<'_>, offset: u64) -> Range<u64> {
     let start = offset / BYTES_PER_TABLE * BYTES_PER_TABLE;
     start..blob.bytes.min(start + BYTES_PER_TABLE)
 }
 
 /// Where a blob's table block with this number lies.
-fn table_address(blob: &Blob, number: usize) -> Address {
+fn table_address(blob: BlobView<'_>, number: usize) -> Address {
     let number: u32 = narrow(number);
-    blob.allocation.address(blob::data_blocks(blob.bytes) + number)
+    blob.layout.address(blob::data_blocks(blob.bytes) + number)
 }

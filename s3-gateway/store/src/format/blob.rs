@@ -9,10 +9,13 @@ use smallvec::SmallVec;
 
 use super::address::Extent;
 use super::codec::{Malformed, narrow};
+use super::extent_map::{self, MapSummary};
 use super::layout::{BLOCK_BYTES, blocks_for};
 use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
 
 const CHECKSUM_BYTES: usize = 4;
+/// Set in the count of a record's extents if those are the extents of a map.
+const MAPPED: u32 = 1 << 31;
 /// The largest blob that has no table blocks.
 const INLINE_BYTES_MAX: u64 = 1 << 20;
 /// The checksums in one table block.
@@ -53,19 +56,48 @@ pub fn checksum_count(bytes: u64) -> u32 {
 /// What a record says about a blob. A blob that owns its extents has these fields too, and is encoded without a copy.
 pub trait BlobFields {
     fn bytes(&self) -> u64;
+    /// The extents of the blob or, if it has a map, those of the map.
     fn extents(&self) -> impl ExactSizeIterator<Item = Extent>;
+    fn map(&self) -> Option<MapSummary>;
     fn checksums(&self) -> &[u32];
 
     /// The size of the fields in a record.
     fn encoded_bytes(&self) -> usize {
         let counts = size_of::<u64>() + size_of::<u32>();
-        counts + self.extents().len() * Extent::ENCODED_BYTES + self.checksums().len() * CHECKSUM_BYTES
+        let summary = if self.map().is_some() { 2 * size_of::<u32>() } else { 0 };
+        counts + summary + self.extents().len() * Extent::ENCODED_BYTES + self.checksums().len() * CHECKSUM_BYTES
+    }
+}
+
+impl<B: BlobFields> BlobFields for &B {
+    fn bytes(&self) -> u64 {
+        B::bytes(self)
+    }
+
+    fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
+        B::extents(self)
+    }
+
+    fn map(&self) -> Option<MapSummary> {
+        B::map(self)
+    }
+
+    fn checksums(&self) -> &[u32] {
+        B::checksums(self)
     }
 }
 
 pub(super) fn encode(blob: &impl BlobFields, output: &mut Vec<u8>) {
     output.put_u64_le(blob.bytes());
-    output.put_u32_le(narrow(blob.extents().len()));
+    let extent_count: u32 = narrow(blob.extents().len());
+    match blob.map() {
+        None => output.put_u32_le(extent_count),
+        Some(map) => {
+            output.put_u32_le(extent_count | MAPPED);
+            output.put_u32_le(map.extent_count);
+            output.put_u32_le(map.checksum);
+        }
+    }
     for extent in blob.extents() {
         extent.encode(output);
     }
@@ -78,6 +110,7 @@ pub(super) fn encode(blob: &impl BlobFields, output: &mut Vec<u8>) {
 pub struct PlainBlob {
     pub bytes: u64,
     pub extents: SmallVec<[Extent; 1]>,
+    pub map: Option<MapSummary>,
     pub checksums: SmallVec<[u32; 4]>,
 }
 
@@ -88,6 +121,10 @@ impl BlobFields for PlainBlob {
 
     fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
         self.extents.iter().copied()
+    }
+
+    fn map(&self) -> Option<MapSummary> {
+        self.map
     }
 
     fn checksums(&self) -> &[u32] {
@@ -102,10 +139,21 @@ impl PlainBlob {
             return Err(Malformed("a blob is too long"));
         }
 
-        let extent_count = input.try_get_u32_le()?;
-        let mut extents = SmallVec::new();
+        let marked_count = input.try_get_u32_le()?;
         let mut missing_blocks = blocks(bytes);
-        for _ in 0..extent_count {
+        let mut map = None;
+        if marked_count & MAPPED != 0 {
+            let extent_count = input.try_get_u32_le()?;
+            if !(1..=missing_blocks).contains(&extent_count) {
+                return Err(Malformed("a map's count of extents does not fit its blob"));
+            }
+            let checksum = input.try_get_u32_le()?;
+            map = Some(MapSummary { extent_count, checksum });
+            missing_blocks = extent_map::blocks(extent_count as usize);
+        }
+
+        let mut extents = SmallVec::new();
+        for _ in 0..marked_count & !MAPPED {
             let extent = Extent::decode(input)?;
             if extent.blocks > missing_blocks {
                 return Err(Malformed("a blob has too many blocks"));
@@ -125,6 +173,7 @@ impl PlainBlob {
         Ok(Self {
             bytes,
             extents,
+            map,
             checksums,
         })
     }
@@ -172,6 +221,7 @@ mod tests {
             let blob = PlainBlob {
                 bytes,
                 extents: SmallVec::new(),
+                map: None,
                 checksums: (0..checksum_count(bytes)).collect(),
             };
             fingerprinter.add(&blob);

@@ -1,7 +1,7 @@
 //! Which block of a device holds what.
 
-/// The version of the format that this code reads and writes.
-pub const VERSION: u32 = 1;
+/// The newest version of the format. This code reads and writes every version up to it.
+pub const VERSION: u32 = 2;
 /// The unit of allocation, whatever the device's own block size.
 pub const BLOCK_BYTES: usize = 4096;
 

@@ -2,6 +2,8 @@
 //!
 //! A record is the length of what follows, a kind, and the fields of that kind.
 
+use std::borrow::Cow;
+
 use bytes::{Buf, BufMut};
 
 use super::blob::{self, BlobFields, Fingerprint, PlainBlob};
@@ -15,30 +17,42 @@ const JOIN: u8 = 4;
 const RELABEL: u8 = 5;
 const PIECE: u8 = 6;
 const GATHER: u8 = 7;
+const MOVE: u8 = 8;
+const SHARE: u8 = 9;
+const PUT_SHARED: u8 = 10;
+const GATHER_SHARED: u8 = 11;
 
 const LENGTH_BYTES: usize = 4;
 /// The length and the kind.
 const FRAMING_BYTES: usize = LENGTH_BYTES + 1;
 
 /// A change to the index. `B` is one blob: a plain one after decoding, and one that owns its extents in a store.
-pub enum Record<B = PlainBlob> {
+pub enum Record<'a, B = PlainBlob> {
     /// Sets an entry.
-    Put(Head, B),
+    Put(Head<'a>, B),
     /// Removes the entry with this key.
-    Remove(Vec<u8>),
+    Remove(&'a [u8]),
     /// Removes the entries whose keys start with these bytes.
-    RemovePrefix(Vec<u8>),
+    RemovePrefix(Cow<'a, [u8]>),
     /// Sets an entry to the blobs of the named entries, one after the other.
-    Join(Head, Fingerprint, KeyList),
+    Join(Head<'a>, Fingerprint, KeyList),
     /// Gives a new head to the content that the head's key already has.
-    Relabel(Head, Fingerprint),
+    Relabel(Head<'a>, Fingerprint),
     /// In a checkpoint: one blob of the next `Gather`.
     Piece(B),
     /// In a checkpoint: sets an entry to the pieces before it, and says how many those are.
-    Gather(Head, u32),
+    Gather(Head<'a>, u32),
+    /// Removes the entry with this key, and sets another entry to its content.
+    Move(Head<'a>, Fingerprint, &'a [u8]),
+    /// Sets an entry to the content of the entry with this key, which keeps it too.
+    Share(Head<'a>, Fingerprint, &'a [u8]),
+    /// In a checkpoint: as `Put`, of a content that other entries may have too.
+    PutShared(Head<'a>, B),
+    /// In a checkpoint: as `Gather`, of a content that other entries may have too.
+    GatherShared(Head<'a>, u32),
 }
 
-impl<B: BlobFields> Record<B> {
+impl<'a, B: BlobFields> Record<'a, B> {
     pub fn encode(&self, output: &mut Vec<u8>) {
         let start = output.len();
         // The length is filled in last.
@@ -48,46 +62,55 @@ impl<B: BlobFields> Record<B> {
         length.copy_from_slice(&u32::to_le_bytes(narrow(body.len())));
     }
 
-    fn encode_body(&self, output: &mut Vec<u8>) {
+    fn kind(&self) -> u8 {
         match self {
-            Self::Put(head, blob) => {
-                output.put_u8(PUT);
+            Self::Put(..) => PUT,
+            Self::Remove(_) => REMOVE,
+            Self::RemovePrefix(_) => REMOVE_PREFIX,
+            Self::Join(..) => JOIN,
+            Self::Relabel(..) => RELABEL,
+            Self::Piece(_) => PIECE,
+            Self::Gather(..) => GATHER,
+            Self::Move(..) => MOVE,
+            Self::Share(..) => SHARE,
+            Self::PutShared(..) => PUT_SHARED,
+            Self::GatherShared(..) => GATHER_SHARED,
+        }
+    }
+
+    fn encode_body(&self, output: &mut Vec<u8>) {
+        output.put_u8(self.kind());
+        match self {
+            Self::Put(head, blob) | Self::PutShared(head, blob) => {
                 head.encode(output);
                 blob::encode(blob, output);
             }
-            Self::Remove(key) => {
-                output.put_u8(REMOVE);
-                encode_key(key, output);
-            }
-            Self::RemovePrefix(prefix) => {
-                output.put_u8(REMOVE_PREFIX);
-                encode_key(prefix, output);
-            }
+            Self::Remove(key) => encode_key(key, output),
+            Self::RemovePrefix(prefix) => encode_key(prefix, output),
             Self::Join(head, fingerprint, sources) => {
-                output.put_u8(JOIN);
                 head.encode(output);
                 output.put_u32_le(fingerprint.0);
                 sources.encode(output);
             }
             Self::Relabel(head, fingerprint) => {
-                output.put_u8(RELABEL);
                 head.encode(output);
                 output.put_u32_le(fingerprint.0);
             }
-            Self::Piece(blob) => {
-                output.put_u8(PIECE);
-                blob::encode(blob, output);
-            }
-            Self::Gather(head, piece_count) => {
-                output.put_u8(GATHER);
+            Self::Piece(blob) => blob::encode(blob, output),
+            Self::Gather(head, piece_count) | Self::GatherShared(head, piece_count) => {
                 head.encode(output);
                 output.put_u32_le(*piece_count);
+            }
+            Self::Move(head, fingerprint, source) | Self::Share(head, fingerprint, source) => {
+                head.encode(output);
+                output.put_u32_le(fingerprint.0);
+                encode_key(source, output);
             }
         }
     }
 
     /// The same record, with its blob in another form if it has one.
-    pub fn map_blob<C>(self, convert: impl FnOnce(B) -> C) -> Record<C> {
+    pub fn map_blob<C>(self, convert: impl FnOnce(B) -> C) -> Record<'a, C> {
         match self {
             Self::Put(head, blob) => Record::Put(head, convert(blob)),
             Self::Remove(key) => Record::Remove(key),
@@ -96,23 +119,30 @@ impl<B: BlobFields> Record<B> {
             Self::Relabel(head, fingerprint) => Record::Relabel(head, fingerprint),
             Self::Piece(blob) => Record::Piece(convert(blob)),
             Self::Gather(head, piece_count) => Record::Gather(head, piece_count),
+            Self::Move(head, fingerprint, source) => Record::Move(head, fingerprint, source),
+            Self::Share(head, fingerprint, source) => Record::Share(head, fingerprint, source),
+            Self::PutShared(head, blob) => Record::PutShared(head, convert(blob)),
+            Self::GatherShared(head, piece_count) => Record::GatherShared(head, piece_count),
         }
     }
 }
 
-impl Record {
+impl<'a> Record<'a> {
+    /// The size of the field that a record starts with.
+    pub const LENGTH_BYTES: usize = LENGTH_BYTES;
+
     /// The size of a `Piece` with this blob.
     pub fn piece_bytes(blob: &impl BlobFields) -> u64 {
         (FRAMING_BYTES + blob.encoded_bytes()) as u64
     }
 
     /// The size of a `Put` with this head and this blob.
-    pub fn put_bytes(head: &Head, blob: &impl BlobFields) -> u64 {
+    pub fn put_bytes(head: Head<'_>, blob: &impl BlobFields) -> u64 {
         (FRAMING_BYTES + head.encoded_bytes() + blob.encoded_bytes()) as u64
     }
 
     /// The size of a `Gather` with this head.
-    pub fn gather_bytes(head: &Head) -> u64 {
+    pub fn gather_bytes(head: Head<'_>) -> u64 {
         (FRAMING_BYTES + head.encoded_bytes() + size_of::<u32>()) as u64
     }
 
@@ -123,7 +153,7 @@ impl Record {
     }
 
     /// Takes one record off the front of the input.
-    pub fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
+    pub fn decode(input: &mut &'a [u8]) -> Result<Self, Malformed> {
         let body_bytes = input.try_get_u32_le()? as usize;
         let mut body = take(input, body_bytes)?;
         let record = Self::decode_body(&mut body)?;
@@ -133,30 +163,23 @@ impl Record {
         Ok(record)
     }
 
-    fn decode_body(body: &mut &[u8]) -> Result<Self, Malformed> {
-        match body.try_get_u8()? {
-            PUT => {
-                let head = Head::decode(body)?;
-                Ok(Self::Put(head, PlainBlob::decode(body)?))
-            }
-            REMOVE => Ok(Self::Remove(decode_key(body)?.to_vec())),
-            REMOVE_PREFIX => Ok(Self::RemovePrefix(decode_key(body)?.to_vec())),
-            JOIN => {
-                let head = Head::decode(body)?;
-                let fingerprint = Fingerprint(body.try_get_u32_le()?);
-                Ok(Self::Join(head, fingerprint, KeyList::decode(body)?))
-            }
-            RELABEL => {
-                let head = Head::decode(body)?;
-                Ok(Self::Relabel(head, Fingerprint(body.try_get_u32_le()?)))
-            }
-            PIECE => Ok(Self::Piece(PlainBlob::decode(body)?)),
-            GATHER => {
-                let head = Head::decode(body)?;
-                Ok(Self::Gather(head, body.try_get_u32_le()?))
-            }
-            _ => Err(Malformed("a record is of an unknown kind")),
-        }
+    /// Takes a record's fields off its body, in the order in which they are named here.
+    fn decode_body(body: &mut &'a [u8]) -> Result<Self, Malformed> {
+        let fingerprint = |body: &mut &[u8]| body.try_get_u32_le().map(Fingerprint);
+        Ok(match body.try_get_u8()? {
+            PUT => Self::Put(Head::decode(body)?, PlainBlob::decode(body)?),
+            REMOVE => Self::Remove(decode_key(body)?),
+            REMOVE_PREFIX => Self::RemovePrefix(decode_key(body)?.into()),
+            JOIN => Self::Join(Head::decode(body)?, fingerprint(body)?, KeyList::decode(body)?),
+            RELABEL => Self::Relabel(Head::decode(body)?, fingerprint(body)?),
+            PIECE => Self::Piece(PlainBlob::decode(body)?),
+            GATHER => Self::Gather(Head::decode(body)?, body.try_get_u32_le()?),
+            MOVE => Self::Move(Head::decode(body)?, fingerprint(body)?, decode_key(body)?),
+            SHARE => Self::Share(Head::decode(body)?, fingerprint(body)?, decode_key(body)?),
+            PUT_SHARED => Self::PutShared(Head::decode(body)?, PlainBlob::decode(body)?),
+            GATHER_SHARED => Self::GatherShared(Head::decode(body)?, body.try_get_u32_le()?),
+            _ => return Err(Malformed("a record is of an unknown kind")),
+        })
     }
 }
 

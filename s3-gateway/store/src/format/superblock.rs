@@ -5,10 +5,13 @@ use bytes::{Buf, BufMut};
 use super::address::Address;
 use super::codec::{SECTOR_BYTES, SECTOR_CHECKSUM_OFFSET, is_sector_intact, narrow, seal_sector, take_array};
 use super::directory::Link;
+use super::features::Features;
 use super::layout::{COUNTER_MAX, LOG_BLOCKS_MAX, LOG_BLOCKS_MIN, RESERVED_BLOCKS, StoreId, VERSION};
 use crate::limits::DEVICES_MAX;
 
 const MAGIC: &[u8; 8] = b"KANTELE\0";
+/// Where the fields of format 2 start.
+const FEATURES_OFFSET: usize = 100;
 const TAGS_OFFSET: usize = 252;
 
 const _: () = assert!(TAGS_OFFSET + DEVICES_MAX * size_of::<u32>() <= SECTOR_CHECKSUM_OFFSET);
@@ -19,6 +22,15 @@ pub struct LogPosition {
     pub sequence: u64,
     /// The batch's first block, counted from the start of the log's ring.
     pub block: u32,
+}
+
+/// Points to the part of the log that has been moved out of the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SpillChain {
+    /// The first directory block of the newest spill.
+    pub newest: Link,
+    /// How far the chain counts. Its last block may still point to a spill that a checkpoint has replaced.
+    pub directory_blocks: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +47,7 @@ pub struct Superblock {
     pub epoch: u32,
     /// The size of the log's ring. Only device 0 has a log.
     pub log_blocks: u32,
-    /// The first batch that the checkpoint does not include.
+    /// The first batch that neither the checkpoint nor a spill includes.
     pub log_start: LogPosition,
     /// The first block of the checkpoint's directory. An empty index has none.
     pub checkpoint: Option<Link>,
@@ -43,6 +55,10 @@ pub struct Superblock {
     pub log_reached: u64,
     /// Whether the store was closed with all its free space unmapped.
     pub is_trimmed: bool,
+    /// Only device 0 has any.
+    pub features: Features,
+    /// The records between the checkpoint and `log_start`, if there are any.
+    pub spills: Option<SpillChain>,
     /// A tag for each device, as far as this device knows. Tags catch a device whose addition never finished.
     pub tags: Vec<u32>,
 }
@@ -52,6 +68,8 @@ pub enum Found {
     Valid(Superblock),
     /// A superblock of this later version of the format.
     Newer(u32),
+    /// A superblock with these flags of features, which a later release has added.
+    UnknownFeatures(u32),
     /// The magic number, and then something that fails its checksum or makes no sense.
     Damaged,
     /// Not even the magic number.
@@ -71,9 +89,10 @@ impl Superblock {
 
     pub fn encode(&self) -> [u8; SECTOR_BYTES] {
         let mut sector = [0; SECTOR_BYTES];
-        let (mut fields, mut tags) = sector.split_at_mut(TAGS_OFFSET);
+        let (all_fields, mut tags) = sector.split_at_mut(TAGS_OFFSET);
+        let (mut fields, mut later_fields) = all_fields.split_at_mut(FEATURES_OFFSET);
         fields.put_slice(MAGIC);
-        fields.put_u32_le(VERSION);
+        fields.put_u32_le(self.features.version());
         fields.put_u16_le(narrow(self.device_index));
         fields.put_u16_le(narrow(self.tags.len()));
         fields.put_slice(&self.store_id);
@@ -86,6 +105,9 @@ impl Superblock {
         Link::encode(self.checkpoint, &mut fields);
         fields.put_u64_le(self.log_reached);
         fields.put_u8(self.is_trimmed.into());
+        later_fields.put_u32_le(self.features.bits());
+        Link::encode(self.spills.map(|chain| chain.newest), &mut later_fields);
+        later_fields.put_u32_le(self.spills.map_or(0, |chain| chain.directory_blocks));
         for &tag in &self.tags {
             tags.put_u32_le(tag);
         }
@@ -106,9 +128,18 @@ impl Superblock {
         }
         let device_index = usize::from(fields.get_u16_le());
         let tag_count = usize::from(fields.get_u16_le());
-        if version != VERSION || tag_count > DEVICES_MAX {
+        let mut later_fields = &block[FEATURES_OFFSET..];
+        let flags = later_fields.get_u32_le();
+        let features = Features::from_bits_retain(flags);
+        if version != features.version() || tag_count > DEVICES_MAX {
             return Found::Damaged;
         }
+        let unknown = features.difference(Features::all());
+        if !unknown.is_empty() {
+            return Found::UnknownFeatures(unknown.bits());
+        }
+        let newest_spill = Link::decode(&mut later_fields);
+        let directory_blocks = later_fields.get_u32_le();
 
         let mut tags = &block[TAGS_OFFSET..];
         let superblock = Self {
@@ -125,6 +156,11 @@ impl Superblock {
             checkpoint: Link::decode(&mut fields),
             log_reached: fields.get_u64_le(),
             is_trimmed: fields.get_u8() == 1,
+            features,
+            spills: newest_spill.map(|newest| SpillChain {
+                newest,
+                directory_blocks,
+            }),
             tags: (0..tag_count).map(|_| tags.get_u32_le()).collect(),
         };
         if superblock.makes_sense() {
@@ -143,6 +179,9 @@ impl Superblock {
         let needs_log = self.device_index == 0;
         let has_log =
             (LOG_BLOCKS_MIN..=LOG_BLOCKS_MAX).contains(&self.log_blocks) && self.log_start.block < self.log_blocks;
-        has_own_tag && counters_have_room && size_is_possible && (has_log || !needs_log)
+        let spills_are_allowed = self
+            .spills
+            .is_none_or(|chain| chain.directory_blocks > 0 && self.features.contains(Features::SPILLS));
+        has_own_tag && counters_have_room && size_is_possible && (has_log || !needs_log) && spills_are_allowed
     }
 }

@@ -1,13 +1,11 @@
 //! Buckets, objects, uploads and parts, as entries of the one index. `format/key.rs` lays out their keys.
 
-use std::collections::BTreeSet;
-
 use bytes::Buf;
 
-use super::tree::Index;
-use crate::format::Head;
-use crate::format::key::{BUCKET, ID_BYTES, KIND_BYTES, OBJECT, PART, SCOPE_BYTES, UPLOAD, UPLOAD_SUFFIX_BYTES};
-use crate::slice::{Slice, Work};
+use super::entry::Entry;
+use super::ledger::settings_in;
+use crate::format::key::{self, BUCKET, ID_BYTES, KIND_BYTES, OBJECT, PART, SCOPE_BYTES, UPLOAD, UPLOAD_SUFFIX_BYTES};
+use crate::format::{HeadBuf, SettingsFields};
 use crate::space::Content;
 
 /// The name or the S3 key within an entry's key.
@@ -19,45 +17,46 @@ fn text(bytes: &[u8]) -> &str {
 #[derive(Clone)]
 pub struct Bucket {
     /// Its attributes are the bucket's id, and then those that the caller gave.
-    pub(crate) head: Head,
+    pub(crate) entry: Entry,
 }
 
 impl Bucket {
-    pub(crate) fn new(name: &str, id: u64, created_ms: u64, attributes: &[u8]) -> Self {
+    pub(crate) fn new(name: &str, id: u64, created_ms: u64, attributes: &[u8], empty: Content) -> Self {
         let id_and_attributes = [&id.to_le_bytes(), attributes].concat();
+        let head = HeadBuf::new(&Self::index_key(name), created_ms, &id_and_attributes);
         Self {
-            head: Head::new(&Self::index_key(name), created_ms, &id_and_attributes),
+            entry: Entry::new(head.head(), empty, 0),
         }
     }
 
-    pub(crate) fn of_entry((head, _): (&Head, &Content)) -> Self {
-        Self { head: head.clone() }
+    pub(crate) fn of_entry(entry: &Entry) -> Self {
+        Self { entry: entry.clone() }
     }
 
-    fn index_key(name: &str) -> Vec<u8> {
+    pub(super) fn index_key(name: &str) -> Vec<u8> {
         [&[BUCKET], name.as_bytes()].concat()
     }
 
     pub fn name(&self) -> &str {
-        text(&self.head.key()[KIND_BYTES..])
+        text(&self.entry.key()[KIND_BYTES..])
     }
 
     pub fn created_ms(&self) -> u64 {
-        self.head.modified_ms()
+        self.entry.head().modified_ms()
     }
 
     pub fn attributes(&self) -> &[u8] {
-        &self.head.attributes()[ID_BYTES..]
+        &self.entry.head().attributes()[ID_BYTES..]
     }
 
     /// The bucket's id, which is never used twice in a store.
     pub(crate) fn id(&self) -> u64 {
-        self.head.attributes().get_u64_le()
+        self.entry.head().attributes().get_u64_le()
     }
 
     /// The index key of an entry of this kind within the bucket.
     fn scoped(&self, kind: u8, rest: &[u8]) -> Vec<u8> {
-        [&[kind][..], &self.id().to_be_bytes(), rest].concat()
+        [&key::scope(kind, self.id()), rest].concat()
     }
 
     /// The index key of the object with this S3 key.
@@ -67,7 +66,11 @@ impl Bucket {
 
     /// The index key of the upload with this S3 key and this id.
     pub(crate) fn upload_key(&self, key: &str, id: u64) -> Vec<u8> {
-        self.scoped(UPLOAD, &Snapshot::upload_position(key, id))
+        self.scoped(UPLOAD, &Upload::position(key, id))
+    }
+
+    pub(crate) fn settings_key(&self) -> Vec<u8> {
+        self.scoped(key::SETTINGS, &[])
     }
 
     /// What the index keys of all the bucket's objects start with.
@@ -89,65 +92,70 @@ impl Bucket {
 /// One version of an object. Holding it keeps that version readable through an overwrite or a delete.
 #[derive(Clone)]
 pub struct Object {
-    pub(crate) head: Head,
+    pub(crate) entry: Entry,
     pub content: Content,
 }
 
 impl Object {
-    pub(crate) fn of_entry((head, content): (&Head, &Content)) -> Self {
+    pub(crate) fn of_entry(entry: &Entry) -> Self {
         Self {
-            head: head.clone(),
-            content: content.clone(),
+            entry: entry.clone(),
+            content: entry.content().clone(),
         }
     }
 
     pub fn key(&self) -> &str {
-        text(&self.head.key()[SCOPE_BYTES..])
+        text(&self.entry.key()[SCOPE_BYTES..])
     }
 
     pub fn modified_ms(&self) -> u64 {
-        self.head.modified_ms()
+        self.entry.head().modified_ms()
     }
 
     pub fn attributes(&self) -> &[u8] {
-        self.head.attributes()
+        self.entry.head().attributes()
     }
 }
 
 /// A multipart upload that has been neither completed nor aborted.
 #[derive(Clone)]
 pub struct Upload {
-    pub(crate) head: Head,
+    pub(crate) entry: Entry,
 }
 
 impl Upload {
-    fn of_entry((head, _): (&Head, &Content)) -> Self {
-        Self { head: head.clone() }
+    pub(super) fn of_entry(entry: &Entry) -> Self {
+        Self { entry: entry.clone() }
+    }
+
+    /// Where an upload comes in the list of its bucket's uploads.
+    pub(super) fn position(key: &str, id: u64) -> Vec<u8> {
+        [key.as_bytes(), &[0], &id.to_be_bytes()].concat()
     }
 
     /// The key of the object that the upload is to make.
     pub fn key(&self) -> &str {
-        let index_key = self.head.key();
+        let index_key = self.entry.key();
         text(&index_key[SCOPE_BYTES..index_key.len() - UPLOAD_SUFFIX_BYTES])
     }
 
     /// The upload's id, which is never used twice in a store, and is larger for later uploads.
     pub fn id(&self) -> u64 {
-        let index_key = self.head.key();
+        let index_key = self.entry.key();
         (&index_key[index_key.len() - ID_BYTES..]).get_u64()
     }
 
     pub fn created_ms(&self) -> u64 {
-        self.head.modified_ms()
+        self.entry.head().modified_ms()
     }
 
     pub fn attributes(&self) -> &[u8] {
-        self.head.attributes()
+        self.entry.head().attributes()
     }
 
     /// The id of the upload's bucket, as keys have it.
     fn bucket_id(&self) -> &[u8] {
-        &self.head.key()[KIND_BYTES..SCOPE_BYTES]
+        &self.entry.key()[KIND_BYTES..SCOPE_BYTES]
     }
 
     /// The index key of the object that the upload is to make.
@@ -169,98 +177,46 @@ impl Upload {
 /// One version of a part of an upload.
 #[derive(Clone)]
 pub struct Part {
-    pub(crate) head: Head,
+    pub(crate) entry: Entry,
     pub content: Content,
 }
 
 impl Part {
-    fn of_entry((head, content): (&Head, &Content)) -> Self {
+    pub(super) fn of_entry(entry: &Entry) -> Self {
         Self {
-            head: head.clone(),
-            content: content.clone(),
+            entry: entry.clone(),
+            content: entry.content().clone(),
         }
     }
 
     pub fn number(&self) -> u16 {
-        (&self.head.key()[SCOPE_BYTES + ID_BYTES..]).get_u16()
+        (&self.entry.key()[SCOPE_BYTES + ID_BYTES..]).get_u16()
     }
 
     pub fn modified_ms(&self) -> u64 {
-        self.head.modified_ms()
+        self.entry.head().modified_ms()
     }
 
     pub fn attributes(&self) -> &[u8] {
-        self.head.attributes()
+        self.entry.head().attributes()
     }
 }
 
-/// Everything that was committed at one moment. Its lists are in plain byte order, and start at `from` or after it.
-///
-/// A snapshot pins all that it holds, and dropping it frees whatever has been deleted meanwhile, at once. So take what
-/// is needed, and let the snapshot go before the next await.
+/// One version of a bucket's settings.
 #[derive(Clone, Default)]
-pub struct Snapshot(pub(crate) Index);
-
-impl Snapshot {
-    pub fn bucket(&self, name: &str) -> Option<Bucket> {
-        self.0.get(&Bucket::index_key(name)).map(Bucket::of_entry)
-    }
-
-    pub fn buckets(&self, from: &str) -> impl Iterator<Item = Bucket> + use<'_> {
-        self.0.within(vec![BUCKET], from.as_bytes()).map(Bucket::of_entry)
-    }
-
-    pub fn object(&self, bucket: &Bucket, key: &str) -> Option<Object> {
-        self.0.get(&bucket.object_key(key)).map(Object::of_entry)
-    }
-
-    pub fn objects(&self, bucket: &Bucket, from: &[u8]) -> impl Iterator<Item = Object> + use<'_> {
-        self.0.within(bucket.object_prefix(), from).map(Object::of_entry)
-    }
-
-    pub fn upload(&self, bucket: &Bucket, key: &str, id: u64) -> Option<Upload> {
-        self.0.get(&bucket.upload_key(key, id)).map(Upload::of_entry)
-    }
-
-    /// A bucket's uploads, ordered as if each were named by its [`Snapshot::upload_position`].
-    pub fn uploads(&self, bucket: &Bucket, from: &[u8]) -> impl Iterator<Item = Upload> + use<'_> {
-        self.0.within(bucket.upload_prefix(), from).map(Upload::of_entry)
-    }
-
-    /// Where an upload comes in the list of its bucket's uploads.
-    pub fn upload_position(key: &str, id: u64) -> Vec<u8> {
-        [key.as_bytes(), &[0], &id.to_be_bytes()].concat()
-    }
-
-    pub fn parts(&self, upload: &Upload, from: u16) -> impl Iterator<Item = Part> + use<'_> {
-        let entries = self.0.within(upload.part_prefix(), &from.to_be_bytes());
-        entries.map(Part::of_entry)
-    }
+pub struct Settings {
+    /// A bucket with the default settings has no entry for them.
+    pub(crate) entry: Option<Entry>,
 }
 
-/// The ids of the buckets that have objects, but no entry of their own. Only a salvage finds any.
-pub(super) async fn lost_buckets(index: &Index, slice: &mut Slice) -> Vec<u64> {
-    let mut known = BTreeSet::new();
-    for entry in index.within(vec![BUCKET], &[]) {
-        known.insert(Bucket::of_entry(entry).id());
-        slice.spend(Work::LOOKUP).await;
+impl Settings {
+    pub fn fields(&self) -> SettingsFields<'_> {
+        self.entry.as_ref().map(settings_in).unwrap_or_default()
     }
 
-    let mut lost = Vec::new();
-    let mut occupied = first_occupied_bucket(index, 0);
-    while let Some(id) = occupied {
-        if !known.contains(&id) {
-            lost.push(id);
-        }
-        let Some(next_id) = id.checked_add(1) else { break };
-        occupied = first_occupied_bucket(index, next_id);
-        slice.spend(Work::LOOKUP).await;
+    /// Whether both are one version of the settings. It compares none of their bytes.
+    pub fn is_same_version(&self, other: &Self) -> bool {
+        let identity = |settings: &Self| settings.entry.as_ref().map(|entry| entry.content().identity());
+        identity(self) == identity(other)
     }
-    lost
-}
-
-/// The lowest bucket id, from `from` on, that any object has.
-fn first_occupied_bucket(index: &Index, from: u64) -> Option<u64> {
-    let (head, _) = index.within(vec![OBJECT], &from.to_be_bytes()).next()?;
-    Some((&head.key()[KIND_BYTES..]).get_u64())
 }

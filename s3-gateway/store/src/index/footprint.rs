@@ -1,18 +1,17 @@
 //! What an entry takes, in a checkpoint and in RAM.
 //!
-//! The sum over all entries leaves out two things that take RAM for a while. A checkpoint or a snapshot pins what has
-//! been replaced since it began. And an inner node of the tree may keep a replaced key as the boundary between two
-//! leaves, until those leaves are merged: at most one for each leaf, and never with long attributes (`entries.rs`).
+//! The sum over all entries leaves out what a checkpoint or a snapshot pins: all that has been replaced since it began.
+//! A content that entries share counts once for each.
 
 use std::ops::{AddAssign, SubAssign};
 
-use super::entries::SHORT_ATTRIBUTE_BYTES_MAX;
-use crate::format::{Head, Record};
-use crate::memory::allocated_bytes;
+use super::entry::Entry;
+use super::tree::NODE_BYTES_PER_ENTRY;
+use crate::format::{Head, Record, key};
 use crate::space::Content;
 
-/// An entry's share of the tree's nodes. A leaf has room for 16 entries, and is half full when keys arrive in order.
-const TREE_BYTES_PER_ENTRY: u64 = 64;
+/// The RAM of a bucket's account in the ledger, with its share of the ledger's nodes.
+const ACCOUNT_BYTES: u64 = 160;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -22,7 +21,7 @@ pub struct Footprint {
 
 impl Footprint {
     /// The footprint of an entry. It takes no longer for a joined content than for any other.
-    pub fn of(head: &Head, content: &Content) -> Self {
+    pub fn of(head: Head<'_>, content: &Content) -> Self {
         let checkpoint_bytes = if content.is_joined() {
             content.piece_record_bytes() + Record::gather_bytes(head)
         } else {
@@ -35,23 +34,21 @@ impl Footprint {
     }
 
     /// The footprint of an entry without its content: what a new head adds to content that the index has already.
-    pub fn of_head(head: &Head) -> Self {
+    pub fn of_head(head: Head<'_>) -> Self {
         Self {
             checkpoint_bytes: Record::gather_bytes(head),
-            memory_bytes: Self::head_memory_bytes(head.key().len(), head.attributes().len()),
+            memory_bytes: Self::head_memory_bytes(head.key(), head.attributes().len()),
         }
     }
 
-    /// The RAM of an entry without its content, if its key and its attributes have these sizes.
-    pub fn head_memory_bytes(key_bytes: usize, attribute_bytes: usize) -> u64 {
-        // A head's allocation starts with a reference count.
-        let in_one_map = |head_bytes| allocated_bytes(size_of::<usize>() + head_bytes) + TREE_BYTES_PER_ENTRY;
-        let whole = in_one_map(Head::bytes_for(key_bytes, attribute_bytes));
-        if attribute_bytes <= SHORT_ATTRIBUTE_BYTES_MAX {
-            return whole;
-        }
-        // The key that stands in for a long head is a little smaller than this.
-        whole + in_one_map(Head::bytes_for(key_bytes, 0))
+    /// The RAM of an entry without its content, if it has this key and attributes of this size.
+    pub fn head_memory_bytes(key: &[u8], attribute_bytes: usize) -> u64 {
+        let account_bytes = if key[0] == key::BUCKET { ACCOUNT_BYTES } else { 0 };
+        Entry::memory_bytes(Head::bytes_for(key.len(), attribute_bytes)) + NODE_BYTES_PER_ENTRY + account_bytes
+    }
+
+    pub fn of_entry(entry: &Entry) -> Self {
+        Self::of(entry.head(), entry.content())
     }
 }
 

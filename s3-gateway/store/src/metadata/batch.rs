@@ -32,6 +32,11 @@ impl Batch {
         batch
     }
 
+    /// The batch's records.
+    pub(super) fn payload(&self) -> &[u8] {
+        &self.bytes[BatchHeader::BYTES..]
+    }
+
     /// The size of the batch's records.
     pub fn payload_bytes(&self) -> usize {
         self.bytes.len() - BatchHeader::BYTES
@@ -42,7 +47,7 @@ impl Batch {
         BatchHeader::blocks(self.payload_bytes())
     }
 
-    pub fn push(&mut self, record: &Record<impl BlobFields>) {
+    pub fn push(&mut self, record: &Record<'_, impl BlobFields>) {
         record.encode(&mut self.bytes);
     }
 

@@ -1,5 +1,6 @@
-//! Reading a checkpoint at a mount.
+//! Reading a checkpoint at a mount. Spills are read in the same way.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 
 use futures_util::{StreamExt, stream};
@@ -22,34 +23,42 @@ impl Checkpoint {
         root: Option<Link>,
         recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<Self, OpenError> {
-        let mut checkpoint = Self {
-            root,
-            extents: Vec::new(),
-        };
-        let frames = checkpoint.load_directory(disks, recovery).await?;
-        checkpoint.extents.extend(frames.iter().map(|frame| frame.extent));
-        load_frames(disks, &frames, recovery).await?;
+        let mut checkpoint = Self::at(root);
+        let frames = checkpoint.load_directory(disks, PART, None, recovery).await?;
+        load_frames(disks, PART, &frames, recovery).await?;
         Ok(checkpoint)
     }
 
-    /// Follows the directory's chain, and lists its blocks among the extents. Returns the frames that it names.
-    async fn load_directory<D: Device>(
+    /// Follows the directory's chain to its end, or for `length` blocks. Returns the frames that it names, and lists
+    /// them and its own blocks among the extents. `part` is for errors.
+    pub(super) async fn load_directory<D: Device>(
         &mut self,
         disks: &Disks<D>,
+        part: &'static str,
+        length: Option<u32>,
         recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<Vec<Frame>, OpenError> {
         let mut frames = Vec::new();
+        let mut seen = BTreeSet::new();
         let mut next = self.root;
         while let Some(link) = next.take() {
-            if self.extents.contains(&Extent::block(link.copies[0])) {
-                recovery.report_damage(disks, PART, link.copies[0], "its directory runs in a circle")?;
+            if !seen.insert(link.copies[0]) {
+                recovery.report_damage(disks, part, link.copies[0], "its directory runs in a circle")?;
                 break;
             }
             self.extents.extend(link.copies.map(Extent::block));
-            match read_either_copy(disks, link).await {
+            self.directory_blocks += 1;
+            match read_either_copy(disks, part, link).await {
                 Ok(directory) => {
+                    self.extents.extend(directory.frames.iter().map(|frame| frame.extent));
                     frames.extend(directory.frames);
+                    if length == Some(self.directory_blocks) {
+                        break;
+                    }
                     next = directory.next;
+                    if next.is_none() && length.is_some() {
+                        recovery.report_damage(disks, part, link.copies[0], "its directory ends early")?;
+                    }
                 }
                 Err(error) => {
                     for copy in link.copies {
@@ -65,22 +74,23 @@ impl Checkpoint {
 }
 
 /// Reads a block of the directory. If both its copies fail, the error is that of the first.
-async fn read_either_copy<D: Device>(disks: &Disks<D>, link: Link) -> Result<Directory, OpenError> {
+async fn read_either_copy<D: Device>(disks: &Disks<D>, part: &'static str, link: Link) -> Result<Directory, OpenError> {
     let [first, second] = link.copies;
-    let error = match read_directory(disks, first, link.checksum).await {
+    let error = match read_directory(disks, part, first, link.checksum).await {
         Ok(directory) => return Ok(directory),
         Err(error) => error,
     };
-    let Ok(directory) = read_directory(disks, second, link.checksum).await else {
+    let Ok(directory) = read_directory(disks, part, second, link.checksum).await else {
         return Err(error);
     };
     let device = disks.name(first.device());
-    log::warn!("a block of the checkpoint's directory on bdev {device:?} is damaged; using its copy");
+    log::warn!("a block of the {part}'s directory on bdev {device:?} is damaged; using its copy");
     Ok(directory)
 }
 
 async fn read_directory<D: Device>(
     disks: &Disks<D>,
+    part: &'static str,
     address: Address,
     expected_checksum: u32,
 ) -> Result<Directory, OpenError> {
@@ -92,7 +102,7 @@ async fn read_directory<D: Device>(
         Err(Malformed("its directory fails its checksum"))
     };
     decoded.map_err(|Malformed(cause)| OpenError::Damaged {
-        part: PART,
+        part,
         device: disks.name(address.device()),
         offset: address.byte_offset(),
         cause,
@@ -100,14 +110,19 @@ async fn read_directory<D: Device>(
 }
 
 /// Reads the frames in their order, and gives their records to the recovery.
-async fn load_frames<D: Device>(
+pub(super) async fn load_frames<D: Device>(
     disks: &Disks<D>,
+    part: &'static str,
     frames: &[Frame],
     recovery: &mut Recovery<impl RecordSink>,
 ) -> Result<(), OpenError> {
     let reads = stream::iter(frames).map(async |frame| (frame, disks.read(frame.extent, ()).await));
     let mut reads = pin!(reads.buffered(READS_IN_FLIGHT));
-    let mut records = RecordStream::default();
+    // A salvage may have lost the frames before the first.
+    let mut records = RecordStream {
+        pending: Vec::new(),
+        is_after_gap: frames.first().is_some_and(|first| first.first_record > 0),
+    };
     while let Some((frame, read)) = reads.next().await {
         let address = frame.extent.start;
         let is_intact = match read {
@@ -117,7 +132,7 @@ async fn load_frames<D: Device>(
                 if is_intact {
                     records.push_frame(contents, frame.first_record as usize);
                 } else {
-                    recovery.report_damage(disks, PART, address, "a frame fails its checksum")?;
+                    recovery.report_damage(disks, part, address, "a frame fails its checksum")?;
                 }
                 is_intact
             }
@@ -132,7 +147,7 @@ async fn load_frames<D: Device>(
         if is_intact {
             let whole_bytes = records.whole_bytes();
             recovery
-                .apply(disks, PART, address, &records.pending[..whole_bytes])
+                .apply(disks, part, address, &records.pending[..whole_bytes])
                 .await?;
             records.pending.drain(..whole_bytes);
         } else {
@@ -143,13 +158,12 @@ async fn load_frames<D: Device>(
     if let Some(last) = frames.last()
         && !records.pending.is_empty()
     {
-        recovery.report_damage(disks, PART, last.extent.start, "its last record ends early")?;
+        recovery.report_damage(disks, part, last.extent.start, "its last record ends early")?;
     }
     Ok(())
 }
 
 /// Puts the stream of records together again from its frames.
-#[derive(Default)]
 struct RecordStream {
     /// The bytes that have not been applied. They start with a record, and may end in the middle of one.
     pending: Vec<u8>,

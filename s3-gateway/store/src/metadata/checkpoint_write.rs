@@ -1,8 +1,9 @@
-//! Writing a checkpoint to free extents. Nothing points to it until the superblock does, so a crash here harms nothing.
+//! Writing a checkpoint or a spill to free extents. Nothing points to it until the superblock does, so a crash here
+//! harms nothing.
 //!
 //! Invariants:
 //! - Each extent is listed in the checkpoint as soon as it is taken, so that the caller can free it after a failure.
-//! - Records are encoded whole, and only frames cut them.
+//! - A frame is written only when the length of each record that starts in it is known.
 
 use kantele_runtime::{Device, yield_now};
 
@@ -13,68 +14,80 @@ use crate::format::{Directory, Extent, Frame, Head, Link, Record, blocks_for, ch
 use crate::slice::{Slice, Work};
 use crate::space::{Content, Space};
 
-impl Checkpoint {
-    /// Writes entries, in the order of their keys, into an empty checkpoint. It does not flush.
-    pub async fn write<D: Device>(
-        &mut self,
-        disks: &Disks<D>,
-        space: &Space,
-        entries: impl Iterator<Item = (Head, Content)>,
-    ) -> Result<(), Error> {
-        assert!(self.root.is_none() && self.extents.is_empty());
-        let mut writer = CheckpointWriter {
-            disks,
-            space,
-            checkpoint: self,
-            pending: Vec::new(),
-            next_record: 0,
-            frames: Vec::new(),
-            slice: Slice::default(),
-        };
-        for (head, content) in entries {
-            writer.push_entry(head, content).await?;
-        }
-        while !writer.pending.is_empty() {
-            writer.write_frame().await?;
-        }
-        writer.write_directory().await
-    }
-}
-
-struct CheckpointWriter<'a, D: Device> {
+/// Cuts a stream of records into frames, and writes them. It does not flush.
+pub struct FrameWriter<'a, D: Device> {
     disks: &'a Disks<D>,
     space: &'a Space,
     checkpoint: &'a mut Checkpoint,
-    /// The bytes that are encoded, but not yet in a frame. They may start in the middle of a record.
+    /// The bytes that are not yet in a frame. They may start and end in the middle of a record.
     pending: Vec<u8>,
-    /// The offset in `pending` of the first record that starts there.
+    /// The offset from the start of `pending` of the first record that starts there or later.
     next_record: usize,
     /// The frames that have been written.
     frames: Vec<Frame>,
     slice: Slice,
 }
 
-impl<D: Device> CheckpointWriter<'_, D> {
-    async fn push_entry(&mut self, head: Head, content: Content) -> Result<(), Error> {
-        if !content.is_joined() {
-            return self.push(Record::Put(head, content)).await;
+impl<'a, D: Device> FrameWriter<'a, D> {
+    /// A writer that fills in an empty checkpoint.
+    pub fn new(disks: &'a Disks<D>, space: &'a Space, checkpoint: &'a mut Checkpoint) -> Self {
+        assert!(checkpoint.root.is_none() && checkpoint.extents.is_empty());
+        Self {
+            disks,
+            space,
+            checkpoint,
+            pending: Vec::new(),
+            next_record: 0,
+            frames: Vec::new(),
+            slice: Slice::default(),
         }
-        for piece in content.pieces() {
-            self.push(Record::Piece(piece.clone())).await?;
-        }
-        self.push(Record::Gather(head, narrow(content.part_count()))).await
     }
 
-    async fn push(&mut self, record: Record<Content>) -> Result<(), Error> {
+    /// Appends the records of an entry. Entries come in the order of their keys.
+    pub async fn push_entry(&mut self, head: Head<'_>, content: &Content) -> Result<(), Error> {
+        if content.is_joined() {
+            for piece in content.pieces() {
+                self.push(Record::Piece(piece)).await?;
+            }
+        }
+        let piece_count = narrow(content.part_count());
+        let record = match (content.is_joined(), content.is_shared()) {
+            (false, false) => Record::Put(head, content),
+            (false, true) => Record::PutShared(head, content),
+            (true, false) => Record::Gather(head, piece_count),
+            (true, true) => Record::GatherShared(head, piece_count),
+        };
+        self.push(record).await
+    }
+
+    async fn push(&mut self, record: Record<'_, &Content>) -> Result<(), Error> {
         let bytes_before = self.pending.len();
         record.encode(&mut self.pending);
-        // Taking the entry out of its index counts too.
-        self.slice.spend(Work::UPDATE).await;
-        self.slice.spend(Work::bytes(self.pending.len() - bytes_before)).await;
+        // Fetching the entry and letting it go count too.
+        let work = Work::APPEND.plus(Work::bytes(self.pending.len() - bytes_before));
+        self.slice.spend(work).await;
         while self.pending.len() >= Frame::BYTES_MAX {
             self.write_frame().await?;
         }
         Ok(())
+    }
+
+    /// Appends records that are encoded already. They may be cut anywhere.
+    pub(super) async fn push_bytes(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.pending.extend_from_slice(bytes);
+        self.slice.spend(Work::bytes(bytes.len())).await;
+        while self.pending.len() >= Frame::BYTES_MAX + Record::LENGTH_BYTES {
+            self.write_frame().await?;
+        }
+        Ok(())
+    }
+
+    /// Writes what is left of the records, and returns all frames in their order.
+    pub async fn finish_frames(&mut self) -> Result<Vec<Frame>, Error> {
+        while !self.pending.is_empty() {
+            self.write_frame().await?;
+        }
+        Ok(std::mem::take(&mut self.frames))
     }
 
     /// Writes the start of the pending bytes: a frame's worth, or less if the free extent that it gets is smaller.
@@ -98,31 +111,30 @@ impl<D: Device> CheckpointWriter<'_, D> {
         self.disks.write(extent.start, contents, ()).await?;
 
         while self.next_record < frame_bytes {
-            self.next_record += Record::size(&self.pending[self.next_record..]).expect("records are pushed whole");
+            self.next_record += Record::size(&self.pending[self.next_record..]).expect("its length is pending");
         }
         self.next_record -= frame_bytes;
         self.pending.drain(..frame_bytes);
-        debug_assert!(self.next_record <= self.pending.len());
         Ok(())
     }
 
-    /// Writes the chain from back to front, since each block carries the checksum of the next.
-    async fn write_directory(self) -> Result<(), Error> {
-        for frames in self.frames.chunks(Directory::FRAMES_MAX).rev() {
-            let directory = Directory {
-                next: self.checkpoint.root,
-                frames: frames.to_vec(),
-            };
-            let block = directory.encode();
+    /// Writes a directory that lists these frames, and then runs on into `next`. With no frames there is none.
+    pub async fn write_directory(self, frames: &[Frame], mut next: Option<Link>) -> Result<(), Error> {
+        // The chain is written from back to front, since each block carries the checksum of the next.
+        for frames in frames.chunks(Directory::FRAMES_MAX).rev() {
+            let frames = frames.to_vec();
+            let block = Directory { next, frames }.encode();
             let copies = self.space.allocate_directory()?;
             self.checkpoint.extents.extend(copies.map(Extent::block));
             for address in copies {
                 self.disks.write(address, &block, ()).await?;
             }
-            self.checkpoint.root = Some(Link {
+            next = Some(Link {
                 copies,
                 checksum: checksum(&block),
             });
+            self.checkpoint.root = next;
+            self.checkpoint.directory_blocks += 1;
             yield_now().await;
         }
         Ok(())

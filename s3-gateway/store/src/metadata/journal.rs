@@ -9,17 +9,20 @@
 
 use kantele_runtime::Device;
 
+use super::backlog::Backlog;
 use super::batch::Batch;
 use super::ring::Ring;
 use crate::disks::{Barrier, Disks};
 use crate::error::Error;
-use crate::format::{BLOCK_BYTES, BatchHeader, Extent, LOG_BLOCKS_MAX, LogPosition, StoreId, Superblock, narrow};
+use crate::format::{BLOCK_BYTES, BatchHeader, Extent, LogPosition, StoreId, Superblock, narrow};
 use crate::slice::{Slice, Work};
 
 /// The size of a batch with its header, in a ring that is large enough.
 const BATCH_BYTES_MAX: usize = 2 << 20;
 /// The smallest log that a new store gets.
 const DEFAULT_LOG_BLOCKS_MIN: u32 = 2048;
+/// The largest log that a new store gets. Every mount reads all of it, and spills make a larger one needless.
+const DEFAULT_LOG_BLOCKS_MAX: u32 = 16_384;
 /// A ring has room for at least this many of its largest batches.
 const BATCHES_PER_RING_MIN: usize = 4;
 /// On a file, this much of the log ahead is kept allocated, so that a full host still has room for deletes.
@@ -28,9 +31,9 @@ const RESERVE_BLOCKS: u32 = if cfg!(test) { 8 } else { 1024 };
 // Every new store takes batches of the full size.
 const _: () = assert!(BATCHES_PER_RING_MIN * BATCH_BYTES_MAX <= DEFAULT_LOG_BLOCKS_MIN as usize * BLOCK_BYTES);
 
-/// The size of a new store's log. A larger log means fewer checkpoints, but every mount reads all of it.
+/// The size of a new store's log.
 pub fn default_log_blocks(device_blocks: u64) -> u32 {
-    narrow((device_blocks / 64).clamp(DEFAULT_LOG_BLOCKS_MIN.into(), LOG_BLOCKS_MAX.into()))
+    narrow((device_blocks / 64).clamp(DEFAULT_LOG_BLOCKS_MIN.into(), DEFAULT_LOG_BLOCKS_MAX.into()))
 }
 
 /// The last batch that a mount has accepted.
@@ -63,11 +66,12 @@ pub struct Journal {
     bytes_since_checkpoint: u64,
     /// How many blocks from the end on can be written even if the host is full.
     provisioned_blocks: u32,
+    pub backlog: Backlog,
 }
 
 impl Journal {
-    /// The log as it would be if no batch followed the checkpoint.
-    pub(super) fn at_checkpoint(superblock: &Superblock) -> Self {
+    /// The log as it would be if its ring were empty, behind spills of this size.
+    pub(super) fn at_start(superblock: &Superblock, spilled_bytes: u64) -> Self {
         Self {
             ring: Ring {
                 blocks: superblock.log_blocks,
@@ -76,9 +80,14 @@ impl Journal {
             epoch: superblock.epoch + 1,
             end: superblock.log_start,
             is_sealed: true,
-            bytes_since_checkpoint: 0,
+            bytes_since_checkpoint: spilled_bytes,
             provisioned_blocks: 0,
+            backlog: Backlog::default(),
         }
+    }
+
+    pub fn ring_bytes(&self) -> u64 {
+        u64::from(self.ring.blocks) * BLOCK_BYTES as u64
     }
 
     /// The bytes of records that one batch can have.
@@ -104,6 +113,7 @@ impl Journal {
     /// Takes note that a checkpoint of all batches so far has begun. Returns where the log starts once that is stored.
     pub fn begin_checkpoint(&mut self) -> LogPosition {
         self.bytes_since_checkpoint = 0;
+        self.backlog.cut();
         self.end
     }
 
@@ -168,12 +178,14 @@ impl Journal {
         let bytes = batch.finish(self.store_id, self.end.sequence, self.epoch).await;
         self.ring.write(disks, self.end.block, bytes).await?;
         disks.flush(Barrier::Log, [0]).await?;
-        self.advance(payload_bytes);
+        self.advance(batch.payload(), &mut Slice::default()).await;
         Ok(())
     }
 
     /// Moves the log's end past a batch that is on the disk.
-    pub(super) fn advance(&mut self, payload_bytes: usize) {
+    pub(super) async fn advance(&mut self, payload: &[u8], slice: &mut Slice) {
+        let start = self.end;
+        let payload_bytes = payload.len();
         let blocks = BatchHeader::blocks(payload_bytes);
         self.end = LogPosition {
             sequence: self.end.sequence + 1,
@@ -182,6 +194,7 @@ impl Journal {
         self.is_sealed = payload_bytes == 0;
         self.bytes_since_checkpoint += payload_bytes as u64;
         self.provisioned_blocks = self.provisioned_blocks.saturating_sub(blocks);
+        self.backlog.push(payload, start, self.end, slice).await;
     }
 
     /// A mount's second step: writes a blank block at the log's end, and behind it a copy of the last batch.

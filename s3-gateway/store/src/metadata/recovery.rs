@@ -15,17 +15,20 @@ const LOSSES_LISTED_MAX: usize = 100;
 /// Takes the records of a checkpoint and then those of the log, in their order.
 pub trait RecordSink {
     /// Takes the next record, and counts its work in `slice`.
-    async fn take(&mut self, record: Record, slice: &mut Slice) -> Result<(), Malformed>;
+    async fn take(&mut self, record: Record<'_>, slice: &mut Slice) -> Result<(), Malformed>;
 
     /// Takes note that records are missing between the last one and the next.
     fn note_gap(&mut self);
+
+    /// Takes note that the next records are from this part of the log.
+    fn note_part(&mut self, _name: std::fmt::Arguments<'_>) {}
 }
 
 /// The sink of a skim, which decodes no records.
 pub struct Discard;
 
 impl RecordSink for Discard {
-    async fn take(&mut self, _: Record, _: &mut Slice) -> Result<(), Malformed> {
+    async fn take(&mut self, _: Record<'_>, _: &mut Slice) -> Result<(), Malformed> {
         Ok(())
     }
 
@@ -103,7 +106,7 @@ impl<S: RecordSink> Recovery<S> {
     }
 
     /// Passes over an error if the policy allows that, and else returns the error.
-    pub(super) fn tolerate(&mut self, error: OpenError) -> Result<(), OpenError> {
+    pub fn tolerate(&mut self, error: OpenError) -> Result<(), OpenError> {
         match &mut self.policy {
             Policy::Salvage { losses } => {
                 if losses.len() < LOSSES_LISTED_MAX {

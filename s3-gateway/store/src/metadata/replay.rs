@@ -1,6 +1,6 @@
 //! Reading the log at a mount, and deciding where it ends.
 //!
-//! The whole ring is read once, from the checkpoint's position on. For the block where batch N is due:
+//! The whole ring is read once, from the superblock's `log_start` on. For the block where batch N is due:
 //!
 //! | That block     | Any later block         | Verdict                                         |
 //! |----------------|-------------------------|-------------------------------------------------|
@@ -16,6 +16,7 @@ use super::batch::Batch;
 use super::journal::{Journal, Tail};
 use super::recovery::{RecordSink, Recovery};
 use super::ring::Ring;
+use super::spill::Spill;
 use crate::disks::Disks;
 use crate::error::{Error, OpenError};
 use crate::format::{BLOCK_BYTES, BatchHeader, COUNTER_MAX, Extent, LogPosition, Superblock, checksum, narrow};
@@ -26,14 +27,15 @@ const READS_IN_FLIGHT: usize = 4;
 const PART: &str = "log";
 
 impl Journal {
-    /// Gives the records of every batch after the checkpoint to the recovery. Returns the journal, ready to be
+    /// Gives the records of every batch in the ring that counts to the recovery. Returns the journal, ready to be
     /// settled, and the last batch if there is one.
     pub async fn replay<D: Device>(
         disks: &Disks<D>,
         superblock: &Superblock,
+        spill: Option<&Spill>,
         recovery: &mut Recovery<impl RecordSink>,
     ) -> Result<(Self, Option<Tail>), OpenError> {
-        let journal = Self::at_checkpoint(superblock);
+        let journal = Self::at_start(superblock, spill.map_or(0, |spill| spill.bytes));
         let mut replay = Replay {
             disks,
             lap: Lap::new(disks, journal.ring, journal.end.block),
@@ -111,6 +113,10 @@ impl<D: Device, S: RecordSink> Replay<'_, D, S> {
         }
 
         let address = self.journal.ring.address(block);
+        let BatchHeader { sequence, epoch, .. } = header;
+        self.recovery.sink.note_part(format_args!(
+            "batch {sequence}, of epoch {epoch}, at block {block} of the ring"
+        ));
         self.recovery.apply(self.disks, PART, address, payload).await?;
         self.tail = Some(Tail {
             block: due_block,
@@ -118,7 +124,7 @@ impl<D: Device, S: RecordSink> Replay<'_, D, S> {
             is_from_copy,
         });
         self.last_epoch = header.epoch;
-        self.journal.advance(payload_bytes);
+        self.journal.advance(payload, &mut self.recovery.slice).await;
         Ok(batch_blocks)
     }
 

@@ -1,4 +1,4 @@
-//! Reading a store: its checkpoint, then its log, and from both its free space. Nothing here writes.
+//! Reading a store: its checkpoint, then its spills and its log, and from those its free space. Nothing here writes.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::disks::members::{self, Member};
 use crate::error::{Error, OpenError};
 use crate::format::Superblock;
 use crate::index::{Index, Rebuild};
-use crate::metadata::{Checkpoint, Journal, Recovery, Tail};
+use crate::metadata::{Checkpoint, Journal, Metadata, Recovery, Spill, Tail};
 use crate::space::Space;
 
 /// A store as it has been read and checked, before the mount's first write.
@@ -22,6 +22,7 @@ pub struct Loaded<D> {
     pub space: Arc<Space>,
     pub index: Index,
     pub checkpoint: Checkpoint,
+    pub spill: Option<Spill>,
     pub journal: Journal,
     /// The last batch of the log, until the mount has settled it.
     pub(super) tail: Option<Tail>,
@@ -51,7 +52,12 @@ impl<D: Device> Loaded<D> {
         let outcome = read_metadata(&members, mode, &mut recovery).await;
         let losses = recovery.policy.losses().cloned().unwrap_or_default();
         let index = recovery.sink.into_index();
-        let (checkpoint, journal, tail) = match outcome {
+        let Metadata {
+            checkpoint,
+            spill,
+            journal,
+            tail,
+        } = match outcome {
             Ok(metadata) => metadata,
             Err(error) => {
                 index.drop_in_slices(&space).await;
@@ -64,6 +70,7 @@ impl<D: Device> Loaded<D> {
             space,
             index,
             checkpoint,
+            spill,
             journal,
             tail,
             losses,
@@ -71,26 +78,23 @@ impl<D: Device> Loaded<D> {
     }
 }
 
-/// Rebuilds the index and the free space in `recovery`. Returns the checkpoint, the log and the log's last batch.
+/// Rebuilds the index and the free space in `recovery`.
 async fn read_metadata<D: Device>(
     members: &[Member<D>],
     mode: Mode,
     recovery: &mut Recovery<Rebuild>,
-) -> Result<(Checkpoint, Journal, Option<Tail>), OpenError> {
+) -> Result<Metadata, OpenError> {
     let superblock = &members[0].superblock;
     let sources = members.iter().map(|member| member.source.clone()).collect();
     let disks = members::unleased_disks(sources)?;
 
-    let load = Checkpoint::load(&disks, superblock.checkpoint, recovery);
-    let checkpoint = disks.close_on_error(load).await?;
-    let replay = Journal::replay(&disks, superblock, recovery);
-    let (journal, tail) = disks.close_on_error(replay).await?;
-    Rebuild::finish(recovery, &disks, &checkpoint).await?;
+    let metadata = Metadata::read(&disks, superblock, recovery).await?;
+    Rebuild::finish(recovery, &disks, &metadata).await?;
 
     if mode != Mode::Salvage {
         mirror::compare_data(members, recovery.sink.index()).await?;
     }
-    Ok((checkpoint, journal, tail))
+    Ok(metadata)
 }
 
 /// Compares the legs of any mirror as a mount would, for whoever must write before the mount does.

@@ -9,7 +9,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::ops::{Bound, Range};
+use std::ops::Range;
 use std::rc::Rc;
 
 use kantele_runtime::{Device, yield_now};
@@ -20,7 +20,7 @@ use crate::disks::{Disks, Reader};
 use crate::error::{Error, OpenError};
 use crate::format::Superblock;
 use crate::index::Index;
-use crate::metadata::{Checkpoint, Journal, Recovery};
+use crate::metadata::{Checkpoint, Journal, Recovery, Spill};
 use crate::slice::{Slice, Work};
 use crate::space::Content;
 
@@ -44,7 +44,7 @@ fn disks_with_leg<D: Device>(members: &[Member<D>], index: usize, leg: &D) -> Re
 
 /// The sequence at which the log on these disks ends.
 async fn log_end<D: Device>(disks: &Disks<D>, superblock: &Superblock, skim: &mut Recovery) -> Result<u64, OpenError> {
-    let replay = Journal::replay(disks, superblock, skim);
+    let replay = Journal::replay(disks, superblock, None, skim);
     let (journal, _) = disks.close_on_error(replay).await?;
     Ok(journal.end.sequence)
 }
@@ -150,13 +150,14 @@ struct LegMetadata {
 }
 
 impl LegMetadata {
-    /// Skims the checkpoint and the log, with this leg in the place of the mirror with this index.
+    /// Skims the checkpoint, the spills and the log, with this leg in the place of the mirror with this index.
     async fn skim<D: Device>(members: &[Member<D>], index: usize, leg: &D) -> Result<Self, OpenError> {
         let superblock = &members[0].superblock;
         let disks = disks_with_leg(members, index, leg)?;
         let mut skim = Recovery::skimming();
         let load = Checkpoint::load(&disks, superblock.checkpoint, &mut skim);
         disks.close_on_error(load).await?;
+        disks.close_on_error(Spill::load(&disks, superblock, &mut skim)).await?;
         let log_end = if index == 0 {
             log_end(&disks, superblock, &mut skim).await?
         } else {
@@ -194,7 +195,7 @@ impl DataTail {
     fn of(piece: &Content, device: usize) -> Option<Self> {
         let mut offset = 0;
         let mut end_on_device = None;
-        for extent in piece.extents() {
+        for extent in piece.blob().layout.extents() {
             offset += extent.bytes() as u64;
             if extent.start.device() == device {
                 end_on_device = Some(offset);
@@ -222,14 +223,16 @@ impl DataTail {
     }
 }
 
-/// The newest contents that have data on this device, the newest first.
-async fn newest_on(index: &Index, device: usize) -> Vec<&Content> {
+/// The newest contents that have data on this device, the newest first: either those that are shared, or the others.
+async fn newest_on(index: &Index, device: usize, are_shared: bool) -> Vec<&Content> {
     // The oldest of those kept so far is at the top of the heap.
     let mut newest = BinaryHeap::new();
     let mut slice = Slice::default();
-    for (head, content) in index.after(Bound::Unbounded) {
-        if content.extents().any(|extent| extent.start.device() == device) {
-            newest.push(Reverse((head.modified_ms(), head.key())));
+    for entry in index.all() {
+        let content = entry.content();
+        let mut extents = content.pieces().flat_map(|piece| piece.blob().layout.extents());
+        if content.is_shared() == are_shared && extents.any(|extent| extent.start.device() == device) {
+            newest.push(Reverse((entry.head().modified_ms(), entry.key())));
         }
         if newest.len() > NEWEST_CHECKED {
             newest.pop();
@@ -239,16 +242,15 @@ async fn newest_on(index: &Index, device: usize) -> Vec<&Content> {
 
     let mut contents = Vec::new();
     for Reverse((_, key)) in newest.into_sorted_vec() {
-        let (_, content) = index.get(key).expect("the key is from this index");
-        contents.push(content);
+        contents.push(index.get(key).expect("the key is from this index").content());
     }
     contents
 }
 
 /// The data that was written last to this device, the newest first.
-async fn newest_tails_on(index: &Index, device: usize) -> Vec<DataTail> {
+async fn newest_tails_on(index: &Index, device: usize, are_shared: bool) -> Vec<DataTail> {
     let mut tails = Vec::new();
-    for content in newest_on(index, device).await {
+    for content in newest_on(index, device, are_shared).await {
         let own_tails = content.pieces().rev().filter_map(|piece| DataTail::of(piece, device));
         tails.extend(own_tails.take(LAST_PARTS_CHECKED));
         if tails.len() >= PIECES_CHECKED_MAX {
@@ -282,7 +284,9 @@ pub async fn compare_data<D: Device>(members: &[Member<D>], index: &Index) -> Re
         if member.legs.is_empty() {
             continue;
         }
-        let tails = newest_tails_on(index, device).await;
+        // A copy is new, though its data may be old. So copies must not crowd out the others.
+        let mut tails = newest_tails_on(index, device, false).await;
+        tails.extend(newest_tails_on(index, device, true).await);
         let mut views = Vec::new();
         for leg in &member.legs {
             views.push(Rc::new(disks_with_leg(members, device, leg)?));

@@ -6,7 +6,7 @@ use super::mirror;
 use super::options::{Mode, Options};
 use crate::disks::members::{self, Member, name};
 use crate::error::{Error, OpenError};
-use crate::format::{LogPosition, StoreId, Superblock};
+use crate::format::{Features, LogPosition, StoreId, Superblock};
 use crate::limits::DEVICES_MAX;
 use crate::metadata::default_log_blocks;
 
@@ -68,6 +68,8 @@ impl<D: Device> Survey<D> {
             checkpoint: None,
             log_reached: 0,
             is_trimmed: true,
+            features: Features::empty(),
+            spills: None,
             tags: vec![0],
         };
         self.members.push(Member::format(&device, &superblock).await?);

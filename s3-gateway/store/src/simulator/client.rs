@@ -29,6 +29,9 @@ pub struct Surroundings {
     pub full_stores: Cell<u64>,
     /// How many lists of changes have been answered.
     pub lists: Cell<u64>,
+    /// How many renames and copies have been sent, and how many expiries.
+    pub links: Cell<u64>,
+    pub expiries: Cell<u64>,
 }
 
 /// A version of an object or a part that a client keeps, to read it after it may have been overwritten or deleted.
@@ -197,7 +200,17 @@ impl Client {
             seed: entry.label,
             bytes,
             _footprint: self.surroundings.ledger.add_blob(bytes),
+            _copy_footprint: None,
         });
+        self.made.borrow_mut().push(entry.clone());
+        entry
+    }
+
+    /// Gives an entry the room that a copy of its content takes: in the index alone.
+    pub fn with_copied_content(&self, mut entry: Entry) -> Entry {
+        for piece in &mut entry.pieces {
+            piece._copy_footprint = Some(self.surroundings.ledger.add_copy_of_blob(piece.bytes));
+        }
         self.made.borrow_mut().push(entry.clone());
         entry
     }

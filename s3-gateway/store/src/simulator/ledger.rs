@@ -11,6 +11,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::scheduler::{self, tick};
+use crate::format::extent_map::{EXTENTS_PER_BLOCK, LISTED_EXTENTS_MAX};
 use crate::format::{BLOCK_BYTES, Directory};
 
 /// Above this size, a blob has a table block for its checksums.
@@ -58,15 +59,30 @@ impl Since {
     }
 }
 
+/// The most blocks that a blob takes, with its checksums and with a map of its extents.
+fn blob_blocks(bytes: usize) -> usize {
+    let table_blocks = usize::from(bytes > INLINE_BYTES_MAX);
+    let blocks = bytes.div_ceil(BLOCK_BYTES) + table_blocks;
+    let map_blocks = if blocks > LISTED_EXTENTS_MAX {
+        blocks.div_ceil(EXTENTS_PER_BLOCK)
+    } else {
+        0
+    };
+    blocks + map_blocks
+}
+
 impl Ledger {
     pub fn add_entry(&self, attribute_bytes: usize) -> Rc<Footprint> {
         self.add(0, ENTRY_BYTES + attribute_bytes)
     }
 
     pub fn add_blob(&self, bytes: usize) -> Rc<Footprint> {
-        let table_blocks = usize::from(bytes > INLINE_BYTES_MAX);
-        let blocks = bytes.div_ceil(BLOCK_BYTES) + table_blocks;
+        let blocks = blob_blocks(bytes);
         self.add(blocks, BLOB_BYTES + blocks * BLOB_BYTES_PER_BLOCK)
+    }
+
+    pub fn add_copy_of_blob(&self, bytes: usize) -> Rc<Footprint> {
+        self.add(0, BLOB_BYTES + blob_blocks(bytes) * BLOB_BYTES_PER_BLOCK)
     }
 
     fn add(&self, data_blocks: usize, index_bytes: usize) -> Rc<Footprint> {

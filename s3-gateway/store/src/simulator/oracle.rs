@@ -26,6 +26,8 @@ pub struct Piece {
     pub seed: u64,
     pub bytes: usize,
     pub _footprint: Rc<Footprint>,
+    /// Present in a copy, which shares the rest with its source.
+    pub _copy_footprint: Option<Rc<Footprint>>,
 }
 
 /// One version of an entry, as the client made it.
@@ -105,6 +107,12 @@ pub fn list(snapshot: &Snapshot, bucket: &str) -> Listing {
             add(name, part.modified_ms(), part.attributes(), Some(&part.content));
         }
     }
+
+    let is_object = |name: &&Name| matches!(name, Name::Object(_));
+    let contents = listing.values().filter_map(|found| found.content.as_ref());
+    let usage = snapshot.usage(&bucket);
+    assert_eq!(usage.objects, listing.keys().filter(is_object).count() as u64);
+    assert_eq!(usage.bytes, contents.map(Content::bytes).sum());
     listing
 }
 

@@ -16,9 +16,9 @@ const BURST_KEYS: RangeFrom<char> = '\u{100}'..;
 
 /// A precondition, and the refusal that it must lead to.
 #[derive(Default)]
-struct Gate {
-    precondition: Option<Precondition>,
-    refusal: Option<Error>,
+pub struct Gate {
+    pub precondition: Option<Precondition>,
+    pub refusal: Option<Error>,
 }
 
 /// The precondition that the key has the version with this label, or no object.
@@ -59,7 +59,7 @@ impl Client {
             return self.delete_burst(&bucket).await;
         }
         let key = fastrand::char('a'..='f');
-        match fastrand::u8(..42) {
+        match fastrand::u8(..49) {
             0..10 => self.put_object(&bucket, key).await,
             10..16 => self.delete_object(&bucket, key).await,
             16..18 if self.label(key).is_some() => self.describe_object(&bucket, key).await,
@@ -70,6 +70,8 @@ impl Client {
             27 if one_in(2) => self.burst_of_many(&bucket).await,
             28 => self.burst_of_large(&bucket).await,
             29..32 => self.commit_list(&bucket).await,
+            32..37 if self.label(key).is_some() => self.rename_or_copy(&bucket, key).await,
+            37..39 if self.label(key).is_some() => self.expire(&bucket, key).await,
             _ => self.start_or_continue_upload(&bucket).await,
         }
     }
@@ -81,7 +83,7 @@ impl Client {
     }
 
     /// Mostly no condition; else one that holds, or one that does not.
-    fn any_gate(&self, key: char) -> Gate {
+    pub fn any_gate(&self, key: char) -> Gate {
         if !one_in(3) {
             return Gate::default();
         }
@@ -138,7 +140,7 @@ impl Client {
         self.expect_removal(request, gate.refusal, removal).await
     }
 
-    async fn describe_object(&self, bucket: &Bucket, key: char) -> Result<(), Error> {
+    pub async fn describe_object(&self, bucket: &Bucket, key: char) -> Result<(), Error> {
         let name = Name::Object(key);
         let object = self.store().snapshot().object(bucket, &key.to_string()).unwrap();
         let mut entry = self.any_entry();

@@ -21,6 +21,15 @@ pub struct Tally {
     pub groups_full_by_bytes: u64,
     /// Lists of changes that were answered.
     pub lists: u64,
+    pub renames_and_copies: u64,
+    pub expiries: u64,
+    pub evictions: u64,
+    /// Objects that a mount found with extents that another object had too, and those with a map of their extents.
+    pub shared_objects_loaded: u64,
+    pub mapped_objects_loaded: u64,
+    pub mounts_with_spills: u64,
+    /// Power cuts that left one copy of the superblock with a feature, and the other without.
+    pub cuts_in_format_moves: u64,
     /// Turns of the scheduler. Two runs of one seed that differ in anything are all but sure to differ in this.
     pub steps: u64,
 }
@@ -40,6 +49,12 @@ impl Tally {
             ("stale legs refused", self.stale_legs_refused),
             ("full stores", self.full_stores),
             ("lists", self.lists),
+            ("renames and copies", self.renames_and_copies),
+            ("expiries", self.expiries),
+            ("evictions", self.evictions),
+            ("shared objects loaded", self.shared_objects_loaded),
+            ("mapped objects loaded", self.mapped_objects_loaded),
+            ("mounts with spills", self.mounts_with_spills),
             ("groups full by count", self.groups_full_by_count),
             ("groups full by bytes", self.groups_full_by_bytes),
         ]

@@ -9,9 +9,11 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
+use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 use kantele_runtime::{Device, yield_now};
 
+use super::cache_client::{self, CacheClient, CacheOracle};
 use super::client::{Client, Surroundings};
 use super::data;
 use super::disk::{Disk, DiskState, Fault, total};
@@ -22,7 +24,7 @@ use super::oracle::{self, Oracle};
 use super::scheduler::{self, block_on, one_in, one_of, spawn};
 use super::tally::Tally;
 use crate::format::{BLOCK_BYTES, BatchHeader, Found, RESERVED_BLOCKS, SUPERBLOCK_COPIES, Superblock};
-use crate::{Error, Mode, OpenError, Options, Owner, Store};
+use crate::{Content, Error, Features, Mode, OpenError, Options, Owner, Store};
 
 const PROCESSES: u32 = 60;
 /// More than a commit's records take beside their attributes.
@@ -56,6 +58,8 @@ pub struct World<'a> {
     is_stormy: bool,
     /// One for each client. A client's bucket is named by its index here.
     oracles: Vec<Rc<RefCell<Oracle>>>,
+    /// Present in a world that has a cache.
+    cache_oracle: Option<Rc<RefCell<CacheOracle>>>,
     ledger: Ledger,
     /// Whether the last process closed a healthy store.
     was_closed: bool,
@@ -82,6 +86,7 @@ impl<'a> World<'a> {
         for _ in 0..PROCESSES {
             if let Some(store) = world.recover() {
                 world.check_everything(&store, &world.oracles.clone());
+                world.check_cache(&store, world.cache_oracle.as_deref());
                 world.work(store);
             }
         }
@@ -106,6 +111,7 @@ impl<'a> World<'a> {
             object_bytes_max: if is_large { 1_500_000 } else { 150_000 },
             is_stormy: one_in(4),
             oracles: (0..fastrand::usize(1..=4)).map(|_| Rc::default()).collect(),
+            cache_oracle: one_in(2).then(Rc::default),
             ledger: Ledger::default(),
             was_closed: false,
             free_bytes: None,
@@ -172,6 +178,10 @@ impl World<'_> {
             disk.state().medium.cut_power();
         }
         self.check_epochs();
+        let [first, second] = self
+            .superblock_copies()
+            .map(|copy| copy.map(|superblock| superblock.features));
+        self.tally.cuts_in_format_moves += u64::from(first.is_some() && second.is_some() && first != second);
         if one_in(3) {
             self.rot_a_superblock();
         }
@@ -196,6 +206,15 @@ impl World<'_> {
                 );
             }
         }
+    }
+
+    /// The copies of device 0's superblock that are valid, as one leg has them.
+    fn superblock_copies(&self) -> [Option<Superblock>; 2] {
+        let medium = &self.disks[0].state().medium;
+        SUPERBLOCK_COPIES.map(|block| match Superblock::decode(medium.read(block, 0)) {
+            Found::Valid(superblock) => Some(superblock),
+            _ => None,
+        })
     }
 
     /// Damages one copy of a superblock, if the other is good.
@@ -350,6 +369,8 @@ impl World<'_> {
             self.note_new_member();
         }
         assert_eq!(store.devices().len(), self.members);
+        let [superblock, _] = self.superblock_copies();
+        self.tally.mounts_with_spills += u64::from(superblock.is_some_and(|superblock| superblock.spills.is_some()));
         self.disarm();
     }
 
@@ -365,6 +386,7 @@ impl World<'_> {
         let copy = |oracle: &Rc<RefCell<Oracle>>| Rc::new(RefCell::clone(oracle));
         let copies: Vec<_> = self.oracles.iter().map(copy).collect();
         self.check_everything(store, &copies);
+        self.check_cache(store, self.cache_oracle.as_deref().cloned().as_ref());
     }
 
     /// Does what an operator would about a store that does not open. Panics if the store had no reason.
@@ -404,7 +426,32 @@ impl World<'_> {
                 let bytes = block_on(data::read(&local, &content, 0..content.bytes())).unwrap();
                 let expected = oracle.borrow().certain[&name].bytes();
                 assert!(bytes == expected, "wrong bytes in {name:?}");
+                self.check_features(store, &content);
             }
+        }
+    }
+
+    /// A release that reads only format 1 must be kept out of a store that has anything else.
+    fn check_features(&mut self, store: &Store<Disk>, content: &Content) {
+        let features = store.status().features;
+        if content.is_shared() {
+            assert!(features.contains(Features::LINKS));
+            self.tally.shared_objects_loaded += 1;
+        }
+        if content.pieces().any(|piece| piece.mapped().is_some()) {
+            assert!(features.contains(Features::EXTENT_MAPS));
+            self.tally.mapped_objects_loaded += 1;
+        }
+    }
+
+    /// As [`World::check_everything`], for the cache.
+    fn check_cache(&self, store: &Store<Disk>, oracle: Option<&RefCell<CacheOracle>>) {
+        let Some(oracle) = oracle else { return };
+        let local = data::local(store, 2, 1);
+        let objects = oracle.borrow_mut().settle(&store.snapshot(), &self.ledger);
+        for (object, expected) in objects {
+            let bytes = block_on(data::read(&local, &object.content, 0..object.content.bytes())).unwrap();
+            assert!(bytes == expected, "wrong bytes in the cached {:?}", object.key());
         }
     }
 }
@@ -434,6 +481,8 @@ impl World<'_> {
             attribute_bytes_max: group_bytes_limit(self.log_blocks) - RECORD_OVERHEAD_BYTES,
             full_stores: Cell::new(0),
             lists: Cell::new(0),
+            links: Cell::new(0),
+            expiries: Cell::new(0),
         });
         let clients = self.start_clients(&store, &surroundings);
         let newcomer = self.any_newcomer();
@@ -445,6 +494,9 @@ impl World<'_> {
 
         self.tally.full_stores += surroundings.full_stores.get();
         self.tally.lists += surroundings.lists.get();
+        self.tally.renames_and_copies += surroundings.links.get();
+        self.tally.expiries += surroundings.expiries.get();
+        self.tally.evictions += cache_client::evictions(&store.snapshot());
         self.learn_from(&store);
         if has_finished {
             self.close(&store);
@@ -468,7 +520,15 @@ impl World<'_> {
         for (index, oracle) in self.oracles.iter().enumerate() {
             let local = locals[index % locals.len()].clone();
             let client = Client::new(local, index.to_string(), oracle.clone(), surroundings.clone());
-            clients.push(scheduler::start(client.run(fastrand::u32(..30))));
+            clients.push(scheduler::start(client.run(fastrand::u32(..30)).boxed_local()));
+        }
+        if let Some(oracle) = &self.cache_oracle {
+            let client = CacheClient {
+                local: locals[1].clone(),
+                oracle: oracle.clone(),
+                surroundings: surroundings.clone(),
+            };
+            clients.push(scheduler::start(client.run(fastrand::u32(..40)).boxed_local()));
         }
         async move {
             join_all(clients).await;

@@ -3,13 +3,16 @@
 //! Invariants:
 //! - Data never takes the room that two checkpoints need, the current one and its successor. So a checkpoint always
 //!   fits, the log can always be emptied, and a full store can still delete.
+//! - Spills and caches live in the room that is left. Neither makes the store count as full.
 //! - Unmapping borrows only blocks that neither data nor a checkpoint may need.
 
 use std::ops::{Add, AddAssign, SubAssign};
 
 use crate::error::Error;
-use crate::format::{Directory, Extent, blocks_for};
+use crate::format::{BLOCK_BYTES, Directory, Extent, blocks_for};
 
+/// Caches leave this fraction of their room free, so that a write seldom waits for an eviction.
+const HEADROOM_FRACTION: u64 = 32;
 /// Kept from data, so that an upload that got its blocks also finds room for its record.
 const RECORD_SLACK: Blocks = Blocks(32);
 
@@ -28,6 +31,10 @@ impl Blocks {
         let frames = blocks_for(index_bytes);
         let directory = frames.div_ceil(Directory::FRAMES_MAX as u64);
         Self(frames + 2 * directory)
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.0 * BLOCK_BYTES as u64
     }
 
     fn saturating_sub(self, other: Self) -> Self {
@@ -61,6 +68,10 @@ impl SubAssign for Blocks {
 pub enum Shortage {
     /// A finished checkpoint may make room.
     UntilCheckpoint,
+    /// Spills have the room, until a checkpoint replaces them.
+    UntilSpillsAreGone,
+    /// Caches have the room, and must give up so many bytes of it.
+    UntilEvicted { bytes: u64, is_checkpoint_running: bool },
     /// The room is being unmapped.
     UntilUnmapped,
     /// Large contents have been let go, and are still being freed.
@@ -90,6 +101,20 @@ impl Demand {
     }
 }
 
+/// The room that the objects of caches take. Extents that objects share count once for each.
+#[derive(Clone, Copy, Default)]
+pub struct Evictable {
+    pub data: Blocks,
+    /// Their share of one checkpoint.
+    pub index: Blocks,
+}
+
+impl Evictable {
+    pub fn total(self) -> Blocks {
+        self.data + self.index + self.index
+    }
+}
+
 #[derive(Default)]
 pub struct Accounts {
     /// All blocks of all devices, but for the superblocks and the log.
@@ -102,6 +127,10 @@ pub struct Accounts {
     pub stored_checkpoint: Blocks,
     /// What the checkpoint that is being written will take.
     pub running_checkpoint: Option<Blocks>,
+    /// What the spills on disk take, and the most that the one which is being written will.
+    pub spills: Blocks,
+    /// The part of `data` and `index` that eviction can free.
+    pub evictable: Evictable,
     /// What is out of the free lists while a device unmaps it.
     pub unmapping: Blocks,
 }
@@ -127,7 +156,7 @@ impl Accounts {
     fn needed(&self, demand: Demand) -> Blocks {
         let running = self.running_checkpoint.unwrap_or_default();
         let largest_checkpoint = demand.index.max(self.stored_checkpoint).max(running);
-        demand.data + largest_checkpoint + largest_checkpoint
+        demand.data + self.spills + largest_checkpoint + largest_checkpoint
     }
 
     /// Fails unless the demand fits now.
@@ -139,11 +168,41 @@ impl Accounts {
         if needed <= self.total {
             return Err(Shortage::UntilUnmapped);
         }
+        if let Some(blocks) = self.to_evict(demand) {
+            return Err(Shortage::UntilEvicted {
+                bytes: blocks.bytes(),
+                is_checkpoint_running: self.running_checkpoint.is_some(),
+            });
+        }
+        if self.spills > Blocks(0) && demand.at_rest() <= self.total {
+            return Err(Shortage::UntilSpillsAreGone);
+        }
         // A running checkpoint also pins whatever was deleted since it began.
         if self.running_checkpoint.is_some() || demand.at_rest() <= self.total {
             return Err(Shortage::UntilCheckpoint);
         }
         Err(Shortage::Lasting(Error::Full))
+    }
+
+    /// What to evict for a demand that does not fit now. Nothing is evicted for one that would not fit even then.
+    fn to_evict(&self, demand: Demand) -> Option<Blocks> {
+        let lacking_now = self.needed(demand).saturating_sub(self.total);
+        if lacking_now <= self.evictable.data {
+            return Some(lacking_now);
+        }
+        // The rest comes with the next checkpoint.
+        let lacking_at_rest = demand.at_rest().saturating_sub(self.total);
+        let helps = lacking_at_rest > Blocks(0) && lacking_at_rest <= self.evictable.total();
+        helps.then_some(lacking_at_rest)
+    }
+
+    /// What caches should give up ahead of need.
+    pub fn lacking_headroom(&self) -> Blocks {
+        let unused = self
+            .total
+            .saturating_sub(self.needed(self.current_demand()) + RECORD_SLACK);
+        let headroom = Blocks((unused + self.evictable.data).0 / HEADROOM_FRACTION);
+        headroom.saturating_sub(unused)
     }
 
     /// What data can still take, once checkpoints and unmapping have come to rest.
@@ -152,7 +211,7 @@ impl Accounts {
         self.total.saturating_sub(taken)
     }
 
-    /// What unmapping may still borrow.
+    /// What unmapping may still borrow, or a spill may take.
     pub fn spare(&self) -> Blocks {
         let taken = self.needed(self.current_demand()) + self.unmapping;
         self.total.saturating_sub(taken)

@@ -4,13 +4,12 @@
 //! - An allocation only grows, and a block that it has never moves. So it may grow under its own writes in flight.
 //! - Each of its extents goes back to the free space exactly once, after the allocation has been dropped.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::accounts::Shortage;
 use super::allocator::Space;
-use super::runs::Runs;
-use crate::format::{Address, Extent};
+use super::runs::{Layout, Runs};
+use crate::format::Extent;
 use crate::slice::Work;
 
 /// A sequence of extents that goes back to the free space when dropped.
@@ -27,13 +26,23 @@ impl Allocation {
         }
     }
 
-    /// The allocation of a record that a mount has read. The mount claims its extents later.
-    pub(super) fn of_record(space: Arc<Space>, extents: impl IntoIterator<Item = Extent>) -> Self {
-        let mut allocation = Self::empty(space);
-        for extent in extents {
-            allocation.runs.push(extent);
+    /// An allocation for so many extents that a mount is reading. The mount claims them later.
+    pub fn for_recorded(space: Arc<Space>, extent_count: usize) -> Self {
+        Self {
+            space,
+            runs: Runs::with_capacity(extent_count),
         }
-        allocation
+    }
+
+    /// Appends an extent that a mount has read.
+    pub fn push_recorded(&mut self, extent: Extent) {
+        self.runs.push(extent);
+    }
+
+    /// Gives up the only extent, which the caller must release.
+    pub(super) fn take_only_extent(&mut self) -> Extent {
+        assert_eq!(self.runs.count(), 1);
+        self.runs.pop().expect("there is one extent")
     }
 
     pub fn space(&self) -> &Arc<Space> {
@@ -50,24 +59,8 @@ impl Allocation {
         self.space.grow(&mut self.runs, arrived, blob_blocks)
     }
 
-    pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
-        self.runs.extents()
-    }
-
-    /// Where a range of this allocation's blocks lies.
-    pub fn map(&self, blocks: Range<u32>) -> impl Iterator<Item = Extent> {
-        self.runs.map(blocks)
-    }
-
-    /// Where one of this allocation's blocks lies, with the blocks that follow it in the same extent.
-    pub fn extent_from(&self, block: u32) -> Extent {
-        let mut extents = self.map(block..u32::MAX);
-        extents.next().expect("the block is inside the allocation")
-    }
-
-    /// Where one of this allocation's blocks lies.
-    pub fn address(&self, block: u32) -> Address {
-        self.extent_from(block).start
+    pub fn layout(&self) -> Layout<'_> {
+        self.runs.layout()
     }
 
     /// Gives back the RAM that the list of extents has kept for growing.
@@ -77,7 +70,7 @@ impl Allocation {
 
     /// The RAM that the list of extents takes outside this struct.
     pub fn heap_bytes(&self) -> u64 {
-        self.runs.heap_bytes()
+        Runs::heap_bytes_for(self.runs.count())
     }
 }
 
@@ -89,7 +82,7 @@ impl Drop for Allocation {
                 runs: std::mem::take(&mut self.runs),
             });
         } else if self.runs.count() > 0 {
-            self.space.release_data(self.runs.extents());
+            self.space.release_data(self.runs.layout().extents());
         }
     }
 }
@@ -112,6 +105,6 @@ impl Iterator for Crumbs {
 
 impl Drop for Crumbs {
     fn drop(&mut self) {
-        self.space.release_data(self.runs.extents());
+        self.space.release_data(self.runs.layout().extents());
     }
 }

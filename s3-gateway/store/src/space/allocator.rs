@@ -1,7 +1,8 @@
 //! Free space. It is never stored: a mount derives it from the index, so an interrupted upload leaks nothing.
 //!
 //! Invariants:
-//! - Once accounting has started, each block is free, or held by one of: an allocation, a checkpoint, an unmap.
+//! - Once accounting has started, each block is free, or held by one of: a content, an allocation, a checkpoint, a
+//!   spill, an unmap.
 //! - Blocks are taken only under the lock under which the accounts admitted them.
 //! - An upload holds what has arrived of it, and at most as much again or [`AHEAD_BLOCKS_MAX`], whichever is less.
 //! - Once writes are refused, nothing is taken and nothing that was in use becomes free again.
@@ -9,15 +10,14 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::accounts::{Accounts, Blocks, Demand, Shortage};
+use super::accounts::{Accounts, Blocks, Demand, Evictable, Shortage};
 use super::free_list::{FreeList, Urgency};
 use super::litter::Litter;
 use super::placement::Placement;
 use super::runs::Runs;
 use crate::error::Error;
-use crate::format::{Address, BLOCK_BYTES, Extent};
+use crate::format::{Address, Extent};
 use crate::health::Health;
-use crate::limits::{EXTENTS_MAX, PART_BYTES_MAX};
 
 /// The most that an upload holds ahead of the bytes that have arrived: 16 MiB.
 pub const AHEAD_BLOCKS_MAX: u32 = 4096;
@@ -25,15 +25,14 @@ pub const AHEAD_BLOCKS_MAX: u32 = 4096;
 const STEP_EXTENTS_MAX: usize = 32;
 const UNMAP_EXTENTS_MAX: usize = 64;
 
-// Even if no step of the largest upload can grow in place, its steps stay far below the limit on extents.
-const _: () = assert!(PART_BYTES_MAX / (AHEAD_BLOCKS_MAX as u64 * BLOCK_BYTES as u64) < EXTENTS_MAX as u64 / 100);
-
 #[derive(Default)]
 struct State {
     accounts: Accounts,
     placement: Placement,
     /// Set when someone needs the blocks that are being unmapped, until the next round.
     is_unmap_paused: bool,
+    /// Set when someone needs the blocks of the spills, until a checkpoint has ended.
+    is_spilling_paused: bool,
     /// Until a mount has derived the free space, extents come and go unaccounted.
     is_accounting: bool,
 }
@@ -46,6 +45,15 @@ pub struct Space {
     pub litter: Arc<Litter>,
     /// Held while a batch is being unmapped. Whoever needs that batch's blocks waits for it.
     pub unmap_turn: Arc<futures_util::lock::Mutex<()>>,
+}
+
+/// What a mount has found the blocks that are in use to hold.
+#[derive(Default)]
+pub struct Claims {
+    pub data_blocks: u64,
+    pub index_bytes: u64,
+    pub checkpoint_blocks: u64,
+    pub spill_blocks: u64,
 }
 
 /// The devices, and what a mount finds on them.
@@ -69,13 +77,14 @@ impl Space {
     }
 
     /// Ends a mount's claims, and takes note of what they were for.
-    pub fn start_accounting(&self, data_blocks: u64, index_bytes: u64, stored_checkpoint_blocks: u64) {
+    pub fn start_accounting(&self, claims: &Claims) {
         let mut state = self.state();
         assert!(!state.is_accounting, "a space belongs to one mount");
         state.is_accounting = true;
-        state.accounts.data = Blocks(data_blocks);
-        state.accounts.index = Blocks::of_checkpoint(index_bytes);
-        state.accounts.stored_checkpoint = Blocks(stored_checkpoint_blocks);
+        state.accounts.data = Blocks(claims.data_blocks);
+        state.accounts.index = Blocks::of_checkpoint(claims.index_bytes);
+        state.accounts.stored_checkpoint = Blocks(claims.checkpoint_blocks);
+        state.accounts.spills = Blocks(claims.spill_blocks);
     }
 
     /// All blocks, and those that data can still take.
@@ -95,7 +104,12 @@ impl Space {
                 state.is_unmap_paused = true;
                 Err(Shortage::UntilUnmapped)
             }
+            Err(eviction @ Shortage::UntilEvicted { .. }) => Err(eviction),
             Err(_) if !self.litter.is_empty() => Err(Shortage::UntilSwept),
+            Err(Shortage::UntilSpillsAreGone) => {
+                state.is_spilling_paused = true;
+                Err(Shortage::UntilSpillsAreGone)
+            }
             verdict => verdict,
         }
     }
@@ -110,11 +124,14 @@ impl Space {
 
 /// Space for data.
 impl Space {
-    /// Fails unless a blob of so many blocks would fit now. It takes nothing.
+    /// Fails unless a blob of so many blocks would fit now, if need be in the place of cached objects. It takes nothing.
     pub fn require_room(&self, blob_blocks: u32) -> Result<(), Shortage> {
         let mut state = self.state();
         let demand = state.accounts.with_more_data(Blocks(blob_blocks.into()));
-        self.admit(&mut state, demand)
+        match self.admit(&mut state, demand) {
+            Err(Shortage::UntilEvicted { .. }) => Ok(()),
+            verdict => verdict,
+        }
     }
 
     /// Takes one step of an upload: extends `runs` to the blocks that have `arrived`, and some way ahead.
@@ -126,17 +143,21 @@ impl Space {
         let mut state = self.state();
         let missing = Blocks((blob_blocks - runs.blocks()).into());
         let demand = state.accounts.with_more_data(missing);
-        self.admit(&mut state, demand)?;
-
         let goal = blob_blocks.min(arrived + arrived.min(AHEAD_BLOCKS_MAX));
-        let extents_max = EXTENTS_MAX.min(runs.count() + STEP_EXTENTS_MAX);
+        match self.admit(&mut state, demand) {
+            // Caches give way step by step, or announcing an upload would be enough to empty them.
+            Err(Shortage::UntilEvicted { .. }) => {
+                let step = state.accounts.with_more_data(Blocks((goal - runs.blocks()).into()));
+                self.admit(&mut state, step)?;
+            }
+            verdict => verdict?,
+        }
+
+        let extents_max = runs.count() + STEP_EXTENTS_MAX;
         while runs.blocks() < goal {
             let has_enough = runs.blocks() >= arrived;
             if has_enough && runs.count() >= extents_max {
                 break;
-            }
-            if runs.count() == EXTENTS_MAX {
-                return Err(Error::Fragmented.into());
             }
             let extent = state.placement.take_for_blob(runs, goal - runs.blocks(), blob_blocks);
             state.accounts.data += Blocks::of_extent(extent);
@@ -157,7 +178,19 @@ impl Space {
     }
 }
 
-/// Space for the index and its checkpoints.
+/// Space that caches hold.
+impl Space {
+    pub fn set_evictable(&self, evictable: Evictable) {
+        self.state().accounts.evictable = evictable;
+    }
+
+    /// The bytes that caches should give up ahead of need.
+    pub fn lacking_headroom_bytes(&self) -> u64 {
+        self.state().accounts.lacking_headroom().bytes()
+    }
+}
+
+/// Space for the index, its checkpoints, and the log's spills.
 impl Space {
     /// Makes room for the index to grow to this size. Deletes in the same group do not count yet: until they are
     /// durable, a checkpoint would be of the larger index.
@@ -183,21 +216,21 @@ impl Space {
         accounts.running_checkpoint = Some(Blocks::of_checkpoint(index_bytes));
     }
 
-    /// Takes one extent of at most this size for a frame of the running checkpoint.
+    /// Takes one extent of at most this size for a frame of the running checkpoint or spill.
     pub fn allocate_checkpoint(&self, blocks: u32) -> Result<Extent, Error> {
         let mut state = self.state();
         self.health.require_writable()?;
         Ok(state.placement.take(blocks))
     }
 
-    /// Takes blocks for the two copies of a directory block of the running checkpoint.
+    /// Takes blocks for the two copies of a directory block of the running checkpoint or spill.
     pub fn allocate_directory(&self) -> Result<[Address; 2], Error> {
         let mut state = self.state();
         self.health.require_writable()?;
         Ok(state.placement.take_distant_pair())
     }
 
-    /// Frees extents of a checkpoint that no superblock names.
+    /// Frees extents of a checkpoint or a spill that no superblock names.
     pub fn release_checkpoint(&self, extents: &[Extent]) {
         let mut state = self.state();
         for &extent in extents {
@@ -207,9 +240,26 @@ impl Space {
 
     /// Takes note that no checkpoint is running, and that the one on disk takes so many blocks.
     pub fn end_checkpoint(&self, stored_blocks: u64) {
-        let accounts = &mut self.state().accounts;
-        accounts.stored_checkpoint = Blocks(stored_blocks);
-        accounts.running_checkpoint = None;
+        let mut state = self.state();
+        state.accounts.stored_checkpoint = Blocks(stored_blocks);
+        state.accounts.running_checkpoint = None;
+        state.is_spilling_paused = false;
+    }
+
+    /// Takes the room for a spill of so many bytes, if nobody else needs it. Returns how many blocks that is.
+    pub fn reserve_spill(&self, bytes: u64) -> Option<u64> {
+        let mut state = self.state();
+        let blocks = Blocks::of_checkpoint(bytes);
+        if state.is_spilling_paused || blocks > state.accounts.spare() {
+            return None;
+        }
+        state.accounts.spills += blocks;
+        Some(blocks.0)
+    }
+
+    /// Gives back room that was reserved for spills, once its extents are free.
+    pub fn unreserve_spills(&self, blocks: u64) {
+        self.state().accounts.spills -= Blocks(blocks);
     }
 }
 

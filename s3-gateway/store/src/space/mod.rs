@@ -6,17 +6,19 @@
 mod accounts;
 mod allocation;
 mod allocator;
+mod blob;
 mod content;
 mod free_list;
 mod litter;
 mod placement;
 mod runs;
 
-pub use accounts::Shortage;
+pub use accounts::{Blocks, Evictable, Shortage};
 pub use allocation::Allocation;
 #[cfg(test)]
 pub use allocator::AHEAD_BLOCKS_MAX;
-pub use allocator::Space;
-pub use content::{Blob, Content, Joiner, Location};
+pub use allocator::{Claims, Space};
+pub use blob::{Blob, BlobView, MappedBlob};
+pub use content::{Content, Joiner, Location};
 pub use free_list::Urgency;
 pub use litter::{Litter, Sweeper};

@@ -8,11 +8,11 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::format::{Address, Extent};
-use crate::memory::heap_bytes;
+use crate::memory::allocated_bytes;
 
 /// An extent, and its place in the blob.
 #[derive(Clone, Copy)]
-struct Run {
+pub struct Run {
     start: Address,
     blocks: u32,
     /// The blob's blocks before this run.
@@ -48,6 +48,19 @@ impl Run {
 pub struct Runs(SmallVec<[Run; 1]>);
 
 impl Runs {
+    /// The RAM that a list of so many extents takes outside this struct, once it has been shrunk to fit.
+    pub fn heap_bytes_for(count: usize) -> u64 {
+        if count > 1 {
+            allocated_bytes(count * size_of::<Run>())
+        } else {
+            0
+        }
+    }
+
+    pub fn with_capacity(count: usize) -> Self {
+        Self(SmallVec::with_capacity(count))
+    }
+
     /// The number of extents.
     pub fn count(&self) -> usize {
         self.0.len()
@@ -87,26 +100,75 @@ impl Runs {
         self.0.pop().map(Run::extent)
     }
 
-    pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
-        self.0.iter().copied().map(Run::extent)
-    }
-
-    /// Where a range of the blob's blocks lies. The range may go on past the blob's end.
-    pub fn map(&self, blocks: Range<u32>) -> impl Iterator<Item = Extent> {
-        let first = self.0.partition_point(|run| run.end() <= blocks.start);
-        let runs = if blocks.is_empty() { &[] } else { &self.0[first..] };
-        let end = blocks.end;
-        runs.iter()
-            .take_while(move |run| run.before < end)
-            .map(move |run| run.part(&blocks))
+    pub fn layout(&self) -> Layout<'_> {
+        Layout::Many(&self.0)
     }
 
     pub fn shrink_to_fit(&mut self) {
         self.0.shrink_to_fit();
     }
+}
 
-    /// The RAM that the list takes outside this struct.
-    pub fn heap_bytes(&self) -> u64 {
-        heap_bytes(&self.0)
+/// The extents of a blob, to be looked at. A blob in one extent needs no list.
+#[derive(Clone, Copy)]
+pub enum Layout<'a> {
+    One(Extent),
+    Many(&'a [Run]),
+}
+
+impl<'a> Layout<'a> {
+    pub const EMPTY: Self = Self::Many(&[]);
+
+    /// The number of extents.
+    pub fn count(self) -> usize {
+        match self {
+            Self::One(_) => 1,
+            Self::Many(runs) => runs.len(),
+        }
+    }
+
+    fn run(self, index: usize) -> Run {
+        match self {
+            Self::One(Extent { start, blocks }) => Run {
+                start,
+                blocks,
+                before: 0,
+            },
+            Self::Many(runs) => runs[index],
+        }
+    }
+
+    /// The extents from the one with this index on.
+    pub fn extents_from(self, first: usize) -> impl ExactSizeIterator<Item = Extent> + use<'a> {
+        (first..self.count()).map(move |index| self.run(index).extent())
+    }
+
+    pub fn extents(self) -> impl ExactSizeIterator<Item = Extent> + use<'a> {
+        self.extents_from(0)
+    }
+
+    /// Where a range of the blob's blocks lies. The range starts inside the blob, and may go on past its end.
+    pub fn map(self, blocks: Range<u32>) -> impl Iterator<Item = Extent> + use<'a> {
+        let first = match self {
+            _ if blocks.is_empty() => self.count(),
+            Self::One(_) => 0,
+            Self::Many(runs) => runs.partition_point(|run| run.end() <= blocks.start),
+        };
+        let end = blocks.end;
+        (first..self.count())
+            .map(move |index| self.run(index))
+            .take_while(move |run| run.before < end)
+            .map(move |run| run.part(&blocks))
+    }
+
+    /// Where one of the blob's blocks lies, with the blocks that follow it in the same extent.
+    pub fn extent_from(self, block: u32) -> Extent {
+        let mut extents = self.map(block..u32::MAX);
+        extents.next().expect("the block is inside the blob")
+    }
+
+    /// Where one of the blob's blocks lies.
+    pub fn address(self, block: u32) -> Address {
+        self.extent_from(block).start
     }
 }

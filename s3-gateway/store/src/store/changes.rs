@@ -8,7 +8,8 @@ use super::handle::Store;
 use super::room::Waits;
 use crate::commit::{Change, Description, GROUP_COMMITS_MAX, Outcomes, Precondition, Queued, QueuedChanges};
 use crate::error::Error;
-use crate::index::{Bucket, Object, Part, Upload};
+use crate::format::SettingsFields;
+use crate::index::{Bucket, Object, Part, Settings, Upload};
 use crate::space::Content;
 
 impl<D: Device> Store<D> {
@@ -94,37 +95,21 @@ impl<D: Device> Store<D> {
         self.commit_one(Change::describe_bucket(bucket, attributes)?).await
     }
 
+    /// Replaces a bucket's settings. Fails with [`Error::Changed`] if they are no longer `old`.
+    pub async fn configure_bucket(
+        &self,
+        bucket: &Bucket,
+        old: &Settings,
+        new: SettingsFields<'_>,
+    ) -> Result<(), Error> {
+        let empty = Content::empty(&self.shared.space);
+        self.commit_one(Change::configure_bucket(bucket, old, new, empty)?)
+            .await
+    }
+
     /// Deletes a bucket that has no objects. Its unfinished uploads go with it.
     pub async fn delete_bucket(&self, bucket: &Bucket) -> Result<(), Error> {
         self.commit_one(Change::delete_bucket(bucket)).await
-    }
-
-    /// Fails if the index has no room for a new object with at least so many bytes of attributes, so that an upload can
-    /// be refused before its data has moved. It reserves nothing, and leaves an overwrite for its commit to decide.
-    pub fn require_index_room_for_object(
-        &self,
-        bucket: &Bucket,
-        key: &str,
-        attribute_bytes: usize,
-    ) -> Result<(), Error> {
-        self.require_index_room(&bucket.object_key(key), attribute_bytes)
-    }
-
-    /// As [`Store::require_index_room_for_object`], for a part of an upload.
-    pub fn require_index_room_for_part(
-        &self,
-        upload: &Upload,
-        number: u16,
-        attribute_bytes: usize,
-    ) -> Result<(), Error> {
-        self.require_index_room(&upload.part_key(number), attribute_bytes)
-    }
-
-    fn require_index_room(&self, index_key: &[u8], attribute_bytes: usize) -> Result<(), Error> {
-        let index = self.shared.published();
-        self.shared
-            .limits
-            .require_room_for_key(&index, index_key, attribute_bytes)
     }
 
     /// Stores an object. `content` comes fresh from a [`Writer`](crate::Writer), and is stored under one key only.

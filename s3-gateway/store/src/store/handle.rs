@@ -1,13 +1,14 @@
 //! The handle on an open store that all threads share.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use kantele_runtime::Device;
 
 use crate::commit::StoreState;
 use crate::disks::members;
 use crate::error::{Error, OpenError};
-use crate::format::BLOCK_BYTES;
+use crate::format::{BLOCK_BYTES, Features};
 use crate::health::lease::Lease;
 use crate::index::Snapshot;
 
@@ -25,7 +26,16 @@ pub struct Status {
     pub capacity_bytes: u64,
     /// The room that data can still take.
     pub free_bytes: u64,
+    /// The further room that caches would give up.
+    pub evictable_bytes: u64,
+    /// The size of the last upload for which there was no room, or 0.
+    pub refused_bytes: u64,
     pub objects: u64,
+    /// How much of its limits the index takes, in percent, but for what caches would give up.
+    pub index_percent: u64,
+    pub features: Features,
+    /// How often a write has waited for a checkpoint although the store was not full.
+    pub checkpoint_waits: u64,
     /// The RAM that the index takes, as [`Options::index_memory_bytes_max`](crate::Options) counts it.
     pub index_memory_bytes: u64,
     /// Why writes are refused, if they are.
@@ -47,7 +57,12 @@ impl<D: Device> Store<D> {
             id: self.shared.id,
             capacity_bytes: total * BLOCK_BYTES as u64,
             free_bytes: free * BLOCK_BYTES as u64,
+            evictable_bytes: index.ledger().cached().as_evictable().total().bytes(),
+            refused_bytes: self.shared.refused_bytes.load(Relaxed),
             objects: index.objects(),
+            index_percent: self.shared.limits.lasting_percent(&index),
+            features: Features::from_bits_retain(self.shared.features.load(Relaxed)),
+            checkpoint_waits: self.shared.checkpoint_waits.load(Relaxed),
             index_memory_bytes: index.memory_bytes(),
             refusal: self.shared.health.refusal(),
             losses: self.shared.losses.clone(),

@@ -5,10 +5,12 @@ use std::rc::Rc;
 
 use kantele_runtime::{BufferPool, Device};
 
+use super::destination::Destination;
 use super::handle::Store;
-use super::writer::{DataPath, Writer};
+use super::writer::{DataPath, WithoutRoom, Writer};
 use crate::disks::{Disks, Reader, unmap};
 use crate::error::Error;
+use crate::index::Object;
 use crate::limits::CHUNK_BYTES;
 use crate::space::Content;
 
@@ -51,7 +53,37 @@ impl<D: Device> LocalStore<D> {
 
     /// Begins an upload of so many bytes. It fails if they would not fit now, but takes space only as they arrive.
     pub async fn writer(&self, bytes: u64) -> Result<Writer<D>, Error> {
-        Writer::begin(self.path.clone(), bytes).await
+        Writer::begin(self.path.clone(), bytes, WithoutRoom::Fail).await
+    }
+
+    /// As [`LocalStore::writer`], and it also fails if the destination's quota has no room now.
+    ///
+    /// If there is no room for a cached object, its writer still takes all bytes, and fails only in its `finish`.
+    pub async fn writer_for(&self, destination: &Destination, bytes: u64) -> Result<Writer<D>, Error> {
+        let store = self.store();
+        store.require_room_in_quota(destination, bytes)?;
+        let without_room = if store.is_cached_object(destination) {
+            WithoutRoom::Discard
+        } else {
+            WithoutRoom::Fail
+        };
+        Writer::begin(self.path.clone(), bytes, without_room).await
+    }
+
+    /// A writer that takes the checksums of so many bytes, and stores none of them.
+    pub fn discarding_writer(&self, bytes: u64) -> Writer<D> {
+        Writer::discarding(self.path.clone(), bytes)
+    }
+
+    /// As [`LocalStore::reader`]. An object of a cache that proves damaged is evicted, which the error then says.
+    pub fn object_reader(&self, object: Object, range: Range<u64>) -> Reader<D> {
+        let mut reader = self.reader(object.content.clone(), range);
+        let path = self.path.clone();
+        // The eviction's own state is large, and seldom needed.
+        reader.evict_if_damaged(Box::pin(
+            async move { Box::pin(path.store.evict_damaged(object)).await },
+        ));
+        reader
     }
 
     /// Begins to read a range that lies inside the content.

@@ -1,6 +1,8 @@
 //! The store as its users see it.
 
+mod caches;
 mod changes;
+mod destination;
 mod handle;
 mod local;
 mod open;
@@ -8,6 +10,8 @@ mod room;
 mod scrub;
 mod writer;
 
+pub use caches::Use;
+pub use destination::Destination;
 pub use handle::{Status, Store};
 pub use local::LocalStore;
 pub use scrub::{Damage, ScrubReport};

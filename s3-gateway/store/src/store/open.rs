@@ -64,11 +64,17 @@ impl<D: Device> Store<D> {
             published: RwLock::new(loaded.index),
             next_id: AtomicU64::new(u64::from(loaded.superblock.epoch) << ID_COUNTER_BITS),
             queues,
+            use_clock: Default::default(),
+            keeps: Default::default(),
+            features: loaded.superblock.features.bits().into(),
+            checkpoint_waits: AtomicU64::new(0),
+            refused_bytes: AtomicU64::new(0),
             losses: loaded.losses,
         });
         let durable = Durable {
             superblock: loaded.superblock,
             checkpoint: loaded.checkpoint,
+            spill: loaded.spill,
             journal: loaded.journal,
         };
         let mut owner = Owner::new(shared.clone(), inboxes, disks, durable);

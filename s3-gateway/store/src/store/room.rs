@@ -1,5 +1,7 @@
 //! Waiting for room. The store is called full only when nothing that is under way would make room.
 
+use std::sync::atomic::Ordering;
+
 use kantele_runtime::Device;
 
 use super::handle::Store;
@@ -13,6 +15,10 @@ const CHECKPOINT_WAITS_MAX: usize = 2;
 const UNMAP_WAITS_MAX: usize = 16;
 /// A sweep leaves no litter, so only further deletes can make a caller sweep again.
 const SWEEPS_MAX: usize = 16;
+/// Others may have evicted what there was, and written more since.
+const VAIN_EVICTIONS_MAX: usize = 4;
+/// Whoever waits pauses the spilling, so only a spill that was under way can make it wait again.
+const SPILL_WAITS_MAX: usize = 8;
 
 /// How often one attempt to get room has waited so far, for each thing that can make room.
 #[derive(Default)]
@@ -20,6 +26,10 @@ pub(super) struct Waits {
     checkpoints: usize,
     unmaps: usize,
     sweeps: usize,
+    spills: usize,
+    vain_evictions: usize,
+    /// Whether the last wait was for an eviction, whose room may not be free yet.
+    has_just_evicted: bool,
 }
 
 impl<D: Device> Store<D> {
@@ -39,6 +49,30 @@ impl<D: Device> Store<D> {
         let space = &self.shared.space;
         match shortage {
             Shortage::Lasting(error) => return Err(error),
+            Shortage::UntilEvicted {
+                is_checkpoint_running, ..
+            } if waits.has_just_evicted => {
+                waits.has_just_evicted = false;
+                space.litter.sweep(&mut Slice::default()).await;
+                // A checkpoint pins what was there when it began, and evicting more would not help.
+                if is_checkpoint_running {
+                    self.shared.checkpoint_waits.fetch_add(1, Ordering::Relaxed);
+                    self.wait_for_checkpoint().await?;
+                }
+            }
+            Shortage::UntilEvicted { bytes, .. } if waits.vain_evictions < VAIN_EVICTIONS_MAX => {
+                match self.shared.queues.evict(bytes).await {
+                    // There is no limit on these: each one empties the caches further, or lets another write go on.
+                    Ok(()) => *waits = Waits::default(),
+                    Err(Error::Full) => waits.vain_evictions += 1,
+                    Err(error) => return Err(error),
+                }
+                waits.has_just_evicted = true;
+            }
+            Shortage::UntilSpillsAreGone if waits.spills < SPILL_WAITS_MAX => {
+                waits.spills += 1;
+                self.wait_for_checkpoint().await?;
+            }
             Shortage::UntilSwept if waits.sweeps < SWEEPS_MAX => {
                 waits.sweeps += 1;
                 space.litter.sweep(&mut Slice::default()).await;

@@ -86,7 +86,7 @@ impl<D: Device> LocalStore<D> {
     }
 
     async fn read_whole(&self, object: &Object, report: &Mutex<ScrubReport>) -> Result<(), Error> {
-        let mut reader = self.reader(object.content.clone(), 0..object.content.bytes());
+        let mut reader = self.object_reader(object.clone(), 0..object.content.bytes());
         while let Some(chunk) = reader.next().await? {
             report.lock().unwrap().bytes_checked += chunk.len() as u64;
             drop(chunk);

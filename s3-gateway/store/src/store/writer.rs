@@ -10,17 +10,19 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
-use kantele_runtime::{Buffer, BufferPool, Device};
+use kantele_runtime::{Buffer, BufferPool, Device, yield_now};
 use smallvec::SmallVec;
 
 use super::handle::Store;
 use crate::disks::{Disks, Io, unmap};
 use crate::error::{Error, require_within};
 use crate::format::blob::{self, CHUNKS_PER_TABLE};
-use crate::format::{BLOCK_BYTES, Extent, checksum};
+use crate::format::extent_map::{self, EXTENTS_PER_BLOCK, LISTED_EXTENTS_MAX, MapSummary};
+use crate::format::{BLOCK_BYTES, Extent, checksum, narrow};
 use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
-use crate::space::{Allocation, Blob, Content};
+use crate::space::{Allocation, Blob, Content, MappedBlob};
 
 const WRITES_IN_FLIGHT_MAX: usize = 8;
 
@@ -34,6 +36,19 @@ pub(super) struct DataPath<D: Device> {
 
 type SharedAllocation = Rc<RefCell<Allocation>>;
 
+impl<D: Device> DataPath<D> {
+    fn empty_allocation(&self) -> SharedAllocation {
+        Rc::new(RefCell::new(Allocation::empty(self.store.shared.space.clone())))
+    }
+}
+
+/// What a writer does when the store has no room for it, even after evictions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WithoutRoom {
+    Fail,
+    Discard,
+}
+
 /// Takes the bytes of one upload in order, and makes a [`Content`] of them.
 pub struct Writer<D: Device> {
     path: Rc<DataPath<D>>,
@@ -45,24 +60,58 @@ pub struct Writer<D: Device> {
     /// The checksum of each chunk so far.
     checksums: Vec<u32>,
     in_flight: VecDeque<Io<SharedAllocation>>,
+    without_room: WithoutRoom,
+    /// Whether the writer only takes checksums. Its `finish` then fails with [`Error::Full`].
+    is_discarding: bool,
 }
 
 impl<D: Device> Writer<D> {
     /// Fails if the upload would not fit now, so that a full store says so before any data has moved.
-    pub(super) async fn begin(path: Rc<DataPath<D>>, bytes: u64) -> Result<Self, Error> {
+    pub(super) async fn begin(path: Rc<DataPath<D>>, bytes: u64, without_room: WithoutRoom) -> Result<Self, Error> {
         require_within("bytes in one upload", bytes, PART_BYTES_MAX)?;
         let space = &path.store.shared.space;
         unmap::all_if_host_is_full(&path.disks, space).await;
         let require_room = async || space.require_room(blob::blocks(bytes));
-        path.store.with_room(require_room).await?;
-        Ok(Self {
-            allocation: Rc::new(RefCell::new(Allocation::empty(space.clone()))),
+        let room = path.store.with_room(require_room).await;
+        let mut writer = Self {
+            without_room,
+            is_discarding: false,
+            ..Self::discarding(path, bytes)
+        };
+        writer.bear_lack_of_room(room)?;
+        Ok(writer)
+    }
+
+    pub(super) fn discarding(path: Rc<DataPath<D>>, bytes: u64) -> Self {
+        Self {
+            allocation: path.empty_allocation(),
             path,
             bytes,
             written: 0,
             checksums: Vec::new(),
             in_flight: VecDeque::new(),
-        })
+            without_room: WithoutRoom::Discard,
+            is_discarding: true,
+        }
+    }
+
+    /// Passes on the outcome of a step that takes room, unless the writer is to go on without any.
+    fn bear_lack_of_room(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
+        if outcome != Err(Error::Full) {
+            return outcome;
+        }
+        self.path
+            .store
+            .shared
+            .refused_bytes
+            .store(self.bytes, Ordering::Relaxed);
+        if self.without_room == WithoutRoom::Fail {
+            return outcome;
+        }
+        self.is_discarding = true;
+        self.in_flight.clear();
+        self.allocation = self.path.empty_allocation();
+        Ok(())
     }
 
     /// The bytes that the writer has yet to be given.
@@ -88,19 +137,27 @@ impl<D: Device> Writer<D> {
             return Ok(());
         }
         let blocks = blob::data_blocks(self.written)..blob::data_blocks(end);
-        self.prepare_write(blocks.end).await?;
+        if !self.is_discarding {
+            let prepared = self.prepare_write(blocks.end, blob::blocks(self.bytes)).await;
+            self.bear_lack_of_room(prepared)?;
+        }
 
         self.checksums.extend(buffer[..bytes].chunks(CHUNK_BYTES).map(checksum));
+        self.written = end;
+        if self.is_discarding {
+            return Ok(());
+        }
         // What the buffer held before may be someone else's.
         buffer[bytes..bytes.next_multiple_of(BLOCK_BYTES)].fill(0);
-        self.submit(buffer, blocks)?;
-        self.written = end;
-        Ok(())
+        self.submit(buffer, blocks)
     }
 
     /// Waits for all writes, once all bytes have been given. The content is not durable until it has been committed.
     pub async fn finish(mut self) -> Result<Content, Error> {
         assert_eq!(self.remaining(), 0);
+        if self.is_discarding {
+            return Err(Error::Full);
+        }
         let mut record_checksums = SmallVec::new();
         let table_blocks = blob::table_blocks(self.bytes);
         if table_blocks == 0 {
@@ -109,16 +166,58 @@ impl<D: Device> Writer<D> {
         for number in 0..table_blocks {
             record_checksums.push(self.write_table(number).await?);
         }
+        let mut data = self.take_allocation().await?;
+        if data.layout().count() <= LISTED_EXTENTS_MAX {
+            return Ok(Content::from(Blob {
+                bytes: self.bytes,
+                allocation: data,
+                checksums: record_checksums,
+            }));
+        }
+
+        data.shrink_to_fit();
+        let summary = self.write_map(&data).await?;
+        let recorded = Blob {
+            bytes: self.bytes,
+            allocation: self.take_allocation().await?,
+            checksums: record_checksums,
+        };
+        Ok(Content::from(MappedBlob {
+            recorded,
+            summary,
+            data: data.into(),
+        }))
+    }
+
+    /// Waits for all writes, and returns the blocks that they went to. Further writes go to new ones.
+    async fn take_allocation(&mut self) -> Result<Allocation, Error> {
         while !self.in_flight.is_empty() {
             self.finish_oldest().await?;
         }
+        assert_eq!(Rc::strong_count(&self.allocation), 1, "finished writes hold no pin");
+        let empty = Allocation::empty(self.path.store.shared.space.clone());
+        Ok(self.allocation.replace(empty))
+    }
 
-        let allocation = Rc::into_inner(self.allocation).expect("finished writes hold no pin");
-        Ok(Content::from(Blob {
-            bytes: self.bytes,
-            allocation: allocation.into_inner(),
-            checksums: record_checksums,
-        }))
+    /// Submits the map of a blob that has too many extents for its record.
+    async fn write_map(&mut self, data: &Allocation) -> Result<MapSummary, Error> {
+        let extent_count = data.layout().count();
+        let map_blocks = extent_map::blocks(extent_count);
+        let mut checksum = 0;
+        for number in 0..map_blocks {
+            // As for a table block, this cannot deadlock.
+            let mut buffer = self.path.disks.acquire_for_write(&self.path.write_share).await?;
+            self.prepare_write(number + 1, map_blocks).await?;
+            let block = &mut buffer[..BLOCK_BYTES];
+            extent_map::encode_block(data.layout().extents_from(number as usize * EXTENTS_PER_BLOCK), block);
+            checksum = extent_map::chain_checksum(checksum, block);
+            self.submit(buffer, number..number + 1)?;
+            yield_now().await;
+        }
+        Ok(MapSummary {
+            extent_count: narrow(extent_count),
+            checksum,
+        })
     }
 
     /// Submits the table block with this number, and returns its checksum.
@@ -126,7 +225,7 @@ impl<D: Device> Writer<D> {
         // The writer's other buffers are with the device, which frees them without its help. So this cannot deadlock.
         let mut buffer = self.path.disks.acquire_for_write(&self.path.write_share).await?;
         let block = blob::data_blocks(self.bytes) + number;
-        self.prepare_write(block + 1).await?;
+        self.prepare_write(block + 1, blob::blocks(self.bytes)).await?;
 
         let table = &mut buffer[..BLOCK_BYTES];
         table.fill(0);
@@ -139,14 +238,13 @@ impl<D: Device> Writer<D> {
         Ok(table_checksum)
     }
 
-    /// Waits until a write that ends at this block of the blob may be submitted: for a place in the queue, for its
+    /// Waits until a write that ends at this block, of so many in all, may be submitted: for a place in the queue, for its
     /// space, and last for the lease.
-    async fn prepare_write(&mut self, end_block: u32) -> Result<(), Error> {
+    async fn prepare_write(&mut self, end_block: u32, blob_blocks: u32) -> Result<(), Error> {
         if self.in_flight.len() == WRITES_IN_FLIGHT_MAX {
             self.finish_oldest().await?;
         }
         if self.allocation.borrow().blocks() < end_block {
-            let blob_blocks = blob::blocks(self.bytes);
             let grow = async || self.allocation.borrow_mut().grow(end_block, blob_blocks);
             self.path.store.with_room(grow).await?;
         }
@@ -157,7 +255,7 @@ impl<D: Device> Writer<D> {
     fn submit(&mut self, buffer: Buffer, blocks: Range<u32>) -> Result<(), Error> {
         debug_assert!(self.in_flight.len() < WRITES_IN_FLIGHT_MAX);
         debug_assert!(blocks.end <= self.allocation.borrow().blocks());
-        let extents: SmallVec<[Extent; 2]> = self.allocation.borrow().map(blocks).collect();
+        let extents: SmallVec<[Extent; 2]> = self.allocation.borrow().layout().map(blocks).collect();
         let write = self.path.disks.start_write(buffer, &extents, self.allocation.clone())?;
         self.in_flight.push_back(write);
         Ok(())

@@ -28,8 +28,8 @@ fn a_full_store_refuses_writes_can_delete_and_gets_all_its_space_back() {
         rig.delete(&key(number));
     }
     assert_eq!(rig.free_bytes(), empty);
-    // One block goes to the table of checksums.
-    let most = to_usize(empty) - BLOCK_BYTES;
+    // One block goes to the table of checksums, and one to the map of extents.
+    let most = to_usize(empty) - 2 * BLOCK_BYTES;
     rig.put("all of it", &pattern(2, most)).unwrap();
 }
 

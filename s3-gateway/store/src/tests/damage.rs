@@ -112,7 +112,7 @@ fn a_scrub_names_the_objects_whose_data_table_or_part_is_damaged() {
     assert_eq!(clean.bytes_checked, 75_300 + 2 * MIB);
 
     let table = rig.address("table", blob::data_blocks(2 * MIB));
-    let last_part = rig.content("part").extents().last().unwrap();
+    let last_part = rig.content("part").recorded_extents().last().unwrap();
     flip(&rig.disks, rig.address("data", 1), 0);
     flip(&rig.disks, table, 0);
     flip(&rig.disks, last_part.start, 99);

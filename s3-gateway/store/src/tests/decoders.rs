@@ -8,9 +8,11 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut};
 
+use crate::format::extent_map::{self, MapSummary};
 use crate::format::{
-    Address, BLOCK_BYTES, BatchHeader, Directory, Extent, Fingerprinter, Found, Frame, Head, KeyList, Link,
-    LogPosition, Malformed, Mark, PlainBlob, Process, RESERVED_BLOCKS, Record, Superblock, blob, checksum, narrow,
+    Address, BLOCK_BYTES, BatchHeader, Directory, Extent, Features, Fingerprinter, Found, Frame, HeadBuf, KeyList,
+    Link, LogPosition, Malformed, Mark, PlainBlob, Process, RESERVED_BLOCKS, Record, SpillChain, Superblock, blob,
+    checksum, narrow,
 };
 use crate::limits::PART_BYTES_MAX;
 use crate::simulator::scheduler::{one_in, one_of};
@@ -72,6 +74,11 @@ fn any_link() -> Link {
 
 fn any_superblock() -> Superblock {
     let device_index = fastrand::usize(..2);
+    let features = one_of(&[Features::empty(), Features::SPILLS, Features::all()]);
+    let spills = SpillChain {
+        newest: any_link(),
+        directory_blocks: 1,
+    };
     Superblock {
         store_id: [7; 16],
         device_index,
@@ -86,6 +93,8 @@ fn any_superblock() -> Superblock {
         checkpoint: Some(any_link()),
         log_reached: 72,
         is_trimmed: fastrand::bool(),
+        features,
+        spills: Some(spills).filter(|_| !features.is_empty()),
         tags: vec![0, 5],
     }
 }
@@ -97,8 +106,14 @@ fn broken_rule(block: &[u8]) -> Option<&'static str> {
     let device_blocks = number(block, 32..40);
     let log_blocks = number(block, 52..56);
     let has_log = device_index == 0;
+    let features = number(block, 100..104);
+    let has_spills = number(block, 108..116) != 0;
     let rules = [
         ("version 0", number(block, 8..12) == 0),
+        (
+            "version and features disagree",
+            (number(block, 8..12) == 1) != (features == 0),
+        ),
         ("no tag of its own", device_index >= tag_count),
         ("too many tags", tag_count > 64),
         ("too few blocks", device_blocks < RESERVED_BLOCKS + log_blocks),
@@ -109,6 +124,8 @@ fn broken_rule(block: &[u8]) -> Option<&'static str> {
         ("log too large", has_log && log_blocks > 65_536),
         ("sequence too high", number(block, 56..64) >= 1 << 62),
         ("start outside the log", has_log && number(block, 64..68) >= log_blocks),
+        ("spills without their feature", has_spills && features & 1 == 0),
+        ("spills without a directory", has_spills && number(block, 124..128) == 0),
     ];
     let (rule, _) = rules.into_iter().find(|(_, is_broken)| *is_broken)?;
     Some(rule)
@@ -121,7 +138,11 @@ fn a_superblock_is_valid_exactly_if_it_keeps_every_rule() {
         "bad checksum",
         "newer",
         "valid",
+        "unknown features",
         "version 0",
+        "version and features disagree",
+        "spills without their feature",
+        "spills without a directory",
         "no tag of its own",
         "too many tags",
         "too few blocks",
@@ -137,7 +158,7 @@ fn a_superblock_is_valid_exactly_if_it_keeps_every_rule() {
         let mut superblock = any_superblock();
         superblock.device_blocks <<= one_of(&[0, 0, 20]);
         let mut block = padded_to_a_block(&superblock.encode());
-        mutate(&mut block[..96]);
+        mutate(&mut block[one_of(&[0..96, 0..96, 100..128])]);
         seal(&mut block, SECTOR_CHECKSUM_OFFSET);
         let has_bad_checksum = one_in(20);
         if has_bad_checksum {
@@ -152,9 +173,14 @@ fn a_superblock_is_valid_exactly_if_it_keeps_every_rule() {
         } else if has_bad_checksum {
             assert!(matches!(found, Found::Damaged));
             "bad checksum"
-        } else if version > 1 {
+        } else if version > 2 {
             assert!(matches!(found, Found::Newer(named) if u64::from(named) == version));
             "newer"
+        } else if version == 2 && number(&block, 100..104) > 15 {
+            assert!(
+                matches!(found, Found::UnknownFeatures(flags) if u64::from(flags) == number(&block, 100..104) & !15)
+            );
+            "unknown features"
         } else if let Some(rule) = broken_rule(&block) {
             assert!(matches!(found, Found::Damaged), "accepted with {rule}");
             rule
@@ -173,6 +199,9 @@ fn assert_superblock_is_faithful(decoded: &Superblock, mut block: Vec<u8>) {
     if decoded.checkpoint.is_none() {
         assert_eq!(number(&block, 72..80), 0);
         block[68..88].fill(0);
+    }
+    if decoded.spills.is_none() {
+        block[104..128].fill(0);
     }
     block[252 + 4 * decoded.tags.len()..SECTOR_CHECKSUM_OFFSET].fill(0);
     seal(&mut block, SECTOR_CHECKSUM_OFFSET);
@@ -325,7 +354,7 @@ fn a_directory_comes_back_as_it_was_or_its_defect_is_named() {
 }
 
 /// The head of a bucket, an object, an upload or a part.
-fn any_head() -> Head {
+fn any_head() -> HeadBuf {
     let id = 5u64.to_be_bytes();
     let key = match fastrand::u8(..4) {
         0 => b"bname".to_vec(),
@@ -333,7 +362,7 @@ fn any_head() -> Head {
         2 => [b"u", &id[..], b"key\0", &id[..]].concat(),
         _ => [b"p", &id[..], &id[..], &[0, 1]].concat(),
     };
-    Head::new(&key, 1000, &id)
+    HeadBuf::new(&key, 1000, &id)
 }
 
 /// A blob of at least three blocks, in two extents.
@@ -348,31 +377,54 @@ fn any_blob() -> PlainBlob {
         extents: [extent(100, 2), extent(200, blob::blocks(bytes) - 2)]
             .into_iter()
             .collect(),
+        map: None,
         checksums: (0..blob::checksum_count(bytes)).collect(),
     }
 }
 
-fn any_record() -> Record {
-    let fingerprint = Fingerprinter::default().finish();
-    let mut sources = KeyList::default();
-    sources.push(any_head().key());
-    sources.push(any_head().key());
-    match fastrand::u8(..7) {
-        0 => Record::Put(any_head(), any_blob()),
-        1 => Record::Remove(any_head().key().to_vec()),
-        2 => Record::RemovePrefix(b"p".to_vec()),
-        3 => Record::Join(any_head(), fingerprint, sources),
-        4 => Record::Relabel(any_head(), fingerprint),
-        5 => Record::Piece(any_blob()),
-        _ => Record::Gather(any_head(), 2),
+/// A blob whose three extents are listed in a map of one block.
+fn mapped_blob() -> PlainBlob {
+    PlainBlob {
+        extents: [Extent::block(Address::new(0, 100))].into(),
+        map: Some(MapSummary {
+            extent_count: 3,
+            checksum: 7,
+        }),
+        ..any_blob()
     }
+}
+
+fn any_encoded_record() -> Vec<u8> {
+    let fingerprint = Fingerprinter::default().finish();
+    let (head, other) = (any_head(), any_head());
+    let (head, key) = (head.head(), other.head().key());
+    let mut sources = KeyList::default();
+    sources.push(head.key());
+    sources.push(key);
+    encoded(&match fastrand::u8(..12) {
+        0 => Record::Put(head, any_blob()),
+        1 => Record::Remove(key),
+        2 => Record::RemovePrefix(b"p".into()),
+        3 => Record::Join(head, fingerprint, sources),
+        4 => Record::Relabel(head, fingerprint),
+        5 => Record::Piece(any_blob()),
+        6 => Record::Gather(head, 2),
+        7 => Record::Move(head, fingerprint, key),
+        8 => Record::Share(head, fingerprint, key),
+        9 => Record::PutShared(head, any_blob()),
+        10 => Record::GatherShared(head, 2),
+        _ => Record::Put(head, mapped_blob()),
+    })
 }
 
 /// Readers index into a blob's extents and checksums by its size, without a further check.
 fn assert_consistent(blob: &PlainBlob) {
     let blocks: u32 = blob.extents.iter().map(|extent| extent.blocks).sum();
     assert!(blob.bytes <= PART_BYTES_MAX);
-    assert_eq!(blocks, blob::blocks(blob.bytes));
+    match blob.map {
+        None => assert_eq!(blocks, blob::blocks(blob.bytes)),
+        Some(map) => assert_eq!(blocks, extent_map::blocks(map.extent_count as usize)),
+    }
     assert_eq!(blob.checksums.len(), blob::checksum_count(blob.bytes) as usize);
 }
 
@@ -387,7 +439,7 @@ fn record_verdict(encoded: &[u8]) -> &'static str {
     record.encode(&mut again);
     assert_eq!([&again, rest].concat(), encoded);
 
-    if let Record::Put(_, blob) | Record::Piece(blob) = &record {
+    if let Record::Put(_, blob) | Record::PutShared(_, blob) | Record::Piece(blob) = &record {
         assert_consistent(blob);
     }
     match record {
@@ -398,6 +450,10 @@ fn record_verdict(encoded: &[u8]) -> &'static str {
         Record::Relabel(..) => "relabel",
         Record::Piece(_) => "piece",
         Record::Gather(..) => "gather",
+        Record::Move(..) => "move",
+        Record::Share(..) => "share",
+        Record::PutShared(..) => "put shared",
+        Record::GatherShared(..) => "gather shared",
     }
 }
 
@@ -417,6 +473,11 @@ fn a_record_comes_back_as_it_was_or_is_refused_with_a_reason() {
         "relabel",
         "piece",
         "gather",
+        "move",
+        "share",
+        "put shared",
+        "gather shared",
+        "a map's count of extents does not fit its blob",
         "a record ends early",
         "a record is longer than its fields",
         "a record is of an unknown kind",
@@ -427,7 +488,7 @@ fn a_record_comes_back_as_it_was_or_is_refused_with_a_reason() {
         "a blob has too few blocks",
     ];
     assert_verdicts(&expected, || {
-        let mut bytes = encoded(&any_record());
+        let mut bytes = any_encoded_record();
         assert!(Record::decode(&mut &bytes[..]).is_ok());
         mutate(&mut bytes);
         record_verdict(&bytes)
@@ -472,9 +533,15 @@ fn each_defect_of_a_record_gets_its_own_reason() {
     const GATHER: u8 = 7;
     assert_eq!(with_head(GATHER, b"bname", b"bucketid"), "gather");
     assert_eq!(with_head(0, b"bname", b"bucketid"), "a record is of an unknown kind");
-    assert_eq!(with_head(8, b"bname", b"bucketid"), "a record is of an unknown kind");
+    assert_eq!(with_head(12, b"bname", b"bucketid"), "a record is of an unknown kind");
     assert_eq!(with_head(GATHER, b"bname", b"no id"), "an entry has no valid key");
-    let bad_keys: [&[u8]; 7] = [
+    assert_eq!(with_head(GATHER, b"sbucketid", b"8 bytes.\x01rules"), "gather");
+    assert_eq!(
+        with_head(GATHER, b"sbucketid", b"8 bytes.\x02"),
+        "an entry has no valid key"
+    );
+    let bad_keys: [&[u8]; 8] = [
+        b"sbucketid",
         b"",
         b"xbucketid",
         b"b\xff",

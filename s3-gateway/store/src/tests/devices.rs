@@ -80,7 +80,7 @@ fn a_newer_format_is_refused_even_in_one_copy() {
     for mode in [Mode::CreateIfBlank, Mode::Salvage] {
         assert_eq!(
             message(&[&a], mode),
-            r#"bdev "a" has store format 2, and this version of Kantele reads format 1"#
+            r#"bdev "a" has store format 3, and this version of Kantele reads formats up to 2"#
         );
     }
 }

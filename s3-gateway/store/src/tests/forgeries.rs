@@ -33,6 +33,9 @@ fn varied_store() -> Disk {
         rig.put_part(&completed, 2, b"part").unwrap();
         rig.put_part(&open, 1, b"part").unwrap();
         rig.complete(&completed).unwrap();
+        rig.copy(&format!("{key} joined"), "copy").unwrap();
+        rig.rename("copy", &format!("{key} renamed")).unwrap();
+        rig.configure(key.len() as u64 * MIB, true);
     };
     add_entries("checkpoint");
     rig.checkpoint();
@@ -40,9 +43,9 @@ fn varied_store() -> Disk {
     rig.close().remove(0)
 }
 
-/// Changes one batch of the eight that follow the checkpoint.
+/// Changes one batch of the eleven that follow the checkpoint.
 fn forge_batch(medium: &mut Medium, superblock: &Superblock, forged: Forged) {
-    let ring_block = superblock.log_start.block + fastrand::u32(..8);
+    let ring_block = superblock.log_start.block + fastrand::u32(..11);
     medium.alter(RESERVED_BLOCKS + u64::from(ring_block), |block| {
         let header = BatchHeader::decode(block).unwrap();
         let records = BatchHeader::BYTES..BatchHeader::BYTES + header.payload_bytes as usize;
@@ -132,7 +135,7 @@ fn kind_of(error: &OpenError) -> &'static str {
     match error {
         OpenError::Damaged { part, .. } => part,
         OpenError::SuperblocksDamaged(_) => "superblock",
-        OpenError::NewerFormat { .. } => "newer format",
+        OpenError::NewerFormat { .. } | OpenError::UnknownFeatures { .. } => "newer format",
         OpenError::TooSmall { .. } | OpenError::Missing { .. } => "devices",
         OpenError::Store(Error::Io { .. }) => "address outside the devices",
         _ => panic!("no forgery explains this: {error}"),

@@ -1,10 +1,12 @@
 //! What the store promises, one case at a time, on the simulator's devices.
 
+mod caches;
 mod capacity;
 mod damage;
 mod decoders;
 mod devices;
 mod forgeries;
+mod format_2;
 mod objects;
 mod reads;
 mod rig;

@@ -99,7 +99,7 @@ fn a_large_object_is_striped_evenly_and_small_ones_take_turns() {
     let rig = Rig::new(&["a", "b", "c"].map(|name| disk(name, 16 * MIB)));
     rig.put("large", &pattern(1, 12 << 20)).unwrap();
     let mut mebibytes = [0; 3];
-    for extent in rig.content("large").extents() {
+    for extent in rig.content("large").blob().layout.extents() {
         mebibytes[extent.start.device()] += extent.bytes() >> 20;
     }
     assert_eq!(mebibytes, [4; 3]);

@@ -8,7 +8,10 @@ use crate::simulator::disk::{Disk, total};
 use crate::simulator::medium::Kind;
 use crate::simulator::scheduler::{self, block_on};
 use crate::space::{Allocation, Blob};
-use crate::{Bucket, Content, Description, Error, LocalStore, Mode, Object, OpenError, Options, Store, Upload};
+use crate::{
+    Bucket, Change, Content, Description, Error, LocalStore, Mode, Object, OpenError, Options, SettingsFields, Store,
+    Upload, Usage,
+};
 
 pub const MIB: u64 = 1 << 20;
 /// The log is small, so that it wraps often.
@@ -111,6 +114,40 @@ impl Rig {
         Self::open(&self.close(), Mode::Existing)
     }
 
+    /// Opens the store again after a power cut.
+    pub fn cut_power(self) -> Self {
+        scheduler::kill_process();
+        for disk in &self.disks {
+            disk.state().medium.cut_power();
+        }
+        Self::open(&self.disks, Mode::Existing)
+    }
+
+    /// Sets the bucket's quota, with 0 for none, and its class.
+    pub fn configure(&self, quota_bytes: u64, is_cache: bool) {
+        let new = SettingsFields {
+            quota_bytes: quota_bytes.try_into().ok(),
+            is_cache,
+            rules: b"",
+        };
+        let old = self.store.snapshot().settings(&self.bucket());
+        block_on(self.store.configure_bucket(&self.bucket(), &old, new)).unwrap();
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.store.snapshot().usage(&self.bucket())
+    }
+
+    pub fn copy(&self, source: &str, key: &str) -> Result<(), Error> {
+        let change = Change::copy_object(&self.object(source).unwrap(), &self.bucket(), key, PLAIN, None)?;
+        block_on(self.store.commit_one(change))
+    }
+
+    pub fn rename(&self, source: &str, key: &str) -> Result<(), Error> {
+        let change = Change::rename_object(&self.object(source).unwrap(), &self.bucket(), key, PLAIN, None)?;
+        block_on(self.store.commit_one(change))
+    }
+
     pub fn bucket(&self) -> Bucket {
         self.store.snapshot().bucket("bucket").unwrap()
     }
@@ -192,7 +229,7 @@ impl Rig {
 
     /// Where a block lies of an object that was written whole.
     pub fn address(&self, key: &str, block: u32) -> Address {
-        self.content(key).blob().allocation.address(block)
+        self.content(key).blob().layout.address(block)
     }
 
     /// The free space, once the store has come to rest.

@@ -8,9 +8,9 @@ use super::*;
 use crate::commit::IndexLimits;
 use crate::format::{Extent, PlainBlob, Record, blob};
 use crate::index::Index;
-use crate::limits::{CHUNK_BYTES, EXTENTS_MAX, PART_BYTES_MAX};
+use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
 use crate::slice::Slice;
-use crate::space::{AHEAD_BLOCKS_MAX, Allocation, Blob, Shortage, Space};
+use crate::space::{AHEAD_BLOCKS_MAX, Allocation, Blob, Claims, Shortage, Space};
 use crate::{Content, Writer};
 
 /// The blocks that one I/O buffer of the gateway holds.
@@ -34,7 +34,7 @@ fn empty_space(devices: usize, blocks: u64) -> Arc<Space> {
     for _ in 0..devices {
         space.add_device(0..blocks, true);
     }
-    space.start_accounting(0, 0, 0);
+    space.start_accounting(&Claims::default());
     space
 }
 
@@ -170,7 +170,7 @@ fn an_upload_on_its_own_lies_in_one_extent_even_past_holes_that_its_first_steps_
     }
     rig.delete("hole");
     rig.put("key", &pattern(2, 20 << 20)).unwrap();
-    assert_eq!(rig.content("key").extents().count(), 1);
+    assert_eq!(rig.content("key").blob().layout.extents().count(), 1);
 }
 
 #[test]
@@ -189,7 +189,7 @@ fn uploads_side_by_side_each_lie_in_one_extent_even_among_small_ones() {
         }
     }
     for upload in uploads {
-        assert_eq!(upload.extents().len(), 1);
+        assert_eq!(upload.layout().extents().len(), 1);
     }
 }
 
@@ -198,12 +198,15 @@ fn what_an_upload_has_only_announced_is_there_for_others() {
     let space = empty_space(1, 1000);
     let mut slow = Allocation::empty(space.clone());
     slow.grow(1, 900).unwrap();
-    assert_eq!(allocate_at_once(&space, 900).unwrap().extents().len(), 1);
+    assert_eq!(allocate_at_once(&space, 900).unwrap().layout().extents().len(), 1);
 
     // An upload that has given up is no longer expected to grow.
     drop(slow);
     let _first = allocate_at_once(&space, 2).unwrap();
-    assert_eq!(allocate_at_once(&space, 1).unwrap().address(0), Address::new(0, 2));
+    assert_eq!(
+        allocate_at_once(&space, 1).unwrap().layout().address(0),
+        Address::new(0, 2)
+    );
 }
 
 #[test]
@@ -221,9 +224,13 @@ fn the_largest_uploads_side_by_side_stay_in_few_extents_and_use_every_device() {
 
         for upload in uploads {
             assert_eq!(upload.blocks(), blocks);
-            assert!(upload.extents().len() <= extents_max, "{}", upload.extents().len());
+            assert!(
+                upload.layout().extents().len() <= extents_max,
+                "{}",
+                upload.layout().extents().len()
+            );
             let mut blocks_by_device = vec![0; devices];
-            for extent in upload.extents() {
+            for extent in upload.layout().extents() {
                 blocks_by_device[extent.start.device()] += extent.blocks as usize;
             }
             let nearly_even = blocks as usize / devices * 95 / 100;
@@ -233,26 +240,13 @@ fn the_largest_uploads_side_by_side_stay_in_few_extents_and_use_every_device() {
 }
 
 #[test]
-fn free_space_in_too_many_fragments_is_refused_as_that() {
-    let space = Arc::new(Space::default());
-    let blocks = 4 * EXTENTS_MAX as u64;
-    space.add_device(0..blocks, true);
-    for block in (0..blocks).step_by(2) {
-        assert!(space.claim(Extent::block(Address::new(0, block))));
-    }
-    space.start_accounting(blocks / 2, 0, 0);
-
-    let most = u32::try_from(EXTENTS_MAX).unwrap();
-    let refusal = allocate_at_once(&space, most + 1).err();
-    assert_eq!(refusal, Some(Shortage::Lasting(Error::Fragmented)));
-    assert_eq!(allocate_at_once(&space, most).unwrap().extents().len(), EXTENTS_MAX);
-}
-
-#[test]
 fn deletes_that_are_not_durable_yet_give_data_no_room_that_a_checkpoint_needs() {
     let space = Arc::new(Space::default());
     space.add_device(0..1000, true);
-    space.start_accounting(0, 400 * BLOCK_BYTES as u64, 0);
+    space.start_accounting(&Claims {
+        index_bytes: 400 * BLOCK_BYTES as u64,
+        ..Claims::default()
+    });
     // A group that has deleted most of the index goes on with a small put.
     space.grow_index(100).unwrap();
     assert_eq!(
@@ -268,7 +262,8 @@ fn a_content_takes_the_same_ram_whether_it_was_written_or_loaded() {
     let allocation = allocate_at_once(&space, blob::blocks(bytes)).unwrap();
     let plain = PlainBlob {
         bytes,
-        extents: allocation.extents().collect(),
+        extents: allocation.layout().extents().collect(),
+        map: None,
         checksums: smallvec::smallvec![0; 9],
     };
     assert!(!plain.extents.len().is_power_of_two());
@@ -295,6 +290,7 @@ fn a_full_index_takes_an_overwrite_that_is_larger_only_by_its_extents() {
                 start: Address::new(0, 0),
                 blocks: blob::blocks(bytes),
             }],
+            map: None,
             checksums: smallvec::smallvec![0],
         },
         &Arc::default(),
@@ -304,8 +300,8 @@ fn a_full_index_takes_an_overwrite_that_is_larger_only_by_its_extents() {
     assert!(striped.content.memory_bytes() > whole.memory_bytes());
 
     let mut index = Index::default();
-    let put = |content| Record::Put(striped.head.clone(), content);
-    block_on(index.apply(put(whole), &mut Slice::default(), None)).unwrap();
+    let put = |content| Record::Put(striped.entry.head(), content);
+    block_on(index.apply(put(whole), &mut Slice::default(), None, None)).unwrap();
     let limits = IndexLimits::new(u64::MAX, index.memory_bytes(), &index);
     limits.admit(&index, &[put(striped.content.clone())]).unwrap();
 }

@@ -1,6 +1,6 @@
 //! The limit on the index's RAM.
 
-use kantele_store::{Change, Description, Error};
+use kantele_store::{Change, Description, Destination, Error};
 
 use crate::allocator;
 use crate::rig::{PLAIN, Rig};
@@ -21,6 +21,9 @@ fn check_estimate_within(percent_max: u64, fill: impl FnOnce(&Rig)) {
     fill(&rig);
     // A running checkpoint would hold a copy of the index.
     rig.checkpoint();
+    // The next commit lets go of the log's records, which the checkpoint has replaced.
+    rig.commit_one(Change::delete_object(&rig.bucket(), "absent", None))
+        .unwrap();
     let real_bytes = allocator::live_bytes().wrapping_sub(live_before) as u64;
     let estimate = rig.store.status().index_memory_bytes;
     let percent = 100 * real_bytes / estimate;
@@ -47,7 +50,7 @@ fn the_count_is_what_the_allocator_hands_out() {
     check_estimate(|rig| rig.complete(&rig.upload("joined", 10_000, 1)).unwrap());
 }
 
-/// The tree's inner nodes keep keys of entries that are gone.
+/// The tree's branches must not keep entries that are gone.
 #[test]
 fn long_metadata_that_is_overwritten_or_deleted_leaves_nothing_behind() {
     let key = |number: usize| format!("{number:040}");
@@ -61,7 +64,6 @@ fn long_metadata_that_is_overwritten_or_deleted_leaves_nothing_behind() {
     });
     // Deletes thin out the leaves, which takes a little more for each entry.
     check_estimate_within(110, |rig| {
-        // Keys that arrive in order fill a leaf with eight, so some round has its long entries at the leaves' starts.
         for round in 0..8 {
             let numbers = round * 800..(round + 1) * 800;
             let is_long = |number: &usize| number % 8 == round;
@@ -133,14 +135,28 @@ fn a_new_key_that_cannot_fit_is_refused_before_its_data() {
     let bucket = rig.bucket();
 
     let refused = Err(Error::IndexFull { limit_bytes });
-    assert_eq!(rig.store.require_index_room_for_part(&upload, 2, 5000), refused);
-    assert_eq!(rig.store.require_index_room_for_part(&upload, 1, 5000), Ok(()));
-    assert_eq!(rig.store.require_index_room_for_object(&bucket, "new", 5000), refused);
-    assert_eq!(rig.store.require_index_room_for_object(&bucket, "old", 5000), Ok(()));
+    assert_eq!(
+        rig.store.require_index_room(&Destination::part(&upload, 2), 5000),
+        refused
+    );
+    assert_eq!(
+        rig.store.require_index_room(&Destination::part(&upload, 1), 5000),
+        Ok(())
+    );
+    assert_eq!(
+        rig.store.require_index_room(&Destination::object(&bucket, "new"), 5000),
+        refused
+    );
+    assert_eq!(
+        rig.store.require_index_room(&Destination::object(&bucket, "old"), 5000),
+        Ok(())
+    );
 
     // For an empty object, the early answer is that of its commit.
     for attribute_bytes in (0..2000).step_by(8) {
-        let early = rig.store.require_index_room_for_object(&bucket, "new", attribute_bytes);
+        let early = rig
+            .store
+            .require_index_room(&Destination::object(&bucket, "new"), attribute_bytes);
         assert_eq!(rig.commit_one(rig.put("new", &vec![1; attribute_bytes])), early);
         rig.commit_one(Change::delete_object(&bucket, "new", None)).unwrap();
     }

@@ -2,7 +2,7 @@
 
 use gusli_server::ExportStatus;
 use kantele_runtime::{busy_time, yield_now};
-use s3_gateway::{Stats, StoreStatus, Traffic};
+use s3_gateway::{BucketStatus, Fullness, Stats, StoreStatus, Traffic};
 
 use super::page::{Family, Label, Page};
 use crate::logging;
@@ -37,9 +37,29 @@ const STORE_OPEN: Family = Family::gauge("store_open", "Whether a store is open.
 const STORE_WRITABLE: Family = Family::gauge("store_writable", "Whether the store takes writes.");
 const STORE_CAPACITY: Family = Family::gauge("store_capacity_bytes", "The store's size.");
 const STORE_FREE: Family = Family::gauge("store_free_bytes", "The store's free space.");
+const STORE_EVICTABLE: Family = Family::gauge("store_evictable_bytes", "The room that caches would give up.");
+const STORE_NEARLY_FULL: Family = Family::gauge(
+    "store_nearly_full",
+    "Whether the store or its index is nearly full, or full.",
+);
+const STORE_FULL: Family = Family::gauge("store_full", "Whether the store or its index is full.");
+const CHECKPOINT_WAITS: Family =
+    Family::counter("store_checkpoint_waits_total", "Writes that waited for a checkpoint.");
 const STORE_OBJECTS: Family = Family::gauge("store_objects", "Objects in the store.");
 const INDEX_MEMORY: Family = Family::gauge("store_index_memory_bytes", "The RAM that the index takes.");
 const INDEX_MEMORY_LIMIT: Family = Family::gauge("store_index_memory_limit_bytes", "The RAM that the index may take.");
+
+/// The buckets that have metrics, in the order of their names. `s3_get_buckets` lists all.
+const BUCKETS_MAX: usize = 10_000;
+const BUCKET_OBJECTS: Family = Family::gauge("bucket_objects", "Objects in the bucket.");
+const BUCKET_BYTES: Family = Family::gauge("bucket_bytes", "Bytes of the bucket's objects and parts.");
+const BUCKET_QUOTA: Family = Family::gauge("bucket_quota_bytes", "The bucket's quota, if it has one.");
+const CACHE_HITS: Family = Family::counter("cache_hits_total", "Lookups and reads that found their object.");
+const CACHE_MISSES: Family = Family::counter(
+    "cache_misses_total",
+    "Lookups and reads that found none, or a damaged one.",
+);
+const CACHE_EVICTIONS: Family = Family::counter("cache_evictions_total", "Objects that were evicted.");
 
 const BDEV_ERRORS: Family = Family::counter(
     "bdev_errors_total",
@@ -48,7 +68,7 @@ const BDEV_ERRORS: Family = Family::counter(
 const LOG_LINES_DROPPED: Family = Family::counter("log_lines_dropped_total", "Repeats, and lines that nobody read.");
 const REACTOR_BUSY: Family = Family::counter("reactor_busy_seconds_total", "Time in turns that found work.");
 
-/// The text of `/metrics`. It yields after each export and each S3 operation, so that it holds up no I/O.
+/// The text of `/metrics`. It yields after each export, S3 operation and bucket, so that it holds up no I/O.
 pub async fn gather(app: AppThread) -> anyhow::Result<String> {
     let mut page = Page::default();
     add_gusli(&mut page).await?;
@@ -98,6 +118,11 @@ async fn add_s3(page: &mut Page) -> anyhow::Result<()> {
     if let Some(store) = &store {
         add_store(page, store);
     }
+    let buckets = inspect(async |s3: &S3| s3.gateway.buckets(BUCKETS_MAX).await).await?;
+    for bucket in buckets.unwrap_or_default() {
+        add_bucket(page, &bucket);
+        yield_now().await;
+    }
     Ok(())
 }
 
@@ -132,9 +157,27 @@ fn add_store(page: &mut Page, store: &StoreStatus) {
     page.add(STORE_WRITABLE, &[], u8::from(store.writable));
     page.add(STORE_CAPACITY, &[], store.capacity_bytes);
     page.add(STORE_FREE, &[], store.free_bytes);
+    page.add(STORE_EVICTABLE, &[], store.evictable_bytes);
+    page.add(STORE_NEARLY_FULL, &[], u8::from(store.fullness >= Fullness::NearlyFull));
+    page.add(STORE_FULL, &[], u8::from(store.fullness == Fullness::Full));
+    page.add(CHECKPOINT_WAITS, &[], store.checkpoint_waits);
     page.add(STORE_OBJECTS, &[], store.objects);
     page.add(INDEX_MEMORY, &[], store.index_memory_bytes);
     page.add(INDEX_MEMORY_LIMIT, &[], store.index_memory_mib.saturating_mul(1 << 20));
+}
+
+fn add_bucket(page: &mut Page, bucket: &BucketStatus) {
+    let labels = [("bucket", bucket.name.as_str())];
+    page.add(BUCKET_OBJECTS, &labels, bucket.objects);
+    page.add(BUCKET_BYTES, &labels, bucket.bytes);
+    if bucket.quota_bytes > 0 {
+        page.add(BUCKET_QUOTA, &labels, bucket.quota_bytes);
+    }
+    if let Some(counts) = &bucket.counts {
+        page.add(CACHE_HITS, &labels, counts.hits);
+        page.add(CACHE_MISSES, &labels, counts.misses);
+        page.add(CACHE_EVICTIONS, &labels, counts.evictions);
+    }
 }
 
 /// Adds what belongs to no front end: the bdevs, the log and the reactors.

@@ -7,8 +7,8 @@ use crate::subsystems::front_end::inspect;
 use crate::subsystems::s3::S3;
 use crate::vitals::Vitals;
 
-/// Fails with a line for each thing that is wrong.
-pub async fn check() -> anyhow::Result<()> {
+/// Fails with a line for each thing that is wrong. Otherwise returns the warnings, if there are any.
+pub async fn check() -> anyhow::Result<Vec<String>> {
     let mut complaints: Vec<String> = Vitals::all().iter().filter_map(|vitals| vitals.complaint()).collect();
     if complaints.is_empty() {
         return check_store().await;
@@ -21,6 +21,6 @@ pub async fn check() -> anyhow::Result<()> {
 }
 
 /// Waits for any management call of S3 that is running.
-async fn check_store() -> anyhow::Result<()> {
+async fn check_store() -> anyhow::Result<Vec<String>> {
     inspect(async |s3: &S3| s3.health()).await?
 }

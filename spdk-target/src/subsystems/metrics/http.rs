@@ -104,8 +104,11 @@ async fn route(app: AppThread, path: &str) -> anyhow::Result<Response<String>> {
             Ok(plain_text(StatusCode::OK, page))
         }
         "/health" => {
-            health::check().await?;
-            Ok(plain_text(StatusCode::OK, "ok\n"))
+            let mut text = String::from("ok\n");
+            for warning in health::check().await? {
+                text += &format!("warning: {warning}\n");
+            }
+            Ok(plain_text(StatusCode::OK, text))
         }
         _ => Ok(plain_text(StatusCode::NOT_FOUND, "there are /metrics and /health\n")),
     }

@@ -12,7 +12,8 @@ use std::rc::Rc;
 use anyhow::bail;
 use kantele_runtime::{Device, Remote};
 use s3_gateway::{
-    DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, ShmListenerConfig, StoreConfig, UserConfig,
+    BucketConfig, DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, ShmListenerConfig, StoreConfig,
+    UserConfig,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -78,6 +79,9 @@ methods!(S3 {
     "s3_start_scrub" => |this, _: NoParameters| Ok(this.gateway.start_scrub()?),
     "s3_stop_scrub" => |this, _: NoParameters| Ok(this.gateway.stop_scrub().await?),
     "s3_get_scrub" => |this, _: NoParameters| Ok(this.gateway.scrub_status()?),
+
+    "s3_set_bucket" => |this, config: BucketConfig| Ok(this.gateway.set_bucket(config).await?),
+    "s3_get_buckets" => |this, _: NoParameters| Ok(this.gateway.buckets(usize::MAX).await?),
 
     "s3_add_user" => |this, user: UserConfig| Ok(this.gateway.add_user(user)?),
     "s3_remove_user" => |this, user: Name| Ok(this.gateway.remove_user(&user.name)?),
@@ -171,14 +175,15 @@ impl S3 {
         Ok(())
     }
 
-    /// Fails with the reason why S3 cannot serve every request, if there is one.
-    pub fn health(&self) -> anyhow::Result<()> {
+    /// Fails with the reason why S3 cannot serve every request, if there is one. Otherwise it says how full the
+    /// store is, if that is worth saying: a full store still serves reads and deletes.
+    pub fn health(&self) -> anyhow::Result<Vec<String>> {
         match self.gateway.store_status() {
-            Ok(store) if store.writable => Ok(()),
+            Ok(store) if store.writable => Ok(store.fullness_warnings),
             Ok(store) => bail!("the store takes no writes: {}", store.warnings.join("; ")),
             Err(cause @ s3_gateway::Error::Remounting(_)) => Err(cause.into()),
             // A target that does not serve S3 needs no store.
-            Err(_) if self.gateway.listeners().is_empty() => Ok(()),
+            Err(_) if self.gateway.listeners().is_empty() => Ok(Vec::new()),
             Err(cause) => Err(cause.into()),
         }
     }
@@ -224,6 +229,9 @@ impl FrontEnd for S3 {
         }
         for user in gateway.users() {
             calls.push(config_call("s3_add_user", user));
+        }
+        for bucket in gateway.bucket_configs() {
+            calls.push(config_call("s3_set_bucket", bucket));
         }
         for grant in gateway.grants() {
             calls.push(config_call("s3_add_grant", grant));

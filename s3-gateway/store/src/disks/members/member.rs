@@ -77,6 +77,10 @@ async fn read_copies<D: Device>(device: &D) -> Result<Option<[Option<Superblock>
                 let device = name(device);
                 return Err(OpenError::NewerFormat { device, version });
             }
+            Ok(Found::UnknownFeatures(flags)) => {
+                let device = name(device);
+                return Err(OpenError::UnknownFeatures { device, flags });
+            }
             Ok(Found::Damaged) => is_damaged = true,
             Ok(Found::Nothing) => {}
             Err(error) => read_failure = Some(error),

@@ -1,0 +1,66 @@
+//! One entry of the index: a head, its content, and when it was last used, in one allocation.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use triomphe::ThinArc;
+
+use crate::format::Head;
+use crate::memory::allocated_bytes;
+use crate::space::Content;
+
+struct Header {
+    content: Content,
+    /// A moment of the store's [`UseClock`](super::UseClock). It is the one thing about an entry that changes.
+    last_use: AtomicU64,
+}
+
+/// Clones share the entry, so that every copy of the index sees its use.
+#[derive(Clone)]
+pub struct Entry(ThinArc<Header, u8>);
+
+impl Entry {
+    pub fn new(head: Head<'_>, content: Content, last_use: u64) -> Self {
+        let last_use = AtomicU64::new(last_use);
+        Self(ThinArc::from_header_and_slice(
+            Header { content, last_use },
+            head.as_bytes(),
+        ))
+    }
+
+    /// The RAM of an entry without its content, if its head has this size.
+    pub fn memory_bytes(head_bytes: usize) -> u64 {
+        let count_and_length = 2 * size_of::<usize>();
+        allocated_bytes(count_and_length + size_of::<Header>() + head_bytes)
+    }
+
+    pub fn head(&self) -> Head<'_> {
+        Head::of_bytes(&self.0.slice)
+    }
+
+    pub fn key(&self) -> &[u8] {
+        self.head().key()
+    }
+
+    pub fn content(&self) -> &Content {
+        &self.0.header.header.content
+    }
+
+    pub fn last_use(&self) -> u64 {
+        self.0.header.header.last_use.load(Ordering::Relaxed)
+    }
+
+    pub fn set_last_use(&self, moment: u64) {
+        self.0.header.header.last_use.store(moment, Ordering::Relaxed);
+    }
+
+    /// Whether both entries are one version of a key. Each write makes a new content or a new head.
+    pub fn is_same_version(&self, other: &Self) -> bool {
+        self.content().identity() == other.content().identity() && self.head() == other.head()
+    }
+
+    /// Reads the entry's first word, and returns a number of no meaning. Doing so for many entries in a row lets the
+    /// processor fetch them side by side, which it cannot do for changes to their reference counts.
+    pub fn prefetch(&self) -> usize {
+        ThinArc::strong_count(&self.0)
+    }
+}

@@ -1,0 +1,106 @@
+//! The tree against a plain map.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::format::HeadBuf;
+use crate::space::Content;
+
+/// The last use of each key.
+type Model = BTreeMap<Vec<u8>, u64>;
+
+/// Keys of several lengths, of which some start with others.
+fn key(number: u32) -> Vec<u8> {
+    format!("obucketid{number:o}").into_bytes()
+}
+
+fn entry(key: &[u8], last_use: u64) -> Entry {
+    let content = Content::empty(&Default::default());
+    Entry::new(HeadBuf::new(key, 0, b"").head(), content, last_use)
+}
+
+fn oldest_key(tree: &mut Tree, start: &[u8], end: &[u8]) -> Option<Vec<u8>> {
+    for _ in 0..1000 {
+        match tree.oldest(start, end) {
+            Oldest::Found(entry) => return Some(entry.key().to_vec()),
+            Oldest::Nothing => return None,
+            Oldest::Unfinished => {}
+        }
+    }
+    panic!("the search does not end");
+}
+
+fn assert_same_keys(tree: &Tree, model: &Model, start: &[u8]) {
+    let expected = model.range(start.to_vec()..).map(|(key, _)| &key[..]);
+    assert!(tree.walk_from(start).map(Entry::key).eq(expected));
+}
+
+fn any_step(tree: &mut Tree, model: &mut Model, key_count: u32, now: u64, is_shrinking: bool) {
+    let any_key = || key(fastrand::u32(..key_count));
+    let key = any_key();
+    match fastrand::u8(..8) {
+        0..4 if !is_shrinking => {
+            let was_there = matches!(tree.insert(entry(&key, now)), Insertion::Replaced(_));
+            assert_eq!(was_there, model.insert(key, now).is_some());
+        }
+        0..5 => assert_eq!(tree.remove(&key).map(|entry| entry.last_use()), model.remove(&key)),
+        5..7 => {
+            assert_eq!(tree.get(&key).map(Entry::last_use), model.get(&key).copied());
+            if let Some(entry) = tree.get(&key) {
+                entry.set_last_use(now);
+                model.insert(key, now);
+            }
+        }
+        _ => {
+            let other = any_key();
+            let (start, end) = (key.clone().min(other.clone()), key.max(other));
+            let expected = model
+                .range(start.clone()..end.clone())
+                .min_by_key(|(_, last_use)| **last_use);
+            assert_eq!(oldest_key(tree, &start, &end).as_ref(), expected.map(|(key, _)| key));
+        }
+    }
+}
+
+#[test]
+fn a_tree_is_an_ordered_map_whose_copies_never_change_and_that_knows_its_oldest_entry() {
+    for seed in 0..40 {
+        fastrand::seed(seed);
+        let key_count = [10, 100, 2000][fastrand::usize(..3)];
+        let (mut tree, mut model) = (Tree::default(), Model::new());
+        let mut copies = Vec::new();
+        for now in 0..12_000 {
+            any_step(&mut tree, &mut model, key_count, now, now >= 5000);
+            if now % 500 == 0 {
+                assert_same_keys(&tree, &model, &key(fastrand::u32(..key_count)));
+                copies.push((tree.clone(), model.clone()));
+            }
+        }
+        for (copy, model) in copies {
+            assert_same_keys(&copy, &model, b"");
+            let leaves: Vec<_> = copy.into_leaves().collect();
+            let keys = leaves.iter().flat_map(|leaf| leaf.iter()).map(Entry::key);
+            assert!(keys.eq(model.keys().map(Vec::as_slice)), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn keys_that_arrive_in_order_fill_their_leaves_and_a_search_through_used_entries_takes_slices() {
+    let mut tree = Tree::default();
+    let key = |number: u64| format!("obucketid{number:05}").into_bytes();
+    for number in 0..7000 {
+        assert!(matches!(tree.insert(entry(&key(number), number)), Insertion::Appended));
+    }
+    assert_eq!(tree.clone().into_leaves().count(), 1000);
+
+    for number in (0..7000).rev() {
+        tree.get(&key(number)).unwrap().set_last_use(20_000 - number);
+    }
+    assert!(matches!(tree.oldest(b"o", b"p"), Oldest::Unfinished));
+    for number in (0..7000).rev() {
+        assert_eq!(oldest_key(&mut tree, b"o", b"p"), Some(key(number)));
+        tree.remove(&key(number));
+    }
+    assert!(tree.root.is_none());
+}
