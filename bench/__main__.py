@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import compare, growth, gusli, isolation, rdma, s3, store
+from . import caches, compare, growth, gusli, isolation, rdma, s3, store
 from .machine import LOAD_CORE
 from .report import Report
 from .settings import Settings
@@ -21,9 +21,10 @@ USUAL_PARTS = {
     "disk": s3.on_disk,
     "growth": growth.run,
     "store": store.run,
+    "caches": caches.run,
     "rdma": rdma.run,
 }
-PARTS = USUAL_PARTS | {"isolation": isolation.run}
+PARTS = USUAL_PARTS | {"isolation": isolation.run, "huge-store": store.run_huge}
 # With --against. The first runs when no part is named.
 COMPARISONS = {"speed": compare.speed, "isolation": isolation.compare}
 
@@ -40,7 +41,7 @@ def other_build(text: str) -> Path:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench.sh")
     parts_help = (
-        f"some of: {', '.join(PARTS)} (default: all but isolation). "
+        f"some of: {', '.join(PARTS)} (default: all but isolation and huge-store). "
         f"With --against, some of: {', '.join(COMPARISONS)} (default: speed)"
     )
     parser.add_argument("parts", nargs="*", help=parts_help)

@@ -24,6 +24,11 @@ def signed(method: str, uri: str, body: bytes = b"", headers: dict[str, str] | N
     return bytes(raw_s3.Request(method, uri, headers).with_body(body))
 
 
+def put_head(uri: str, body_bytes: int) -> bytes:
+    """The head of a PUT, which goes with any body of that size."""
+    return bytes(raw_s3.Request("PUT", uri).head(body_bytes))
+
+
 def send_one(server: Server, request: bytes) -> bytes:
     """Sends a request that must succeed, and returns the body of its answer."""
     response = raw_s3.exchange(server.target, request)

@@ -298,13 +298,16 @@ def test_reads_go_on_while_more_writes_hang_than_there_are_io_buffers(launch, ki
     bucket = Bucket(target.s3(read_timeout=120))
     data = random_bytes(MIB)
     bucket.put("stored", data)
+    upload = bucket.begin("hung")
     for latency in ("p99_write", "avg_write"):
         target.rpc("bdev_delay_update_latency", delay_bdev_name="Slow", latency_type=latency, latency_us=10**9)
 
     uri = f"/{bucket.name}/hung"
+    # Only a copy into a part writes data.
+    part_uri = f"{uri}?partNumber=1&uploadId={upload.where['UploadId']}"
     requests = {
         "put": Request("PUT", uri).with_body(b"small"),
-        "copy": Request("PUT", uri, {"x-amz-copy-source": f"{bucket.name}/stored"}).with_body(),
+        "copy": Request("PUT", part_uri, {"x-amz-copy-source": f"{bucket.name}/stored"}).with_body(),
     }
     before = writes_begun(target)
     writers = crowd(target.address, 260, requests[kind])

@@ -102,8 +102,12 @@ def test_answers_say_when_an_object_expires_and_when_an_upload_is_aborted(bucket
     assert upload.complete()["Expiration"] == expected("tmp/joined", 9, "late")
 
 
-def test_rules_delete_what_is_due_and_nothing_else_also_after_a_crash(launch, folder):
-    target = launch(aio(folder, "Disk"), *s3_service("Disk"))
+def test_rules_delete_what_is_due_and_short_days_leave_older_buckets_alone(launch):
+    target = launch(malloc("Ram"), *s3_service("Ram"))
+    older = Bucket(target.s3())
+    older.put("key")
+    older.set_rules(rule(Expiration={"Days": 1}))
+    target.rpc("s3_set_options", lifecycle_day_seconds=1)
     bucket = Bucket(target.s3())
     lasting = ["disabled/a", "future/a", "later/a", "size/10", "size/12", "tag/other", "tmp"]
     for key in [*lasting, "date/a", "size/11", "tag/scratch", *(f"tmp/{number}" for number in range(300))]:
@@ -121,13 +125,11 @@ def test_rules_delete_what_is_due_and_nothing_else_also_after_a_crash(launch, fo
         rule(Filter={"And": sizes}, Expiration={"Days": 1}),
         rule(Filter={"Tag": {"Key": "kind", "Value": "scratch"}}, Expiration={"Days": 1}),
     )
-    target.kill()
-    target.entries.append(SHORT_DAYS)
-    bucket = Bucket(target.start().s3(), bucket.name)
     wait_until(lambda: len(bucket.stored_keys()) <= len(lasting), "the expiry")
     assert bucket.stored_keys() == lasting
     wait_until(lambda: len(bucket.list_multipart_uploads()["Uploads"]) == 1, "the abort")
     assert bucket.list_multipart_uploads()["Uploads"][0]["Key"] == "lasting upload"
+    assert older.stored_keys() == ["key"]
 
 
 def test_a_rule_that_is_due_acts_within_a_minute_with_the_usual_settings(bucket):
@@ -157,3 +159,34 @@ def test_a_clock_that_jumps_ahead_deletes_nothing_early(launch, folder):
     clock.set("+0")
     assert bucket.stored_keys() == ["date", "days"]
     assert len(bucket.list_multipart_uploads()["Uploads"]) == 1
+
+
+@needs.plain_build
+def test_rules_act_after_a_crash_and_a_downtime_but_rest_if_the_clock_was_seen_to_jump(launch, folder):
+    clock = FakeClock(folder)
+    frequent_sweeps = call("s3_set_options", upload_expiry_seconds=1)
+    target = launch(aio(folder, "Disk"), frequent_sweeps, *s3_service("Disk"), env=clock.environment)
+    bucket = Bucket(target.s3())
+    for key in ("long", "short"):
+        bucket.put(key)
+    bucket.set_rules(rule(Prefix="long", Expiration={"Days": 30}), rule(Prefix="short", Expiration={"Days": 1}))
+
+    def objects():
+        return bucket_status(target, bucket.name)["objects"]
+
+    target.kill()
+    clock.set("+3d")
+    target.start()
+    wait_until(lambda: objects() == 1, "the expiry")
+
+    clock.set("+365d")
+    wait_until(lambda: "rest for the first day after a start" in target.log, "the jump to be stored")
+    target.kill()
+    target.start()
+    # Several sweeps pass.
+    time.sleep(4)
+    clock.set("+0")
+    bucket = Bucket(target.s3(), bucket.name)
+    assert bucket.stored_keys() == ["long"]
+    bucket.set_rules(rule(Expiration=LONG_AGO))
+    wait_until(lambda: objects() == 0, "the new rule to act")

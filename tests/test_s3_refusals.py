@@ -35,7 +35,6 @@ def test_a_missing_feature_reads_as_off_and_cannot_be_turned_on(target, bucket):
     for name, answer in {
         "versioning": 200,
         "policy": "NoSuchBucketPolicy",
-        "lifecycle": "NoSuchLifecycleConfiguration",
         "cors": "NoSuchCORSConfiguration",
         "encryption": "ServerSideEncryptionConfigurationNotFoundError",
         "object-lock": "ObjectLockConfigurationNotFoundError",

@@ -71,7 +71,12 @@ def test_damaged_data_is_never_served_and_a_scrub_names_it(target, image):
             assert status == 500 and f'byte {places[key]} of bdev "disk"' in message
         assert get(s3, key, Range=f"bytes=0-{chunk - 1}") == body[:chunk]
         assert get(s3, key, Range=f"bytes={chunk + CHUNK}-") == body[chunk + CHUNK :]
-        assert refused(s3.copy_object, Bucket="bucket", Key="copy", CopySource=f"bucket/{key}")[1] == "InternalError"
+        # A copy shares the damage and its checksum, so it cannot make the wrong bytes look right.
+        s3.copy_object(Bucket="bucket", Key="copy", CopySource=f"bucket/{key}")
+        assert body[:chunk].startswith(bytes_before_failure(s3, "copy"))
+        s3.delete_object(Bucket="bucket", Key="copy")
+        rehashed = {"Bucket": "bucket", "Key": "copy", "CopySource": f"bucket/{key}", "ChecksumAlgorithm": "SHA256"}
+        assert refused(s3.copy_object, **rehashed)[1] == "InternalError"
 
     report = scrub(target)
     assert report.items() >= (counts | {"objects_damaged": 2}).items()

@@ -103,10 +103,10 @@ def test_missing_foreign_duplicated_and_newer_devices_are_refused_by_name(folder
 
     for offset in SUPERBLOCK_COPIES:
         sector = bytearray(read_at(folder / "b1.img", offset, 508))
-        sector[8] = 2
+        sector[8] = 3
         write_at(folder / "b1.img", offset, sector + crc32c(sector).to_bytes(4, "little"))
     for mode in ("create_if_blank", "salvage"):
-        assert 'bdev "b1" has store format 2' in refused_open(target, "b0", "b1", **{mode: True})
+        assert 'bdev "b1" has store format 3' in refused_open(target, "b0", "b1", **{mode: True})
     target.rpc("s3_open_store", bdev_names=["a0", "a1"])
 
 

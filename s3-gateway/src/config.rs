@@ -116,7 +116,7 @@ options! {
     idle_timeout_seconds: u32 = 60,
     /// How long a multipart upload is kept when it gets no part.
     upload_expiry_seconds: u32 = 7 * 24 * 3600,
-    /// The length of a day in lifecycle rules. A shorter one is for trying rules out.
+    /// The length of a day in lifecycle rules. A shorter one is for trying rules out, in buckets that are created later.
     lifecycle_day_seconds: u32 = 24 * 3600,
     /// Whether what a GET sends by RDMA is first checked against the store's checksums.
     verify_rdma_reads: bool = true,

@@ -15,7 +15,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use kantele_runtime::{BufferPool, Device, OutOfMemory, PerThread, Remote};
 use kantele_store::limits::CHUNK_BYTES;
-use kantele_store::{Error as StoreError, LocalStore, Store};
+use kantele_store::{Bucket, Error as StoreError, LocalStore, Store};
 
 use crate::access_log::AccessLog;
 use crate::budget::Budget;
@@ -45,6 +45,8 @@ const _: () = assert!(BUFFER_BYTES.is_multiple_of(CHUNK_BYTES), "a buffer holds 
 #[derive(Clone, Default)]
 pub struct Settings {
     pub options: Options,
+    /// When the option `lifecycle_day_seconds` got its value.
+    pub lifecycle_day_set_ms: u64,
     pub users: Users,
     pub access_log: Option<Arc<AccessLog>>,
     /// Why requests find no store, if that is not the operator's doing.
@@ -56,7 +58,11 @@ impl Settings {
         Duration::from_secs(self.options.idle_timeout_seconds.into())
     }
 
-    pub fn lifecycle_day(&self) -> Day {
+    /// The day of a bucket's rules. The option leaves older buckets alone, or it would delete their objects early.
+    pub fn lifecycle_day(&self, bucket: &Bucket) -> Day {
+        if bucket.created_ms() < self.lifecycle_day_set_ms {
+            return Day::REAL;
+        }
         let ms = 1000 * u64::from(self.options.lifecycle_day_seconds);
         Day { ms }
     }

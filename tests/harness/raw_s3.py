@@ -123,8 +123,8 @@ def crowd(address, count, data, options=NARROW):
     return connections
 
 
-def receive(connection):
-    response = http.client.HTTPResponse(connection)
+def receive(connection, method=None):
+    response = http.client.HTTPResponse(connection, method=method)
     response.begin()
     return Response(response.status, response.headers, response.read())
 

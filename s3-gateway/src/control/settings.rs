@@ -9,6 +9,7 @@ use super::gateway::Gateway;
 use crate::access_log::AccessLog;
 use crate::config::{Options, OptionsChange};
 use crate::protocol::auth::{Grant, UserConfig, UserError, Users};
+use crate::protocol::time;
 
 const HOST_NAME_BYTES_MAX: usize = 253;
 
@@ -24,6 +25,9 @@ impl<D: Device> Gateway<D> {
         settings.options = settings.options.changed(change);
         settings.options.domain.make_ascii_lowercase();
         check_options(&settings.options)?;
+        if settings.options.lifecycle_day_seconds != self.options().lifecycle_day_seconds {
+            settings.lifecycle_day_set_ms = time::now_ms();
+        }
         if names_access_log {
             settings.access_log = open_access_log(&settings.options.access_log)?;
         }

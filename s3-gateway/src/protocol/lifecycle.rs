@@ -65,6 +65,8 @@ pub struct Day {
 }
 
 impl Day {
+    pub const REAL: Self = Self { ms: 86_400_000 };
+
     /// The first midnight that is at least so many days after a time, as S3 counts.
     pub fn midnight_after(self, time_ms: u64, days: u32) -> u64 {
         let day_number = time_ms.div_ceil(self.ms).saturating_add(days.into());
@@ -135,7 +137,7 @@ pub fn decode(mut stored: &[u8]) -> impl Iterator<Item = Result<Rule<'_>>> {
 mod tests {
     use super::*;
 
-    const DAY: Day = Day { ms: 86_400_000 };
+    const DAY: Day = Day::REAL;
 
     fn rule() -> Rule<'static> {
         Rule {

@@ -228,8 +228,8 @@ impl fmt::Display for HeadText<'_> {
             let rules = hex::encode(settings.rules);
             return write!(
                 formatter,
-                " quota_bytes={quota_bytes} cache={} rules={rules}",
-                settings.is_cache
+                " quota_bytes={quota_bytes} cache={} doubts_clock={} rules={rules}",
+                settings.is_cache, settings.doubts_clock
             );
         }
         if head.kind() == key::BUCKET {

@@ -7,43 +7,41 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kantele_runtime::{Device, sleep, yield_now};
-use kantele_store::{Bucket, Snapshot, Store, Upload};
+use kantele_store::{Bucket, SettingsFields, Snapshot, Store, Upload};
 
-use super::rule_sweep::RuleSweep;
+use super::rule_sweep::{RuleSweep, is_on_hold};
 use super::steady_clock::SteadyClock;
-use crate::protocol::lifecycle::Day;
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Settings as GatewaySettings};
 
 /// How often the chore wakes: so often that a shorter expiry takes effect at once.
 const TICK: Duration = Duration::from_secs(1);
 /// The rest between two sweeps of a small store, unless the expiry time or a rule's day is short.
 const REST_MIN: Duration = Duration::from_secs(10);
-/// A sweep that has deleted nothing is followed by a rest this many times as long, so a large store is seldom swept.
-const REST_FACTOR: u32 = 50;
-/// No rest is longer, however long other tasks have drawn a sweep out.
-const REST_MAX: Duration = Duration::from_secs(3600);
+/// The rest for each of a large store's objects, so that sweeps take a small share of the thread.
+const REST_PER_OBJECT: Duration = Duration::from_micros(10);
 /// How many parts one slice looks at.
 const PARTS_PER_SLICE: usize = 64;
 
 /// Runs until it is dropped.
 pub async fn expire<D: Device>(state: Arc<GatewayState<D>>, store: Store<D>, clock: SteadyClock) {
     let mut last_sweep = Instant::now();
-    let mut earned_rest = Duration::ZERO;
+    let mut sweep_time = Duration::ZERO;
     loop {
         let settings = state.settings();
         let expiry = Duration::from_secs(settings.options.upload_expiry_seconds.into());
-        let day = settings.lifecycle_day();
-        let rest = REST_MIN.min(expiry).min(Duration::from_millis(day.ms / 4));
-        if last_sweep.elapsed() >= rest.max(earned_rest) {
+        let day = Duration::from_secs(settings.options.lifecycle_day_seconds.into());
+        let usual_rest = REST_MIN.min(expiry).min(day / 4);
+        let rest_for_size = REST_PER_OBJECT.mul_f64(store.status().objects as f64);
+        if last_sweep.elapsed() >= usual_rest.max(rest_for_size).max(sweep_time) {
             let began = Instant::now();
             let sweep = Sweep {
                 store: &store,
                 clock: &clock,
                 idle_cutoff_ms: clock.cutoff_ms(expiry),
-                day,
+                options: &settings,
             };
-            let has_expired_objects = sweep.run().await;
-            earned_rest = REST_MAX.min(began.elapsed() * if has_expired_objects { 1 } else { REST_FACTOR });
+            sweep.run().await;
+            sweep_time = began.elapsed();
             last_sweep = Instant::now();
         }
         sleep(TICK).await;
@@ -56,32 +54,51 @@ struct Sweep<'a, D: Device> {
     clock: &'a SteadyClock,
     /// The uploads that have been idle since before then are aborted.
     idle_cutoff_ms: u64,
-    day: Day,
+    options: &'a GatewaySettings,
 }
 
 impl<D: Device> Sweep<'_, D> {
-    /// Returns whether any object has expired.
-    async fn run(&self) -> bool {
+    async fn run(&self) {
         let first_bucket_from = |name: &str| self.store.snapshot().buckets(name).next();
-        let mut has_expired_objects = false;
         let mut from = String::new();
         while let Some(bucket) = first_bucket_from(&from) {
+            self.remember_clock_jump(&bucket).await;
             let settings = self.store.snapshot().settings(&bucket);
-            let rules = RuleSweep::new(&bucket, &settings, self.clock, self.day).await;
+            let rules = RuleSweep::new(&bucket, &settings, self.clock, self.options.lifecycle_day(&bucket)).await;
             self.abort_uploads(&bucket, &rules).await;
             let expired = rules.expire_objects(self.store).await;
             if expired > 0 {
-                log::info!(
-                    "lifecycle rules have deleted {expired} objects of bucket {:?}",
-                    bucket.name()
-                );
-                has_expired_objects = true;
+                let name = bucket.name();
+                log::info!("lifecycle rules have deleted {expired} objects of bucket {name:?}");
             }
             // The lowest name that sorts after this bucket's.
             from = format!("{}\0", bucket.name());
             yield_now().await;
         }
-        has_expired_objects
+    }
+
+    /// Stores with a bucket's rules that the clock has jumped, since the clock itself forgets that at a restart.
+    async fn remember_clock_jump(&self, bucket: &Bucket) {
+        let old = self.store.snapshot().settings(bucket);
+        if old.fields().rules.is_empty() {
+            return;
+        }
+        let doubts_clock = self.clock.is_far_ahead() || is_on_hold(old.fields(), self.clock);
+        if doubts_clock == old.fields().doubts_clock {
+            return;
+        }
+        let new = SettingsFields {
+            doubts_clock,
+            ..old.fields()
+        };
+        // After a failure, the next sweep tries again.
+        if self.store.configure_bucket(bucket, &old, new).await.is_ok() && doubts_clock {
+            log::warn!(
+                "since the clock has jumped, the lifecycle rules of bucket {:?} rest for the first day after a start; \
+                 to end that, correct the clock and put the rules again",
+                bucket.name()
+            );
+        }
     }
 
     async fn abort_uploads(&self, bucket: &Bucket, rules: &RuleSweep<'_>) {

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use kantele_runtime::{Device, yield_now};
-use kantele_store::{Bucket, Change, Object, Settings, Snapshot, Store, Upload};
+use kantele_store::{Bucket, Change, Object, Settings, SettingsFields, Snapshot, Store, Upload};
 
 use super::steady_clock::SteadyClock;
 use crate::protocol::lifecycle::{self, Day, Expiry, Rule, Subject};
@@ -24,6 +24,11 @@ struct TimedRule<'a> {
     abort_now_ms: u64,
 }
 
+/// Whether a bucket's rules rest, because the clock was seen to jump and may have been wrong since before the start.
+pub fn is_on_hold(settings: SettingsFields<'_>, clock: &SteadyClock) -> bool {
+    settings.doubts_clock && clock.is_in_grace()
+}
+
 pub struct RuleSweep<'a> {
     bucket: &'a Bucket,
     settings: &'a Settings,
@@ -36,7 +41,9 @@ impl<'a> RuleSweep<'a> {
         // What is due at a midnight is up to a day older than its rule says.
         let now_for_days = |days: u32| clock.earliest_now_ms(Duration::from_millis(day.ms) * days.saturating_add(1));
         let mut rules = Vec::new();
-        for rule in lifecycle::decode(settings.fields().rules).flatten() {
+        let fields = settings.fields();
+        let active_rules = if is_on_hold(fields, clock) { &[] } else { fields.rules };
+        for rule in lifecycle::decode(active_rules).flatten() {
             let expiry_now_ms = match rule.expiry {
                 Some(Expiry::Days(days)) => now_for_days(days),
                 _ => clock.earliest_now_ms(Duration::MAX),

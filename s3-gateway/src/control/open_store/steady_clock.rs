@@ -25,6 +25,8 @@ const MEMORY_MARGIN: Duration = Duration::from_secs(60);
 const STEP_MIN_MS: i64 = 100;
 /// A step ahead of this size is logged.
 const STEP_LOGGED_MS: i64 = 60_000;
+/// A step ahead of this size is worth remembering beyond a restart.
+const STEP_REMEMBERED_MS: u64 = 3_600_000;
 const SIGHTINGS_MAX: usize = 1024;
 
 /// A clock that must be asked often, since it learns of steps only then. Its clones share what it has learnt.
@@ -53,6 +55,16 @@ impl SteadyClock {
         let uptime = self.began.elapsed();
         self.history.borrow_mut().earliest_now_ms(uptime, time::now_ms(), span)
     }
+
+    /// Whether the wall clock has stepped far ahead, and has not come back.
+    pub fn is_far_ahead(&self) -> bool {
+        self.earliest_now_ms(Duration::MAX) + STEP_REMEMBERED_MS < time::now_ms()
+    }
+
+    /// Whether a far step that someone remembers is from before the start, and there is still time to undo it.
+    pub fn is_in_grace(&self) -> bool {
+        self.began.elapsed() < GRACE_AFTER_START && !self.history.borrow().has_stepped_far
+    }
 }
 
 /// The last time at which the wall clock was seen with a certain lead.
@@ -65,6 +77,7 @@ struct Sighting {
 struct LeadHistory {
     sightings: VecDeque<Sighting>,
     last_lead_ms: Option<i64>,
+    has_stepped_far: bool,
 }
 
 impl LeadHistory {
@@ -89,6 +102,7 @@ impl LeadHistory {
     /// them all. When the history is full it also replaces the newest of the others, which errs towards keeping things.
     fn note(&mut self, uptime: Duration, mut lead_ms: i64) {
         let step_ms = lead_ms - self.last_lead_ms.replace(lead_ms).unwrap_or(lead_ms);
+        self.has_stepped_far |= step_ms > STEP_REMEMBERED_MS.cast_signed();
         if step_ms >= STEP_LOGGED_MS {
             let seconds = step_ms / 1000;
             log::warn!(

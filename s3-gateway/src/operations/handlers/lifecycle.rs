@@ -60,11 +60,15 @@ pub async fn delete<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
     Ok(Response::no_content())
 }
 
-/// Replaces a bucket's rules, and keeps its other settings.
+/// Replaces a bucket's rules, and keeps its quota and its class. New rules are meant by the clock as it is.
 async fn store_rules<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket, rules: &[u8]) -> Result<()> {
     retry(async || {
         let old = context.store().snapshot().settings(bucket);
-        let new = SettingsFields { rules, ..old.fields() };
+        let new = SettingsFields {
+            rules,
+            doubts_clock: false,
+            ..old.fields()
+        };
         Ok(context.store().configure_bucket(bucket, &old, new).await?)
     })
     .await

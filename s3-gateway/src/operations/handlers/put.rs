@@ -98,7 +98,11 @@ impl NewObject<'_> {
             time_ms: self.time_ms,
             attributes: &self.metadata.encode(),
         };
-        match async { store.commit_one(change(description, self.condition.clone())?).await }.await {
+        let outcome = match change(description, self.condition.clone()) {
+            Ok(change) => store.commit_one(change).await,
+            Err(error) => Err(error),
+        };
+        match outcome {
             Ok(()) => {}
             Err(error) if error.is_lack_of_room() && store.is_cached_object(&Destination::object(self.bucket, key)) => {
                 store

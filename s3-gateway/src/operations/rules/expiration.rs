@@ -34,7 +34,7 @@ pub fn with_expiration<D: Device>(
     subject: &Subject<'_>,
     written_ms: u64,
 ) -> Response {
-    let day = context.settings.lifecycle_day();
+    let day = context.settings.lifecycle_day(bucket);
     let written_ms = written_ms.max(bucket.created_ms());
     match earliest(context, bucket, |rule| rule.expiry_ms(subject, written_ms, day)) {
         Some((date, id)) => response.with(
@@ -64,7 +64,7 @@ pub fn with_abort_date<D: Device>(
     bucket: &Bucket,
     upload: &Upload,
 ) -> Response {
-    let day = context.settings.lifecycle_day();
+    let day = context.settings.lifecycle_day(bucket);
     let began_ms = upload.created_ms().max(bucket.created_ms());
     match earliest(context, bucket, |rule| rule.abort_ms(upload.key(), began_ms, day)) {
         Some((date, id)) => response.with("x-amz-abort-date", date).with("x-amz-abort-rule-id", id),

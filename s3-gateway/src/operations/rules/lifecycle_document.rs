@@ -9,7 +9,7 @@ use super::bounded_list::BoundedList;
 use super::pacing::pace;
 use super::unsupported;
 use crate::protocol::error::{Code, Result};
-use crate::protocol::lifecycle::{Expiry, Filter, FilterForm, Rule};
+use crate::protocol::lifecycle::{Day, Expiry, Filter, FilterForm, Rule};
 use crate::protocol::request::KEY_BYTES_MAX;
 use crate::protocol::time;
 use crate::protocol::xml::Xml;
@@ -20,7 +20,6 @@ const ID_CHARACTERS_MAX: usize = 255;
 const TAGS_MAX: usize = 10;
 /// All rules together, as they are stored.
 const STORED_BYTES_MAX: usize = 256 << 10;
-const DAY_MS: u64 = 86_400_000;
 
 /// Every element that holds a condition refuses unknown ones: to pass over a misspelt condition would delete more.
 #[derive(Deserialize)]
@@ -224,7 +223,7 @@ impl ExpirationElement {
         match (self.days, &self.date, self.expired_object_delete_marker) {
             (Some(days), None, None | Some(false)) => Ok(Expiry::Days(positive("Days", days)?)),
             (None, Some(date), None | Some(false)) => match time::parse_iso_date(date.trim()) {
-                Some(date_ms) if date_ms.is_multiple_of(DAY_MS) => Ok(Expiry::Date(date_ms)),
+                Some(date_ms) if date_ms.is_multiple_of(Day::REAL.ms) => Ok(Expiry::Date(date_ms)),
                 _ => Code::InvalidArgument.fail("A Date must be at midnight UTC, in ISO 8601"),
             },
             (None, None, Some(flag)) => Ok(Expiry::DeleteMarker(flag)),

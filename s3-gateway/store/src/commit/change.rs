@@ -34,8 +34,8 @@ fn require_attributes_fit(attributes: &[u8]) -> Result<(), Error> {
 
 /// One change to a store, which happens whole or not at all.
 ///
-/// Only the functions below make changes, so each is within the store's limits. A change cannot be cloned, since its
-/// content may be stored under one key only.
+/// Only the functions below make changes, so each is within the store's limits. A change cannot be cloned, since fresh
+/// content may be stored only once. Keys share a content by [`Change::LinkObject`] alone.
 pub enum Change {
     /// Makes a bucket, unless one has its name.
     #[non_exhaustive]

@@ -74,7 +74,9 @@ impl<D: Device> Committer<D> {
                 Err(_) => {}
             }
             let group = self.begin_group().await;
-            self.stager.is_trimming &= self.end_group(group).await.is_ok();
+            if self.end_group(group).await.is_err() {
+                self.stager.is_trimming = false;
+            }
             yield_now().await;
         }
         self.inbox.next().await

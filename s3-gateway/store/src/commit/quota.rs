@@ -23,11 +23,13 @@ pub fn check(index: &Index, index_key: &[u8], bytes: u64) -> Result<Fit, Error> 
         return Ok(Fit::Now);
     };
     let used_bytes = account.used_bytes();
-    if used_bytes + bytes <= quota_bytes {
+    // A client may announce any length.
+    let fits_beside = |other_bytes: u64| other_bytes.saturating_add(bytes) <= quota_bytes;
+    if fits_beside(used_bytes) {
         return Ok(Fit::Now);
     }
     let replaced_bytes = index.get(index_key).map_or(0, |old| old.content().bytes());
-    if bytes <= replaced_bytes || used_bytes - replaced_bytes + bytes <= quota_bytes {
+    if bytes <= replaced_bytes || fits_beside(used_bytes - replaced_bytes) {
         return Ok(Fit::Now);
     }
 
@@ -37,7 +39,7 @@ pub fn check(index: &Index, index_key: &[u8], bytes: u64) -> Result<Fit, Error> 
         }
         // Parts are never evicted.
         let replaced_part_bytes = if index_key[0] == key::PART { replaced_bytes } else { 0 };
-        if account.part_bytes - replaced_part_bytes + bytes <= quota_bytes {
+        if fits_beside(account.part_bytes - replaced_part_bytes) {
             return Ok(Fit::AfterEviction);
         }
     }

@@ -89,6 +89,7 @@ impl<D: Device> Stager<D> {
                     return self.stage_records(group, change, records, checkpoint_growth).await;
                 }
                 Admission::AfterEviction(scope, refusal) => {
+                    self.shield_entries_of(&records);
                     self.evict_one(group, scope).await.ok_or(refusal)?;
                 }
             }
@@ -187,6 +188,25 @@ impl<D: Device> Stager<D> {
     fn cache_of(&self, index_key: &[u8]) -> Arc<CacheState> {
         let cache = self.index.ledger().cache(key::bucket_id(index_key));
         cache.expect("only a cache evicts").clone()
+    }
+
+    /// Keeps a change from evicting the objects that it replaces or links to, which could make it fail.
+    fn shield_entries_of(&self, records: &Records) {
+        let shield = |index_key: &[u8]| {
+            if let Some(entry) = self.index.get(index_key) {
+                entry.set_last_use(entry.last_use().max(self.owner.store.use_clock.end_of_shield()));
+            }
+        };
+        for record in records {
+            match record {
+                Record::Put(head, _) | Record::Join(head, ..) | Record::Relabel(head, _) => shield(head.key()),
+                Record::Move(head, _, source) | Record::Share(head, _, source) => {
+                    shield(head.key());
+                    shield(source);
+                }
+                _ => {}
+            }
+        }
     }
 
     async fn choose_victim(&mut self, scope: Scope) -> Option<Entry> {

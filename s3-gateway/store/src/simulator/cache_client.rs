@@ -183,6 +183,7 @@ impl CacheClient {
         let new = SettingsFields {
             quota_bytes: NonZeroU64::new(one_of(&[0, 0, 20_000, 200_000])),
             is_cache: !one_in(3),
+            doubts_clock: one_in(2),
             rules: one_of(&[&b""[..], b"rules"]),
         };
         self.oracle.borrow_mut().pending_settings = Some(new);

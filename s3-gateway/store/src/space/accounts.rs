@@ -71,7 +71,12 @@ pub enum Shortage {
     /// Spills have the room, until a checkpoint replaces them.
     UntilSpillsAreGone,
     /// Caches have the room, and must give up so many bytes of it.
-    UntilEvicted { bytes: u64, is_checkpoint_running: bool },
+    UntilEvicted {
+        bytes: u64,
+        is_checkpoint_running: bool,
+        /// Whether spills have room too, in case the caches cannot give up theirs.
+        has_spills: bool,
+    },
     /// The room is being unmapped.
     UntilUnmapped,
     /// Large contents have been let go, and are still being freed.
@@ -172,6 +177,7 @@ impl Accounts {
             return Err(Shortage::UntilEvicted {
                 bytes: blocks.bytes(),
                 is_checkpoint_running: self.running_checkpoint.is_some(),
+                has_spills: self.spills > Blocks(0),
             });
         }
         if self.spills > Blocks(0) && demand.at_rest() <= self.total {
@@ -184,10 +190,15 @@ impl Accounts {
         Err(Shortage::Lasting(Error::Full))
     }
 
+    /// Copies can make the caches count for more than the store holds.
+    fn evictable_data(&self) -> Blocks {
+        self.evictable.data.min(self.data)
+    }
+
     /// What to evict for a demand that does not fit now. Nothing is evicted for one that would not fit even then.
     fn to_evict(&self, demand: Demand) -> Option<Blocks> {
         let lacking_now = self.needed(demand).saturating_sub(self.total);
-        if lacking_now <= self.evictable.data {
+        if lacking_now <= self.evictable_data() {
             return Some(lacking_now);
         }
         // The rest comes with the next checkpoint.
@@ -201,7 +212,7 @@ impl Accounts {
         let unused = self
             .total
             .saturating_sub(self.needed(self.current_demand()) + RECORD_SLACK);
-        let headroom = Blocks((unused + self.evictable.data).0 / HEADROOM_FRACTION);
+        let headroom = Blocks((unused + self.evictable_data()).0 / HEADROOM_FRACTION);
         headroom.saturating_sub(unused)
     }
 

@@ -57,7 +57,7 @@ impl<D: Device> Store<D> {
             id: self.shared.id,
             capacity_bytes: total * BLOCK_BYTES as u64,
             free_bytes: free * BLOCK_BYTES as u64,
-            evictable_bytes: index.ledger().cached().as_evictable().total().bytes(),
+            evictable_bytes: index.ledger().cached().as_evictable().total().0.min(total - free) * BLOCK_BYTES as u64,
             refused_bytes: self.shared.refused_bytes.load(Relaxed),
             objects: index.objects(),
             index_percent: self.shared.limits.lasting_percent(&index),

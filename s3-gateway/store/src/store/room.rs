@@ -69,7 +69,9 @@ impl<D: Device> Store<D> {
                 }
                 waits.has_just_evicted = true;
             }
-            Shortage::UntilSpillsAreGone if waits.spills < SPILL_WAITS_MAX => {
+            Shortage::UntilSpillsAreGone | Shortage::UntilEvicted { has_spills: true, .. }
+                if waits.spills < SPILL_WAITS_MAX =>
+            {
                 waits.spills += 1;
                 self.wait_for_checkpoint().await?;
             }

@@ -65,6 +65,8 @@ fn a_quota_counts_objects_and_parts_and_takes_whatever_is_no_larger() {
     assert_eq!(rig.put_part(&upload, 2, &[1]), refusal);
     let early = block_on(rig.local.writer_for(&Destination::part(&upload, 1), 601));
     assert_eq!(early.map(drop), refusal);
+    let endless = block_on(rig.local.writer_for(&Destination::part(&upload, 3), u64::MAX));
+    assert!(matches!(endless.map(drop), Err(Error::QuotaExceeded { .. })));
     assert!(matches!(
         rig.copy("key", "copy"),
         Err(Error::QuotaExceeded { bytes: 400, .. })
@@ -76,6 +78,30 @@ fn a_quota_counts_objects_and_parts_and_takes_whatever_is_no_larger() {
     rig.rename("key", "renamed").unwrap();
     rig.complete(&upload).unwrap();
     assert_eq!((rig.usage().objects, rig.usage().bytes), (2, 1000));
+}
+
+#[test]
+fn a_change_does_not_evict_what_it_replaces_or_copies() {
+    let rig = cache_of(3);
+    put_numbered(&rig, 0..3);
+    let larger = block_on(data::write(&rig.local, &OBJECT.repeat(2))).unwrap();
+    let exists = Some(Precondition::Exists);
+    block_on(rig.store.put_object(&rig.bucket(), "0000", PLAIN, larger, exists)).unwrap();
+    assert_eq!(keys(&rig), ["0000", "0002"]);
+    rig.copy("0002", "copy").unwrap();
+    assert_eq!(keys(&rig), ["0002", "copy"]);
+}
+
+#[test]
+fn copies_do_not_make_a_cache_count_for_more_than_the_store_holds() {
+    let rig = cache_of(0);
+    put_numbered(&rig, 0..1);
+    for number in 0..1000 {
+        rig.copy("0000", &format!("copy {number}")).unwrap();
+    }
+    let status = rig.store.status();
+    assert_eq!(status.objects, 1001);
+    assert!(status.evictable_bytes + status.free_bytes <= status.capacity_bytes);
 }
 
 #[test]

@@ -537,7 +537,7 @@ fn each_defect_of_a_record_gets_its_own_reason() {
     assert_eq!(with_head(GATHER, b"bname", b"no id"), "an entry has no valid key");
     assert_eq!(with_head(GATHER, b"sbucketid", b"8 bytes.\x01rules"), "gather");
     assert_eq!(
-        with_head(GATHER, b"sbucketid", b"8 bytes.\x02"),
+        with_head(GATHER, b"sbucketid", b"8 bytes.\x04"),
         "an entry has no valid key"
     );
     let bad_keys: [&[u8]; 8] = [

@@ -128,7 +128,7 @@ impl Rig {
         let new = SettingsFields {
             quota_bytes: quota_bytes.try_into().ok(),
             is_cache,
-            rules: b"",
+            ..SettingsFields::default()
         };
         let old = self.store.snapshot().settings(&self.bucket());
         block_on(self.store.configure_bucket(&self.bucket(), &old, new)).unwrap();
