@@ -187,7 +187,11 @@ def test_a_store_that_fills_says_so_in_the_log_the_metrics_and_the_health_text(l
         return metric(target, "store_nearly_full"), metric(target, "store_full")
 
     assert gauges() == (0, 0)
+    # Neither what a cache had no room for nor a copy in a cache changes how full the store counts as.
+    spare = cache(target)
+    spare.put("too large", OBJECT * 60)
     bucket.put("large", OBJECT * 52)
+    spare.copy_object(Key="copy", CopySource=f"{bucket.name}/large")
     assert gauges() == (1, 0)
     assert fetch(target, "/health") == (200, "ok\nwarning: the store is nearly full: 3 MiB of 55 MiB are left\n")
     wait_until(lambda: "the store is nearly full" in target.log, "the log")

@@ -60,7 +60,7 @@ ABORT = "<AbortIncompleteMultipartUpload><DaysAfterInitiation>1</DaysAfterInitia
         (f"{DAYS}<Filter>a/</Filter>", "MalformedXML"),
         (f"{DAYS}<Filtre><Prefix>a</Prefix></Filtre>", "MalformedXML"),
         (f"{DAYS}<Filter><And><And><Prefix>a</Prefix></And></And></Filter>", "MalformedXML"),
-        (f"{DAYS}<Filter><Prefix>a</Prefix><And/></Filter>", "MalformedXML"),
+        (f"{DAYS}<Filter><Prefix>a</Prefix><And><Prefix>b</Prefix></And></Filter>", "MalformedXML"),
         (f"{DAYS}<Prefix>a</Prefix><Filter/>", "MalformedXML"),
     ],
 )
@@ -100,6 +100,14 @@ def test_answers_say_when_an_object_expires_and_when_an_upload_is_aborted(bucket
     parts = upload.list_parts()
     assert parts["AbortRuleId"] == "late" and 1 < (parts["AbortDate"] - datetime.now(UTC)) / timedelta(days=1) <= 2
     assert upload.complete()["Expiration"] == expected("tmp/joined", 9, "late")
+
+
+def test_conditions_beside_an_and_count_as_within_it(bucket):
+    inner = {"Prefix": "a", "Tags": [{"Key": "b", "Value": "c"}], "ObjectSizeLessThan": 9}
+    outer = {"Prefix": "a/", "Tag": TAG, "ObjectSizeLessThan": 20}
+    bucket.set_rules(rule(Filter=outer | {"And": inner}, Expiration={"Days": 1}))
+    (stored,) = bucket.get_bucket_lifecycle_configuration()["Rules"]
+    assert stored["Filter"] == {"And": {"Prefix": "a/", "Tags": [TAG, *inner["Tags"]], "ObjectSizeLessThan": 9}}
 
 
 def test_rules_delete_what_is_due_and_short_days_leave_older_buckets_alone(launch):

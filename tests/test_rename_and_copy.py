@@ -133,3 +133,12 @@ def test_copies_take_no_room_and_outlive_their_source_and_a_crash(launch, folder
         assert "ObjectParts" not in other.get_object_attributes(Key=key, ObjectAttributes=["ObjectParts"])
         other.delete_object(Key=key)
     assert free_bytes(target) == empty
+
+
+def test_a_rename_source_that_was_not_encoded_never_moves_another_object(bucket):
+    for key in ("a b", "a%20b", "50%25"):
+        bucket.put(key, key.encode())
+    assert error_code(bucket.rename_object, Key="new", RenameSource="a%20b") == "InvalidArgument"
+    for source, key in {"a%2520b": "a%20b", "a%20b": "a b", "50%25": "50%25"}.items():
+        bucket.rename_object(Key="new", RenameSource=source)
+        assert bucket.get("new") == key.encode()

@@ -47,9 +47,14 @@ def switch(name: str, text: str) -> Parameter:
     return optional(name, text, action="store_const", const=True)
 
 
+def true_or_false(text: str) -> bool:
+    """argparse shows this function's name when it refuses a value."""
+    return bool(["false", "true"].index(text.lower()))
+
+
 def truth(name: str, text: str) -> Parameter:
     """A flag that takes true or false, and alone means true."""
-    return optional(name, f"true or false: {text}", type=json.loads, nargs="?", const=True, metavar="BOOLEAN")
+    return optional(name, f"true or false: {text}", type=true_or_false, nargs="?", const=True, metavar="BOOLEAN")
 
 
 def number(text: str) -> int:

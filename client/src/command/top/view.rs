@@ -118,7 +118,11 @@ fn store_line(sample: &Sample) -> Line {
                 Some("nearly_full") => ", NEARLY FULL",
                 _ => "",
             };
-            format!("{objects} objects, {free} free of {capacity}{warning}")
+            let cached = match store["evictable_bytes"].as_u64() {
+                Some(1..) => format!(", {} in caches", size_text(&store["evictable_bytes"])),
+                _ => String::new(),
+            };
+            format!("{objects} objects, {free} free of {capacity}{cached}{warning}")
         }
         Err(reason) => reason.clone(),
     };

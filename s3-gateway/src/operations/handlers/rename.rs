@@ -19,30 +19,40 @@ const TOKEN: &str = "x-amz-client-token";
 
 pub async fn object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
     let request = context.request;
-    let Some(path) = request.header(SOURCE) else {
+    let Some(header) = request.header(SOURCE) else {
         return Code::InvalidArgument.fail(format!("{SOURCE} must name the key to rename"));
     };
-    let path = request::decode(path)?;
+    let path = request::decode(header)?;
     let receipt = receipt_for(request, &path);
     retry(async || {
         if !was_done_earlier(context, bucket, receipt)? {
-            rename(context, bucket, &find_source(context, bucket, &path)?, receipt).await?;
+            rename(context, bucket, &find_source(context, bucket, &path, header)?, receipt).await?;
         }
         Ok(Response::ok())
     })
     .await
 }
 
-/// The object that a path names. Clients write a key alone, or a bucket and a key, with or without a slash in front.
-fn find_source<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket, path: &str) -> Result<Object> {
+/// The keys that a path may name. Clients write a key alone, or a bucket and a key, with or without a slash in front.
+fn readings<'a>(bucket: &AuthorisedBucket, path: &'a str) -> Vec<&'a str> {
     let relative = path.strip_prefix('/').unwrap_or(path);
     let within_bucket = relative
         .strip_prefix(bucket.name())
         .and_then(|rest| rest.strip_prefix('/'));
-    check_key(within_bucket.unwrap_or(relative))?;
-    let mut keys = vec![path, relative];
+    vec![within_bucket.unwrap_or(relative), relative, path]
+}
+
+/// The one object that the header names, decoded as `path` or as it stands: boto3 leaves the encoding to its user.
+fn find_source<D: Device>(
+    context: &Context<'_, D>,
+    bucket: &AuthorisedBucket,
+    path: &str,
+    header: &str,
+) -> Result<Object> {
+    let mut keys = [readings(bucket, path), readings(bucket, header)].concat();
+    check_key(keys[0])?;
+    keys.sort_unstable();
     keys.dedup();
-    keys.extend(within_bucket);
 
     let snapshot = context.store().snapshot();
     let mut found = keys.iter().filter_map(|key| snapshot.object(bucket, key));
@@ -50,7 +60,7 @@ fn find_source<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket, p
         (Some(source), None) => Ok(source),
         (None, _) => Code::NoSuchKey.fail("The bucket has no such source. A rename stays within one bucket"),
         (Some(one), Some(other)) => Code::InvalidArgument.fail(format!(
-            "{SOURCE} could mean the key {:?} or the key {:?}; write the one that you mean as a key alone, or as bucket/key",
+            "{SOURCE} could mean the key {:?} or the key {:?}; write the one that you mean URL-encoded, as a key alone or as bucket/key",
             one.key(),
             other.key()
         )),

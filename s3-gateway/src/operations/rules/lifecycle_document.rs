@@ -183,10 +183,7 @@ impl RuleElement {
             },
             (None, Some(outer)) => match &outer.and {
                 None => outer.as_filter(FilterForm::Filter),
-                Some(inner) if outer.as_filter(FilterForm::Filter) == Filter::default() => {
-                    inner.as_filter(FilterForm::And)
-                }
-                Some(_) => return Code::MalformedXML.fail("A Filter with an And has all its conditions within that"),
+                Some(inner) => both(outer.as_filter(FilterForm::And), inner.as_filter(FilterForm::And))?,
             },
         };
         if filter.prefix.is_some_and(|prefix| prefix.len() > KEY_BYTES_MAX) {
@@ -203,6 +200,22 @@ impl RuleElement {
         }
         Ok(filter)
     }
+}
+
+/// A filter with the conditions of two. Ceph takes conditions beside an `And`, so its users write them.
+fn both<'a>(one: Filter<'a>, other: Filter<'a>) -> Result<Filter<'a>> {
+    let shorter = one.prefix.min(other.prefix).unwrap_or_default();
+    let prefix = one.prefix.max(other.prefix);
+    if !prefix.unwrap_or_default().starts_with(shorter) {
+        return Code::MalformedXML.fail("A Filter has two prefixes that no key can both have");
+    }
+    Ok(Filter {
+        form: FilterForm::And,
+        prefix,
+        tags: [one.tags, other.tags].concat(),
+        larger_than: one.larger_than.max(other.larger_than),
+        smaller_than: one.smaller_than.into_iter().chain(other.smaller_than).min(),
+    })
 }
 
 impl<And: Default> Conditions<And> {

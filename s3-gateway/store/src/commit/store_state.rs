@@ -34,7 +34,7 @@ pub struct StoreState<D> {
     pub features: AtomicU32,
     /// How often a commit has found the log full, and has had to wait for a checkpoint.
     pub checkpoint_waits: AtomicU64,
-    /// The size of the last upload for which there was no room.
+    /// The size of the last upload if it was refused for lack of room, and else 0.
     pub refused_bytes: AtomicU64,
     /// The damage that a salvage passed over.
     pub losses: Vec<String>,

@@ -8,9 +8,12 @@ use crate::format::Head;
 use crate::memory::allocated_bytes;
 use crate::space::Content;
 
+/// Set beside the last use of an entry whose content was shared when it was made. A field of its own would cost RAM.
+const IS_COPY: u64 = 1 << 63;
+
 struct Header {
     content: Content,
-    /// A moment of the store's [`UseClock`](super::UseClock). It is the one thing about an entry that changes.
+    /// A moment of the store's [`UseClock`](super::UseClock), and `IS_COPY`. Nothing else about an entry changes.
     last_use: AtomicU64,
 }
 
@@ -20,7 +23,8 @@ pub struct Entry(ThinArc<Header, u8>);
 
 impl Entry {
     pub fn new(head: Head<'_>, content: Content, last_use: u64) -> Self {
-        let last_use = AtomicU64::new(last_use);
+        let mark = if content.is_shared() { IS_COPY } else { 0 };
+        let last_use = AtomicU64::new(last_use | mark);
         Self(ThinArc::from_header_and_slice(
             Header { content, last_use },
             head.as_bytes(),
@@ -45,12 +49,22 @@ impl Entry {
         &self.0.header.header.content
     }
 
+    fn marked_use(&self) -> &AtomicU64 {
+        &self.0.header.header.last_use
+    }
+
     pub fn last_use(&self) -> u64 {
-        self.0.header.header.last_use.load(Ordering::Relaxed)
+        self.marked_use().load(Ordering::Relaxed) & !IS_COPY
     }
 
     pub fn set_last_use(&self, moment: u64) {
-        self.0.header.header.last_use.store(moment, Ordering::Relaxed);
+        let mark = self.marked_use().load(Ordering::Relaxed) & IS_COPY;
+        self.marked_use().store(moment & !IS_COPY | mark, Ordering::Relaxed);
+    }
+
+    /// Whether another entry may have had the content before this one. Unlike the content's own flag, it never changes.
+    pub fn is_copy(&self) -> bool {
+        self.marked_use().load(Ordering::Relaxed) & IS_COPY != 0
     }
 
     /// Whether both entries are one version of a key. Each write makes a new content or a new head.

@@ -22,6 +22,8 @@ pub struct Holdings {
     pub bytes: u64,
     /// Their sizes, each rounded up to whole blocks. Checksums and the padding of parts are left out.
     blocks: u64,
+    /// The part of `blocks` that copies have, which other objects may hold too.
+    copied_blocks: u64,
     pub footprint: Footprint,
 }
 
@@ -32,6 +34,7 @@ impl Holdings {
             count: 1,
             bytes,
             blocks: blocks_for(bytes),
+            copied_blocks: if object.is_copy() { blocks_for(bytes) } else { 0 },
             footprint,
         }
     }
@@ -39,6 +42,11 @@ impl Holdings {
     /// The room on the devices, with that in both checkpoints.
     pub fn room_bytes(self) -> u64 {
         self.blocks * BLOCK_BYTES as u64 + 2 * self.footprint.checkpoint_bytes
+    }
+
+    /// As [`Holdings::room_bytes`], without the data of copies.
+    pub fn own_room_bytes(self) -> u64 {
+        self.room_bytes() - self.copied_blocks * BLOCK_BYTES as u64
     }
 
     pub fn as_evictable(self) -> Evictable {
@@ -54,6 +62,7 @@ impl AddAssign for Holdings {
         self.count += other.count;
         self.bytes += other.bytes;
         self.blocks += other.blocks;
+        self.copied_blocks += other.copied_blocks;
         self.footprint += other.footprint;
     }
 }
@@ -63,6 +72,7 @@ impl SubAssign for Holdings {
         self.count -= other.count;
         self.bytes -= other.bytes;
         self.blocks -= other.blocks;
+        self.copied_blocks -= other.copied_blocks;
         self.footprint -= other.footprint;
     }
 }

@@ -28,7 +28,7 @@ pub struct Status {
     pub free_bytes: u64,
     /// The further room that caches would give up.
     pub evictable_bytes: u64,
-    /// The size of the last upload for which there was no room, or 0.
+    /// The size of the last upload if it was refused for lack of room, and else 0.
     pub refused_bytes: u64,
     pub objects: u64,
     /// How much of its limits the index takes, in percent, but for what caches would give up.
@@ -57,7 +57,7 @@ impl<D: Device> Store<D> {
             id: self.shared.id,
             capacity_bytes: total * BLOCK_BYTES as u64,
             free_bytes: free * BLOCK_BYTES as u64,
-            evictable_bytes: index.ledger().cached().as_evictable().total().0.min(total - free) * BLOCK_BYTES as u64,
+            evictable_bytes: index.ledger().cached().own_room_bytes(),
             refused_bytes: self.shared.refused_bytes.load(Relaxed),
             objects: index.objects(),
             index_percent: self.shared.limits.lasting_percent(&index),

@@ -97,21 +97,26 @@ impl<D: Device> Writer<D> {
 
     /// Passes on the outcome of a step that takes room, unless the writer is to go on without any.
     fn bear_lack_of_room(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
-        if outcome != Err(Error::Full) {
+        let lacks_room = outcome == Err(Error::Full);
+        if self.without_room == WithoutRoom::Fail {
+            self.note_refusal(if lacks_room { self.bytes } else { 0 });
             return outcome;
         }
-        self.path
-            .store
-            .shared
-            .refused_bytes
-            .store(self.bytes, Ordering::Relaxed);
-        if self.without_room == WithoutRoom::Fail {
+        if !lacks_room {
             return outcome;
         }
         self.is_discarding = true;
         self.in_flight.clear();
         self.allocation = self.path.empty_allocation();
         Ok(())
+    }
+
+    fn note_refusal(&self, bytes: u64) {
+        let refused_bytes = &self.path.store.shared.refused_bytes;
+        // Every write comes here, and a store to the shared word would make the workers contend for it.
+        if refused_bytes.load(Ordering::Relaxed) != bytes {
+            refused_bytes.store(bytes, Ordering::Relaxed);
+        }
     }
 
     /// The bytes that the writer has yet to be given.

@@ -3,7 +3,7 @@
 use super::*;
 use crate::{Change, Destination, Precondition, Use};
 
-const OBJECT: [u8; 40_960] = [7; 40_960];
+static OBJECT: [u8; 40_960] = [7; 40_960];
 const OBJECT_BYTES: u64 = OBJECT.len() as u64;
 
 /// A store whose bucket is a cache with room for so many objects, or with no quota for 0.
@@ -93,7 +93,7 @@ fn a_change_does_not_evict_what_it_replaces_or_copies() {
 }
 
 #[test]
-fn copies_do_not_make_a_cache_count_for_more_than_the_store_holds() {
+fn copies_in_a_cache_do_not_count_as_room() {
     let rig = cache_of(0);
     put_numbered(&rig, 0..1);
     for number in 0..1000 {
@@ -101,7 +101,8 @@ fn copies_do_not_make_a_cache_count_for_more_than_the_store_holds() {
     }
     let status = rig.store.status();
     assert_eq!(status.objects, 1001);
-    assert!(status.evictable_bytes + status.free_bytes <= status.capacity_bytes);
+    let records_bytes_max = 1001 * 200;
+    assert!((OBJECT_BYTES..OBJECT_BYTES + records_bytes_max).contains(&status.evictable_bytes));
 }
 
 #[test]
