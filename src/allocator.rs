@@ -17,16 +17,23 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const PURGE_DELAY: mi_option_t = 15;
 /// A delay that never runs out between two trims. A negative one would turn the trims off as well.
 const ONE_DAY_MS: c_long = 86_400_000;
+/// `mi_option_generic_collect`: after how many allocations on its slow path mimalloc walks a thread's whole heap.
+const GENERIC_COLLECT: mi_option_t = 34;
+/// The most that mimalloc takes. A walk holds the committer for milliseconds once the index has gigabytes.
+const SELDOM: c_long = 1_000_000;
 /// As long as mimalloc's own delay.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Leaves giving back free memory to [`trim_for_ever`], unless `MIMALLOC_PURGE_DELAY` says otherwise.
 ///
 /// Left to itself, mimalloc does that inside some allocation, and so holds a reactor for milliseconds after a large delete.
+/// This also makes its walks of the heap rare.
 /// mimalloc reads its options without a lock, so this is for the start of the program, before there is a second thread.
 pub fn leave_trimming_to_us() {
     // SAFETY: no other thread exists that could read the option meanwhile.
     unsafe { mi_option_set_default(PURGE_DELAY, ONE_DAY_MS) };
+    // SAFETY: the same.
+    unsafe { mi_option_set_default(GENERIC_COLLECT, SELDOM) };
 }
 
 /// Gives free memory back to the system once a second, and never returns.
@@ -44,11 +51,12 @@ pub fn trim_for_ever() {
 mod tests {
     use super::*;
 
-    /// No other option of mimalloc has this default.
+    /// No other options of mimalloc have these defaults.
     #[test]
-    fn the_number_of_the_option_is_that_of_the_purge_delay() {
+    fn the_numbers_are_those_of_the_options() {
         // SAFETY: reading an option has no conditions.
-        let default_ms = unsafe { libmimalloc_sys::mi_option_get(PURGE_DELAY) };
-        assert_eq!(u128::try_from(default_ms), Ok(TRIM_INTERVAL.as_millis()));
+        let default_of = |option| unsafe { libmimalloc_sys::mi_option_get(option) };
+        assert_eq!(u128::try_from(default_of(PURGE_DELAY)), Ok(TRIM_INTERVAL.as_millis()));
+        assert_eq!(default_of(GENERIC_COLLECT), 10_000);
     }
 }

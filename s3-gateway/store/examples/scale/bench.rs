@@ -22,10 +22,13 @@ pub const DESCRIPTION: Description = Description {
     attributes: &[1; 31],
 };
 
-/// The key of an object. Keys arrive in no order.
+/// What an object's key sorts by. It makes keys arrive in no order.
+pub fn scrambled(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 pub fn key(number: u64) -> String {
-    let scrambled = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    format!("datasets/training/{scrambled:016x}.array")
+    format!("datasets/training/{:016x}.array", scrambled(number))
 }
 
 async fn write_zeros(local: &LocalStore<FileDisk>) -> Result<Content> {
@@ -87,7 +90,21 @@ impl Bench {
     }
 
     pub fn checkpoint(&self) -> Result {
-        self.request(async |store| store.checkpoint().await)
+        self.request(async |store| store.checkpoint().await)?;
+        self.unmap_freed_space()
+    }
+
+    /// Takes old checkpoints out of the file, which would otherwise grow to many times the size of the index.
+    pub fn unmap_freed_space(&self) -> Result {
+        let local = self.local.clone();
+        self.executor.block_on(async move {
+            // Space is unmapped in the second round after it was freed.
+            for _ in 0..2 {
+                local.begin_unmap_round();
+                while local.unmap_batch().await? {}
+            }
+            Ok(())
+        })
     }
 
     /// Puts objects, so many at once, for as long as `next_number` gives their numbers.

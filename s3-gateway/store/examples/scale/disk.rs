@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use kantele_runtime::{Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region};
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 
 use crate::clock;
@@ -76,7 +76,11 @@ impl FileDisk {
                 let source = unsafe { std::slice::from_raw_parts(memory.start(), memory.bytes()) };
                 self.write(source, offset)
             }
-            Command::Flush | Command::Unmap { .. } | Command::Provision { .. } => Ok(()),
+            Command::Unmap { offset, bytes } => {
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                Ok(fallocate(&*self.file, punch, offset, bytes)?)
+            }
+            Command::Flush | Command::Provision { .. } => Ok(()),
         }
     }
 }

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::hint::black_box;
 use std::time::Instant;
 
-use kantele_runtime::spawn;
+use kantele_runtime::{spawn, to_usize};
 
-use crate::bench::{Bench, CLIENTS, Result, key};
+use crate::bench::{Bench, CLIENTS, Result, key, scrambled};
 use crate::disk::METADATA_BYTES;
 use crate::{clock, polls};
 
@@ -14,6 +14,9 @@ use crate::{clock, polls};
 const RECORD_BYTES: u64 = 127;
 /// A steady run of PUTs has at least so many, and spans at least four checkpoints.
 const STEADY_PUTS_MIN: u64 = 1_000_000;
+/// A larger store is filled in the order of its keys and has no steady run, which halves the time that it takes.
+const THOROUGH_OBJECTS_MAX: u64 = 10_000_000;
+const PUTS_BETWEEN_UNMAPS: usize = 250_000;
 const LOOKUPS: usize = 200_000;
 const PAGES: usize = 2000;
 const PAGE_OBJECTS: usize = 1000;
@@ -22,7 +25,19 @@ const PAGE_OBJECTS: usize = 1000;
 pub fn fill(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
     bench.create_bucket()?;
-    bench.put_all(CLIENTS, 0..objects)?;
+    let mut sorted = Vec::new();
+    if objects > THOROUGH_OBJECTS_MAX {
+        sorted.extend(0..objects);
+        sorted.sort_unstable_by_key(|&number| scrambled(number));
+    }
+    for start in (0..objects).step_by(PUTS_BETWEEN_UNMAPS) {
+        let places = start..objects.min(start + PUTS_BETWEEN_UNMAPS as u64);
+        let number_at = |place| sorted.get(to_usize(place)).copied().unwrap_or(place);
+        let numbers: Vec<u64> = places.map(number_at).collect();
+        bench.put_all(CLIENTS, numbers.into_iter())?;
+        bench.unmap_freed_space()?;
+    }
+    drop(sorted);
     bench.checkpoint()?;
     report_memory("after filling", objects)?;
     report_lookups(&bench, objects)?;
@@ -43,13 +58,13 @@ fn overwrites(count: u64, objects: u64) -> impl Iterator<Item = u64> {
 /// Overwrites objects at full speed, and then one at a time.
 pub fn write_steadily(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
-    let puts = STEADY_PUTS_MIN.max(4 * puts_per_checkpoint(objects));
-    let began = Instant::now();
-    bench.put_all(CLIENTS, overwrites(puts, objects))?;
-    println!(
-        "  steady PUTs: {:.0} a second",
-        puts as f64 / began.elapsed().as_secs_f64()
-    );
+    if objects <= THOROUGH_OBJECTS_MAX {
+        let puts = STEADY_PUTS_MIN.max(4 * puts_per_checkpoint(objects));
+        let began = Instant::now();
+        bench.put_all(CLIENTS, overwrites(puts, objects))?;
+        let rate = puts as f64 / began.elapsed().as_secs_f64();
+        println!("  steady PUTs: {rate:.0} a second");
+    }
 
     // Each of these runs is one whole cycle, from the end of a checkpoint to the end of the next.
     bench.checkpoint()?;
