@@ -7,6 +7,18 @@ use crate::error::OpenError;
 use crate::format::{BLOCK_BYTES, Extent, Malformed, blob, extent_map};
 use crate::space::{Allocation, MappedBlob};
 
+/// Whether a blob's map passes its checksum on these disks.
+pub async fn is_map_intact<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -> Result<bool, OpenError> {
+    let map = &mapped.recorded.allocation;
+    let mut checksum = 0;
+    for number in 0..map.blocks() {
+        let buffer = disks.read(Extent::block(map.layout().address(number)), ()).await?;
+        checksum = extent_map::chain_checksum(checksum, &buffer[..BLOCK_BYTES]);
+        yield_now().await;
+    }
+    Ok(checksum == mapped.summary.checksum)
+}
+
 /// Gives a blob the extents that its map lists, unless it has them already.
 pub async fn read_extent_map<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -> Result<(), OpenError> {
     if mapped.data.get().is_some() {

@@ -19,7 +19,7 @@ pub use backlog::Stretch;
 pub use batch::Batch;
 pub use checkpoint::Checkpoint;
 pub use checkpoint_write::FrameWriter;
-pub use extent_map::read_extent_map;
+pub use extent_map::{is_map_intact, read_extent_map};
 pub use journal::{Journal, Tail, default_log_blocks};
 pub use recovery::{RecordSink, Recovery};
 pub use spill::{Spill, Spills};

@@ -89,6 +89,9 @@ async fn read_metadata<D: Device>(
     let disks = members::unleased_disks(sources)?;
 
     let metadata = Metadata::read(&disks, superblock, recovery).await?;
+    if mode != Mode::Salvage {
+        mirror::compare_maps(members, recovery.sink.index()).await?;
+    }
     Rebuild::finish(recovery, &disks, &metadata).await?;
 
     if mode != Mode::Salvage {

@@ -18,9 +18,9 @@ use crate::commit::GROUP_COMMITS_MAX;
 use crate::disks::members::{self, Member, name, unleased_disks};
 use crate::disks::{Disks, Reader};
 use crate::error::{Error, OpenError};
-use crate::format::Superblock;
+use crate::format::{Features, Superblock};
 use crate::index::Index;
-use crate::metadata::{Checkpoint, Journal, Recovery, Spill};
+use crate::metadata::{Checkpoint, Journal, Recovery, Spill, is_map_intact};
 use crate::slice::{Slice, Work};
 use crate::space::Content;
 
@@ -180,6 +180,32 @@ pub async fn compare_metadata<D: Device>(members: &[Member<D>]) -> Result<(), Op
         let is_whole = |leg: &LegMetadata| !leg.is_damaged && leg.log_end + 1 >= furthest_end;
         let are_whole: Vec<bool> = findings.iter().map(is_whole).collect();
         require_legs_alike(member, &are_whole)?;
+    }
+    Ok(())
+}
+
+/// Checks that each leg has every map of extents. A mount needs them all, and would call a stale one damage.
+pub async fn compare_maps<D: Device>(members: &[Member<D>], index: &Index) -> Result<(), OpenError> {
+    if !members[0].superblock.features.contains(Features::EXTENT_MAPS) {
+        return Ok(());
+    }
+    for (device, member) in members.iter().enumerate().filter(|(_, member)| !member.legs.is_empty()) {
+        let mut views = Vec::new();
+        for leg in &member.legs {
+            views.push(disks_with_leg(members, device, leg)?);
+        }
+        let mut slice = Slice::default();
+        for piece in index.all().flat_map(|entry| entry.content().pieces()) {
+            slice.spend(Work::VISIT).await;
+            let Some(mapped) = piece.mapped() else {
+                continue;
+            };
+            let mut are_whole = Vec::new();
+            for disks in &views {
+                are_whole.push(is_map_intact(disks, mapped).await?);
+            }
+            require_legs_alike(member, &are_whole)?;
+        }
     }
     Ok(())
 }

@@ -68,6 +68,8 @@ impl SubAssign for Blocks {
 pub enum Shortage {
     /// A finished checkpoint may make room.
     UntilCheckpoint,
+    /// Nothing may grow until a checkpoint fits on the host. This is why the last one did not.
+    UntilCheckpointFits(Error),
     /// Spills have the room, until a checkpoint replaces them.
     UntilSpillsAreGone,
     /// Caches have the room, and must give up so many bytes of it.

@@ -97,7 +97,8 @@ impl Space {
     fn admit(&self, state: &mut State, demand: Demand) -> Result<(), Shortage> {
         self.health.require_writable()?;
         if self.health.is_checkpoint_owed() {
-            return Err(Shortage::UntilCheckpoint);
+            let last_checkpoint = self.health.require_last_checkpoint();
+            last_checkpoint.map_err(Shortage::UntilCheckpointFits)?;
         }
         match state.accounts.admit(demand) {
             Err(Shortage::UntilUnmapped) => {

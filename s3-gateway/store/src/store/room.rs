@@ -79,7 +79,9 @@ impl<D: Device> Store<D> {
                 waits.sweeps += 1;
                 space.litter.sweep(&mut Slice::default()).await;
             }
-            Shortage::UntilCheckpoint if waits.checkpoints < CHECKPOINT_WAITS_MAX => {
+            Shortage::UntilCheckpoint | Shortage::UntilCheckpointFits(_)
+                if waits.checkpoints < CHECKPOINT_WAITS_MAX =>
+            {
                 waits.checkpoints += 1;
                 self.wait_for_checkpoint().await?;
             }
@@ -88,6 +90,7 @@ impl<D: Device> Store<D> {
                 // The turn is free once the batch that is being unmapped is back.
                 let _turn = space.unmap_turn.lock().await;
             }
+            Shortage::UntilCheckpointFits(cause) => return Err(cause),
             _ => {
                 // Checkpoints that others had started may have failed, and then it is the host that is full.
                 space.health.require_last_checkpoint()?;
