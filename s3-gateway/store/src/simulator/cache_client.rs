@@ -239,9 +239,6 @@ impl CacheClient {
         let label = tick();
         let original = self.oracle.borrow().certain[&source_key];
         self.begin_write(key, Version { label, ..original });
-        // The change holds its source, which therefore keeps its room even if it is evicted.
-        let ledger = &self.surroundings.ledger;
-        self.oracle.borrow_mut().count_object(ledger, original.bytes);
         let change = Change::copy_object(&source, bucket, &key.to_string(), stamped(label), None)?;
         store.commit_one(change).await
     }

@@ -56,9 +56,11 @@ fn nothing_acknowledged_is_lost() {
 fn rare_events_are_borne() {
     let stale_maps_on_a_leg = [11_000_454, 16_000_407, 35_000_165];
     let checkpoints_that_fit_the_host_at_last = [13_000_313, 19_000_163, 8_000_060, 9_000_254];
+    let read_that_outlasts_an_eviction = 37_000_568;
     for seed in stale_maps_on_a_leg
         .into_iter()
         .chain(checkpoints_that_fit_the_host_at_last)
+        .chain([read_that_outlasts_an_eviction])
     {
         assert!(simulate(seed, 1).is_ok(), "seed {seed} fails");
     }

@@ -450,6 +450,8 @@ impl World<'_> {
         let local = data::local(store, 2, 1);
         let objects = oracle.borrow_mut().settle(&store.snapshot(), &self.ledger);
         for (object, expected) in objects {
+            // A read ahead that was given up may still be in flight, and pin the object after its eviction.
+            let _footprint = self.ledger.add_blob(expected.len());
             let bytes = block_on(data::read(&local, &object.content, 0..object.content.bytes())).unwrap();
             assert!(bytes == expected, "wrong bytes in the cached {:?}", object.key());
         }
