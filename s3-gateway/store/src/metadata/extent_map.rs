@@ -7,23 +7,26 @@ use crate::error::OpenError;
 use crate::format::{BLOCK_BYTES, Extent, Malformed, blob, extent_map};
 use crate::space::{Allocation, MappedBlob};
 
-/// Whether a blob's map passes its checksum on these disks.
+/// Whether a blob's map is as it was written, on these disks.
 pub async fn is_map_intact<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -> Result<bool, OpenError> {
-    let map = &mapped.recorded.allocation;
-    let mut checksum = 0;
-    for number in 0..map.blocks() {
-        let buffer = disks.read(Extent::block(map.layout().address(number)), ()).await?;
-        checksum = extent_map::chain_checksum(checksum, &buffer[..BLOCK_BYTES]);
-        yield_now().await;
+    match read_listed_extents(disks, mapped).await {
+        Ok(_) => Ok(true),
+        Err(OpenError::Damaged { .. }) => Ok(false),
+        Err(error) => Err(error),
     }
-    Ok(checksum == mapped.summary.checksum)
 }
 
 /// Gives a blob the extents that its map lists, unless it has them already.
 pub async fn read_extent_map<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -> Result<(), OpenError> {
-    if mapped.data.get().is_some() {
-        return Ok(());
+    if mapped.data.get().is_none() {
+        let data = read_listed_extents(disks, mapped).await?;
+        mapped.data.get_or_init(|| data);
     }
+    Ok(())
+}
+
+/// Reads and checks a map. Until the mount starts its accounting, dropping the result frees nothing.
+async fn read_listed_extents<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -> Result<Allocation, OpenError> {
     let map = &mapped.recorded.allocation;
     let first = map.layout().address(0);
     let damaged = |Malformed(cause)| OpenError::Damaged {
@@ -57,6 +60,5 @@ pub async fn read_extent_map<D: Device>(disks: &Disks<D>, mapped: &MappedBlob) -
     if missing_blocks > 0 {
         return Err(damaged(misfit));
     }
-    mapped.data.get_or_init(|| data);
-    Ok(())
+    Ok(data)
 }

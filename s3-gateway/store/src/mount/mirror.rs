@@ -200,6 +200,9 @@ pub async fn compare_maps<D: Device>(members: &[Member<D>], index: &Index) -> Re
             let Some(mapped) = piece.mapped() else {
                 continue;
             };
+            if !piece.recorded_extents().any(|extent| extent.start.device() == device) {
+                continue;
+            }
             let mut are_whole = Vec::new();
             for disks in &views {
                 are_whole.push(is_map_intact(disks, mapped).await?);
