@@ -74,7 +74,8 @@ pub async fn decide<'a>(index: &Index, change: &'a Change) -> Result<Records<'a>
             index.ledger().cache(bucket.id()).ok_or(Error::Full)?;
             Ok(records)
         }
-        Change::Evict { .. } => unreachable!("the stager chooses the victims"),
+        // The stager chooses the victims, and adds a record for each.
+        Change::Evict { .. } => Ok(Records::new()),
         Change::CreateUpload { bucket, upload } => {
             require_bucket(index, bucket)?;
             Ok(put_entry(&upload.entry))
