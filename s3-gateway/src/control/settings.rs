@@ -86,8 +86,9 @@ fn check_options(options: &Options) -> Result<(), Error> {
     if options.upload_expiry_seconds == 0 {
         return refuse("upload_expiry_seconds must be at least 1");
     }
-    if options.lifecycle_day_seconds == 0 {
-        return refuse("lifecycle_day_seconds must be at least 1");
+    // A bucket goes back to real days at a restart. After longer ones, its objects would expire before the time announced.
+    if !(1..=86_400).contains(&options.lifecycle_day_seconds) {
+        return refuse("lifecycle_day_seconds must be from 1 to 86400");
     }
     Ok(())
 }
