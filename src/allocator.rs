@@ -24,12 +24,12 @@ const SELDOM: c_long = 1_000_000;
 /// As long as mimalloc's own delay.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Leaves giving back free memory to [`trim_for_ever`], unless `MIMALLOC_PURGE_DELAY` says otherwise.
+/// Keeps mimalloc from holding a reactor for milliseconds inside some allocation.
 ///
-/// Left to itself, mimalloc does that inside some allocation, and so holds a reactor for milliseconds after a large delete.
-/// This also makes its walks of the heap rare.
+/// Giving back free memory is left to [`trim_for_ever`], unless `MIMALLOC_PURGE_DELAY` says otherwise.
+/// Walks of the whole heap are made rare.
 /// mimalloc reads its options without a lock, so this is for the start of the program, before there is a second thread.
-pub fn leave_trimming_to_us() {
+pub fn avoid_long_pauses() {
     // SAFETY: no other thread exists that could read the option meanwhile.
     unsafe { mi_option_set_default(PURGE_DELAY, ONE_DAY_MS) };
     // SAFETY: the same.

@@ -16,7 +16,7 @@ use crate::cli::Cli;
 /// Runs the program with these arguments, of which the first is its name.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    allocator::leave_trimming_to_us();
+    allocator::avoid_long_pauses();
     let cli = Cli::parse_from(arguments);
     if let Some(shell) = cli.completions {
         clap_complete::generate(shell, &mut Cli::command(), "kantele", &mut std::io::stdout());

@@ -26,7 +26,7 @@ const DEVICE_BYTES: u64 = 1 << 40;
 const DEFAULT_CASES: [&str; 4] = ["100000", "1000000", "10000000", "parts"];
 
 fn run_phase(phase: &str, path: &str, case: &str) -> Result {
-    allocator::leave_trimming_to_us();
+    allocator::avoid_long_pauses();
     std::thread::spawn(allocator::trim_for_ever);
     match phase {
         "fill" => objects::fill(path, case.parse()?),
