@@ -75,7 +75,7 @@ def test_settings_are_set_one_at_a_time_and_mistakes_are_named(target, bucket):
     bucket.put("key")
     assert target.rpc_py("s3_set_bucket", bucket.name, "--quota-bytes", "1000").returncode == 0
     assert target.rpc_py("s3_set_bucket", bucket.name, "--cache").returncode == 0
-    assert f'bucket "{bucket.name}" is now a cache, and the 1 objects' in target.log
+    assert f'bucket "{bucket.name}" is now a cache, and the objects that it has may be evicted (1 in' in target.log
     assert target.rpc_py("s3_set_bucket", bucket.name, "--cache", "false").returncode == 0
     status = bucket_status(target, bucket.name)
     assert (status["quota_bytes"], status["cache"]) == (1000, False)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import pytest
-from harness import SECRET, aio, call, malloc, needs, s3_service, wait_until
+from harness import SECRET, RpcError, aio, call, malloc, needs, s3_service, wait_until
 from harness.raw_s3 import outcome
 from harness.s3 import Bucket, bucket_status, error_code, fixtures, rule
 from harness.target import FakeClock
@@ -140,6 +140,12 @@ def test_rules_delete_what_is_due_and_short_days_leave_older_buckets_alone(launc
     assert older.stored_keys() == ["key"]
 
 
+@pytest.mark.parametrize("seconds", [0, 86401])
+def test_a_day_can_only_be_shortened(target, seconds):
+    with pytest.raises(RpcError, match="from 1 to 86400"):
+        target.rpc("s3_set_options", lifecycle_day_seconds=seconds)
+
+
 def test_a_rule_that_is_due_acts_within_a_minute_with_the_usual_settings(bucket):
     bucket.put("key")
     bucket.set_rules(rule(Expiration=LONG_AGO))
@@ -162,7 +168,7 @@ def test_a_clock_that_jumps_ahead_deletes_nothing_early(launch, folder):
     )
     clock.set("+8d")
     began = time.monotonic()
-    wait_until(lambda: "lifecycle rules have deleted 1 objects" in target.log, "the sweep")
+    wait_until(lambda: "lifecycle rules have deleted 1 of the objects" in target.log, "the sweep")
     assert time.monotonic() - began > 2 and "the clock has jumped" in target.log
     clock.set("+0")
     assert bucket.stored_keys() == ["date", "days"]

@@ -171,7 +171,7 @@ async fn configure<D: Device>(store: &Store<D>, config: &BucketConfig) -> Result
     store.configure_bucket(&bucket, &old, new).await?;
     if new.is_cache && !old.fields().is_cache && usage.objects > 0 {
         let objects = usage.objects;
-        log::warn!("bucket {name:?} is now a cache, and the {objects} objects that it has may be evicted");
+        log::warn!("bucket {name:?} is now a cache, and the objects that it has may be evicted ({objects} in all)");
     }
     Ok(())
 }

@@ -69,7 +69,7 @@ impl<D: Device> Sweep<'_, D> {
             let expired = rules.expire_objects(self.store).await;
             if expired > 0 {
                 let name = bucket.name();
-                log::info!("lifecycle rules have deleted {expired} objects of bucket {name:?}");
+                log::info!("lifecycle rules have deleted {expired} of the objects of bucket {name:?}");
             }
             // The lowest name that sorts after this bucket's.
             from = format!("{}\0", bucket.name());
