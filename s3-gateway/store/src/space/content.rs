@@ -5,11 +5,8 @@
 //! - It is one blob, or is joined from pieces that are one blob each. Joins do not nest.
 //! - Finding a byte, a part or a total never visits all pieces, so a read costs what its range does.
 
-mod joined;
-mod shape;
-
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::allocation::Allocation;
@@ -17,11 +14,12 @@ use super::allocator::Space;
 use super::blob::{Blob, BlobView, MappedBlob};
 use super::runs::Layout;
 use crate::format::extent_map::MapSummary;
-use crate::format::{BLOCK_BYTES, BlobFields, Extent, Fingerprint, Fingerprinter, PlainBlob, Record, blob, narrow};
+use crate::format::{
+    Address, BLOCK_BYTES, BlobFields, Extent, Fingerprint, Fingerprinter, PlainBlob, Record, blob, narrow,
+};
+use crate::limits::CHUNK_BYTES;
 use crate::memory::allocated_bytes;
-pub use joined::Joiner;
-use joined::{Joined, Piece};
-use shape::{Shape, SharedFlag};
+use crate::slice::Work;
 
 /// Bytes of a content that follow each other on a device.
 pub struct Location {
@@ -30,6 +28,151 @@ pub struct Location {
     /// The offset of the first byte on that device.
     pub offset: u64,
     pub bytes: u64,
+}
+
+/// Whether a content has ever been given to a second entry. Every shape has its own, in room that it has to spare.
+type SharedFlag = AtomicBool;
+
+enum Shape {
+    Empty(Arc<Space>),
+    /// One chunk at most, in one extent. Stores with very many objects are mostly of these.
+    Short {
+        space: Arc<Space>,
+        start: Address,
+        checksum: u32,
+        last_byte: u16,
+        is_shared: SharedFlag,
+    },
+    Blob(Box<Blob>, SharedFlag),
+    Mapped(Box<MappedBlob>, SharedFlag),
+    Joined(Box<Joined>, SharedFlag),
+}
+
+const _: () = assert!(size_of::<Shape>() == 24);
+const _: () = assert!(CHUNK_BYTES - 1 == u16::MAX as usize);
+
+impl Shape {
+    fn short(space: Arc<Space>, start: Address, bytes: u64, checksum: u32) -> Self {
+        Self::Short {
+            space,
+            start,
+            checksum,
+            last_byte: narrow(bytes - 1),
+            is_shared: SharedFlag::default(),
+        }
+    }
+
+    fn is_short(bytes: u64, extent_count: usize) -> bool {
+        extent_count == 1 && bytes <= CHUNK_BYTES as u64
+    }
+}
+
+fn short_extent(start: Address, last_byte: u16) -> Extent {
+    let blocks = blob::data_blocks(u64::from(last_byte) + 1);
+    Extent { start, blocks }
+}
+
+impl Drop for Shape {
+    fn drop(&mut self) {
+        if let Self::Short {
+            space,
+            start,
+            last_byte,
+            ..
+        } = self
+        {
+            space.release_data(std::iter::once(short_extent(*start, *last_byte)));
+        }
+    }
+}
+
+/// The blobs that a multipart upload has joined. Its totals are kept, so that no commit has to visit all its pieces.
+struct Joined {
+    pieces: Pieces,
+    fingerprint: Fingerprint,
+    /// The size of the records that hold the pieces in a checkpoint.
+    piece_record_bytes: u64,
+    /// The RAM that the pieces and the list of them take.
+    piece_memory_bytes: u64,
+}
+
+/// One part of a joined content.
+struct Piece {
+    /// The offset in the joined content at which this piece ends.
+    end: u64,
+    content: Content,
+}
+
+impl Piece {
+    fn range(&self) -> Range<u64> {
+        self.end - self.content.bytes()..self.end
+    }
+
+    /// Drops the piece, and returns the most work that this can have been.
+    fn free(self) -> Work {
+        let extents = BlobFields::extents(&self.content).len();
+        Work::EXTENT.times(1 + extents)
+    }
+}
+
+/// The pieces of a joined content, in order. Many of them are freed in slices.
+#[derive(Default)]
+struct Pieces(Vec<Piece>);
+
+impl Pieces {
+    fn bytes(&self) -> u64 {
+        self.0.last().map_or(0, |last| last.end)
+    }
+}
+
+impl Drop for Pieces {
+    fn drop(&mut self) {
+        if Work::EXTENT.times(self.0.len()).is_too_much_at_once() {
+            let space = self.0[0].content.space().clone();
+            let pieces = std::mem::take(&mut self.0);
+            space.litter.leave(pieces.into_iter().map(Piece::free));
+        }
+    }
+}
+
+/// Makes a joined content piece by piece, so that its caller can yield in between.
+#[derive(Default)]
+pub struct Joiner {
+    pieces: Pieces,
+    fingerprinter: Fingerprinter,
+    piece_record_bytes: u64,
+    piece_memory_bytes: u64,
+}
+
+impl Joiner {
+    pub fn with_capacity(pieces: usize) -> Self {
+        Self {
+            pieces: Pieces(Vec::with_capacity(pieces)),
+            ..Self::default()
+        }
+    }
+
+    /// Appends a content that is not joined itself.
+    pub fn push(&mut self, content: Content) {
+        assert!(!content.is_joined());
+        self.fingerprinter.add(&content);
+        self.piece_record_bytes += Record::piece_bytes(&content);
+        self.piece_memory_bytes += content.memory_bytes();
+        let end = self.pieces.bytes() + content.bytes();
+        self.pieces.0.push(Piece { end, content });
+    }
+
+    pub fn finish(mut self) -> Content {
+        self.pieces.0.shrink_to_fit();
+        let list_bytes = allocated_bytes(size_of_val(&self.pieces.0[..]));
+        let joined = Joined {
+            pieces: self.pieces,
+            fingerprint: self.fingerprinter.finish(),
+            piece_record_bytes: self.piece_record_bytes,
+            piece_memory_bytes: self.piece_memory_bytes + list_bytes,
+        };
+        Content::of(Shape::Joined(Box::new(joined), SharedFlag::default()))
+    }
 }
 
 /// One version of an object's or a part's bytes. It stays readable for as long as it is held.
@@ -64,11 +207,11 @@ impl From<MappedBlob> for Content {
 /// The fields of a content that is not joined.
 impl BlobFields for Content {
     fn bytes(&self) -> u64 {
-        self.0.recorded().bytes
+        self.recorded().bytes
     }
 
     fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
-        self.0.recorded().layout.extents()
+        self.recorded().layout.extents()
     }
 
     fn map(&self) -> Option<MapSummary> {
@@ -76,7 +219,7 @@ impl BlobFields for Content {
     }
 
     fn checksums(&self) -> &[u32] {
-        self.0.recorded().checksums
+        self.recorded().checksums
     }
 }
 
@@ -85,7 +228,7 @@ impl Content {
     pub fn bytes(&self) -> u64 {
         match self.joined() {
             Some(joined) => joined.pieces.bytes(),
-            None => self.0.recorded().bytes,
+            None => self.recorded().bytes,
         }
     }
 
@@ -183,14 +326,25 @@ impl Content {
         }
     }
 
+    /// A content without blocks needs no flag, since a mount cannot take it for a second use of them.
+    fn shared_flag(&self) -> Option<&SharedFlag> {
+        match &*self.0 {
+            Shape::Empty(_) => None,
+            Shape::Short { is_shared, .. }
+            | Shape::Blob(_, is_shared)
+            | Shape::Mapped(_, is_shared)
+            | Shape::Joined(_, is_shared) => Some(is_shared),
+        }
+    }
+
     /// Whether several entries may have this content. It stays so when all but one are gone.
     pub(crate) fn is_shared(&self) -> bool {
-        self.0.shared_flag().is_some_and(|flag| flag.load(Ordering::Relaxed))
+        self.shared_flag().is_some_and(|flag| flag.load(Ordering::Relaxed))
     }
 
     /// Call this before a second entry gets the content. Only the thread that commits and checkpoints does.
     pub(crate) fn mark_shared(&self) {
-        if let Some(flag) = self.0.shared_flag() {
+        if let Some(flag) = self.shared_flag() {
             flag.store(true, Ordering::Relaxed);
         }
     }
@@ -219,7 +373,13 @@ impl Content {
 
     /// The RAM that this content takes, with its pieces.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        Self::MEMORY_BYTES_MIN + self.0.heap_bytes()
+        let further_bytes = match &*self.0 {
+            Shape::Empty(_) | Shape::Short { .. } => 0,
+            Shape::Blob(blob, _) => allocated_bytes(size_of::<Blob>()) + blob.heap_bytes(),
+            Shape::Mapped(mapped, _) => mapped.memory_bytes(),
+            Shape::Joined(joined, _) => allocated_bytes(size_of::<Joined>()) + joined.piece_memory_bytes,
+        };
+        Self::MEMORY_BYTES_MIN + further_bytes
     }
 
     /// The contents of one blob each that this content is made of: itself, unless it is joined.
@@ -241,9 +401,43 @@ impl Content {
         (&piece.content, piece.range().start)
     }
 
+    /// A content that is not joined, with the extents that its record lists.
+    #[inline]
+    fn recorded(&self) -> BlobView<'_> {
+        let blob = match &*self.0 {
+            Shape::Empty(_) => {
+                return BlobView {
+                    bytes: 0,
+                    layout: Layout::EMPTY,
+                    checksums: &[],
+                };
+            }
+            Shape::Short {
+                start,
+                checksum,
+                last_byte,
+                ..
+            } => {
+                return BlobView {
+                    bytes: u64::from(*last_byte) + 1,
+                    layout: Layout::One(short_extent(*start, *last_byte)),
+                    checksums: std::slice::from_ref(checksum),
+                };
+            }
+            Shape::Blob(blob, _) => blob,
+            Shape::Mapped(mapped, _) => &mapped.recorded,
+            Shape::Joined(..) => unreachable!("only pieces are asked for their blob"),
+        };
+        BlobView {
+            bytes: blob.bytes,
+            layout: blob.allocation.layout(),
+            checksums: &blob.checksums,
+        }
+    }
+
     /// The one blob of a content that is not joined.
     pub(crate) fn blob(&self) -> BlobView<'_> {
-        let mut view = self.0.recorded();
+        let mut view = self.recorded();
         if let Some(mapped) = self.mapped() {
             view.layout = mapped.data.get().expect("the mount has read every map").layout();
         }
@@ -252,7 +446,7 @@ impl Content {
 
     /// The extents that the records of all pieces list, in order.
     pub(crate) fn recorded_extents(&self) -> impl Iterator<Item = Extent> {
-        self.pieces().flat_map(|piece| piece.0.recorded().layout.extents())
+        self.pieces().flat_map(|piece| piece.recorded().layout.extents())
     }
 
     /// The extents of a content that is not joined: those of its data, and then those of its map if it has one.
@@ -263,8 +457,18 @@ impl Content {
         self.blob().layout.extents().chain(map.extents())
     }
 
+    /// The space of a content that is not joined.
+    fn space(&self) -> &Arc<Space> {
+        match &*self.0 {
+            Shape::Empty(space) | Shape::Short { space, .. } => space,
+            Shape::Blob(blob, _) => blob.allocation.space(),
+            Shape::Mapped(mapped, _) => mapped.recorded.allocation.space(),
+            Shape::Joined(..) => unreachable!("only pieces are asked for their space"),
+        }
+    }
+
     /// Whether the content is one blob that was written in the mount that has this space.
     pub(crate) fn belongs_to(&self, space: &Arc<Space>) -> bool {
-        !self.is_joined() && Arc::ptr_eq(self.0.space(), space)
+        !self.is_joined() && Arc::ptr_eq(self.space(), space)
     }
 }
