@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import caches, compare, growth, gusli, isolation, rdma, s3, store
+from . import caches, compare, growth, gusli, isolation, python, rdma, s3, store
 from .machine import LOAD_CORE
 from .report import Report
 from .settings import Settings
@@ -23,6 +23,7 @@ USUAL_PARTS = {
     "store": store.run,
     "caches": caches.run,
     "rdma": rdma.run,
+    **python.PARTS,
 }
 PARTS = USUAL_PARTS | {"isolation": isolation.run, "huge-store": store.run_huge}
 # With --against. The first runs when no part is named.

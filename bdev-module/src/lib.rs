@@ -25,6 +25,6 @@ mod shm;
 mod socket;
 
 pub use export::{ExportConfig, ExportStatus};
+pub use gusli_wire::install_sigbus_handler;
 pub use server::{Error, Server};
 pub use session::SessionStatus;
-pub use shm::install_sigbus_handler;

@@ -11,13 +11,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use gusli_wire::install_sigbus_handler;
 use kantele_runtime::{Device, DeviceInfo, Durability, Remote, Stop, StopToken, spawn, unix_socket};
 
 use crate::counts::ExportCounts;
 use crate::data_path::BOUNCE_BUFFER_BYTES;
 use crate::export::{Export, ExportConfig, ExportStatus};
 use crate::session::{Offer, Services, SessionStatus, serve};
-use crate::shm::install_sigbus_handler;
 use crate::socket::{Accepted, Endpoint, Listener};
 
 /// The size of the hello's field for an export's id.

@@ -3,7 +3,7 @@
 //! One [`DeviceIo`] is made of *steps*, each of which is one operation on one channel.
 //!
 //! Invariants:
-//! - The buffer and the guard are held until every step has completed, even past the deadline.
+//! - The buffer or the foreign span, and the guard, are held until every step has completed, even past the deadline.
 //! - The overdue steps are among the unfinished ones.
 //! - The future is ready once no step is left that may still be on time.
 #![expect(unsafe_code)]
@@ -16,6 +16,7 @@ use std::task::{Context, Poll, Waker};
 
 use crate::buffer::Buffer;
 use crate::device::{Channel, Command, IoError, Memory, Operation};
+use crate::foreign_span::ForeignSpan;
 
 /// One part of a buffer, and where that part lies on a device.
 pub struct Piece<'a, C> {
@@ -44,6 +45,8 @@ struct Progress<G> {
     overdue: usize,
     failure: Option<IoError>,
     buffer: Option<Buffer>,
+    /// The memory of a read that has no buffer.
+    foreign: Option<Rc<ForeignSpan>>,
     afterwards: Afterwards,
     guard: Option<G>,
     waker: Option<Waker>,
@@ -104,7 +107,7 @@ struct Step<G> {
     progress: Rc<RefCell<Progress<G>>>,
 }
 
-// SAFETY: the memory lies in the buffer, which `Progress` keeps, untouched, until every step has completed.
+// SAFETY: the memory lies in the buffer or the foreign span, which `Progress` keeps until every step has completed.
 unsafe impl<G: Guard> Operation for Step<G> {
     fn command(&self) -> Command {
         self.command
@@ -130,6 +133,24 @@ unsafe impl<G: Guard> Operation for Step<G> {
             progress.overdue += 1;
         });
     }
+
+    /// Nobody can tell whose fault a failure on foreign memory is. The reader finds out, by reading into a buffer.
+    fn has_lost_memory(&self) -> bool {
+        self.progress.borrow().foreign.is_some()
+    }
+}
+
+fn memory_of(buffer: &Buffer) -> Memory {
+    // SAFETY: the value is used only for the commands of an I/O that owns the buffer.
+    unsafe { Memory::new(buffer.start(), buffer.bytes()) }
+}
+
+fn read_command(offset: u64, memory: Memory) -> Command {
+    Command::Read { offset, memory }
+}
+
+fn write_command(offset: u64, memory: Memory) -> Command {
+    Command::Write { offset, memory }
 }
 
 /// I/O that has been submitted. It fails at the device's deadline, but keeps its guard until the device is done.
@@ -139,14 +160,24 @@ pub struct DeviceIo<G>(Rc<RefCell<Progress<G>>>);
 impl<G: Guard> DeviceIo<G> {
     /// Reads each piece into the buffer. The future gives the buffer back.
     pub fn read<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
-        let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Read { offset, memory });
-        Self::start(Some(buffer), Afterwards::ReturnBuffer, commands, guard)
+        let commands = Self::commands(memory_of(&buffer), pieces, read_command);
+        Self::start(Some(buffer), None, Afterwards::ReturnBuffer, commands, guard)
+    }
+
+    /// Reads each piece into another process's memory. The devices must take any memory.
+    pub fn read_foreign<'a, C: Channel>(
+        span: Rc<ForeignSpan>,
+        pieces: impl IntoIterator<Item = Piece<'a, C>>,
+        guard: G,
+    ) -> Self {
+        let commands = Self::commands(span.memory(), pieces, read_command);
+        Self::start(None, Some(span), Afterwards::ReleaseBuffer, commands, guard)
     }
 
     /// Writes each piece of the buffer. The last completion releases the buffer, whether or not the future is polled.
     pub fn write<'a, C: Channel>(buffer: Buffer, pieces: impl IntoIterator<Item = Piece<'a, C>>, guard: G) -> Self {
-        let commands = Self::commands(&buffer, pieces, |offset, memory| Command::Write { offset, memory });
-        Self::start(Some(buffer), Afterwards::ReleaseBuffer, commands, guard)
+        let commands = Self::commands(memory_of(&buffer), pieces, write_command);
+        Self::start(Some(buffer), None, Afterwards::ReleaseBuffer, commands, guard)
     }
 
     /// Submits commands that name no memory, such as flushes.
@@ -154,29 +185,28 @@ impl<G: Guard> DeviceIo<G> {
         let commands = commands.inspect(|(_, command)| {
             assert!(!matches!(command, Command::Read { .. } | Command::Write { .. }));
         });
-        Self::start(None, Afterwards::ReleaseBuffer, commands, guard)
+        Self::start(None, None, Afterwards::ReleaseBuffer, commands, guard)
     }
 
-    /// Turns each piece of a buffer into a command for its channel.
+    /// Turns each piece of the I/O's memory into a command for its channel.
     fn commands<'a, C: Channel, P: IntoIterator<Item = Piece<'a, C>>>(
-        buffer: &Buffer,
+        whole: Memory,
         pieces: P,
         make_command: fn(u64, Memory) -> Command,
     ) -> impl Iterator<Item = (&'a C, Command)> + use<'a, C, P, G> {
-        let buffer_start = buffer.start();
-        let buffer_bytes = buffer.bytes();
         pieces.into_iter().map(move |piece| {
             let span = piece.within_buffer;
             assert!(span.start < span.end);
-            assert!(span.end <= buffer_bytes);
-            // SAFETY: the span is inside the buffer, which `start` moves into `Progress` before it takes a command.
-            let memory = unsafe { Memory::new(buffer_start.add(span.start), span.len()) };
+            assert!(span.end <= whole.bytes());
+            // SAFETY: the span is inside the memory, whose owner `start` moves into `Progress` before it takes a command.
+            let memory = unsafe { Memory::new(whole.start().add(span.start), span.len()) };
             (piece.channel, make_command(piece.device_offset, memory))
         })
     }
 
     fn start<'a, C: Channel>(
         buffer: Option<Buffer>,
+        foreign: Option<Rc<ForeignSpan>>,
         afterwards: Afterwards,
         commands: impl Iterator<Item = (&'a C, Command)>,
         guard: G,
@@ -187,6 +217,7 @@ impl<G: Guard> DeviceIo<G> {
             overdue: 0,
             failure: None,
             buffer,
+            foreign,
             afterwards,
             guard: Some(guard),
             waker: None,
@@ -201,6 +232,13 @@ impl<G: Guard> DeviceIo<G> {
         }
         Progress::update(&progress, |progress| progress.unfinished -= 1);
         Self(progress)
+    }
+}
+
+impl<G> DeviceIo<G> {
+    /// Whether the future is ready.
+    pub fn has_ended(&self) -> bool {
+        !self.0.borrow().is_pending()
     }
 }
 

@@ -8,6 +8,7 @@ pub mod descriptors;
 mod device;
 mod device_io;
 mod executor;
+mod foreign_span;
 mod helper;
 #[cfg(feature = "hyper")]
 mod hyper_adapter;
@@ -29,6 +30,7 @@ pub use device_io::{DeviceIo, Guard, Piece};
 pub use executor::{
     Direction, Executor, Poller, PollerGuard, Remote, Task, busy_time, register_poller, spawn, spawn_ahead, yield_now,
 };
+pub use foreign_span::{ForeignSpan, Lender};
 pub use helper::{Helper, reserve_helper_cpus};
 #[cfg(feature = "hyper")]
 pub use hyper_adapter::{HyperStream, HyperTimer};

@@ -10,11 +10,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use gusli_wire::{Registration, SharedMemory};
+use gusli_wire::{GuardedMemory, MAPPINGS_MAX, Registration, SharedMemory};
 use kantele_runtime::{Device, Helper, is_in_memory, to_usize};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
-use super::fault_guard::{GuardedMemory, MAPPINGS_MAX};
 use super::mapping::Mapping;
 use super::proof::{FileId, open_proven};
 use super::refusal::MemoryRefused;

@@ -12,9 +12,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
+use gusli_wire::GuardedMemory;
 use kantele_runtime::{Device, Helper, Memory, Reach};
 
-use super::fault_guard::GuardedMemory;
 use crate::budget::Claim;
 
 /// A mapping as a session holds it: in an `Rc`, so that an I/O can keep it alive without an atomic operation.

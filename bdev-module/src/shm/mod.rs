@@ -2,7 +2,6 @@
 //! at any moment.
 
 mod buffers;
-mod fault_guard;
 mod mapper;
 mod mapping;
 mod parked;
@@ -10,7 +9,6 @@ mod proof;
 mod refusal;
 
 pub use buffers::{BUFFERS_PER_SESSION_MAX, ClientBuffer, ClientBuffers};
-pub use fault_guard::install_sigbus_handler;
 pub use mapper::{Mapper, MemorySource};
 pub use mapping::ClientMemory;
 pub use parked::ParkedPages;

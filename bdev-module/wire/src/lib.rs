@@ -3,8 +3,10 @@
 //!
 //! A [`Message`] travels on a socket. A [`Submission`] and its [`Completion`] travel in rings in [`SharedMemory`]:
 //! either [`StockRings`], or the lock-free rings of Kantele's extension, between a [`ClientEnd`] and a [`ServerEnd`].
+//! A server touches a client's memory as [`GuardedMemory`], for Gusli and for S3 alike.
 
 mod entry;
+mod fault_guard;
 mod fields;
 mod lock_free;
 mod message;
@@ -14,6 +16,7 @@ mod stock_rings;
 mod text;
 
 pub use entry::{Completion, Failure, Opcode, Range, ScatterHeader, Submission};
+pub use fault_guard::{GuardedMemory, MAPPINGS_MAX, install_sigbus_handler};
 pub use lock_free::{ClientEnd, LOCK_FREE_RING_BYTES, ServerEnd, Words};
 pub use message::{DeviceDescription, IP_PORT, MESSAGE_BYTES, Message, Registration};
 pub use ring_rules::{Corrupt, IN_FLIGHT_MAX};

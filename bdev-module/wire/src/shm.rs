@@ -114,8 +114,9 @@ impl SharedMemory {
         unsafe { target.copy_from_nonoverlapping(source.as_ptr(), source.len()) };
     }
 
+    /// The word at `offset`, which is a multiple of 4.
     #[inline]
-    pub(crate) fn u32_at(&self, offset: usize) -> &AtomicU32 {
+    pub fn u32_at(&self, offset: usize) -> &AtomicU32 {
         assert!(offset.is_multiple_of(4));
         // SAFETY: it is aligned and mapped for as long as the borrow lasts, and an atomic allows for other writers.
         unsafe { AtomicU32::from_ptr(self.span(offset, 4).cast()) }

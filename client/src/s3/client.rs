@@ -6,18 +6,20 @@ use std::sync::Arc;
 
 use http::Method;
 
+use crate::s3::batch::{self, BatchCall, Get, Put};
 use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
-use crate::s3::http::S3Request;
-use crate::s3::memory::{Memory, Span, SpanMut};
+use crate::s3::http::{HttpClient, S3Request};
+use crate::s3::listing::{self, Listing, Page};
+use crate::s3::memory::{Memory, SharedFile, Span, SpanMut};
 use crate::s3::transfer::{DownloadSink, ObjectCall, Report, StagingPool, UploadSource, download, upload};
 use crate::s3::transport::{ServerLink, discover};
 
 /// A client of one S3 server. Any number of threads may share it. Its calls block, and each runs several requests at
-/// once.
+/// once. A [`CallQueue`](super::CallQueue) runs them without blocking.
 pub struct Client {
-    link: Arc<ServerLink>,
+    pub(super) link: Arc<ServerLink>,
     staging: StagingPool,
 }
 
@@ -30,9 +32,21 @@ impl Client {
         Ok(Self { link, staging })
     }
 
+    /// Finds the mistakes in a config that can be found without the server.
+    #[doc(hidden)]
+    pub fn check(config: &Config) -> Result<(), Error> {
+        config.check_limits()?;
+        HttpClient::new(config).map(drop)
+    }
+
     /// The transport that was chosen, which is neither `Auto` nor `Rdma`.
     pub fn transport(&self) -> Transport {
         self.link.route.transport()
+    }
+
+    /// Why that transport was chosen, as a sentence.
+    pub fn transport_reason(&self) -> &str {
+        &self.link.route_reason
     }
 
     /// For `doctor`: the MTUs of the target's RDMA devices, if the target tells them.
@@ -60,7 +74,17 @@ impl Client {
     #[expect(unsafe_code)]
     pub unsafe fn adopt(&self, start: *mut u8, bytes: usize) -> Memory {
         // SAFETY: the caller's promise is the same.
-        unsafe { Memory::adopt(&self.link, start, bytes) }
+        unsafe { Memory::adopt(&self.link, start, bytes, None) }
+    }
+
+    /// Takes a pool that stays the caller's. A target on the same machine is handed all of its file.
+    ///
+    /// # Safety
+    /// As for [`adopt`](Self::adopt). `file` is what [`SharedFile::behind`] gives for this span.
+    #[expect(unsafe_code)]
+    pub unsafe fn adopt_pool(&self, start: *mut u8, bytes: usize, file: SharedFile) -> Memory {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Memory::adopt(&self.link, start, bytes, Some(file)) }
     }
 
     /// Takes GPU memory that stays the caller's, such as a tensor's.
@@ -103,7 +127,7 @@ impl Client {
         memory: &Memory,
         range: impl RangeBounds<usize>,
     ) -> Result<Report, Error> {
-        self.check_owner(memory)?;
+        memory.check_usable_with(&self.link)?;
         let source = UploadSource::memory(Span::new(memory, range)?);
         upload(&self.object(bucket, key)?, source)
     }
@@ -118,7 +142,7 @@ impl Client {
         memory: &mut Memory,
         range: impl RangeBounds<usize>,
     ) -> Result<Report, Error> {
-        self.check_owner(memory)?;
+        memory.check_usable_with(&self.link)?;
         let sink = DownloadSink::memory(SpanMut::new(memory, range)?);
         let result = download(&self.object(bucket, key)?, offset, sink);
         memory.leave_doubtful_pages()?;
@@ -151,16 +175,66 @@ impl Client {
         download(&call, 0, DownloadSink::file(file))
     }
 
-    fn object<'a>(&'a self, bucket: &'a str, key: &'a str) -> Result<ObjectCall<'a>, Error> {
-        ObjectCall::new(&self.link, &self.staging, bucket, key)
+    /// Stores one value that may be in several pieces.
+    pub fn put_pieces(&self, bucket: &str, put: Put<'_>) -> Result<Report, Error> {
+        batch::put_one(&self.batch(bucket), put)
     }
 
-    /// Refuses memory of another client, whose keys are for another route.
-    fn check_owner(&self, memory: &Memory) -> Result<(), Error> {
-        if memory.belongs_to(&self.link) {
-            Ok(())
-        } else {
-            Err(Error::Config("the memory is another client's".into()))
+    /// Gets one value into any number of pieces.
+    pub fn get_pieces(&self, bucket: &str, get: Get<'_>) -> Result<Report, Error> {
+        batch::get_one(&self.batch(bucket), get)
+    }
+
+    /// Gives for each key the size of its object, or `None` if there is none.
+    ///
+    /// This and the other calls about many keys take up to 10,000. The outer error is one of the whole call, after which
+    /// any part of it may have been done. An inner error is one key's alone.
+    pub fn lookup_many(&self, bucket: &str, keys: &[&str]) -> Result<Vec<Result<Option<u64>, Error>>, Error> {
+        batch::lookup_many(&self.batch(bucket), keys)
+    }
+
+    /// Gets many values. A missing key gives `None`. What the pieces of a key hold that fails or is missing is undefined.
+    pub fn get_many(&self, bucket: &str, gets: Vec<Get<'_>>) -> Result<Vec<Result<Option<Report>, Error>>, Error> {
+        batch::get_many(&self.batch(bucket), gets)
+    }
+
+    /// Stores many values. If a key occurs twice, either value may stay.
+    pub fn put_many(&self, bucket: &str, puts: Vec<Put<'_>>) -> Result<Vec<Result<Report, Error>>, Error> {
+        batch::put_many(&self.batch(bucket), puts)
+    }
+
+    /// Deletes many objects. It is no error if one does not exist.
+    pub fn delete_many(&self, bucket: &str, keys: &[&str]) -> Result<Vec<Result<(), Error>>, Error> {
+        batch::delete_many(&self.batch(bucket), keys)
+    }
+
+    /// Has the server copy an object.
+    pub fn copy(&self, from_bucket: &str, from_key: &str, bucket: &str, key: &str) -> Result<(), Error> {
+        self.object(bucket, key)?.copy_from(from_bucket, from_key)
+    }
+
+    /// Lists one page of a bucket.
+    pub fn list(&self, bucket: &str, listing: &Listing) -> Result<Page, Error> {
+        if bucket.is_empty() {
+            return Err(Error::Config("a listing needs a bucket".into()));
         }
+        listing::list_objects(&self.link.http, bucket, listing)
+    }
+
+    /// The names of the buckets that the user may see.
+    pub fn list_buckets(&self) -> Result<Vec<String>, Error> {
+        listing::list_buckets(&self.link.http)
+    }
+
+    fn batch<'a>(&'a self, bucket: &'a str) -> BatchCall<'a> {
+        BatchCall {
+            link: &self.link,
+            staging: &self.staging,
+            bucket,
+        }
+    }
+
+    pub(super) fn object<'a>(&'a self, bucket: &'a str, key: &'a str) -> Result<ObjectCall<'a>, Error> {
+        ObjectCall::new(&self.link, &self.staging, bucket, key)
     }
 }

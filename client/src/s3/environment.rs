@@ -11,13 +11,25 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 impl Config {
     /// Reads the settings from the `AWS_*` variables, and then from the profile in AWS's credentials and config files.
     pub fn from_environment() -> Result<Self, Error> {
+        Self::from_environment_but(None, None)
+    }
+
+    /// As [`Config::from_environment`], but an endpoint and a pair of keys that are given need not be there.
+    #[doc(hidden)]
+    pub fn from_environment_but(endpoint: Option<String>, keys: Option<(String, String)>) -> Result<Self, Error> {
         let profile = Profile::load();
-        let endpoint = match variable("AWS_ENDPOINT_URL_S3") {
+        let endpoint = match endpoint.or_else(|| variable("AWS_ENDPOINT_URL_S3")) {
             Some(endpoint) => endpoint,
             None => profile.required("AWS_ENDPOINT_URL", "endpoint_url")?,
         };
-        let access_key = profile.required("AWS_ACCESS_KEY_ID", "aws_access_key_id")?;
-        let secret_key = profile.required("AWS_SECRET_ACCESS_KEY", "aws_secret_access_key")?;
+        let has_own_keys = keys.is_some();
+        let (access_key, secret_key) = match keys {
+            Some(keys) => keys,
+            None => (
+                profile.required("AWS_ACCESS_KEY_ID", "aws_access_key_id")?,
+                profile.required("AWS_SECRET_ACCESS_KEY", "aws_secret_access_key")?,
+            ),
+        };
         let mut config = Self::new(endpoint, access_key, secret_key);
 
         let region = variable("AWS_REGION").or_else(|| profile.setting("AWS_DEFAULT_REGION", "region"));
@@ -26,6 +38,7 @@ impl Config {
         }
         // A token belongs to the keys that it came with.
         config.session_token = match variable("AWS_ACCESS_KEY_ID") {
+            _ if has_own_keys => None,
             Some(_) => variable("AWS_SESSION_TOKEN"),
             None => profile.saved("aws_session_token"),
         };

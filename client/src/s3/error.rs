@@ -30,6 +30,15 @@ pub enum Error {
     /// A range reaches beyond its memory, or ends before it starts.
     #[error("the range is not inside the memory")]
     BadRange,
+    /// The file behind a pool has become shorter than the pool.
+    #[error("the pool's file has shrunk")]
+    PoolShrunk,
+    /// The call has been [cancelled](super::Pending::cancel). The server may have acted on its requests.
+    #[error("the call has been cancelled")]
+    Cancelled,
+    /// The call is past [its deadline](super::CallQueue::submit). The server may have acted on its requests.
+    #[error("the call has not finished in time")]
+    TimedOut,
     /// A system call has failed.
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
@@ -56,6 +65,24 @@ impl Error {
         match self {
             Self::Unanswered { .. } => true,
             Self::Service { status, .. } => (502..=504).contains(status),
+            _ => false,
+        }
+    }
+
+    /// Whether the server says that no object has the key. An answer to HEAD has no code, and may mean the bucket.
+    pub fn is_missing_key(&self) -> bool {
+        matches!(self, Self::Service { status: 404, code, .. } if code != "NoSuchBucket")
+    }
+
+    /// Whether a request about another key of the bucket might have succeeded.
+    pub(super) fn is_of_one_key(&self) -> bool {
+        match self {
+            Self::Service { code, .. } => {
+                let is_of_all =
+                    ["NoSuchBucket", "InvalidAccessKeyId", "SignatureDoesNotMatch"].contains(&code.as_str());
+                !is_of_all && !self.leaves_request_running()
+            }
+            Self::Config(_) | Self::Protocol(_) | Self::BadRange => true,
             _ => false,
         }
     }

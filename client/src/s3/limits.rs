@@ -6,7 +6,7 @@ pub const PART_BYTES_MAX: usize = 2 << 30;
 pub const UPLOAD_PART_BYTES_MIN: u64 = 5 << 20;
 /// S3's most parts for one upload.
 pub const UPLOAD_PARTS_MAX: u64 = 10_000;
-/// The most requests that one call has running at once. Each takes a thread.
+/// The most requests that one call has running at once. Each takes one of the client's threads.
 pub const IN_FLIGHT_MAX: usize = 256;
 
 const S3_OBJECT_BYTES_MAX: u64 = 5 << 40;

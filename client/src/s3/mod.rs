@@ -15,28 +15,41 @@
 // The layers, from the ground. Each imports only those before it.
 //
 // error, limits    what every layer shares
+// control          a call's deadline and cancellation
+// threads/         the threads that run calls and their parts
 // config           the settings; `environment` reads them as AWS's tools do
 // http/            signed requests and their answers
 // gpu/             CUDA
 // transport/       the choice of a route for payloads, and the link to one server
 // memory/          memory, the keys with which a server reaches it, and borrowed spans of it
 // transfer/        uploads and downloads, in parts
-// client           the public calls
+// batch/           calls about many keys
+// listing          listing objects and buckets
+// client           the public calls; `streamed_upload` builds on them
 
+mod batch;
 mod client;
 mod config;
+mod control;
 mod environment;
 mod error;
 mod gpu;
 mod http;
 mod limits;
+mod listing;
 mod memory;
+mod streamed_upload;
+mod threads;
 mod transfer;
 mod transport;
 
+pub use batch::{Get, Put};
 pub use client::Client;
 pub use config::{Config, DownloadCheck, Transport};
 pub use error::Error;
 pub use gpu::gpu_names;
-pub use memory::Memory;
+pub use listing::{ListedObject, Listing, Page};
+pub use memory::{Memory, Piece, PieceMut, SharedFile};
+pub use streamed_upload::StreamedUpload;
+pub use threads::{CallQueue, Pending};
 pub use transfer::Report;

@@ -26,10 +26,10 @@ const TEXT_BYTES_COVERED: usize = 64 << 10;
 
 /// Some bytes of a body, in memory that is let go when they have been sent.
 pub enum BodyPiece {
-    Text {
-        text: String,
+    Heap {
+        bytes: Vec<u8>,
         sent: usize,
-        /// Keeps the text counted against the budget, where the connection's own charge does not cover it.
+        /// Keeps the bytes counted against the budget, where the connection's own charge does not cover it.
         charge: Option<Charge>,
     },
     /// Bytes that go to the socket straight from an I/O buffer.
@@ -38,7 +38,11 @@ pub enum BodyPiece {
 
 impl BodyPiece {
     pub fn text(text: String, charge: Option<Charge>) -> Self {
-        Self::Text { text, sent: 0, charge }
+        Self::heap(text.into_bytes(), charge)
+    }
+
+    pub fn heap(bytes: Vec<u8>, charge: Option<Charge>) -> Self {
+        Self::Heap { bytes, sent: 0, charge }
     }
 }
 
@@ -49,14 +53,14 @@ impl Buf for BodyPiece {
 
     fn chunk(&self) -> &[u8] {
         match self {
-            Self::Text { text, sent, .. } => &text.as_bytes()[*sent..],
+            Self::Heap { bytes, sent, .. } => &bytes[*sent..],
             Self::Io { buffer, unsent } => &buffer[unsent.clone()],
         }
     }
 
     fn advance(&mut self, count: usize) {
         match self {
-            Self::Text { sent, .. } => *sent += count,
+            Self::Heap { sent, .. } => *sent += count,
             Self::Io { unsent, .. } => unsent.start += count,
         }
     }
@@ -192,10 +196,11 @@ impl Response {
 
     /// Charges for the body's first piece if it is a long text, as one that echoes a request's parameters can be.
     pub fn charge_long_text(&mut self, budget: &Arc<Budget>) -> Result<(), OverBudget> {
-        if let Some(BodyPiece::Text { text, charge, .. }) = &mut self.0.body_mut().first
-            && text.len() > TEXT_BYTES_COVERED
+        if let Some(BodyPiece::Heap { bytes, charge, .. }) = &mut self.0.body_mut().first
+            && charge.is_none()
+            && bytes.len() > TEXT_BYTES_COVERED
         {
-            *charge = Some(budget.charge_backlog(text.capacity())?);
+            *charge = Some(budget.charge_backlog(bytes.capacity())?);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@
 use std::ops::Deref;
 
 use kantele_runtime::Device;
-use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Upload, Use};
+use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Store, Upload, Use};
 
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
 use super::rules::unsupported;
@@ -177,6 +177,17 @@ impl AuthorisedBucket {
         self.find_upload(&context.store().snapshot(), context.request)
     }
 
+    /// The bucket's objects as they are now, for a request whose body has been waited for since it was authorised.
+    pub async fn view<'a, D: Device>(&'a self, context: &'a Context<'_, D>) -> Result<BucketView<'a, D>> {
+        let store = context.store();
+        store.lease().confirm().await?;
+        Ok(BucketView {
+            store,
+            bucket: &self.bucket,
+            snapshot: store.snapshot(),
+        })
+    }
+
     /// Finds an object that a client asks for. A cache takes note of that.
     fn use_object<D: Device>(
         &self,
@@ -193,6 +204,21 @@ impl AuthorisedBucket {
         let UploadId(id) = UploadId::of(request).ok_or(StoreError::NoSuchUpload)?;
         let upload = snapshot.upload(&self.bucket, &request.key, id);
         Ok(upload.ok_or(StoreError::NoSuchUpload)?)
+    }
+}
+
+/// One version of a bucket's objects. It pins all that is deleted meanwhile, so its holder may yield, but not wait.
+pub struct BucketView<'a, D> {
+    store: &'a Store<D>,
+    bucket: &'a Bucket,
+    snapshot: Snapshot,
+}
+
+impl<D: Device> BucketView<'_, D> {
+    /// Finds an object that a client asks for. A cache takes note of that.
+    pub fn use_object(&self, key: &str, purpose: Use) -> Result<Object> {
+        let object = self.store.use_object(&self.snapshot, self.bucket, key, purpose);
+        object.ok_or_else(S3Error::no_such_key)
     }
 }
 

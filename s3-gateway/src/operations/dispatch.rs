@@ -7,8 +7,8 @@ use super::access::{Authorised, AuthorisedBucket, authorise};
 use super::handlers::list_objects::{self, ObjectListing};
 use super::handlers::put::{self, PartUpload};
 use super::handlers::{
-    absent, acl, attributes, buckets, complete, copy, delete, get, lifecycle, list_buckets, list_uploads, multipart,
-    rename, tagging,
+    absent, acl, attributes, batch, buckets, complete, copy, delete, get, lifecycle, list_buckets, list_uploads,
+    multipart, rename, tagging,
 };
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
 use super::rules::uploads;
@@ -90,6 +90,7 @@ async fn on_bucket<D: Device>(
         OnBucket::RenameObject => rename::object(context, bucket).await?,
         OnBucket::DeleteObject => delete::object(context, bucket).await?,
         OnBucket::DeleteObjects => delete::objects(context, body, bucket).await?,
+        OnBucket::Batch(kind) => Box::pin(batch::run(context, body, bucket, kind)).await?,
         OnBucket::PutObjectTags => tagging::put_for_object(context, body, bucket).await?,
         OnBucket::DeleteObjectTags => tagging::delete_for_object(context, bucket).await?,
         OnBucket::CreateUpload => multipart::create(context, bucket).await?,

@@ -53,6 +53,7 @@ pub enum OnBucket<'a> {
     RenameObject,
     DeleteObject,
     DeleteObjects,
+    Batch(kantele_batch::Kind),
     PutObjectTags,
     DeleteObjectTags,
     CreateUpload,

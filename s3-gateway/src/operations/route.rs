@@ -1,5 +1,7 @@
 //! From a request's head to its operation. This is the table of what each operation needs.
 
+use kantele_batch::{Kind, names};
+
 use super::handlers::rename;
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload, Operation};
 use super::rules::unsupported;
@@ -10,7 +12,7 @@ use crate::stats::OTHER_OPERATION;
 use crate::transport::window;
 
 /// The parameters that choose an operation which Kantele serves. Of several, the first in this list counts.
-const SUBRESOURCES: [&str; 10] = [
+const SUBRESOURCES: [&str; 11] = [
     "uploadId",
     "uploads",
     "tagging",
@@ -21,6 +23,7 @@ const SUBRESOURCES: [&str; 10] = [
     "acl",
     "lifecycle",
     "renameObject",
+    names::KIND,
 ];
 /// The parameters that may be empty. Any other without a value is taken for a subresource that we do not know.
 const ARGUMENTS: [&str; 20] = [
@@ -92,6 +95,7 @@ fn route_to_bucket(request: &Request, subresource: Option<&str>) -> Result<Opera
         ("GET", Some("versions")) => named("ListObjectVersions", Bucket(Read, OnBucket::ListVersions)),
         ("GET", Some("uploads")) => named("ListMultipartUploads", Bucket(Read, OnBucket::ListUploads)),
         ("POST", Some("delete")) => named("DeleteObjects", Bucket(Write, OnBucket::DeleteObjects)),
+        ("POST", Some(names::KIND)) => route_batch(request),
 
         ("GET", Some("tagging")) => named("GetBucketTagging", Bucket(Read, OnBucket::GetTags)),
         ("PUT", Some("tagging")) => named("PutBucketTagging", Bucket(Own, OnBucket::PutTags)),
@@ -105,6 +109,19 @@ fn route_to_bucket(request: &Request, subresource: Option<&str>) -> Result<Opera
         ("POST", None) => Code::NotImplemented.fail("Uploads by HTML form are not supported"),
         _ => method_not_allowed(request),
     }
+}
+
+fn route_batch(request: &Request) -> Result<Operation<'static>> {
+    let Some(kind) = request.parameter(names::KIND).and_then(Kind::named) else {
+        return Code::InvalidArgument.fail(format!("{} must be lookup, get, put or delete", names::KIND));
+    };
+    let (name, access) = match kind {
+        Kind::Lookup => ("BatchLookup", Read),
+        Kind::Get => ("BatchGet", Read),
+        Kind::Put => ("BatchPut", Write),
+        Kind::Delete => ("BatchDelete", Write),
+    };
+    named(name, Needs::Bucket(access, OnBucket::Batch(kind)))
 }
 
 fn route_to_object(request: &Request, subresource: Option<&str>) -> Result<Operation<'static>> {

@@ -95,6 +95,12 @@ impl GpuMemory {
         // SAFETY: the span is inside the memory, and the call returns when it has read the source.
         unsafe { result::memcpy_htod_sync(target, source) }.map_err(cuda_failed)?;
         // From memory that is not pinned, the copy's call can return before the GPU has the bytes.
+        self.synchronize()
+    }
+
+    /// Waits for the work on the default stream.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        let _guard = self.enter_context()?;
         // SAFETY: the null stream always exists.
         unsafe { result::stream::synchronize(result::stream::null()) }.map_err(cuda_failed)
     }

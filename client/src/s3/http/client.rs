@@ -1,15 +1,20 @@
 //! Sending signed requests over a pool of connections.
 
+use std::io::Read;
 use std::sync::Arc;
 
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, RustlsConnector};
 
 use super::endpoint::{Addresses, ServerUrl};
 use super::request::S3Request;
 use super::response::S3Response;
 use super::retry::with_retries;
 use super::signer::Signer;
+use super::socket::SocketConnector;
 use crate::s3::config::Config;
+use crate::s3::control;
 use crate::s3::error::Error;
 
 const IDLE_CONNECTIONS_MAX: usize = 1024;
@@ -51,11 +56,12 @@ fn new_agent(config: &Config) -> Result<ureq::Agent, Error> {
         .max_redirects(0)
         .max_idle_connections(IDLE_CONNECTIONS_MAX)
         .max_idle_connections_per_host(IDLE_CONNECTIONS_MAX)
-        .timeout_connect(Some(config.timeout))
-        .timeout_per_read(Some(config.timeout))
-        .timeout_per_write(Some(config.timeout))
         .build();
-    Ok(settings.new_agent())
+    let connector = SocketConnector {
+        timeout: config.timeout,
+    }
+    .chain(RustlsConnector::default());
+    Ok(ureq::Agent::with_parts(settings, connector, DefaultResolver::default()))
 }
 
 impl HttpClient {
@@ -72,19 +78,32 @@ impl HttpClient {
         self.server.addresses().map_err(|cause| self.server.unanswered(cause))
     }
 
-    /// Signs a request, and sends it once.
-    pub fn send_once(&self, request: &S3Request, body: &[u8]) -> Result<S3Response<'_>, Error> {
+    fn sign(&self, request: &S3Request) -> Result<http::Request<()>, Error> {
+        control::check()?;
         let url = self.server.join(&request.target);
         let unsignable = |cause| Error::Config(format!("cannot sign a request: {cause}"));
-        let head = self.signer.sign(request, &url).map_err(unsignable)?;
-        let answer = if request.has_body() {
-            self.agent.run(head.map(|()| body))
-        } else {
-            assert!(body.is_empty(), "only PUT and POST send a body");
-            self.agent.run(head)
-        };
-        let response = answer.map_err(|cause| self.server.unanswered(cause))?;
+        self.signer.sign(request, &url).map_err(unsignable)
+    }
+
+    fn run(&self, request: http::Request<impl ureq::AsSendBody>) -> Result<S3Response<'_>, Error> {
+        let response = self.agent.run(request).map_err(|cause| self.server.unanswered(cause))?;
         S3Response::accept(response, &self.server)
+    }
+
+    /// Signs a request, and sends it once.
+    pub fn send_once(&self, request: &S3Request, body: &[u8]) -> Result<S3Response<'_>, Error> {
+        let head = self.sign(request)?;
+        if request.has_body() {
+            return self.run(head.map(|()| body));
+        }
+        assert!(body.is_empty(), "only PUT and POST send a body");
+        self.run(head)
+    }
+
+    /// As [`Self::send_once`], with a body of so many bytes that is read as it is sent.
+    pub fn stream_once(&self, request: &S3Request, bytes: usize, body: &mut dyn Read) -> Result<S3Response<'_>, Error> {
+        let head = self.sign(&request.clone().header("content-length", bytes))?;
+        self.run(head.map(|()| ureq::SendBody::from_reader(body)))
     }
 
     /// Sends a request that has no body, and again after a transient failure.

@@ -6,6 +6,7 @@ mod request;
 mod response;
 mod retry;
 mod signer;
+mod socket;
 
 pub use client::HttpClient;
 pub use endpoint::Addresses;

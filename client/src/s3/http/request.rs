@@ -32,6 +32,11 @@ impl S3Request {
         }
     }
 
+    /// The path of an object, as `x-amz-copy-source` wants it.
+    pub fn path_of(bucket: &str, key: &str) -> String {
+        Self::new(Method::GET, bucket, key).target
+    }
+
     /// Adds a parameter to the query.
     pub fn parameter(mut self, name: &str, value: &str) -> Self {
         let separator = if self.target.contains('?') { '&' } else { '?' };

@@ -8,8 +8,8 @@ use super::endpoint::ServerUrl;
 use crate::s3::error::Error;
 use crate::s3::limits::to_usize;
 
-/// The longest XML body that is read.
-const DOCUMENT_BYTES_MAX: u64 = 1 << 20;
+/// The longest XML body that is read. A page of 1,000 of the longest keys takes about half.
+const DOCUMENT_BYTES_MAX: u64 = 8 << 20;
 
 /// S3's `Error` document. Any other text reads as one with empty fields.
 #[derive(Default, serde::Deserialize)]
@@ -21,7 +21,7 @@ struct ErrorDocument {
 
 /// A response with a status of success, whose body has not been read yet.
 pub struct S3Response<'a> {
-    response: http::Response<ureq::Body>,
+    response: http::Response<ureq::BodyReader<'static>>,
     /// The server is named in the error if the body breaks off.
     server: &'a ServerUrl,
 }
@@ -29,6 +29,7 @@ pub struct S3Response<'a> {
 impl<'a> S3Response<'a> {
     /// Accepts a response with a status of success, and turns any other into the error that it describes.
     pub(super) fn accept(response: http::Response<ureq::Body>, server: &'a ServerUrl) -> Result<Self, Error> {
+        let response = response.map(ureq::Body::into_reader);
         let mut this = Self { response, server };
         if this.response.status().is_success() {
             return Ok(this);
@@ -52,12 +53,24 @@ impl<'a> S3Response<'a> {
             Some(length) if length <= target.len() => length,
             _ => return Err(Error::Protocol("its body has no length, or is longer than the range")),
         };
-        let unanswered = |cause| self.server.unanswered(cause);
-        let mut body = self.response.body_mut().as_reader();
-        body.read_exact(&mut target[..length]).map_err(unanswered)?;
-        // Only a read at the body's end gives the connection back for reuse.
-        let _nothing = body.read(&mut [0]).map_err(unanswered)?;
+        self.read_exact(&mut target[..length])?;
+        self.finish()?;
         Ok(length)
+    }
+
+    /// Fills `target` with the next bytes of the body.
+    pub fn read_exact(&mut self, target: &mut [u8]) -> Result<(), Error> {
+        let read = self.response.body_mut().read_exact(target);
+        read.map_err(|cause| self.server.unanswered(cause))
+    }
+
+    /// Checks that the body has ended. Only a read at its end gives the connection back for reuse.
+    pub fn finish(&mut self) -> Result<(), Error> {
+        match self.response.body_mut().read(&mut [0]) {
+            Ok(0) => Ok(()),
+            Ok(_) => Err(Error::Protocol("its body is longer than it should be")),
+            Err(cause) => Err(self.server.unanswered(cause)),
+        }
     }
 
     /// Reads the body as an XML document.
@@ -72,8 +85,14 @@ impl<'a> S3Response<'a> {
     }
 
     fn read_text(&mut self) -> Result<String, Error> {
-        let body = self.response.body_mut().with_config().limit(DOCUMENT_BYTES_MAX);
-        body.read_to_string().map_err(|cause| self.server.unanswered(cause))
+        let mut bytes = Vec::new();
+        let read = self
+            .response
+            .body_mut()
+            .take(DOCUMENT_BYTES_MAX)
+            .read_to_end(&mut bytes);
+        read.map_err(|cause| self.server.unanswered(cause))?;
+        Ok(String::from_utf8_lossy(&bytes).into())
     }
 
     /// The error for this response. Where there is no S3 code, as in an answer to HEAD, the status's name stands in.

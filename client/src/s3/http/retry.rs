@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::s3::control;
 use crate::s3::error::Error;
 
 /// The pauses before the second and the third attempt. There is no fourth.
@@ -11,11 +12,12 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis
 pub fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
     for pause in PAUSES {
         match attempt() {
-            Err(error) if error.is_transient() => std::thread::sleep(pause),
+            Err(error) if error.is_transient() => control::sleep(pause)?,
             result => return result,
         }
     }
-    attempt()
+    // An attempt that has been cancelled fails as one that got no answer.
+    attempt().map_err(|error| control::check().err().unwrap_or(error))
 }
 
 #[cfg(test)]

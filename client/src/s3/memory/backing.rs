@@ -6,18 +6,24 @@
 #![expect(unsafe_code)]
 
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use super::own::OwnMemory;
+use kantele_shm::SealedMemory;
+
+use super::pages::Pages;
+use super::shared_file::SharedFile;
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
 
 pub enum MemoryKind {
-    /// Host memory that the client has allocated. Only this kind can be shared with a target.
-    Own(OwnMemory),
+    /// Host memory that the client has allocated.
+    Own(SealedMemory),
     /// Host memory of the caller's.
     Adopted {
         /// The address of the first byte, with exposed provenance.
         start: usize,
+        /// The file that the memory shows, if it is known. Only with one can the memory be shared with a target.
+        file: Option<SharedFile>,
     },
     /// GPU memory, the client's or the caller's.
     Gpu(GpuMemory),
@@ -27,27 +33,51 @@ pub enum MemoryKind {
 pub struct Backing {
     kind: MemoryKind,
     bytes: usize,
+    /// Present exactly if the memory has a file.
+    pages: Option<Pages>,
 }
 
 impl Backing {
     pub fn allocate(bytes: usize) -> Result<Self, Error> {
-        let memory = OwnMemory::new(bytes).map_err(Error::system("allocate memory"))?;
+        let memory = SealedMemory::new(bytes).map_err(Error::system("allocate memory"))?;
+        // SAFETY: the mapping lives as long as this value.
+        let pages = Some(unsafe { Pages::new(memory.start(), bytes) });
         let kind = MemoryKind::Own(memory);
-        Ok(Self { kind, bytes })
+        Ok(Self { kind, bytes, pages })
     }
 
     /// # Safety
-    /// The span is initialised and writable for as long as the result lives, and is used only through the result.
-    pub unsafe fn adopt(start: *mut u8, bytes: usize) -> Self {
+    /// The span is initialised and writable for as long as the result lives, and is used only through the result. It
+    /// shows the file, if there is one.
+    pub unsafe fn adopt(start: *mut u8, bytes: usize, file: Option<SharedFile>) -> Self {
+        // SAFETY: the caller's promise is the same.
+        let pages = file.as_ref().map(|_| unsafe { Pages::new(start, bytes) });
         let start = start.expose_provenance();
-        let kind = MemoryKind::Adopted { start };
-        Self { kind, bytes }
+        let kind = MemoryKind::Adopted { start, file };
+        Self { kind, bytes, pages }
     }
 
     /// The first `bytes` of some GPU memory.
     pub fn on_gpu(memory: GpuMemory, bytes: usize) -> Self {
         let kind = MemoryKind::Gpu(memory);
-        Self { kind, bytes }
+        Self {
+            kind,
+            bytes,
+            pages: None,
+        }
+    }
+
+    /// The file that the memory shows, and where in it the memory starts.
+    pub fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        match &self.kind {
+            MemoryKind::Own(memory) => Some((memory.as_fd(), 0)),
+            MemoryKind::Adopted { file: Some(file), .. } => Some((file.descriptor(), file.offset)),
+            MemoryKind::Adopted { file: None, .. } | MemoryKind::Gpu(_) => None,
+        }
+    }
+
+    pub fn pages(&self) -> Option<&Pages> {
+        self.pages.as_ref()
     }
 
     pub fn kind(&self) -> &MemoryKind {
@@ -68,8 +98,8 @@ impl Backing {
     /// The first byte of host memory, or `None` for GPU memory.
     pub fn host_start(&self) -> Option<*mut u8> {
         match &self.kind {
-            MemoryKind::Own(memory) => Some(memory.sealed().start()),
-            MemoryKind::Adopted { start } => Some(std::ptr::with_exposed_provenance_mut(*start)),
+            MemoryKind::Own(memory) => Some(memory.start()),
+            MemoryKind::Adopted { start, .. } => Some(std::ptr::with_exposed_provenance_mut(*start)),
             MemoryKind::Gpu(_) => None,
         }
     }
@@ -77,8 +107,8 @@ impl Backing {
     /// The address by which a NIC knows the first byte: a host address, or a device pointer.
     pub fn address(&self) -> u64 {
         match &self.kind {
-            MemoryKind::Own(memory) => memory.sealed().start().addr() as u64,
-            MemoryKind::Adopted { start } => *start as u64,
+            MemoryKind::Own(memory) => memory.start().addr() as u64,
+            MemoryKind::Adopted { start, .. } => *start as u64,
             MemoryKind::Gpu(memory) => memory.address(),
         }
     }

@@ -3,13 +3,17 @@
 //! Invariants:
 //! - The registration and the pin are dropped before the backing, and the backing is never replaced without them.
 //! - A server writes to the memory only during a call that borrows it exclusively. If the server cannot be made to
-//!   confirm that, the call ends by moving the memory to new pages.
+//!   confirm that, the call ends by moving the memory to new pages, or where it cannot do that, waits for the server.
 #![expect(unsafe_code)]
 
+use std::borrow::Cow;
 use std::sync::Arc;
+
+use kantele_shm::protocol::Version;
 
 use super::backing::{Backing, MemoryKind};
 use super::registration::Registration;
+use super::shared_file::SharedFile;
 use crate::s3::error::Error;
 use crate::s3::gpu::{GpuMemory, HostPin};
 use crate::s3::transport::{PayloadRoute, ServerLink};
@@ -22,6 +26,8 @@ pub struct Memory {
     gpu_pin: Option<HostPin>,
     pub(super) backing: Backing,
     pub(super) link: Arc<ServerLink>,
+    /// Whether the memory serves too few calls to be worth registering.
+    is_passing: bool,
 }
 
 impl Memory {
@@ -31,6 +37,7 @@ impl Memory {
             gpu_pin: None,
             backing,
             link: link.clone(),
+            is_passing: false,
         }
     }
 
@@ -44,9 +51,22 @@ impl Memory {
 
     /// # Safety
     /// The span is initialised and writable for as long as the result lives, and is used as the result's borrows allow.
-    pub(in crate::s3) unsafe fn adopt(link: &Arc<ServerLink>, start: *mut u8, bytes: usize) -> Self {
+    /// It shows the file, if there is one.
+    pub(in crate::s3) unsafe fn adopt(
+        link: &Arc<ServerLink>,
+        start: *mut u8,
+        bytes: usize,
+        file: Option<SharedFile>,
+    ) -> Self {
         // SAFETY: the caller's promise is the same.
-        Self::new(link, unsafe { Backing::adopt(start, bytes) })
+        Self::new(link, unsafe { Backing::adopt(start, bytes, file) })
+    }
+
+    /// Has payloads pass through staging memory, where this memory would be registered. That is faster for memory that
+    /// serves one call. Host memory that only puts use then need not be writable.
+    pub fn without_registration(mut self) -> Self {
+        self.is_passing = true;
+        self
     }
 
     /// The size of the memory, in bytes.
@@ -89,16 +109,31 @@ impl Memory {
 
     /// Whether payloads go straight to and from this memory. Otherwise they pass through host memory of the client's.
     pub fn is_direct(&self) -> bool {
-        self.staging_reason().is_none()
+        self.obstacle().is_none()
     }
 
     /// Why this memory is not [direct](Self::is_direct). To find out, GPU memory is registered if it is not yet.
     pub fn staging_reason(&self) -> Option<String> {
+        self.obstacle().map(Cow::into_owned)
+    }
+
+    fn obstacle(&self) -> Option<Cow<'static, str>> {
         let reason = match (&self.link.route, self.backing.kind()) {
-            (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure(),
             (PayloadRoute::Http { .. }, MemoryKind::Gpu(_)) => "HTTP cannot reach GPU memory",
+            (PayloadRoute::Http { .. }, _) => return None,
+            _ if self.is_passing => "the memory has not been registered",
+            (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure().map(Cow::Owned),
             (PayloadRoute::Shm { .. }, MemoryKind::Gpu(_)) => "GPU memory cannot be shared with the server",
-            (PayloadRoute::Shm { .. }, MemoryKind::Adopted { .. }) => "adopted memory cannot be shared with the server",
+            (PayloadRoute::Shm { .. }, MemoryKind::Adopted { file: None, .. }) => {
+                "adopted memory cannot be shared with the server"
+            }
+            (
+                PayloadRoute::Shm {
+                    version: Version::Sealed,
+                    ..
+                },
+                MemoryKind::Adopted { .. },
+            ) => "this release of the target takes no pools",
             _ => return None,
         };
         Some(reason.into())
@@ -112,8 +147,25 @@ impl Memory {
         }
     }
 
-    pub(in crate::s3) fn belongs_to(&self, link: &Arc<ServerLink>) -> bool {
-        Arc::ptr_eq(&self.link, link)
+    /// Refuses memory of another client, whose keys are for another route, and a pool that is not whole.
+    pub(in crate::s3) fn check_usable_with(&self, link: &ServerLink) -> Result<(), Error> {
+        if !std::ptr::eq(&*self.link, link) {
+            return Err(Error::Config("the memory is another client's".into()));
+        }
+        self.check_is_whole()
+    }
+
+    /// Fails if the memory is a pool whose file has shrunk.
+    pub(in crate::s3) fn check_is_whole(&self) -> Result<(), Error> {
+        match self.backing.kind() {
+            MemoryKind::Adopted { file: Some(file), .. } => file.check_holds(self.len()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the work that is queued on the default stream of this memory's GPU. Host memory has none.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.backing.gpu().map_or(Ok(()), GpuMemory::synchronize)
     }
 
     /// Lets a GPU copy straight to and from this host memory, if CUDA allows that.
@@ -136,7 +188,7 @@ impl Memory {
         if !self.is_in_doubt() {
             return Ok(());
         }
-        // Only shared memory can be in doubt, and only the client's own memory is shared.
+        // Only the client's own memory is ever left in doubt.
         assert!(matches!(self.backing.kind(), MemoryKind::Own(_)));
         let mut fresh = Self::allocate(&self.link, self.len())?;
         self.read(0, fresh.as_mut_slice().expect("it is on the host"))?;

@@ -4,30 +4,33 @@
 //! - Memory has at most one key at a time, of the kind that its client's route uses. The key is made when first needed.
 //! - Each revocation starts a new generation. A request revokes only the generation that it was offered, so requests
 //!   that fail together revoke their key once, and leave its successor alone.
-//! - After a revocation the server cannot write to the memory, or else the memory is in doubt for good.
+//! - After a revocation a NIC cannot reach the memory. A grant of shared memory says when the server has let go.
+//! - The slot is never locked while the server is waited for.
 #![expect(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use kantele_shm::Grant;
 use kantele_token::{Peer, Token, Window};
 use kantele_verbs::{Access, MemoryRegion};
+use rustix::event::PollFlags;
 
 use super::backing::{Backing, MemoryKind};
+use crate::s3::control;
 use crate::s3::error::Error;
 use crate::s3::gpu::register_gpu_memory;
 use crate::s3::transport::{PayloadRoute, ServerLink, ShimPairing};
 
 enum MemoryKey {
     Rdma(MemoryRegion),
-    Shm(Grant),
+    Shm(Arc<Grant>),
 }
 
 /// The number of keys that a piece of memory had lost when one of its keys was made.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct KeyGeneration(u64);
+struct KeyGeneration(u64);
 
 #[derive(Default)]
 struct KeySlot {
@@ -40,14 +43,20 @@ pub struct WindowOffer {
     pub token: Token,
     /// In the shim's dialect: the pairing that the token names, which must live until the request has been answered.
     pub pairing: Option<ShimPairing>,
+    /// The address by which a token names the memory's first byte.
+    pub address_of_start: u64,
+    /// The grant that the token names, if it is one of shared memory.
+    pub(super) grant: Option<Arc<Grant>>,
     /// The generation of the key in the token.
-    pub generation: KeyGeneration,
+    generation: KeyGeneration,
 }
 
 /// The state of one piece of memory towards its server.
 #[derive(Default)]
 pub struct Registration {
     slot: Mutex<KeySlot>,
+    /// Held while a key is made, so that the threads that need one share it.
+    making: Mutex<()>,
     /// Whether a server has failed to confirm that it has let go of the memory.
     is_in_doubt: AtomicBool,
 }
@@ -68,40 +77,47 @@ impl MemoryKey {
                 let region = unsafe { adapter.device().register(start, backing.len(), Access::Remote) };
                 Ok(Self::Rdma(region.map_err(Error::rdma)?))
             }
-            (PayloadRoute::Shm { socket }, MemoryKind::Own(memory)) => {
-                let grant = Grant::new(socket, memory.sealed(), &link.config.access_key, link.config.timeout);
-                Ok(Self::Shm(grant.map_err(Error::system("share memory with the server"))?))
+            (PayloadRoute::Shm { socket, version }, _) if let Some((file, _)) = backing.file() => {
+                let config = &link.config;
+                let grant = Grant::new(socket, *version, file, &config.access_key, |connection| {
+                    control::until_ready(connection, PollFlags::IN, config.timeout)
+                });
+                let grant = grant.map_err(Error::system("share memory with the server"))?;
+                Ok(Self::Shm(Arc::new(grant)))
             }
             _ => Err(Error::Config("the transport cannot reach this memory".into())),
         }
     }
 }
 
-impl KeySlot {
-    /// The key in the slot, which is made first if there is none.
+impl Registration {
+    /// The slot, with a key in it.
     ///
     /// # Safety
     /// As for [`MemoryKey::new`].
-    unsafe fn key(&mut self, link: &ServerLink, backing: &Backing) -> Result<&MemoryKey, Error> {
-        let key = match self.key.take() {
-            Some(key) => key,
-            // SAFETY: the caller's promise is the same.
-            None => unsafe { MemoryKey::new(link, backing) }?,
-        };
-        Ok(self.key.insert(key))
+    unsafe fn filled_slot(&self, link: &ServerLink, backing: &Backing) -> Result<MutexGuard<'_, KeySlot>, Error> {
+        let slot_if_filled = || Some(self.slot.lock().unwrap()).filter(|slot| slot.key.is_some());
+        if let Some(slot) = slot_if_filled() {
+            return Ok(slot);
+        }
+        let _making = control::lock(&self.making)?;
+        if let Some(slot) = slot_if_filled() {
+            return Ok(slot);
+        }
+        // SAFETY: the caller's promise is the same.
+        let key = unsafe { MemoryKey::new(link, backing) }?;
+        let mut slot = self.slot.lock().unwrap();
+        slot.key = Some(key);
+        Ok(slot)
     }
-}
 
-impl Registration {
     /// Makes the key now, to find out whether it can be made.
     ///
     /// # Safety
     /// Every call is given the same backing, and this value is dropped before that backing.
     pub unsafe fn register(&self, link: &ServerLink, backing: &Backing) -> Result<(), Error> {
-        let mut slot = self.slot.lock().unwrap();
         // SAFETY: the caller's promise covers the key, which is not named here.
-        unsafe { slot.key(link, backing) }?;
-        Ok(())
+        unsafe { self.filled_slot(link, backing) }.map(drop)
     }
 
     /// Makes a token for a range of the memory.
@@ -120,49 +136,60 @@ impl Registration {
             PayloadRoute::Rdma(adapter) => Some(adapter.peer(&link.http)?),
             PayloadRoute::Shm { .. } | PayloadRoute::Http { .. } => None,
         };
-        // A window of shared memory is named by its offset, and has no key of its own.
-        let mut window = Window {
-            address: range.start as u64,
-            bytes: range.len() as u64,
-            key: 0,
-        };
-        let mut slot = self.slot.lock().unwrap();
         // SAFETY: the caller's promise is the same.
-        let (peer, pairing) = match unsafe { slot.key(link, backing) }? {
-            MemoryKey::Shm(grant) => (Peer::Shm(grant.id), None),
-            MemoryKey::Rdma(region) => {
-                window.address += backing.address();
-                window.key = region.remote_key();
-                rdma_peer.expect("only an RDMA route makes such keys")
-            }
-        };
-        Ok(WindowOffer {
-            token: Token { peer, window },
-            pairing,
+        let slot = unsafe { self.filled_slot(link, backing) }?;
+        let offer = |peer, address_of_start, key| WindowOffer {
+            token: Token {
+                peer,
+                window: Window {
+                    address: address_of_start + range.start as u64,
+                    bytes: range.len() as u64,
+                    key,
+                },
+            },
+            pairing: None,
+            address_of_start,
+            grant: None,
             generation: slot.generation,
+        };
+        Ok(match slot.key.as_ref().expect("the slot is filled") {
+            // A window of shared memory is named by its offset in the file, and has no key of its own.
+            MemoryKey::Shm(grant) => {
+                let (_, file_offset) = backing.file().expect("only a file is granted");
+                WindowOffer {
+                    grant: Some(grant.clone()),
+                    ..offer(Peer::Shm(grant.id), file_offset, 0)
+                }
+            }
+            MemoryKey::Rdma(region) => {
+                let (peer, pairing) = rdma_peer.expect("only an RDMA route makes such keys");
+                WindowOffer {
+                    pairing,
+                    ..offer(peer, backing.address(), region.remote_key())
+                }
+            }
         })
     }
 
     /// Takes a key back, after a request that the server may still act on. Other requests that have the same key fail,
     /// and are sent again.
-    pub fn revoke(&self, offered: KeyGeneration) {
+    pub fn revoke(&self, offer: &WindowOffer) {
         let mut slot = self.slot.lock().unwrap();
-        assert!(offered.0 <= slot.generation.0);
-        if slot.generation != offered {
+        assert!(offer.generation.0 <= slot.generation.0);
+        if slot.generation != offer.generation {
             return;
         }
         slot.generation.0 += 1;
         match slot.key.take() {
             // The NIC refuses a region's key as soon as the region has been dropped.
             Some(MemoryKey::Rdma(region)) => drop(region),
-            Some(MemoryKey::Shm(grant)) => {
-                let is_confirmed = grant.revoke();
-                if !is_confirmed {
-                    self.is_in_doubt.store(true, Ordering::Relaxed);
-                }
-            }
+            Some(MemoryKey::Shm(grant)) => grant.revoke(),
             None => unreachable!("a generation that has been offered has a key until it is revoked"),
         }
+    }
+
+    pub fn note_doubt(&self) {
+        self.is_in_doubt.store(true, Ordering::Relaxed);
     }
 
     /// Whether a stalled server may still write to the memory.

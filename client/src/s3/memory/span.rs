@@ -4,24 +4,41 @@
 //! Invariants:
 //! - A span's range is inside its memory.
 //! - Nothing writes to the range of a [`Span`], except the server during a download into the [`SpanMut`] that lent it.
-//! - Nothing else uses the range of a [`SpanMut`]. It comes from an exclusive borrow of the memory, and is only ever
-//!   split or lent.
+//! - Nothing else uses the range of a [`SpanMut`]. It comes from an exclusive borrow of the memory or from a caller's
+//!   promise, and is only ever split or lent.
 #![expect(unsafe_code)]
 
 use std::ops::{Bound, Range, RangeBounds};
+use std::time::{Duration, Instant};
 
 use super::backing::MemoryKind;
 use super::handle::Memory;
-use super::own::OwnMemory;
-use super::registration::{KeyGeneration, WindowOffer};
+use super::pages::Pages;
+use super::registration::WindowOffer;
+use crate::s3::control;
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
 use crate::s3::transport::{PayloadRoute, ServerLink};
+
+/// How long a server gets to let go of memory that can be left to it.
+const LET_GO_TIMEOUT: Duration = Duration::from_secs(2);
+const LET_GO_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What a server may do with a span, and what follows if it does not let go in time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loan {
+    Read,
+    /// The memory is left in doubt. Its owner then gives up its pages.
+    WriteAndLeave,
+    /// The server is waited for.
+    WriteInPlace,
+}
 
 /// A range of memory that may be read.
 pub struct Span<'a> {
     memory: &'a Memory,
     range: Range<usize>,
+    loan: Loan,
 }
 
 /// A range of memory that its holder has alone.
@@ -49,7 +66,24 @@ fn resolve(range: impl RangeBounds<usize>, bytes: usize) -> Result<Range<usize>,
 impl<'a> Span<'a> {
     pub fn new(memory: &'a Memory, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let range = resolve(range, memory.len())?;
-        Ok(Self { memory, range })
+        Ok(Self {
+            memory,
+            range,
+            loan: Loan::Read,
+        })
+    }
+
+    pub fn memory(&self) -> &'a Memory {
+        self.memory
+    }
+
+    pub fn is_in_memory_of(&self, other: &Span<'_>) -> bool {
+        std::ptr::eq(self.memory, other.memory)
+    }
+
+    /// Where in its memory the span starts.
+    pub fn offset(&self) -> usize {
+        self.range.start
     }
 
     pub fn len(&self) -> usize {
@@ -80,10 +114,7 @@ impl<'a> Span<'a> {
         assert!(bytes <= self.len());
         let front = self.range.start..self.range.start + bytes;
         self.range.start = front.end;
-        Self {
-            memory: self.memory,
-            range: front,
-        }
+        Self { range: front, ..*self }
     }
 
     /// The span's bytes, or `None` for GPU memory.
@@ -99,12 +130,21 @@ impl<'a> Span<'a> {
         unsafe { self.memory.backing.read(self.range.start + offset, target) }
     }
 
-    /// The span's memory, if the server maps it and could so be the first to touch a page.
-    fn mapped_by_server(&self) -> Option<&'a OwnMemory> {
-        match (&self.link().route, self.memory.backing.kind()) {
-            (PayloadRoute::Shm { .. }, MemoryKind::Own(memory)) => Some(memory),
-            _ => None,
+    /// The pages of the span's memory, if the server maps them and could so be the first to touch one.
+    fn mapped_by_server(&self) -> Option<&'a Pages> {
+        match self.link().route {
+            PayloadRoute::Shm { .. } => self.memory.backing.pages(),
+            PayloadRoute::Rdma(_) | PayloadRoute::Http { .. } => None,
         }
+    }
+
+    /// Makes the span's pages exist, if the server would otherwise pay for them.
+    pub fn fault_in(&self) -> Result<(), Error> {
+        let Some(pages) = self.mapped_by_server() else {
+            return Ok(());
+        };
+        // SAFETY: nothing writes to the span before the server has its token.
+        unsafe { pages.fault_in(&self.range) }.map_err(Error::system("allocate memory"))
     }
 
     /// How many bytes at the span's start can be offered without faulting pages in.
@@ -120,24 +160,57 @@ impl<'a> Span<'a> {
     /// The token is for one request, which must have been answered or [revoked](Self::revoke) before the span's borrow
     /// ends. It may go into a download only if a [`SpanMut`] has lent the span.
     pub fn offer(&self) -> Result<WindowOffer, Error> {
-        if let Some(shared) = self.mapped_by_server() {
-            // SAFETY: nothing writes to the span before the server has its token.
-            unsafe { shared.fault_in(&self.range) }.map_err(Error::system("allocate memory"))?;
-        }
+        self.fault_in()?;
         let memory = self.memory;
         // SAFETY: the backing is this registration's, and is dropped after it. The span borrows the range.
         unsafe { memory.registration.offer(&memory.link, &memory.backing, &self.range) }
     }
 
-    /// Takes back the key of an offer, so that the server cannot use it later.
-    pub fn revoke(&self, offered: KeyGeneration) {
-        self.memory.registration.revoke(offered);
+    /// Takes back the key of an offer, so that the server begins nothing with it.
+    pub fn revoke(&self, offer: &WindowOffer) {
+        self.memory.registration.revoke(offer);
+    }
+
+    /// Waits until a revoked offer can do no harm, and returns whether that has come about.
+    pub fn wait_until_let_go(&self, offer: &WindowOffer) -> bool {
+        let Some(grant) = &offer.grant else { return true };
+        if self.loan == Loan::Read && grant.is_fenced() {
+            return true;
+        }
+        let began = Instant::now();
+        while !grant.has_been_let_go() {
+            let is_out_of_time = began.elapsed() > LET_GO_TIMEOUT || control::check().is_err();
+            if self.loan != Loan::WriteInPlace && is_out_of_time {
+                self.memory.registration.note_doubt();
+                return false;
+            }
+            std::thread::sleep(LET_GO_INTERVAL);
+        }
+        true
     }
 }
 
 impl<'a> SpanMut<'a> {
+    /// If the client's own memory is in doubt after a download, the caller gives up its pages.
     pub fn new(memory: &'a mut Memory, range: impl RangeBounds<usize>) -> Result<Self, Error> {
-        Ok(Self(Span::new(memory, range)?))
+        let loan = match memory.backing.kind() {
+            MemoryKind::Own(_) => Loan::WriteAndLeave,
+            MemoryKind::Adopted { .. } | MemoryKind::Gpu(_) => Loan::WriteInPlace,
+        };
+        Ok(Self(Span {
+            loan,
+            ..Span::new(memory, range)?
+        }))
+    }
+
+    /// # Safety
+    /// Nothing else uses the range while the result lives.
+    pub unsafe fn in_place(memory: &'a Memory, range: impl RangeBounds<usize>) -> Result<Self, Error> {
+        let loan = Loan::WriteInPlace;
+        Ok(Self(Span {
+            loan,
+            ..Span::new(memory, range)?
+        }))
     }
 
     pub fn len(&self) -> usize {
@@ -157,8 +230,8 @@ impl<'a> SpanMut<'a> {
     /// Lends the whole range, so that the loan can be split while this span stays whole.
     pub fn reborrow(&mut self) -> SpanMut<'_> {
         SpanMut(Span {
-            memory: self.0.memory,
             range: self.0.range.clone(),
+            ..self.0
         })
     }
 
@@ -166,6 +239,16 @@ impl<'a> SpanMut<'a> {
     pub fn on_host(&mut self) -> Option<&mut [u8]> {
         // SAFETY: the span has its range alone, and is borrowed exclusively.
         unsafe { self.0.memory.backing.slice_mut(&self.0.range) }
+    }
+
+    /// Has `fill` make the span's first `bytes`. For GPU memory, it fills a copy.
+    pub fn fill_with(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<(), Error>) -> Result<(), Error> {
+        if let Some(on_host) = self.on_host() {
+            return fill(&mut on_host[..bytes]);
+        }
+        let mut copy = vec![0; bytes];
+        fill(&mut copy)?;
+        self.write(&copy)
     }
 
     /// Copies over the start of the span.

@@ -16,7 +16,7 @@ use super::payload::DownloadSink;
 use super::report::Report;
 use crate::s3::error::Error;
 use crate::s3::limits::to_usize;
-use crate::s3::memory::{Memory, SpanMut};
+use crate::s3::memory::{Memory, SpanMut, scatter};
 
 const PRECONDITION_FAILED: u16 = 412;
 const RANGE_NOT_SATISFIABLE: u16 = 416;
@@ -51,11 +51,16 @@ pub fn download(call: &ObjectCall<'_>, offset: u64, mut sink: DownloadSink<'_>) 
         let part_offset = rest_offset + index as u64 * part_bytes;
         (part_offset, rest.take_front(part_bytes))
     });
-    let later_parts = run_parts(parts, call.link.config.in_flight, |(part_offset, part)| {
-        let filled = fill_part(call, part, |window| get_later_part(call, window, part_offset, &report))?;
-        (call.progress)(filled.bytes, total_bytes);
-        Ok(filled)
-    })?;
+    let later_parts = run_parts(
+        &call.link.helpers,
+        parts,
+        call.link.config.in_flight,
+        |(part_offset, part)| {
+            let filled = fill_part(call, part, |window| get_later_part(call, window, part_offset, &report))?;
+            (call.progress)(filled.bytes, total_bytes);
+            Ok(filled)
+        },
+    )?;
     for part in later_parts {
         report.add_part(part);
     }
@@ -72,11 +77,15 @@ fn fill_part(
     let room = to_usize(part.len());
     match part {
         DownloadSink::Direct(mut span) => get(&mut span),
-        DownloadSink::Staged(mut span) => call.staging.lend(room, span.as_span().gpu(), |staging| {
-            let report = get(&mut SpanMut::new(staging, ..room)?)?;
-            span.write(front_of(staging, report.bytes))?;
-            Ok(report)
-        }),
+        DownloadSink::Staged(mut spans) => {
+            let gpu = spans.iter().find_map(|span| span.as_span().gpu());
+            call.staging.lend(room, gpu, |staging| {
+                let report = get(&mut SpanMut::new(staging, ..room)?)?;
+                scatter(front_of(staging, report.bytes), &mut spans)?;
+                Ok(report)
+            })
+        }
+
         DownloadSink::File(span) => call.staging.lend(room, None, |staging| {
             let report = get(&mut SpanMut::new(staging, ..room)?)?;
             let data = front_of(staging, report.bytes);
@@ -96,7 +105,7 @@ fn front_of(staging: &Memory, bytes: u64) -> &[u8] {
 /// The client faults in all shared memory that it offers, and the object may be far smaller than the window. So of a
 /// window that is still untouched, a probe at the front is offered first, and then only what the object needs.
 fn get_first_part(call: &ObjectCall<'_>, window: &mut SpanMut<'_>, offset: u64) -> Result<Report, Error> {
-    let get_any_version = |window: &mut SpanMut<'_>| get_part(window, call.request(Method::GET), offset);
+    let get_any_version = |window: &mut SpanMut<'_>| get_part(window, call.read_request(Method::GET), offset);
     let probe_bytes = window.as_span().ready_bytes().max(PROBE_BYTES);
     if probe_bytes >= window.len() {
         return get_any_version(window);

@@ -1,14 +1,14 @@
 //! One request that downloads into a window: by token where the server takes one, and else in the body.
 
-use kantele_token::receipt::{self, Scope};
+use kantele_token::receipt;
 
-use super::offer::{Delivery, offer_window};
+use super::digest::{scope_of_check, unchecked_bytes};
+use super::offer::{Moved, offer_window};
 use super::report::Report;
-use crate::s3::config::DownloadCheck;
+use super::tokens::Delivery;
 use crate::s3::error::Error;
 use crate::s3::http::{S3Request, S3Response, with_retries};
-use crate::s3::memory::{Span, SpanMut};
-use crate::s3::transport::PayloadRoute;
+use crate::s3::memory::SpanMut;
 
 /// Fills the window, which is not empty, from `offset` of the object on, or as far as the object goes.
 ///
@@ -18,16 +18,16 @@ pub fn get_part(window: &mut SpanMut<'_>, request: S3Request, offset: u64) -> Re
     assert!(window_bytes > 0);
     let last = offset.checked_add(window_bytes - 1).ok_or(Error::BadRange)?;
     let request = request.header("range", format!("bytes={offset}-{last}"));
-    let is_by_rdma = matches!(window.as_span().link().route, PayloadRoute::Rdma(_));
-    let check = if is_by_rdma { rdma_check(window.as_span()) } else { None };
+    let link = window.as_span().link();
+    let check = scope_of_check(link, window.as_span().gpu().is_some());
 
     let mut report = Report::default();
     let response = match offer_window(window.as_span(), &request, check)? {
-        Delivery::ByWindow { response, bytes } => {
+        Delivery::ByWindow(Moved { response, bytes }) => {
             report.bytes = bytes as u64;
-            if is_by_rdma {
-                report.unchecked_bytes = report.bytes - checked_bytes(&response, check, report.bytes);
-            }
+            // Only a Kantele target sends a digest.
+            let compared = check.filter(|_| response.header(receipt::RESPONSE_HEADER).is_some());
+            report.unchecked_bytes = unchecked_bytes(link, compared, report.bytes);
             response
         }
         Delivery::NeedsBody {
@@ -49,28 +49,6 @@ pub fn get_part(window: &mut SpanMut<'_>, request: S3Request, offset: u64) -> Re
     }
     report.etag = response.header("etag").unwrap_or_default().into();
     Ok(report)
-}
-
-/// How much of a download by RDMA into this window is compared with the server's digest.
-fn rdma_check(window: &Span<'_>) -> Option<Scope> {
-    match window.link().config.download_check {
-        DownloadCheck::Auto if window.gpu().is_some() => Some(Scope::Ends),
-        DownloadCheck::Auto | DownloadCheck::All => Some(Scope::All),
-        DownloadCheck::Ends => Some(Scope::Ends),
-        DownloadCheck::Off => None,
-    }
-}
-
-/// How many of the confirmed bytes have been compared with a digest. Only a Kantele target sends one.
-fn checked_bytes(response: &S3Response<'_>, check: Option<Scope>, confirmed_bytes: u64) -> u64 {
-    let has_digest = response.header(receipt::RESPONSE_HEADER).is_some();
-    match check {
-        Some(scope) if has_digest => {
-            let hashed = scope.spans(confirmed_bytes);
-            hashed.iter().map(|span| span.end - span.start).sum()
-        }
-        _ => 0,
-    }
 }
 
 /// The object's size, from `Content-Range: bytes FIRST-LAST/SIZE`. `None` unless FIRST is `offset`.

@@ -1,6 +1,7 @@
 //! One call about one object.
 
 use http::Method;
+use serde::de::IgnoredAny;
 
 use super::report::Report;
 use super::staging::StagingPool;
@@ -14,6 +15,8 @@ pub struct ObjectCall<'a> {
     pub(super) staging: &'a StagingPool,
     bucket: &'a str,
     key: &'a str,
+    /// The ETag that the object must have for a read. Empty for any.
+    version: &'a str,
     /// Is told the size of each part that has been moved, and the size of the whole transfer.
     pub(super) progress: &'a (dyn Fn(u64, u64) + Sync),
 }
@@ -29,6 +32,7 @@ impl<'a> ObjectCall<'a> {
             staging,
             bucket,
             key,
+            version: "",
             progress: &|_, _| {},
         })
     }
@@ -37,13 +41,23 @@ impl<'a> ObjectCall<'a> {
         Self { progress, ..self }
     }
 
+    pub fn of_version(self, version: &'a str) -> Self {
+        Self { version, ..self }
+    }
+
+    /// A GET or a HEAD of the version that the call wants.
+    pub(super) fn read_request(&self, method: Method) -> S3Request {
+        let version = Some(self.version).filter(|version| !version.is_empty());
+        self.request(method).optional_header("if-match", version)
+    }
+
     pub(super) fn request(&self, method: Method) -> S3Request {
         S3Request::new(method, self.bucket, self.key)
     }
 
     /// Asks for the object's size and ETag.
     pub fn head(&self) -> Result<Report, Error> {
-        let response = self.link.http.call(&self.request(Method::HEAD))?;
+        let response = self.link.http.call(&self.read_request(Method::HEAD))?;
         let Some(object_bytes) = response.content_length() else {
             return Err(Error::Protocol("an object has no length"));
         };
@@ -52,6 +66,15 @@ impl<'a> ObjectCall<'a> {
             etag: response.header("etag").unwrap_or_default().into(),
             ..Report::default()
         })
+    }
+
+    /// Has the server make the object a copy of another.
+    pub fn copy_from(&self, bucket: &str, key: &str) -> Result<(), Error> {
+        let request = self
+            .request(Method::PUT)
+            .header("x-amz-copy-source", S3Request::path_of(bucket, key));
+        self.link.http.call(&request)?.document::<IgnoredAny>()?;
+        Ok(())
     }
 
     pub fn delete(&self) -> Result<(), Error> {

@@ -8,9 +8,11 @@
 use std::sync::Mutex;
 
 use crate::s3::error::Error;
+use crate::s3::threads::Helpers;
 
 /// Runs `work` on each part. Returns the results in the parts' order, or the error of the first part that has one.
 pub fn run_parts<P, T: Send>(
+    helpers: &Helpers,
     parts: impl ExactSizeIterator<Item = P> + Send,
     in_flight: usize,
     work: impl Fn(P) -> Result<T, Error> + Sync,
@@ -31,13 +33,7 @@ pub fn run_parts<P, T: Send>(
             finished.lock().unwrap().push((index, result));
         }
     };
-    std::thread::scope(|scope| {
-        for _ in 1..part_count.min(in_flight) {
-            // If a thread cannot be started, the call is only slower.
-            let _ = std::thread::Builder::new().spawn_scoped(scope, work_through_parts);
-        }
-        work_through_parts();
-    });
+    helpers.run_with(part_count.min(in_flight).saturating_sub(1), &work_through_parts);
 
     let mut finished = finished.into_inner().unwrap();
     finished.sort_by_key(|(index, _)| *index);
@@ -61,7 +57,7 @@ mod tests {
         const IN_FLIGHT: usize = 4;
         let all_have_begun = Barrier::new(IN_FLIGHT);
         let threads = Mutex::new(HashSet::new());
-        let results = run_parts(0..10 * IN_FLIGHT, IN_FLIGHT, |part| {
+        let results = run_parts(&Helpers::default(), 0..10 * IN_FLIGHT, IN_FLIGHT, |part| {
             threads.lock().unwrap().insert(std::thread::current().id());
             all_have_begun.wait();
             Ok(part)
@@ -73,7 +69,7 @@ mod tests {
     #[test]
     fn no_part_begins_after_a_failure() {
         let begun = Mutex::new(Vec::new());
-        let result = run_parts(0..10, 1, |part| {
+        let result = run_parts(&Helpers::default(), 0..10, 1, |part| {
             begun.lock().unwrap().push(part);
             if part == 2 { Err(Error::BadRange) } else { Ok(()) }
         });

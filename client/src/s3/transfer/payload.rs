@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::s3::error::Error;
 use crate::s3::limits::to_usize;
-use crate::s3::memory::{Span, SpanMut};
+use crate::s3::memory::{Span, SpanMut, take_front, total_bytes};
 
 /// A range of a file.
 pub struct FileSpan<'a> {
@@ -35,8 +35,8 @@ impl FileSpan<'_> {
 pub enum UploadSource<'a> {
     /// Memory that the route reaches.
     Direct(Span<'a>),
-    /// Memory that is copied to staging memory first.
-    Staged(Span<'a>),
+    /// Spans that are gathered in staging memory first.
+    Staged(Vec<Span<'a>>),
     /// A file, which is read into staging memory first.
     File(FileSpan<'a>),
 }
@@ -46,7 +46,14 @@ impl<'a> UploadSource<'a> {
         if span.is_direct() {
             Self::Direct(span)
         } else {
-            Self::Staged(span)
+            Self::Staged(vec![span])
+        }
+    }
+
+    pub fn pieces(spans: Vec<Span<'a>>) -> Self {
+        match <[_; 1]>::try_from(spans) {
+            Ok([only]) => Self::memory(only),
+            Err(spans) => Self::Staged(spans),
         }
     }
 
@@ -59,7 +66,8 @@ impl<'a> UploadSource<'a> {
 
     pub(super) fn len(&self) -> u64 {
         match self {
-            Self::Direct(span) | Self::Staged(span) => span.len() as u64,
+            Self::Direct(span) => span.len() as u64,
+            Self::Staged(spans) => total_bytes(spans) as u64,
             Self::File(span) => span.len(),
         }
     }
@@ -77,7 +85,7 @@ impl<'a> UploadSource<'a> {
         let bytes = self.len().min(bytes_max);
         match self {
             Self::Direct(span) => Self::Direct(span.take_front(to_usize(bytes))),
-            Self::Staged(span) => Self::Staged(span.take_front(to_usize(bytes))),
+            Self::Staged(spans) => Self::Staged(take_front(spans, to_usize(bytes), Span::len, Span::take_front)),
             Self::File(span) => Self::File(span.take_front(bytes)),
         }
     }
@@ -87,8 +95,8 @@ impl<'a> UploadSource<'a> {
 pub enum DownloadSink<'a> {
     /// Memory that the route reaches.
     Direct(SpanMut<'a>),
-    /// Memory that is filled from staging memory.
-    Staged(SpanMut<'a>),
+    /// Spans that are filled from staging memory.
+    Staged(Vec<SpanMut<'a>>),
     /// A file, which is written from staging memory.
     File(FileSpan<'a>),
 }
@@ -98,7 +106,14 @@ impl<'a> DownloadSink<'a> {
         if span.as_span().is_direct() {
             Self::Direct(span)
         } else {
-            Self::Staged(span)
+            Self::Staged(vec![span])
+        }
+    }
+
+    pub fn pieces(spans: Vec<SpanMut<'a>>) -> Self {
+        match <[_; 1]>::try_from(spans) {
+            Ok([only]) => Self::memory(only),
+            Err(spans) => Self::Staged(spans),
         }
     }
 
@@ -110,7 +125,8 @@ impl<'a> DownloadSink<'a> {
 
     pub(super) fn len(&self) -> u64 {
         match self {
-            Self::Direct(span) | Self::Staged(span) => span.len() as u64,
+            Self::Direct(span) => span.len() as u64,
+            Self::Staged(spans) => total_bytes(spans.iter().map(SpanMut::as_span)) as u64,
             Self::File(span) => span.len(),
         }
     }
@@ -120,7 +136,7 @@ impl<'a> DownloadSink<'a> {
         let bytes = self.len().min(bytes_max);
         match self {
             Self::Direct(span) => Self::Direct(span.take_front(to_usize(bytes))),
-            Self::Staged(span) => Self::Staged(span.take_front(to_usize(bytes))),
+            Self::Staged(spans) => Self::Staged(take_front(spans, to_usize(bytes), SpanMut::len, SpanMut::take_front)),
             Self::File(span) => Self::File(span.take_front(bytes)),
         }
     }

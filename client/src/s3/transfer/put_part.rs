@@ -3,7 +3,8 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::offer::{Delivery, offer_window};
+use super::offer::{Moved, offer_window};
+use super::tokens::Delivery;
 use crate::s3::error::Error;
 use crate::s3::http::{S3Request, S3Response, with_retries};
 use crate::s3::memory::Span;
@@ -39,7 +40,7 @@ pub fn put_part(window: &Span<'_>, request: S3Request, checksum: UploadChecksum)
     };
     let request = request.optional_header(CHECKSUM_HEADER, checksum.as_ref());
     let (response, fallback) = match offer_window(window, &request, None)? {
-        Delivery::ByWindow { response, bytes } => {
+        Delivery::ByWindow(Moved { response, bytes }) => {
             if bytes != window.len() {
                 return Err(Error::Protocol("it stored another number of bytes than it was given"));
             }

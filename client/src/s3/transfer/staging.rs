@@ -12,6 +12,10 @@ use crate::s3::gpu::GpuMemory;
 use crate::s3::memory::Memory;
 use crate::s3::transport::ServerLink;
 
+/// A piece is made larger than its first use needs, so that it is seldom replaced. Pages that stay unused cost nothing,
+/// unless a NIC pins them.
+const PIECE_BYTES_MIN: usize = 1 << 20;
+
 /// Keeps staging memory from one part to the next, since registering it is slow.
 pub struct StagingPool {
     link: Arc<ServerLink>,
@@ -25,7 +29,7 @@ impl StagingPool {
     }
 
     /// Lends `work` at least `bytes` of host memory. The memory is pinned for `gpu`, if the payload is on one.
-    pub(super) fn lend<T>(
+    pub fn lend<T>(
         &self,
         bytes: usize,
         gpu: Option<&GpuMemory>,
@@ -48,7 +52,7 @@ impl StagingPool {
         let kept = self.idle.lock().unwrap().pop();
         match kept.filter(|memory| memory.len() >= bytes) {
             Some(memory) => Ok(memory),
-            None => Memory::allocate(&self.link, bytes),
+            None => Memory::allocate(&self.link, bytes.next_power_of_two().max(PIECE_BYTES_MIN)),
         }
     }
 }

@@ -3,34 +3,20 @@
 use std::os::unix::fs::FileExt;
 
 use http::Method;
-use serde::Deserialize;
 
+use super::multipart::Multipart;
 use super::object::ObjectCall;
 use super::parallel::run_parts;
 use super::payload::UploadSource;
 use super::put_part::{StoredPart, UploadChecksum, put_part};
 use super::report::Report;
 use crate::s3::error::Error;
-use crate::s3::http::{S3Request, with_retries};
+use crate::s3::http::S3Request;
 use crate::s3::limits::{UPLOAD_PART_BYTES_MIN, UPLOAD_PARTS_MAX, to_usize};
-use crate::s3::memory::{Memory, Span};
+use crate::s3::memory::{Memory, Span, gather};
 
 /// A part that must be larger than the config says is a multiple of this.
 const PART_GROWTH_BYTES: u64 = 1 << 20;
-
-/// The answer to CreateMultipartUpload.
-#[derive(Deserialize)]
-struct CreatedUpload {
-    #[serde(rename = "UploadId")]
-    id: String,
-}
-
-/// The answer to CompleteMultipartUpload.
-#[derive(Deserialize)]
-struct CompletedUpload {
-    #[serde(rename = "ETag")]
-    etag: String,
-}
 
 /// What the parts of one upload have in common.
 struct ObjectUpload<'a> {
@@ -79,84 +65,61 @@ impl ObjectUpload<'_> {
         }
     }
 
-    /// A request about the multipart upload with this id.
-    fn request(&self, method: Method, upload_id: &str) -> S3Request {
-        self.call.request(method).parameter("uploadId", upload_id)
-    }
-
     /// Makes a multipart upload, and aborts it if it cannot be completed.
     fn in_parts(&self, source: UploadSource<'_>) -> Result<Report, Error> {
-        let http = &self.call.link.http;
-        let mut create = self.call.request(Method::POST).parameter("uploads", "");
-        if self.checksum == UploadChecksum::Crc64Nvme {
-            create = create.header("x-amz-checksum-algorithm", "CRC64NVME");
-        }
-        let created: CreatedUpload = http.call(&create)?.document()?;
-        let result = self.send_parts_and_complete(source, &created.id);
-        if result.is_err() {
-            // If the abort fails too, the upload expires on the server.
-            let _ = http.send_once(&self.request(Method::DELETE, &created.id), &[]);
-        }
-        result
+        let upload = Multipart::create(self.call, self.checksum)?;
+        self.send_parts_and_complete(source, &upload)
+            .inspect_err(|_| upload.abort())
     }
 
-    fn send_parts_and_complete(&self, mut source: UploadSource<'_>, upload_id: &str) -> Result<Report, Error> {
+    fn send_parts_and_complete(&self, mut source: UploadSource<'_>, upload: &Multipart<'_>) -> Result<Report, Error> {
         let link = self.call.link;
         let part_count = self.object_bytes.div_ceil(self.part_bytes);
         assert!(part_count <= UPLOAD_PARTS_MAX);
         let parts = (0..to_usize(part_count)).map(|index| (index + 1, source.take_front(self.part_bytes)));
-        let stored = run_parts(parts, link.config.in_flight, |(number, part)| {
-            let request = self.request(Method::PUT, upload_id);
-            self.send_part(part, request.parameter("partNumber", &number.to_string()))
+        let stored = run_parts(&link.helpers, parts, link.config.in_flight, |(number, part)| {
+            self.send_part(part, upload.part_request(number))
         })?;
         assert_eq!(source.len(), 0);
 
-        let complete = self.request(Method::POST, upload_id);
-        let manifest = manifest(&stored);
-        let send_complete = || link.http.send_once(&complete, manifest.as_bytes())?.document();
-        let completed: CompletedUpload = with_retries(send_complete)?;
+        let etag = upload.complete(&stored)?;
         let first_fallback = stored.into_iter().find_map(|part| part.fallback);
-        Ok(self.report(completed.etag, first_fallback))
+        Ok(self.report(etag, first_fallback))
     }
 
-    /// Sends one part, through staging memory if the route cannot reach the part itself.
     fn send_part(&self, part: UploadSource<'_>, request: S3Request) -> Result<StoredPart, Error> {
-        let bytes = to_usize(part.len());
-        let pool = self.call.staging;
-        let put = |window: &Span<'_>| put_part(window, request, self.checksum);
-        let stored = match part {
-            UploadSource::Direct(span) => put(&span)?,
-            UploadSource::Staged(span) => pool.lend(bytes, span.gpu(), |staging| {
-                span.read(0, front_of(staging, bytes))?;
-                put(&Span::new(staging, ..bytes)?)
-            })?,
-            UploadSource::File(span) => pool.lend(bytes, None, |staging| {
-                let read = span.file.read_exact_at(front_of(staging, bytes), span.range.start);
-                read.map_err(Error::system("read the file"))?;
-                put(&Span::new(staging, ..bytes)?)
-            })?,
-        };
-        (self.call.progress)(bytes as u64, self.object_bytes);
+        let bytes = part.len();
+        let stored = send_part(self.call, part, request, self.checksum)?;
+        (self.call.progress)(bytes, self.object_bytes);
         Ok(stored)
+    }
+}
+
+/// Sends one part, through staging memory if the route cannot reach the part itself.
+pub fn send_part(
+    call: &ObjectCall<'_>,
+    part: UploadSource<'_>,
+    request: S3Request,
+    checksum: UploadChecksum,
+) -> Result<StoredPart, Error> {
+    let bytes = to_usize(part.len());
+    let put = |window: &Span<'_>| put_part(window, request, checksum);
+    match part {
+        UploadSource::Direct(span) => put(&span),
+        UploadSource::Staged(spans) => call.staging.lend(bytes, spans.iter().find_map(Span::gpu), |staging| {
+            gather(&spans, front_of(staging, bytes))?;
+            put(&Span::new(staging, ..bytes)?)
+        }),
+        UploadSource::File(span) => call.staging.lend(bytes, None, |staging| {
+            let read = span.file.read_exact_at(front_of(staging, bytes), span.range.start);
+            read.map_err(Error::system("read the file"))?;
+            put(&Span::new(staging, ..bytes)?)
+        }),
     }
 }
 
 fn front_of(staging: &mut Memory, bytes: usize) -> &mut [u8] {
     &mut staging.as_mut_slice().expect("staging memory is on the host")[..bytes]
-}
-
-/// The body of CompleteMultipartUpload.
-fn manifest(parts: &[StoredPart]) -> String {
-    let mut xml = String::from("<CompleteMultipartUpload>");
-    for (number, part) in (1..).zip(parts) {
-        let etag = quick_xml::escape::escape(&part.etag);
-        xml += &format!("<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag>");
-        if let Some(checksum) = &part.checksum {
-            xml += &format!("<ChecksumCRC64NVME>{checksum}</ChecksumCRC64NVME>");
-        }
-        xml += "</Part>";
-    }
-    xml + "</CompleteMultipartUpload>"
 }
 
 #[cfg(test)]

@@ -11,6 +11,8 @@ use percent_encoding::percent_decode_str;
 use crate::s3::error::Error;
 use crate::s3::http::{HttpClient, S3Request};
 
+const SERVICE_UNAVAILABLE: u16 = 503;
+
 /// The transports that a Kantele target says it has. For any other server, every field is empty.
 #[derive(Default)]
 pub struct ServerTransports {
@@ -20,6 +22,8 @@ pub struct ServerTransports {
     dialects: String,
     /// The MTUs of the server's RDMA devices, in bytes.
     pub mtus: Vec<u32>,
+    pub has_batches: bool,
+    pub has_fenced_shm: bool,
 }
 
 impl ServerTransports {
@@ -47,11 +51,17 @@ pub fn discover(http: &HttpClient) -> Result<ServerTransports, Error> {
     let request = S3Request::new(Method::GET, discovery::BUCKET, discovery::KEY);
     let response = match http.call(&request) {
         Ok(response) => response,
+        // A target whose store is not open yet must not be taken for another server.
+        Err(error) if error.has_status(SERVICE_UNAVAILABLE) => return Err(error),
         Err(Error::Service { code, .. }) if !blames_the_keys(&code) => return Ok(ServerTransports::default()),
         Err(error) => return Err(error),
     };
     let mtus = response.header(discovery::MTUS).unwrap_or_default();
+    let features = response.header(discovery::FEATURES).unwrap_or_default();
+    let has_feature = |wanted| features.split(',').any(|feature| feature == wanted);
     Ok(ServerTransports {
+        has_batches: has_feature(discovery::BATCHES),
+        has_fenced_shm: has_feature(discovery::FENCED_SHM),
         shm_socket: response.header(discovery::SOCKET).map(decode_path),
         dialects: response.header(discovery::DIALECTS).unwrap_or_default().into(),
         mtus: mtus.split(',').filter_map(|mtu| mtu.parse().ok()).collect(),

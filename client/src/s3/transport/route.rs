@@ -3,12 +3,16 @@
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
+use kantele_shm::protocol::Version;
+
 use super::discovery::{ServerTransports, discover};
 use super::rdma::RdmaAdapter;
 use super::shim::IdlePairings;
 use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
 use crate::s3::http::{Addresses, HttpClient};
+
+const ASKED_FOR: &str = "the settings ask for it";
 
 /// The way by which a client's payloads move.
 pub enum PayloadRoute {
@@ -19,58 +23,76 @@ pub enum PayloadRoute {
     Shm {
         /// The server's Unix socket, to which memory is handed over.
         socket: PathBuf,
+        version: Version,
     },
     Rdma(RdmaAdapter),
 }
 
-/// The server's shared-memory socket, if this process can connect to it.
-fn reachable_shm_socket(offered: &ServerTransports, addresses: Addresses) -> Option<PathBuf> {
+/// The route by shared memory, or the reason why there is none.
+fn shm_route(offered: &ServerTransports, addresses: Addresses) -> Result<PayloadRoute, String> {
     // A server on another machine has no business naming a socket on this one.
     if !addresses.is_same_machine() {
-        return None;
+        return Err("the server is on another machine".into());
     }
-    let socket = offered.shm_socket.clone()?;
-    UnixStream::connect(&socket).ok()?;
-    Some(socket)
+    let Some(socket) = offered.shm_socket.clone() else {
+        return Err("the server has no shared-memory socket".into());
+    };
+    if let Err(cause) = UnixStream::connect(&socket) {
+        return Err(format!(
+            "this process cannot reach the server's shared-memory socket {socket:?}: {cause}"
+        ));
+    }
+    let version = if offered.has_fenced_shm {
+        Version::Fenced
+    } else {
+        Version::Sealed
+    };
+    Ok(PayloadRoute::Shm { socket, version })
 }
 
 impl PayloadRoute {
     const PLAIN_HTTP: Self = Self::Http { fallback_reason: None };
 
     /// The route that the config asks for, or HTTP if that route cannot be had and the config allows a fallback.
-    pub fn choose(config: &Config, http: &HttpClient) -> Result<Self, Error> {
+    /// It comes with the reason for the choice.
+    pub fn choose(config: &Config, http: &HttpClient) -> Result<(Self, String), Error> {
         let offered = match config.transport {
-            Transport::Http => return Ok(Self::PLAIN_HTTP),
+            Transport::Http => return Ok((Self::PLAIN_HTTP, ASKED_FOR.into())),
             Transport::Auto | Transport::SharedMemory | Transport::Rdma => discover(http)?,
             // Only the MTU is wanted, so a server that cannot be asked yet is no error.
             Transport::Dc => discover(http).unwrap_or_default(),
             Transport::Rc | Transport::Shim => ServerTransports::default(),
         };
         match Self::open_wanted(config, &offered, http.addresses()?) {
-            Ok(route) => Ok(route),
-            Err(reason) if config.allows_fallback => Ok(Self::Http {
-                fallback_reason: Some(reason),
-            }),
+            Ok(chosen) => Ok(chosen),
+            Err(reason) if config.allows_fallback => {
+                let fallback_reason = Some(reason.clone());
+                Ok((Self::Http { fallback_reason }, reason))
+            }
             Err(reason) => Err(Error::Declined(reason)),
         }
     }
 
     /// Opens the route that the config asks for, or gives the reason why it cannot be had.
-    fn open_wanted(config: &Config, offered: &ServerTransports, addresses: Addresses) -> Result<Self, String> {
+    fn open_wanted(
+        config: &Config,
+        offered: &ServerTransports,
+        addresses: Addresses,
+    ) -> Result<(Self, String), String> {
         let wanted = config.transport;
-        if matches!(wanted, Transport::Auto | Transport::SharedMemory)
-            && let Some(socket) = reachable_shm_socket(offered, addresses)
-        {
-            return Ok(Self::Shm { socket });
+        let mut reason = ASKED_FOR.to_owned();
+        if matches!(wanted, Transport::Auto | Transport::SharedMemory) {
+            match shm_route(offered, addresses) {
+                Ok(route) => return Ok((route, "the server is on this machine, and takes shared memory".into())),
+                Err(why_not) => reason = why_not,
+            }
         }
         let dialect = match wanted {
-            Transport::SharedMemory => {
-                return Err("the server has no shared-memory socket that this process can reach".into());
-            }
+            Transport::SharedMemory => return Err(reason),
             // No token is tried on such a server: if it knew no tokens, it would take an upload for an empty one.
             Transport::Auto if !offered.has_rdma() => {
                 if config.allows_fallback {
-                    return Ok(Self::PLAIN_HTTP);
+                    return Ok((Self::PLAIN_HTTP, format!("{reason}, and the server offers no RDMA")));
                 }
                 return Err("the server offers neither shared memory nor RDMA".into());
             }
@@ -79,7 +101,7 @@ impl PayloadRoute {
             dialect => dialect,
         };
         match RdmaAdapter::open(config, dialect, addresses.own, &offered.mtus) {
-            Ok(adapter) => Ok(Self::Rdma(adapter)),
+            Ok(adapter) => Ok((Self::Rdma(adapter), reason)),
             Err(cause) => Err(cause.to_string()),
         }
     }
@@ -91,6 +113,10 @@ impl PayloadRoute {
             Self::Shm { .. } => Transport::SharedMemory,
             Self::Rdma(adapter) => adapter.transport(),
         }
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        !matches!(self, Self::Http { .. })
     }
 
     /// Whether the server keeps something for this route between requests, which it forgets when it restarts.

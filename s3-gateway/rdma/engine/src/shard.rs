@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kantele_runtime::{BufferPool, sleep, timeout};
-use kantele_shm_server::{Grants, ShmWindow};
+use kantele_shm_server::{Grants, ShmWindow, WindowError};
 use kantele_token::{Endpoint, Peer, Port, Token};
 use kantele_verbs::Dialled;
 
@@ -184,7 +184,11 @@ impl Shard {
             Peer::Paired(session) => self.link_by_session(lane, client, session, http_peer).await?,
             Peer::Shm(id) => {
                 let grant = self.grants.find(id, caller.access_key).ok_or(Refusal::NoSession)?;
-                let mut window = ShmWindow::new(grant, token.window, bytes).map_err(Error::from)?;
+                let window = match ShmWindow::new(grant, token.window, bytes) {
+                    Ok(window) => window,
+                    Err(WindowError::Revoked | WindowError::Shrunk) => return Err(Refusal::NoSession),
+                    Err(error) => return Err(Error::from(error).into()),
+                };
                 let turn = lane.shm.take(client).await?;
                 window.budget_untouched_pages().await.map_err(Refusal::UntouchedPages)?;
                 return Ok(Transfer::Shm(ShmTransfer::new(window, turn)));

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use gusli_wire::SharedMemory;
+use gusli_wire::{GuardedMemory, SharedMemory};
 
 use crate::budget::{Budget, Share};
 use crate::ledger::{Ledger, Ledgers, MemoryId};
@@ -64,7 +64,7 @@ pub enum Warmth {
 }
 
 pub struct ClientMemory {
-    mapping: SharedMemory,
+    guarded: GuardedMemory,
     segments: Box<[Segment]>,
     budgets: Arc<Budgets>,
     mapped: Mutex<Share>,
@@ -73,11 +73,11 @@ pub struct ClientMemory {
 }
 
 impl ClientMemory {
-    pub fn new(mapping: SharedMemory, id: MemoryId, budgets: Arc<Budgets>) -> Self {
-        assert_eq!(mapping.bytes(), id.bytes);
-        let count = mapping.bytes().div_ceil(SEGMENT_BYTES);
+    pub fn new(guarded: GuardedMemory, id: MemoryId, budgets: Arc<Budgets>) -> Self {
+        assert_eq!(guarded.shm().bytes(), id.bytes);
+        let count = id.bytes.div_ceil(SEGMENT_BYTES);
         Self {
-            mapping,
+            guarded,
             segments: std::iter::repeat_with(Segment::default).take(count).collect(),
             mapped: Mutex::new(Share::new(&budgets.mapped)),
             ledger: Some(Mutex::new(budgets.allocated.open(id))),
@@ -85,8 +85,17 @@ impl ClientMemory {
         }
     }
 
+    pub fn mapping(&self) -> &SharedMemory {
+        self.guarded.shm()
+    }
+
+    /// Whether the client's file has lost pages that the target touched. Copies then reach zeros of the target's own.
+    pub fn has_shrunk(&self) -> bool {
+        self.guarded.is_poisoned()
+    }
+
     pub fn bytes(&self) -> usize {
-        self.mapping.bytes()
+        self.mapping().bytes()
     }
 
     pub fn allocated_bytes_max(&self) -> usize {
@@ -115,7 +124,7 @@ impl ClientMemory {
 
     /// Whether the part of the span that lies in this segment has pages that nobody has touched.
     pub fn has_untouched_pages(&self, number: usize, span: &Range<usize>) -> bool {
-        !pages::are_all_allocated(&self.mapping, part_in(number, span))
+        !pages::are_all_allocated(self.mapping(), part_in(number, span))
     }
 
     /// Reserves all of these segments as to be allocated by the target, or none. Returns whether the budget had room.
@@ -166,26 +175,34 @@ impl ClientMemory {
         Warmth::Hot
     }
 
+    /// Gets a span ready to be written. The result goes to [`Self::end_use`].
+    pub fn begin_write(&self, span: &Range<usize>) -> Warmth {
+        let warmth = self.note_use(span);
+        if warmth == Warmth::Cold {
+            pages::prepare_for_writing(self.mapping(), span.clone());
+        }
+        warmth
+    }
+
+    pub fn end_use(&self, span: Range<usize>, warmth: Warmth) {
+        if warmth == Warmth::Cold {
+            pages::release(self.mapping(), span);
+        }
+    }
+
     pub fn write(&self, offset: usize, source: &[u8]) -> Warmth {
         let span = offset..offset + source.len();
-        let warmth = self.note_use(&span);
-        if warmth == Warmth::Cold {
-            pages::prepare_for_writing(&self.mapping, span.clone());
-        }
-        self.mapping.write(offset, source);
-        if warmth == Warmth::Cold {
-            pages::release(&self.mapping, span);
-        }
+        let warmth = self.begin_write(&span);
+        self.mapping().write(offset, source);
+        self.end_use(span, warmth);
         warmth
     }
 
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Warmth {
         let span = offset..offset + target.len();
         let warmth = self.note_use(&span);
-        self.mapping.read(offset, target);
-        if warmth == Warmth::Cold {
-            pages::release(&self.mapping, span);
-        }
+        self.mapping().read(offset, target);
+        self.end_use(span, warmth);
         warmth
     }
 }
@@ -213,7 +230,8 @@ mod tests {
             inode: 1,
             bytes,
         };
-        ClientMemory::new(SharedMemory::map(sealed.as_fd(), bytes).unwrap(), id, budgets.clone())
+        let mapping = SharedMemory::map(sealed.as_fd(), bytes).unwrap();
+        ClientMemory::new(GuardedMemory::new(mapping).unwrap(), id, budgets.clone())
     }
 
     #[test]

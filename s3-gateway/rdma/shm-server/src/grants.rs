@@ -1,7 +1,7 @@
 //! The memory that clients have handed over, by the ids with which tokens name it.
 //!
 //! Invariants:
-//! - Only memory that can neither shrink nor make its user wait is ever mapped.
+//! - Only memory that cannot make its user wait is ever mapped. Memory that shrinks is poisoned, and serves nobody again.
 //! - A client learns that its memory is free only after every [`Grant`] of it has been dropped.
 
 use std::collections::HashMap;
@@ -13,8 +13,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use gusli_wire::SharedMemory;
+use gusli_wire::{GuardedMemory, SharedMemory};
 use kantele_runtime::{StopToken, is_in_memory, to_usize};
+use kantele_shm::{FENCE_BYTES, Fence};
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use crate::client_memory::{Budgets, ClientMemory};
@@ -24,11 +25,26 @@ use crate::ledger::MemoryId;
 const GRANTED_BYTES_MAX: u64 = 32 << 40;
 const GRANT_BYTES_MAX: u64 = 2 << 40;
 
+/// What a client sends to hand its memory over.
+pub(crate) struct Greeting {
+    pub file: File,
+    /// Present from the protocol's second version on.
+    pub fence: Option<File>,
+    pub access_key: Vec<u8>,
+}
+
 pub(crate) struct GrantedMemory {
     pub memory: ClientMemory,
-    pub is_revoked: AtomicBool,
+    pub fence: Option<Fence>,
+    is_revoked: AtomicBool,
     /// The one access key whose requests may name the memory.
     access_key: Vec<u8>,
+}
+
+impl GrantedMemory {
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Relaxed) || self.fence.as_ref().is_some_and(Fence::is_closed)
+    }
 }
 
 /// The right to use one client's memory.
@@ -47,8 +63,7 @@ pub struct Grants {
     sockets: Mutex<Vec<PathBuf>>,
 }
 
-/// Touching any other kind of file can raise SIGBUS, or wait for ever. That goes for huge pages too.
-fn check_is_safe_to_touch(file: &File) -> io::Result<()> {
+fn check_is_sealed(file: &File) -> io::Result<()> {
     let cannot_shrink = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
     if cannot_shrink && is_in_memory(file) {
         return Ok(());
@@ -56,6 +71,24 @@ fn check_is_safe_to_touch(file: &File) -> io::Result<()> {
     Err(io::Error::other(
         "the file is not a memfd of ordinary pages with F_SEAL_SHRINK",
     ))
+}
+
+/// Touching any other kind of file can wait for ever. That goes for huge pages too.
+fn check_is_in_memory(file: &File) -> io::Result<()> {
+    if is_in_memory(file) {
+        return Ok(());
+    }
+    Err(io::Error::other(
+        "the file is not on tmpfs, nor a memfd of ordinary pages",
+    ))
+}
+
+fn map_fence(file: &File) -> io::Result<Fence> {
+    check_is_sealed(file)?;
+    if file.metadata()?.len() < FENCE_BYTES as u64 {
+        return Err(io::Error::other("the fence is too short"));
+    }
+    Fence::map(file.as_fd())
 }
 
 /// Knowing a grant's id is what allows its use, so the id must not be guessed.
@@ -92,14 +125,13 @@ impl Grants {
     }
 
     /// Maps a client's file, which blocks, and returns the id of its grant.
-    pub(crate) fn add(
-        &self,
-        file: &File,
-        access_key: Vec<u8>,
-        budgets: Arc<Budgets>,
-        in_use: StopToken,
-    ) -> io::Result<u128> {
-        check_is_safe_to_touch(file)?;
+    pub(crate) fn add(&self, greeting: Greeting, budgets: Arc<Budgets>, in_use: StopToken) -> io::Result<u128> {
+        let file = &greeting.file;
+        let fence = greeting.fence.as_ref().map(map_fence).transpose()?;
+        match fence {
+            Some(_) => check_is_in_memory(file)?,
+            None => check_is_sealed(file)?,
+        }
         let metadata = file.metadata()?;
         let bytes = metadata.len();
         let bytes_max = GRANT_BYTES_MAX.min(GRANTED_BYTES_MAX.saturating_sub(self.granted_bytes()));
@@ -115,10 +147,12 @@ impl Grants {
             inode: metadata.ino(),
             bytes: mapping.bytes(),
         };
+        let mapping = GuardedMemory::new(mapping).ok_or_else(|| io::Error::other("there are too many mappings"))?;
         let granted = GrantedMemory {
             memory: ClientMemory::new(mapping, memory_id, budgets),
+            fence,
             is_revoked: AtomicBool::new(false),
-            access_key,
+            access_key: greeting.access_key,
         };
         let grant = Grant {
             granted: Arc::new(granted),

@@ -6,6 +6,7 @@ mod client_memory;
 mod grants;
 mod ledger;
 mod listener;
+mod loan;
 mod pages;
 mod segments;
 mod window;

@@ -15,12 +15,12 @@ use std::time::Duration;
 use async_lock::Semaphore;
 use kantele_runtime::descriptors::{Peer, is_reserved};
 use kantele_runtime::{Async, Direction, Helper, Stop, StopToken, spawn, timeout, to_usize, unix_socket};
-use kantele_shm::protocol::{Answer, GREETING_BYTES, access_key_of};
+use kantele_shm::protocol::{Answer, GREETING_BYTES, Version, parse_greeting};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
 use serde::{Deserialize, Serialize};
 
 use crate::client_memory::Budgets;
-use crate::grants::Grants;
+use crate::grants::{Grants, Greeting};
 
 /// For each socket. Further clients are refused.
 const CONNECTIONS_MAX: usize = 8192;
@@ -39,29 +39,32 @@ pub struct ShmListenerConfig {
     pub client_memory_mib: Option<u32>,
 }
 
-struct Greeting {
-    file: File,
-    access_key: Vec<u8>,
-}
-
 fn read_greeting(connection: &UnixStream) -> io::Result<Greeting> {
     let mut bytes = [0; GREETING_BYTES];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let slices = &mut [IoSliceMut::new(&mut bytes)];
     let count = recvmsg(connection, slices, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
 
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    match (file, access_key_of(&bytes[..count])) {
-        (Some(file), Some(access_key)) => Ok(Greeting {
-            file: file.into(),
-            access_key: access_key.into(),
-        }),
-        _ => Err(io::Error::other("the greeting is malformed, or came with no file")),
+    let mut files = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            files.extend(received.map(File::from));
+        }
     }
+    let mut files = files.into_iter();
+    let malformed = || io::Error::other("the greeting is malformed, or came with no file");
+    let (version, access_key) = parse_greeting(&bytes[..count]).ok_or_else(malformed)?;
+    let file = files.next().ok_or_else(malformed)?;
+    let fence = match version {
+        Version::Sealed => None,
+        Version::Fenced => Some(files.next().ok_or_else(malformed)?),
+    };
+    Ok(Greeting {
+        file,
+        fence,
+        access_key: access_key.into(),
+    })
 }
 
 fn answer(connection: &UnixStream, answer: &Answer) {
@@ -122,13 +125,11 @@ impl Reception {
     }
 
     async fn grant(&self, greeting: io::Result<Greeting>, in_use: StopToken) -> io::Result<u128> {
-        let Greeting { file, access_key } = greeting?;
+        let greeting = greeting?;
         let grants = self.grants.clone();
         let budgets = self.budgets.clone();
         // The helper also closes the file: with a stranger's file, even that can take long.
-        self.mapper
-            .run(move || grants.add(&file, access_key, budgets, in_use))
-            .await
+        self.mapper.run(move || grants.add(greeting, budgets, in_use)).await
     }
 }
 
@@ -151,6 +152,7 @@ impl ShmListener {
             Some(mib) => u64::from(mib) << 20,
             None => usable_bytes / 4,
         };
+        gusli_wire::install_sigbus_handler();
         let path = unix_socket::canonical(&config.socket)?;
         let connections = Stop::default();
         let reception = Reception {

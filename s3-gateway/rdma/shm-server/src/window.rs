@@ -1,14 +1,20 @@
-//! Copying between the target's buffers and one request's window. The client cannot reach the buffers, so what was
-//! checked is what is stored, and only verified bytes are delivered.
+//! One request's window of a client's memory: copying between it and the target's buffers, and lending it to devices.
+//!
+//! Invariants:
+//! - A window counts in its grant's fence until it and all of its loans have been dropped.
+//! - A copy counts only if the memory was whole and granted after it. So an upload never stores what the client wrote
+//!   after taking its memory back, nor zeros in the place of lost pages.
 
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::rc::Rc;
 
-use kantele_runtime::{to_usize, yield_now};
+use kantele_runtime::{ForeignSpan, Lender, to_usize, yield_now};
 use kantele_token::Window;
 
-use crate::client_memory::Warmth;
+use crate::client_memory::{ClientMemory, Warmth};
 use crate::grants::Grant;
+use crate::loan::lend;
 use crate::segments::segments_of;
 
 /// A survey of one segment takes some microseconds.
@@ -22,6 +28,8 @@ pub enum WindowError {
     OutsideGrant,
     #[error("the shared memory has been taken back")]
     Revoked,
+    #[error("the shared memory has shrunk, or its file system is full")]
+    Shrunk,
     #[error(
         "the window has pages that the client has never touched, and the target allocates at most {mib_max} MiB of \
          such pages for all clients together (client_memory_mib); write to the memory before offering it"
@@ -29,15 +37,17 @@ pub enum WindowError {
     Untouched { mib_max: usize },
 }
 
-/// A span of a client's memory, which is copied once, from its start on.
-pub struct ShmWindow {
+/// A span of a client's memory. A clone is the same window.
+#[derive(Clone)]
+pub struct ShmWindow(Rc<OpenWindow>);
+
+struct OpenWindow {
     grant: Grant,
-    /// What has not been copied yet.
     span: Range<usize>,
-    /// Where the span began.
-    start: usize,
+    /// The end of the last bytes that have been copied or lent.
+    reached: Cell<usize>,
     /// The segments with untouched pages that the window has reserved.
-    reserved: Vec<usize>,
+    reserved: OnceCell<Vec<usize>>,
 }
 
 impl ShmWindow {
@@ -48,28 +58,35 @@ impl ShmWindow {
         if start.saturating_add(to_usize(window.bytes)) > grant.granted.memory.bytes() {
             return Err(WindowError::OutsideGrant);
         }
-        let span = start..start + to_usize(bytes);
-        Ok(Self {
+        if let Some(fence) = &grant.granted.fence {
+            fence.enter();
+        }
+        let window = Self(Rc::new(OpenWindow {
             grant,
-            span,
-            start,
-            reserved: Vec::new(),
-        })
+            span: start..start + to_usize(bytes),
+            reached: Cell::new(start),
+            reserved: OnceCell::new(),
+        }));
+        window.check()?;
+        Ok(window)
+    }
+
+    fn memory(&self) -> &ClientMemory {
+        &self.0.grant.granted.memory
     }
 
     /// Reserves the pages that the target would be the first to touch. Call this once, before any copy. What has not
-    /// been copied by the time that the window is dropped goes back to the budget.
-    pub async fn budget_untouched_pages(&mut self) -> Result<(), WindowError> {
-        debug_assert!(self.reserved.is_empty());
-        let memory = &self.grant.granted.memory;
+    /// been reached by the time that the window is dropped goes back to the budget.
+    pub async fn budget_untouched_pages(&self) -> Result<(), WindowError> {
+        let memory = self.memory();
         let mut untouched = Vec::new();
         let mut surveys = 0;
-        for number in segments_of(&self.span) {
+        for number in segments_of(&self.0.span) {
             memory.note_visit(number);
             if memory.is_covered(number) {
                 continue;
             }
-            if memory.has_untouched_pages(number, &self.span) {
+            if memory.has_untouched_pages(number, &self.0.span) {
                 untouched.push(number);
             }
             surveys += 1;
@@ -77,52 +94,90 @@ impl ShmWindow {
                 yield_now().await;
             }
         }
-        if untouched.is_empty() || memory.try_reserve(&untouched) {
-            self.reserved = untouched;
+        if untouched.is_empty() {
+            return Ok(());
+        }
+        if memory.try_reserve(&untouched) {
+            self.0.reserved.set(untouched).expect("a window reserves once");
             return Ok(());
         }
         let mib_max = memory.allocated_bytes_max() >> 20;
         Err(WindowError::Untouched { mib_max })
     }
 
-    pub fn remaining_bytes(&self) -> usize {
-        self.span.len()
+    pub fn bytes(&self) -> usize {
+        self.0.span.len()
     }
 
-    /// Passes over the next `bytes`, and returns their offset in the memory.
-    fn advance(&mut self, bytes: usize) -> Result<usize, WindowError> {
-        assert!(bytes <= self.span.len());
-        if self.grant.granted.is_revoked.load(Relaxed) {
+    /// Fails if the memory is no longer the client's, or no longer the target's to use.
+    pub fn check(&self) -> Result<(), WindowError> {
+        if self.memory().has_shrunk() {
+            return Err(WindowError::Shrunk);
+        }
+        if self.0.grant.granted.is_revoked() {
             return Err(WindowError::Revoked);
         }
-        let offset = self.span.start;
-        self.span.start += bytes;
-        Ok(offset)
+        Ok(())
     }
 
-    /// Fills the window's next bytes.
-    pub async fn write(&mut self, source: &[u8]) -> Result<(), WindowError> {
-        let offset = self.advance(source.len())?;
-        let warmth = self.grant.granted.memory.write(offset, source);
+    /// Where a range of the window lies in the memory. The range is about to be used.
+    fn reach(&self, range: Range<usize>) -> Result<Range<usize>, WindowError> {
+        assert!(range.end <= self.bytes());
+        self.check()?;
+        let span = self.0.span.start + range.start..self.0.span.start + range.end;
+        self.0.reached.update(|reached| reached.max(span.end));
+        Ok(span)
+    }
+
+    /// Fills the bytes from `offset` of the window on.
+    pub async fn write(&self, offset: usize, source: &[u8]) -> Result<(), WindowError> {
+        let span = self.reach(offset..offset + source.len())?;
+        let warmth = self.memory().write(span.start, source);
         if warmth == Warmth::Cold && source.len() >= YIELD_BYTES_MIN {
             yield_now().await;
         }
-        Ok(())
+        self.check()
     }
 
-    /// Copies out the window's next bytes.
-    pub fn read(&mut self, target: &mut [u8]) -> Result<(), WindowError> {
-        let offset = self.advance(target.len())?;
-        self.grant.granted.memory.read(offset, target);
-        Ok(())
+    /// Copies out the bytes from `offset` of the window on.
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), WindowError> {
+        let span = self.reach(offset..offset + target.len())?;
+        self.memory().read(span.start, target);
+        self.check()
+    }
+
+    /// The window as memory that devices may read into. Only a client with a fence can tell when they are done.
+    pub fn as_lender(&self) -> Option<Box<dyn Lender>> {
+        self.0.grant.granted.fence.as_ref()?;
+        Some(Box::new(self.clone()))
     }
 }
 
-impl Drop for ShmWindow {
+impl Lender for ShmWindow {
+    fn lend(&self, range: Range<usize>, alignment: usize) -> Option<ForeignSpan> {
+        // A mapping starts at a page, and no device needs more.
+        if !(self.0.span.start + range.start).is_multiple_of(alignment) {
+            return None;
+        }
+        let span = self.reach(range).ok()?;
+        Some(lend(self.0.clone(), span))
+    }
+}
+
+impl AsRef<ClientMemory> for OpenWindow {
+    fn as_ref(&self) -> &ClientMemory {
+        &self.grant.granted.memory
+    }
+}
+
+impl Drop for OpenWindow {
     fn drop(&mut self) {
-        if !self.reserved.is_empty() {
-            let copied = self.start..self.span.start;
-            self.grant.granted.memory.settle(&self.reserved, &copied);
+        let granted = &self.grant.granted;
+        if let Some(reserved) = self.reserved.get() {
+            granted.memory.settle(reserved, &(self.span.start..self.reached.get()));
+        }
+        if let Some(fence) = &granted.fence {
+            fence.leave();
         }
     }
 }

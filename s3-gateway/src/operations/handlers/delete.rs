@@ -8,8 +8,8 @@ use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::bounded_list::BoundedList;
+use crate::operations::rules::change_list::commit_each;
 use crate::operations::rules::conditions::{self, DeleteConditions};
-use crate::operations::rules::pacing::pace;
 use crate::operations::rules::unsupported;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::request::{KEY_BYTES_MAX, check_key};
@@ -102,7 +102,7 @@ pub async fn objects<D: Device>(
     if !(1..=KEYS_MAX).contains(&entries.len()) {
         return Code::MalformedXML.fail(format!("A request deletes between 1 and {KEYS_MAX} keys"));
     }
-    let outcomes = delete_all(context, bucket, &entries).await;
+    let outcomes = commit_each(context.store(), &entries, |entry| entry.change(bucket)).await;
 
     let mut reported: Vec<_> = entries.into_iter().zip(outcomes).collect();
     if list.is_quiet {
@@ -115,63 +115,4 @@ pub async fn objects<D: Device>(
     });
     let answer = Xml::new("DeleteResult");
     long_xml_response(context.connection, answer, rows.holding(reservation), |_| {}).await
-}
-
-/// Commits the well-formed entries as one list, and returns an outcome for each entry.
-async fn delete_all<D: Device>(
-    context: &Context<'_, D>,
-    bucket: &AuthorisedBucket,
-    entries: &[DeleteEntry],
-) -> Vec<Result<()>> {
-    let (changes, mut outcomes) = prepare(entries, |entry| entry.change(bucket)).await;
-    let results = context.store().commit(changes).await;
-    fill_in(&mut outcomes, results).await;
-    outcomes
-}
-
-/// Returns the changes of the well-formed entries, and an outcome for each entry, which is `Ok` for those.
-async fn prepare<E, C>(entries: &[E], change_of: impl Fn(&E) -> Result<C>) -> (Vec<C>, Vec<Result<()>>) {
-    let mut outcomes = Vec::with_capacity(entries.len());
-    let mut changes = Vec::with_capacity(entries.len());
-    for (index, entry) in entries.iter().enumerate() {
-        match change_of(entry) {
-            Ok(change) => {
-                changes.push(change);
-                outcomes.push(Ok(()));
-            }
-            Err(error) => outcomes.push(Err(error)),
-        }
-        pace(index).await;
-    }
-    (changes, outcomes)
-}
-
-/// Gives the well-formed entries the results of their changes.
-async fn fill_in(outcomes: &mut [Result<()>], results: Vec<Result<(), kantele_store::Error>>) {
-    let undecided = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
-    for (index, (outcome, result)) in undecided.zip(results).enumerate() {
-        if let Err(error) = result {
-            *outcome = Err(error.into());
-        }
-        pace(index).await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::operations::rules::pacing::{ENTRIES_PER_SLICE, run_observed};
-
-    #[test]
-    fn a_batch_goes_through_its_entries_in_slices_before_and_after_the_commit() {
-        let slices = KEYS_MAX / ENTRIES_PER_SLICE;
-        let mut yields = 0;
-        let (changes, mut outcomes) = run_observed(prepare(&[(); KEYS_MAX], |()| Ok(())), || yields += 1);
-        assert_eq!(yields, slices);
-
-        let results = changes.iter().map(|()| Err(kantele_store::Error::Full)).collect();
-        run_observed(fill_in(&mut outcomes, results), || yields += 1);
-        assert_eq!(yields, 2 * slices);
-        assert!(outcomes.iter().all(Result::is_err));
-    }
 }

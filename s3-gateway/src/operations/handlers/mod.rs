@@ -3,6 +3,7 @@
 pub mod absent;
 pub mod acl;
 pub mod attributes;
+pub mod batch;
 pub mod buckets;
 pub mod complete;
 pub mod copy;

@@ -2,6 +2,7 @@
 
 pub mod assembly;
 pub mod bounded_list;
+pub mod change_list;
 pub mod conditions;
 pub mod description;
 pub mod expiration;

@@ -12,7 +12,7 @@ use futures_util::future::{Either, select};
 use futures_util::stream;
 use kantele_runtime::{BufferPool, Device};
 use kantele_store::limits::CHUNK_BYTES;
-use kantele_store::{Chunk, Error as StoreError, Object, Reader};
+use kantele_store::{Chunk, Error as StoreError, LocalStore, Object, Reader};
 
 use crate::context::Context;
 use crate::http::{BodyPiece, Connection, CutShort, ResponseBody};
@@ -26,11 +26,7 @@ pub async fn stream_content<D: Device>(
     range: Range<u64>,
 ) -> Result<ResponseBody, StoreError> {
     let bytes = range.end - range.start;
-    let mut download = BodyDownload {
-        reader: context.local.object_reader(object, range),
-        pool: context.shard.pool.clone(),
-        connection: context.connection.clone(),
-    };
+    let mut download = BodyDownload::new(&context.local, context.connection, object, range);
     let Some(first) = download.next_chunk().await? else {
         return Ok(ResponseBody::default());
     };
@@ -48,21 +44,30 @@ pub async fn stream_content<D: Device>(
     Ok(ResponseBody::streamed(bytes, piece_of(first), rest))
 }
 
-fn piece_of(chunk: Chunk) -> BodyPiece {
+pub fn piece_of(chunk: Chunk) -> BodyPiece {
     BodyPiece::Io {
         buffer: chunk.buffer,
         unsent: chunk.range,
     }
 }
 
-struct BodyDownload<D: Device> {
-    reader: Reader<D>,
+/// Reads a range of an object at the pace of a connection.
+pub struct BodyDownload<D: Device> {
+    pub reader: Reader<D>,
     pool: BufferPool,
     connection: Rc<Connection>,
 }
 
 impl<D: Device> BodyDownload<D> {
-    async fn next_chunk(&mut self) -> Result<Option<Chunk>, StoreError> {
+    pub fn new(local: &LocalStore<D>, connection: &Rc<Connection>, object: Object, range: Range<u64>) -> Self {
+        Self {
+            reader: local.object_reader(object, range),
+            pool: local.pool().clone(),
+            connection: connection.clone(),
+        }
+    }
+
+    pub async fn next_chunk(&mut self) -> Result<Option<Chunk>, StoreError> {
         loop {
             // Reading one chunk at a time keeps a backlog small.
             let is_memory_short = self.pool.is_short() || self.connection.budget().is_tight();

@@ -91,7 +91,8 @@ async fn gather_rest(
     }))
 }
 
-async fn until_overdue(hold: Hold) {
+/// Returns when the budget wants a reservation back from a client that is slow.
+pub async fn until_overdue(hold: Hold) {
     while !hold.is_overdue() {
         sleep(OVERDUE_RECHECK).await;
     }

@@ -14,7 +14,12 @@ pub fn is_discovery(request: &Request) -> bool {
 }
 
 pub fn describe_transports(engine: &kantele_rdma::Shard) -> Response {
-    let mut response = Response::ok().with(discovery::DIALECTS, engine.dialects().join(","));
+    let mut response = Response::ok()
+        .with(
+            discovery::FEATURES,
+            [discovery::BATCHES, discovery::FENCED_SHM].join(","),
+        )
+        .with(discovery::DIALECTS, engine.dialects().join(","));
     let mtus: Vec<String> = engine.mtus().iter().map(u32::to_string).collect();
     if !mtus.is_empty() {
         response = response.with(discovery::MTUS, mtus.join(","));

@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use kantele_rdma::ChunkSource;
-use kantele_runtime::{Buffer, Device};
+use kantele_runtime::{Buffer, Device, Lender};
 use kantele_store::{Object, Reader};
+use kantele_token::Token;
 use kantele_token::receipt::{self, Receipt, Scope};
 
+use super::carrier::Carrier;
 use super::decline::{Declined, Failure};
 use super::moved::{Direction, Moved};
-use super::offer::{Offer, caller};
+use super::offer::{Offer, caller, failure_of};
 use crate::context::Context;
 use crate::protocol::error::{Result, S3Error};
 
@@ -37,21 +39,51 @@ pub async fn send<D: Device>(
         return Ok(moved);
     }
 
-    let begun = context.shard.rdma.begin_download(token, bytes, caller(context)).await;
-    let download = begun.map_err(|refusal| offer.failure_of(refusal))?;
     let start = wanted.range.start;
-    let mut reader = context.local.object_reader(object.clone(), start..start + bytes);
+    let part = Part {
+        object,
+        range: start..start + bytes,
+        bytes_before: 0,
+    };
+    fill_window(context, offer.carrier(), token, part, moved.receipt.as_mut()).await?;
+    Ok(moved)
+}
+
+/// The bytes of a payload that go to one window.
+pub(super) struct Part<'a> {
+    pub object: &'a Object,
+    /// It is not empty, and fits the window.
+    pub range: Range<u64>,
+    /// How much of the payload has gone to other windows.
+    pub bytes_before: u64,
+}
+
+/// Sends a part to the start of the token's window, and adds it to the payload's receipt.
+pub(super) async fn fill_window<D: Device>(
+    context: &Context<'_, D>,
+    carrier: Carrier,
+    token: Token,
+    part: Part<'_>,
+    receipt: Option<&mut Receipt>,
+) -> Result<(), Failure> {
+    let bytes = part.range.end - part.range.start;
+    let begun = context.shard.rdma.begin_download(token, bytes, caller(context)).await;
+    let download = begun.map_err(|refusal| failure_of(carrier, refusal))?;
+    let mut reader = context.local.object_reader(part.object.clone(), part.range);
     if download.is_by_verbs() && !context.settings.options.verify_rdma_reads {
         reader.skip_verification();
     }
     let mut chunks = StoredChunks {
         reader,
-        offset: 0,
-        receipt: moved.receipt.as_mut(),
+        bytes_before: part.bytes_before,
+        receipt,
     };
-    download.send(&mut chunks).await?;
-    debug_assert_eq!(chunks.offset, bytes);
-    Ok(moved)
+    if let Err(error) = download.send(&mut chunks).await {
+        chunks.reader.leave_window().await?;
+        return Err(error.into());
+    }
+    debug_assert_eq!(chunks.reader.position(), bytes);
+    Ok(())
 }
 
 fn bytes_to_send(offer: &Offer, wanted: &Wanted, window_bytes: u64) -> Result<u64, Declined> {
@@ -69,8 +101,8 @@ fn bytes_to_send(offer: &Offer, wanted: &Wanted, window_bytes: u64) -> Result<u6
 /// The store's reader, as the engine's source of chunks.
 struct StoredChunks<'a, D: Device> {
     reader: Reader<D>,
-    /// Where in the window the next chunk goes.
-    offset: u64,
+    /// Where in the receipt's payload the reader's range starts.
+    bytes_before: u64,
     receipt: Option<&'a mut Receipt>,
 }
 
@@ -82,10 +114,21 @@ impl<D: Device> ChunkSource for StoredChunks<'_, D> {
             return Ok(None);
         };
         if let Some(receipt) = &mut self.receipt {
-            receipt.add(self.offset, &chunk);
+            let end = self.bytes_before + self.reader.position();
+            receipt.add(end - chunk.len() as u64, &chunk);
         }
-        self.offset += chunk.len() as u64;
         Ok(Some((chunk.buffer, chunk.range)))
+    }
+
+    fn read_into(&mut self, window: Box<dyn Lender>) {
+        // A receipt is made of the bytes as they pass.
+        if self.receipt.is_none() {
+            self.reader.read_into(window);
+        }
+    }
+
+    fn position(&self) -> u64 {
+        self.reader.position()
     }
 
     fn set_depth(&mut self, reads: usize) {

@@ -81,15 +81,8 @@ impl Offer {
         Declined::new(self.carrier, code, sentence)
     }
 
-    /// What it means for the request that the engine does not begin its transfer.
-    pub(super) fn failure_of(&self, refusal: Refusal) -> Failure {
-        match refusal {
-            Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant) => {
-                Failure::Error(Code::InvalidRDMAToken.because(error.to_string()))
-            }
-            Refusal::Failed(error) => Failure::Error(error.into()),
-            refusal => Failure::Declined(self.decline(refusal.code(), refusal)),
-        }
+    pub(super) fn carrier(&self) -> Carrier {
+        self.carrier
     }
 
     /// Describes a transfer through this offer's window that has finished.
@@ -102,6 +95,17 @@ impl Offer {
             bytes,
             receipt: None,
         }
+    }
+}
+
+/// What it means for a request that the engine does not begin its transfer.
+pub fn failure_of(carrier: Carrier, refusal: Refusal) -> Failure {
+    match refusal {
+        Refusal::Failed(error @ kantele_rdma::Error::OutsideGrant) => {
+            Failure::Error(Code::InvalidRDMAToken.because(error.to_string()))
+        }
+        Refusal::Failed(error) => Failure::Error(error.into()),
+        refusal => Failure::Declined(Declined::new(carrier, refusal.code(), refusal)),
     }
 }
 

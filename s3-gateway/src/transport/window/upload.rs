@@ -9,7 +9,7 @@ use kantele_store::{Destination, Writer};
 
 use super::decline::Failure;
 use super::moved::{Direction, Moved};
-use super::offer::{Offer, caller};
+use super::offer::{Offer, caller, failure_of};
 use crate::config::Etag;
 use crate::context::Context;
 use crate::transport::body::{Digests, Expected, Stored};
@@ -26,7 +26,7 @@ pub async fn receive<D: Device>(
     let token = offer.token()?;
     let bytes = token.window.bytes;
     let begun = context.shard.rdma.begin_upload(token, caller(context)).await;
-    let mut upload = begun.map_err(|refusal| offer.failure_of(refusal))?;
+    let mut upload = begun.map_err(|refusal| failure_of(offer.carrier(), refusal))?;
 
     let mut digests = Digests::new(expected, Etag::Fast);
     let writer = match write_window(context, &mut upload, destination, bytes, &mut digests).await {

@@ -12,7 +12,7 @@ use std::sync::{Arc, RwLock};
 
 use futures_util::future::join_all;
 use futures_util::lock::{Mutex, OwnedMutexGuard};
-use kantele_runtime::{Buffer, BufferPool, Command, Device, DeviceIo, Durability, IoError, Piece};
+use kantele_runtime::{Buffer, BufferPool, Command, Device, DeviceIo, Durability, ForeignSpan, IoError, Piece};
 use smallvec::SmallVec;
 
 use super::barrier::Barrier;
@@ -40,6 +40,7 @@ pub struct Disks<D: Device> {
     traffic: Rc<Traffic>,
     /// Whether every device is memory.
     are_memory: Cell<bool>,
+    foreign_alignment: Cell<Option<usize>>,
     /// The error of the flush that failed, if one has. Its lock is the turn to flush.
     flush_failure: Mutex<Option<Error>>,
     pub pool: BufferPool,
@@ -73,6 +74,7 @@ impl<D: Device> Disks<D> {
             channels: RefCell::default(),
             traffic: Rc::default(),
             are_memory: Cell::new(true),
+            foreign_alignment: Cell::new(Some(1)),
             flush_failure: Mutex::default(),
             pool,
             lease,
@@ -94,6 +96,10 @@ impl<D: Device> Disks<D> {
             if device.info().durability != Durability::Volatile {
                 self.are_memory.set(false);
             }
+            let info = device.info();
+            let alignment = self.foreign_alignment.get().filter(|_| info.takes_any_memory);
+            let alignment = alignment.map(|others| others.max(info.memory_alignment));
+            self.foreign_alignment.set(alignment);
         }
         Ok(())
     }
@@ -125,6 +131,14 @@ impl<D: Device> Disks<D> {
     /// Whether every device is memory.
     pub fn are_memory(&self) -> bool {
         self.are_memory.get()
+    }
+
+    /// How another process's memory must be aligned for a read of these extents. `None` if some device cannot use such
+    /// memory.
+    pub fn foreign_alignment(&self, extents: &[Extent]) -> Result<Option<usize>, Error> {
+        // A device that was added counts only once its channel is open.
+        self.channels_for(extents)?;
+        Ok(self.foreign_alignment.get())
     }
 
     /// The name of the device with this index, for a message.
@@ -166,6 +180,18 @@ impl<D: Device> Disks<D> {
     pub fn start_read<P: 'static>(&self, buffer: Buffer, extents: &[Extent], pin: P) -> Result<Io<P>, Error> {
         let channels = self.channels_for(extents)?;
         let submitted = DeviceIo::read(buffer, pieces(&channels, extents), self.traffic.hold(pin));
+        Ok(Io::new(submitted, READ, extents))
+    }
+
+    /// Submits a read of these extents into a span that has their [alignment](Self::foreign_alignment).
+    pub fn start_foreign_read<P: 'static>(
+        &self,
+        span: Rc<ForeignSpan>,
+        extents: &[Extent],
+        pin: P,
+    ) -> Result<Io<P>, Error> {
+        let channels = self.channels_for(extents)?;
+        let submitted = DeviceIo::read_foreign(span, pieces(&channels, extents), self.traffic.hold(pin));
         Ok(Io::new(submitted, READ, extents))
     }
 
@@ -324,7 +350,12 @@ impl<P> Io<P> {
         }
     }
 
-    /// Waits for an I/O that is not a read.
+    /// Whether a wait for the I/O would return at once.
+    pub fn has_ended(&self) -> bool {
+        self.submitted.has_ended()
+    }
+
+    /// Waits for an I/O that gives no buffer back.
     pub async fn done<D: Device>(&mut self, disks: &Disks<D>) -> Result<(), Error> {
         match (&mut self.submitted).await {
             Ok(_) => Ok(()),

@@ -5,14 +5,16 @@
 //! - Reads are taken in the order of their submission, and a table block is submitted before the data that it covers.
 //! - One read covers whole chunks of one piece, under one table block.
 //! - A reader waits for a buffer only while it holds none, so readers cannot deadlock on a pool.
+//! - A read into the consumer's window is only a shortcut. Another process can spoil it, so its failure proves nothing:
+//!   its bytes are wiped, and are read again into a buffer.
+//! - An error is reported only once the device has let go of the window, or else the error is the device's time-out.
 
 use std::collections::VecDeque;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 
-use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use kantele_runtime::{Buffer, Device, to_usize, yield_now};
+use kantele_runtime::{Buffer, Device, ForeignSpan, IoError, Lender, to_usize, yield_now};
 use smallvec::SmallVec;
 
 use super::io::{Disks, Io};
@@ -60,6 +62,17 @@ enum ReadKind {
         /// The bytes of those chunks that the consumer asked for, as offsets in the buffer.
         wanted: Range<usize>,
     },
+    /// Whole chunks that go straight into the consumer's window, as offsets in the piece.
+    Direct { span: Range<u64>, memory: Rc<ForeignSpan> },
+}
+
+/// The next read of data.
+struct Plan {
+    /// The whole chunks that are read, as offsets in the piece.
+    span: Range<u64>,
+    /// The bytes of those chunks that the consumer asked for, as offsets in the piece.
+    wanted: Range<u64>,
+    extents: SmallVec<[Extent; 2]>,
 }
 
 /// Reads a range of one content from its start to its end.
@@ -68,6 +81,12 @@ pub struct Reader<D: Device> {
     content: Content,
     /// The bytes of the content for which no read has been submitted yet.
     unread: Range<u64>,
+    /// Where in the content the range starts.
+    start: u64,
+    /// How many bytes of the range have been handed out, or are in the window.
+    position: u64,
+    /// Memory for the whole range, into which the device reads where it can.
+    window: Option<Box<dyn Lender>>,
     in_flight: VecDeque<Read>,
     in_flight_max: usize,
     read_bytes_max: usize,
@@ -89,6 +108,9 @@ impl<D: Device> Reader<D> {
         Self {
             disks,
             content,
+            start: range.start,
+            position: 0,
+            window: None,
             unread: range,
             in_flight: VecDeque::new(),
             in_flight_max: READS_IN_FLIGHT_DEFAULT,
@@ -109,11 +131,15 @@ impl<D: Device> Reader<D> {
     /// After an error, the reader is only good for dropping.
     pub async fn next(&mut self) -> Result<Option<Chunk>, Error> {
         if self.damage.is_none() {
-            match self.next_verified().await {
-                Err(damage @ Error::Damaged { .. }) if self.eviction.is_some() => self.damage = Some(damage),
-                outcome => return outcome,
+            let error = match self.next_verified().await {
+                Ok(chunk) => return Ok(chunk),
+                Err(error) => error,
+            };
+            self.leave_window().await?;
+            match error {
+                Error::Damaged { .. } if self.eviction.is_some() => self.damage = Some(error),
+                _ => return Err(error),
             }
-            self.release_buffers();
         }
         let eviction = self.eviction.as_mut().expect("damage is kept only for an eviction");
         let is_evicted = eviction.await;
@@ -132,20 +158,85 @@ impl<D: Device> Reader<D> {
                 if self.unread.is_empty() {
                     return Ok(None);
                 }
-                // Waiting for a buffer is safe only here, where this reader holds none.
-                let buffer = self.disks.pool.acquire().await?;
-                self.submit(buffer)?;
+                if !self.submit_direct()? {
+                    // Waiting for a buffer is safe only here, where this reader holds none.
+                    let buffer = self.disks.pool.acquire().await?;
+                    self.submit(buffer)?;
+                }
             }
-            let buffer = self.wait_for_oldest().await?;
+            self.read_ahead_until_oldest_ends().await?;
+            if matches!(self.in_flight[0].kind, ReadKind::Direct { .. }) {
+                self.take_direct().await?;
+                continue;
+            }
+            let buffer = self.in_flight[0].io.filled(&self.disks).await?;
             let read = self.in_flight.pop_front().expect("it has just been waited for");
             match read.kind {
                 ReadKind::Table(number) => self.take_table(read.piece.blob(), number, &buffer)?,
                 ReadKind::Data { span, wanted } => {
-                    self.verify(read.piece.blob(), span, &buffer)?;
+                    self.verify(read.piece.blob(), span, |chunk| checksum(&buffer[chunk]))?;
+                    self.position += wanted.len() as u64;
                     return Ok(Some(Chunk { buffer, range: wanted }));
                 }
+                ReadKind::Direct { .. } => unreachable!("it has been taken above"),
             }
         }
+    }
+
+    /// Waits for the oldest read, which goes into the window, and verifies it there.
+    async fn take_direct(&mut self) -> Result<(), Error> {
+        let is_read = self.in_flight[0].io.done(&self.disks).await.is_ok();
+        let Read { piece, kind, .. } = &self.in_flight[0];
+        let ReadKind::Direct { span, memory } = kind else {
+            unreachable!("the caller has looked");
+        };
+        let checksum_of = |chunk| memory.checksum(chunk, checksum);
+        if !is_read || self.verify(piece.blob(), span.clone(), checksum_of).is_err() {
+            return self.leave_window().await;
+        }
+        self.position += span.end - span.start;
+        self.in_flight.pop_front();
+        Ok(())
+    }
+
+    /// Stops reading into the window: waits for those reads, wipes what they brought, and forgets all that was read
+    /// ahead. Fails if the device keeps some of the window past its deadline.
+    pub async fn leave_window(&mut self) -> Result<(), Error> {
+        self.window = None;
+        let mut outcome = Ok(());
+        for read in &mut self.in_flight {
+            let ReadKind::Direct { memory, .. } = &read.kind else {
+                continue;
+            };
+            if let Err(error) = read.io.done(&self.disks).await
+                && let Error::Io {
+                    cause: IoError::TimedOut,
+                    ..
+                } = error
+            {
+                outcome = Err(error);
+            }
+            memory.wipe();
+        }
+        self.release_buffers();
+        outcome
+    }
+
+    /// Lets the device read straight into a window that is as long as the range. [`Reader::next`] then returns only the
+    /// bytes for which that cannot be done. A consumer that gives up before the end calls [`Reader::leave_window`].
+    pub fn read_into(&mut self, window: Box<dyn Lender>) {
+        self.window = Some(window);
+    }
+
+    /// Where in the range the chunk that was returned last ends.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Submits the first reads without waiting for them, as far as the pool can spare buffers.
+    pub fn start_early(&mut self) {
+        // The next call of `next` meets the same failure.
+        let _ = self.read_ahead();
     }
 
     /// Sets how many reads the device gets at once, as far as the pool can spare buffers.
@@ -170,19 +261,17 @@ impl<D: Device> Reader<D> {
             match read.kind {
                 ReadKind::Table(_) => self.covered = 0..0,
                 ReadKind::Data { wanted, .. } => self.unread.start -= wanted.len() as u64,
+                ReadKind::Direct { span, .. } => self.unread.start -= span.end - span.start,
             }
         }
     }
 
-    /// Waits for the oldest read, and submits others meanwhile.
-    async fn wait_for_oldest(&mut self) -> Result<Buffer, Error> {
-        while self.read_ahead()? {
-            if let Some(filled) = self.in_flight[0].io.filled(&self.disks).now_or_never() {
-                return filled;
-            }
+    /// Submits further reads, until there are enough or the oldest has ended.
+    async fn read_ahead_until_oldest_ends(&mut self) -> Result<(), Error> {
+        while self.read_ahead()? && !self.in_flight[0].io.has_ended() {
             yield_now().await;
         }
-        self.in_flight[0].io.filled(&self.disks).await
+        Ok(())
     }
 
     /// Submits as many reads as fit in one turn, and returns whether more may be wanted.
@@ -192,6 +281,9 @@ impl<D: Device> Reader<D> {
         for _ in 0..SUBMITS_PER_TURN {
             if self.in_flight.len() >= in_flight_max || self.unread.is_empty() {
                 return Ok(false);
+            }
+            if self.submit_direct()? {
+                continue;
             }
             let Some(buffer) = self.disks.pool.try_acquire_spare() else {
                 return Ok(false);
@@ -205,12 +297,46 @@ impl<D: Device> Reader<D> {
     fn submit(&mut self, buffer: Buffer) -> Result<(), Error> {
         let (piece, piece_start) = self.content.piece_at(self.unread.start);
         let piece = piece.clone();
-        let has_tables = blob::table_blocks(piece.bytes()) > 0;
-        if self.verifies && has_tables && !self.covered.contains(&self.unread.start) {
+        if self.needs_table(&piece) {
             self.submit_table(buffer, piece, piece_start)
         } else {
             self.submit_data(buffer, piece, piece_start)
         }
+    }
+
+    fn needs_table(&self, piece: &Content) -> bool {
+        let has_tables = blob::table_blocks(piece.bytes()) > 0;
+        self.verifies && has_tables && !self.covered.contains(&self.unread.start)
+    }
+
+    /// Submits the next read if it can go straight into the window, and returns whether it has.
+    fn submit_direct(&mut self) -> Result<bool, Error> {
+        let Some(window) = &self.window else { return Ok(false) };
+        let (piece, piece_start) = self.content.piece_at(self.unread.start);
+        if self.needs_table(piece) {
+            return Ok(false);
+        }
+        let Plan { span, wanted, extents } = self.plan(piece, piece_start);
+        let bytes = to_usize(span.end - span.start);
+        // The device writes whole blocks, and must write nothing that was not asked for.
+        if wanted != span || !bytes.is_multiple_of(BLOCK_BYTES) {
+            return Ok(false);
+        }
+        let Some(alignment) = self.disks.foreign_alignment(&extents)? else {
+            return Ok(false);
+        };
+        let offset = to_usize(self.unread.start - self.start);
+        let Some(memory) = window.lend(offset..offset + bytes, alignment) else {
+            return Ok(false);
+        };
+
+        let memory = Rc::new(memory);
+        let piece = piece.clone();
+        let io = self.disks.start_foreign_read(memory.clone(), &extents, piece.clone())?;
+        let kind = ReadKind::Direct { span, memory };
+        self.in_flight.push_back(Read { io, piece, kind });
+        self.unread.start += bytes as u64;
+        Ok(true)
     }
 
     fn submit_table(&mut self, buffer: Buffer, piece: Content, piece_start: u64) -> Result<(), Error> {
@@ -225,27 +351,35 @@ impl<D: Device> Reader<D> {
         Ok(())
     }
 
-    fn submit_data(&mut self, buffer: Buffer, piece: Content, piece_start: u64) -> Result<(), Error> {
+    fn plan(&self, piece: &Content, piece_start: u64) -> Plan {
         // These offsets are all counted from the start of the piece.
         let wanted_start = self.unread.start - piece_start;
         let range_end = self.unread.end - piece_start;
         let start = wanted_start / CHUNK * CHUNK;
-        let buffer_end = start + buffer.bytes().min(self.read_bytes_max) as u64;
+        let buffer_end = start + self.disks.pool.buffer_bytes().min(self.read_bytes_max) as u64;
         let table_end = table_span(piece.blob(), start).end;
         let end = range_end.next_multiple_of(CHUNK).min(buffer_end).min(table_end);
         let wanted_end = range_end.min(end);
         debug_assert!(wanted_start < wanted_end, "every read brings the reader forward");
 
         let blocks = blob::data_blocks(start)..blob::data_blocks(end);
-        let extents: SmallVec<[Extent; 2]> = piece.blob().layout.map(blocks).collect();
+        Plan {
+            span: start..end,
+            wanted: wanted_start..wanted_end,
+            extents: piece.blob().layout.map(blocks).collect(),
+        }
+    }
+
+    fn submit_data(&mut self, buffer: Buffer, piece: Content, piece_start: u64) -> Result<(), Error> {
+        let Plan { span, wanted, extents } = self.plan(&piece, piece_start);
         let io = self.disks.start_read(buffer, &extents, piece.clone())?;
 
         let kind = ReadKind::Data {
-            span: start..end,
-            wanted: to_usize(wanted_start - start)..to_usize(wanted_end - start),
+            wanted: to_usize(wanted.start - span.start)..to_usize(wanted.end - span.start),
+            span,
         };
         self.in_flight.push_back(Read { io, piece, kind });
-        self.unread.start = piece_start + wanted_end;
+        self.unread.start = piece_start + wanted.end;
         Ok(())
     }
 
@@ -261,8 +395,13 @@ impl<D: Device> Reader<D> {
         Ok(())
     }
 
-    /// Checks each chunk of a span of the blob, which has been read into the start of the buffer.
-    fn verify(&self, blob: BlobView<'_>, span: Range<u64>, buffer: &[u8]) -> Result<(), Error> {
+    /// Checks each chunk of a span of the blob, which has been read. `checksum_of` takes offsets in the span.
+    fn verify(
+        &self,
+        blob: BlobView<'_>,
+        span: Range<u64>,
+        checksum_of: impl Fn(Range<usize>) -> u32,
+    ) -> Result<(), Error> {
         if !self.verifies {
             return Ok(());
         }
@@ -271,10 +410,10 @@ impl<D: Device> Reader<D> {
         } else {
             &self.table[..]
         };
-        let chunks = buffer[..to_usize(span.end - span.start)].chunks(CHUNK_BYTES);
-        for (chunk, offset) in chunks.zip(span.step_by(CHUNK_BYTES)) {
+        for offset in span.clone().step_by(CHUNK_BYTES) {
+            let chunk = to_usize(offset - span.start)..to_usize(span.end.min(offset + CHUNK) - span.start);
             let expected = checksums[to_usize(offset % BYTES_PER_TABLE / CHUNK)];
-            if checksum(chunk) != expected {
+            if checksum_of(chunk) != expected {
                 let address = blob.layout.address(blob::data_blocks(offset));
                 return Err(self.disks.damaged(address));
             }

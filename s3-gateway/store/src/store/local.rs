@@ -51,6 +51,11 @@ impl<D: Device> LocalStore<D> {
         &self.path.disks.pool
     }
 
+    /// Whether every device is memory, so that nothing is gained by having many reads or writes in flight.
+    pub fn is_in_ram(&self) -> bool {
+        self.path.disks.are_memory()
+    }
+
     /// Begins an upload of so many bytes. It fails if they would not fit now, but takes space only as they arrive.
     pub async fn writer(&self, bytes: u64) -> Result<Writer<D>, Error> {
         Writer::begin(self.path.clone(), bytes, WithoutRoom::Fail).await

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kantele_runtime::Buffer;
+use kantele_runtime::{Buffer, Lender};
 
 use crate::error::Error;
 
@@ -12,6 +12,12 @@ pub trait ChunkSource {
 
     /// The next buffer, and the span of it that is to be sent. The future is safe to drop, and to ask for again.
     fn next(&mut self) -> impl Future<Output = Result<Option<(Buffer, Range<usize>)>, Self::Error>>;
+
+    /// Lets the drives read straight into the window. [`Self::next`] then gives only the bytes that they have not.
+    fn read_into(&mut self, window: Box<dyn Lender>);
+
+    /// Where in the window the span that [`Self::next`] gave last ends.
+    fn position(&self) -> u64;
 
     /// Sets how many buffers the drives may be filling at once.
     fn set_depth(&mut self, reads: usize);

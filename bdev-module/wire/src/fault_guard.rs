@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, PoisonError};
 
-use gusli_wire::SharedMemory;
+use crate::shm::SharedMemory;
 
 /// The mappings of all clients together. The kernel's own default limit is 65,530 mappings.
 pub const MAPPINGS_MAX: usize = 32_768;

@@ -1,12 +1,12 @@
-//! Host memory that the client has allocated, and making the client pay for its pages.
+//! Making the client pay for the pages of its shared memory.
 //!
 //! A page of shared memory is allocated by the process that first touches it: that process waits for the page to be
 //! zeroed, and its cgroup is charged. So the client touches the pages of a window before it names the window to the
 //! target. It does so window by window, since most of a large allocation may never be used.
 //!
 //! Invariants:
-//! - Every range in `faulted_in` is of whole pages inside the mapping, and those pages exist. The memfd is sealed
-//!   against shrinking, so they go on existing.
+//! - Every range in `faulted_in` is of whole pages that the memory touches, and those pages exist, unless their file's
+//!   owner has removed them. The target's budget covers that case.
 //! - Faulting a page in never changes its bytes.
 #![expect(unsafe_code)]
 
@@ -14,48 +14,46 @@ use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use kantele_shm::SealedMemory;
 use rangemap::RangeSet;
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use rustix::param::page_size;
 
-/// A zeroed memfd, mapped into this process.
-pub struct OwnMemory {
-    sealed: SealedMemory,
+/// The pages of some host memory.
+pub struct Pages {
+    /// The address of the memory's first byte, with exposed provenance.
+    start: usize,
     bytes: usize,
-    /// The offsets of the pages that [`Self::fault_in`] has touched. The caller may have touched others.
+    /// The addresses of the pages that [`Self::fault_in`] has touched. The caller may have touched others.
     faulted_in: Mutex<RangeSet<usize>>,
 }
 
-impl OwnMemory {
-    pub fn new(bytes: usize) -> io::Result<Self> {
-        Ok(Self {
-            sealed: SealedMemory::new(bytes)?,
+impl Pages {
+    /// # Safety
+    /// The span stays mapped for as long as the result is used.
+    pub unsafe fn new(start: *mut u8, bytes: usize) -> Self {
+        Self {
+            start: start.expose_provenance(),
             bytes,
             faulted_in: Mutex::default(),
-        })
+        }
     }
 
-    pub fn sealed(&self) -> &SealedMemory {
-        &self.sealed
-    }
-
-    /// The first run of the range's pages that have not been faulted in.
+    /// The addresses of the first run of the range's pages that have not been faulted in.
     fn first_gap(&self, range: &Range<usize>) -> Option<Range<usize>> {
         assert!(range.start <= range.end && range.end <= self.bytes);
         if range.is_empty() {
             return None;
         }
-        let first_page = range.start - range.start % page_size();
-        let pages = first_page..range.end.next_multiple_of(page_size());
+        let first_byte = self.start + range.start;
+        let pages = first_byte - first_byte % page_size()..(self.start + range.end).next_multiple_of(page_size());
         self.faulted_in.lock().unwrap().gaps(&pages).next()
     }
 
     /// How many bytes at the start of the range have been faulted in.
     pub fn faulted_in_bytes(&self, range: &Range<usize>) -> usize {
         match self.first_gap(range) {
-            Some(gap) => gap.start.saturating_sub(range.start),
+            Some(gap) => gap.start.saturating_sub(self.start + range.start),
             None => range.len(),
         }
     }
@@ -67,16 +65,16 @@ impl OwnMemory {
     pub unsafe fn fault_in(&self, range: &Range<usize>) -> io::Result<()> {
         // The lock is not held while pages are zeroed, so the parts of a transfer fault theirs in side by side.
         while let Some(gap) = self.first_gap(range) {
-            let start = self.sealed.start().wrapping_add(gap.start);
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(gap.start);
             // SAFETY: the pages are inside the mapping, and this advice changes none of their bytes.
             match unsafe { madvise(start.cast(), gap.len(), Advice::LinuxPopulateWrite) } {
                 Ok(()) => {}
                 // Linux has had that advice since 5.14. Reading a page of a memfd allocates it too.
                 Err(Errno::INVAL) => {
                     for page in gap.clone().step_by(page_size()) {
-                        let offset = page.max(range.start);
+                        let byte = std::ptr::with_exposed_provenance::<u8>(page.max(self.start + range.start));
                         // SAFETY: the byte is inside the range, to which nothing writes.
-                        unsafe { self.sealed.start().add(offset).read_volatile() };
+                        unsafe { byte.read_volatile() };
                     }
                 }
                 Err(error) => return Err(error.into()),
@@ -89,9 +87,11 @@ impl OwnMemory {
 
 #[cfg(test)]
 mod tests {
+    use kantele_shm::SealedMemory;
+
     use super::*;
 
-    fn fault_in(memory: &OwnMemory, range: Range<usize>) {
+    fn fault_in(memory: &Pages, range: Range<usize>) {
         // SAFETY: the test has one thread.
         unsafe { memory.fault_in(&range) }.unwrap();
     }
@@ -99,14 +99,16 @@ mod tests {
     #[test]
     fn a_window_that_has_been_used_leaves_nothing_to_fault_in() {
         let page = page_size();
-        let memory = OwnMemory::new(10 * page + 1).unwrap();
+        let sealed = SealedMemory::new(10 * page + 1).unwrap();
+        // SAFETY: the mapping is dropped last.
+        let memory = unsafe { Pages::new(sealed.start(), 10 * page + 1) };
         let whole = 0..10 * page + 1;
         assert_eq!(memory.faulted_in_bytes(&whole), 0);
 
         fault_in(&memory, page + 1..2 * page + 1);
         assert_eq!(memory.first_gap(&(page..3 * page)), None);
         assert_eq!(memory.faulted_in_bytes(&(page + 7..9 * page)), 2 * page - 7);
-        assert_eq!(memory.first_gap(&whole), Some(0..page));
+        assert_eq!(memory.first_gap(&whole), Some(memory.start..memory.start + page));
 
         fault_in(&memory, whole.clone());
         assert_eq!(memory.first_gap(&whole), None);

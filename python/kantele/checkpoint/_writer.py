@@ -1,0 +1,96 @@
+"""Saving a checkpoint.
+
+Invariants:
+- A save writes only keys that no other save has. So until its metadata is stored, the checkpoint is the one before.
+- Objects are deleted only after the metadata that named them has been replaced.
+"""
+
+import io
+import itertools
+import pickle
+import uuid
+from typing import Any
+
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from .._client import KEYS_MAX, Client
+from .._errors import ArgumentError, Error, FormatError, NotFoundError, log
+from .._ranges import in_groups
+from ._place import CheckpointId, Place
+
+FORMAT_VERSION = 1
+
+
+class Writer(Place, StorageWriter):
+    """Saves to `s3://bucket/folder`. Without `overwrite`, a save is refused if a checkpoint is there when it begins."""
+
+    def __init__(self, url: CheckpointId, *, overwrite: bool = True, client: Client | None = None) -> None:
+        super().__init__(url, client=client)
+        self._overwrites = overwrite
+        self._metadata_rank: int | None = None
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._metadata_rank = None if kwargs.get("use_collectives", True) else kwargs.get("rank")
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        key = self._metadata_key(self._metadata_rank)
+        if not self._overwrites and self._client.exists_many(self._bucket, [key])[0]:
+            raise ArgumentError("a checkpoint is there already, and overwrite is off", self._bucket, key)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        own_folder = f"data/{uuid.uuid4().hex}"
+        results = []
+
+        def describe(number: int, item: Any) -> tuple[WriteResult, Any]:
+            data = planner.resolve_data(item)
+            entry: dict[str, Any] = {"version": FORMAT_VERSION, "name": f"{own_folder}/{number}"}
+            if isinstance(data, io.BytesIO):
+                memory: Any = data.getbuffer()
+            else:
+                memory = data.detach().resolve_conj().resolve_neg().contiguous()
+                memory = memory if memory.is_cuda else memory.cpu()
+                entry |= {"shape": tuple(memory.shape), "dtype": memory.dtype}
+            entry["size"] = memory.nbytes
+            return WriteResult(item.index, memory.nbytes, entry), memory
+
+        described = itertools.starmap(describe, enumerate(plan.items))
+        for group in in_groups(described, lambda pair: pair[0].size_in_bytes):
+            keys = [self._folder + result.storage_data["name"] for result, _ in group]
+            self._client.put_many(self._bucket, keys, [memory for _, memory in group])
+            results += [result for result, _ in group]
+
+        future: Future[list[WriteResult]] = Future()
+        future.set_result(results)
+        return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        metadata.storage_meta = self.storage_meta()
+        try:
+            replaced = _names_in(self._load_metadata(self._metadata_rank))
+        except (NotFoundError, FormatError):
+            replaced = set()
+        self._client.put(self._bucket, self._metadata_key(self._metadata_rank), pickle.dumps(metadata))
+
+        keys = [self._folder + name for name in replaced - _names_in(metadata)]
+        try:
+            for start in range(0, len(keys), KEYS_MAX):
+                self._client.delete_many(self._bucket, keys[start : start + KEYS_MAX])
+        except Error as error:
+            log.warning("the checkpoint has been saved, but some of the one that it replaced is left: %s", error)
+
+
+def _names_in(metadata: Metadata) -> set[str]:
+    """The objects that this writer has made for a checkpoint."""
+    entries = (metadata.storage_data or {}).values()
+    return {entry["name"] for entry in entries if isinstance(entry, dict)}

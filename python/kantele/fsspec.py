@@ -1,0 +1,221 @@
+"""The file system `kantele://bucket/key` for fsspec. A folder is a prefix of keys, as in s3fs."""
+
+import datetime
+import functools
+import itertools
+from typing import Any
+
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
+from ._client import KEYS_MAX, Client, ObjectInfo, finish
+from ._errors import NotFoundError
+from ._native import Upload
+from ._urls import as_folder
+
+__all__ = ["KanteleFileSystem"]
+
+# A file that is written is cut into parts of this size or more, and may have 10,000.
+_PART_BYTES = 64 << 20
+# S3's least size for a part that is not the last.
+_PART_BYTES_MIN = 5 << 20
+
+
+def _folder_entry(path: str) -> dict[str, Any]:
+    return {"name": path.rstrip("/"), "size": 0, "type": "directory"}
+
+
+def _file_entry(bucket: str, info: ObjectInfo) -> dict[str, Any]:
+    return {"name": f"{bucket}/{info.key}", "size": info.size, "type": "file", "ETag": info.etag}
+
+
+class KanteleFileSystem(AbstractFileSystem):
+    """Takes the keywords of `kantele.Client`. It caches no listings."""
+
+    protocol = "kantele"
+
+    def __init__(self, use_listings_cache: bool = False, **client_settings: Any) -> None:
+        super().__init__()
+        self.client = Client(**client_settings)
+
+    def _split(self, path: str) -> tuple[str, str]:
+        bucket, _, key = self._strip_protocol(path).lstrip("/").partition("/")
+        return bucket, key
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        bucket, key = self._split(path)
+        if bucket:
+            folder = as_folder(key)
+            entries = [
+                _folder_entry(f"{bucket}/{entry}") if isinstance(entry, str) else _file_entry(bucket, entry)
+                for entry in self.client.list_folder(bucket, folder)
+                # Other tools mark a folder by an object of its name.
+                if isinstance(entry, str) or entry.key != folder
+            ]
+            if not entries and (own := self.info(path))["type"] == "file":
+                entries = [own]
+        else:
+            entries = [_folder_entry(name) for name in self.client.list_buckets()]
+        entries.sort(key=lambda entry: entry["name"])
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        bucket, key = self._split(path)
+        if not bucket:
+            return _folder_entry("")
+        if key:
+            try:
+                return _file_entry(bucket, self.client.head(bucket, key))
+            except NotFoundError:
+                pass
+        first = next(self.client.list_folder(bucket, as_folder(key)), None)
+        if key and first is None:
+            raise NotFoundError("there is no such file or folder", bucket, key)
+        return _folder_entry(f"{bucket}/{key}")
+
+    def exists(self, path: str, **kwargs: Any) -> bool:
+        """Unlike fsspec's own, this raises if the server cannot say."""
+        try:
+            self.info(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def modified(self, path: str) -> datetime.datetime:
+        bucket, key = self._split(path)
+        first = next(self.client.list_objects(bucket, key), None)
+        if first is None or first.key != key or first.modified is None:
+            raise NotFoundError("there is no such file", bucket, key)
+        return datetime.datetime.fromtimestamp(first.modified, datetime.UTC)
+
+    def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
+        """Makes the path's bucket. A folder in it exists for as long as it has files."""
+        bucket, key = self._split(path)
+        if not self.exists(bucket):
+            if key and not create_parents:
+                raise NotFoundError("the bucket does not exist", bucket)
+            self.client.create_bucket(bucket)
+        elif not key:
+            raise FileExistsError(path)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        if not exist_ok and self.exists(path):
+            raise FileExistsError(path)
+        bucket, _ = self._split(path)
+        if not self.exists(bucket):
+            self.client.create_bucket(bucket)
+
+    def rmdir(self, path: str) -> None:
+        bucket, key = self._split(path)
+        if not key:
+            self.client.delete_bucket(bucket)
+        elif self.ls(path):
+            raise OSError(f"{path!r} is not an empty folder")
+        else:
+            self.client.delete(bucket, as_folder(key))
+
+    def _rm(self, path: str) -> None:
+        self.client.delete(*self._split(path))
+
+    def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
+        paths = sorted(map(self._split, self.expand_path(path, recursive=recursive, maxdepth=maxdepth)))
+        for bucket, of_bucket in itertools.groupby(paths, lambda split: split[0]):
+            keys = [key for _, key in of_bucket]
+            is_whole_bucket = "" in keys
+            keys = [key for key in keys if key]
+            if recursive:
+                keys += [as_folder(key) for key in keys]
+            for start in range(0, len(keys), KEYS_MAX):
+                self.client.delete_many(bucket, keys[start : start + KEYS_MAX])
+            if is_whole_bucket:
+                self.client.delete_bucket(bucket)
+
+    def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
+        if self.info(path1)["type"] == "file":
+            self.client.copy(*self._split(path1), *self._split(path2))
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
+        bucket, key = self._split(path)
+        if start is None and end is None:
+            return bytes(self.client.get(bucket, key))
+        info = self.client.head(bucket, key)
+        wanted = range(info.size)[start:end]
+        return _read(self.client, bucket, key, info.etag, wanted)
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
+        if mode == "create" and self.exists(path):
+            raise FileExistsError(path)
+        self.client.put(*self._split(path), value)
+
+    def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> "_File":
+        if mode == "ab":
+            raise NotImplementedError("an object cannot be appended to")
+        if mode == "xb" and self.exists(path):
+            raise FileExistsError(path)
+        if mode != "rb":
+            block_size = max(block_size or _PART_BYTES, _PART_BYTES_MIN)
+        return _File(self, path, mode, block_size or "default", **kwargs)
+
+
+def _read(client: Client, bucket: str, key: str, etag: str, wanted: range) -> bytes:
+    data = bytearray(len(wanted))
+    if wanted:
+        client.get_into(bucket, key, data, wanted.start, etag=etag)
+    return bytes(data)
+
+
+class _File(AbstractBufferedFile):
+    """Reads one version of an object. What is written appears as a whole, when the file is closed."""
+
+    fs: KanteleFileSystem
+    # None while the file fits one part.
+    _upload: Upload | None = None
+    # What is left to be sent by `commit`.
+    _last_part = b""
+
+    @functools.cached_property
+    def _object(self) -> tuple[str, str]:
+        return self.fs._split(self.path)
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return _read(self.fs.client, *self._object, self.details["ETag"], range(start, min(end, self.size)))
+
+    def _upload_chunk(self, final: bool = False) -> bool:
+        if final:
+            self._last_part = self.buffer.getvalue()
+            if self.autocommit:
+                self.commit()
+            return True
+        client = self.fs.client
+        try:
+            self._upload = self._upload or finish(client._session.begin_upload(client._terms(), self._object))
+            finish(client._session.add_part(client._terms(), self._upload, self.buffer.getvalue()))
+        except BaseException:
+            self.discard()
+            raise
+        return True
+
+    def commit(self) -> None:
+        client = self.fs.client
+        if self._upload is None:
+            client.put(*self._object, self._last_part)
+            return
+        try:
+            if self._last_part:
+                finish(client._session.add_part(client._terms(), self._upload, self._last_part))
+            finish(client._session.end_upload(client._terms(), self._upload, completes=True))
+        except BaseException:
+            self.discard()
+            raise
+
+    def discard(self) -> None:
+        """Gives the file up, so that closing it stores nothing."""
+        self.closed = True
+        if self._upload is not None:
+            client = self.fs.client
+            finish(client._session.end_upload(client._terms(), self._upload, completes=False))
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # Half a file must not replace a whole one.
+        if error_type is not None and self.mode != "rb":
+            self.discard()
+        self.close()

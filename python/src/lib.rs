@@ -1,0 +1,34 @@
+//! `kantele._native`: the Rust client for the Python package, whose `Client` wraps a [`session::Session`].
+//!
+//! Invariants:
+//! - Every call runs on a thread of the client's, which knows addresses and no Python object. So it never needs the
+//!   interpreter, and the caller's wait for it can be interrupted.
+//! - The objects that own those addresses are held until that thread is done, whatever becomes of the call's handle.
+//! - A forked child uses nothing that its parent's threads could have locked.
+
+mod call;
+mod connection;
+mod errors;
+mod keys;
+mod memory;
+mod objects;
+mod per_process;
+mod session;
+mod settings;
+mod terms;
+mod values;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::call::Call;
+    #[pymodule_export]
+    use crate::memory::{Buffer, private_buffer};
+    #[pymodule_export]
+    use crate::objects::Upload;
+    #[pymodule_export]
+    use crate::session::Session;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
