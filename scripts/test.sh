@@ -12,6 +12,7 @@ cd "$root"
 export AWS_EC2_METADATA_DISABLED=true
 
 if [ "$*" = --quick ]; then
+    is_quick=yes
     set -- tests/test_structure.py tests/test_smoke.py
 fi
 
@@ -29,6 +30,8 @@ cargo clippy --locked --workspace --all-targets -- -D warnings
 
 step "Running the Rust tests"
 cargo test --locked --workspace
+
+[ -n "${is_quick:-}" ] || install_wheel
 
 step "Running the tests of the programs"
 cargo build --locked --workspace --lib --bins --examples

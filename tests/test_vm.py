@@ -13,6 +13,11 @@ def test_rdma():
     run_in_vm("rdma", "cgroup")
 
 
+def test_python_by_rdma():
+    stand_ins.build()
+    run_in_vm("batches", inside=stand_ins.GPU)
+
+
 def test_dc():
     stand_ins.build()
     run_in_vm("stand_ins", "dc")

@@ -44,8 +44,9 @@ class KanteleHiCache(HiCacheStorage):
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
         # Pages of one size can still differ in their type or their order.
-        self._folder = self._folder_for((mem_pool_host.layout, str(mem_pool_host.dtype), mem_pool_host.page_size))
-        buffers = mem_pool_host.kv_buffer
+        pool = mem_pool_host
+        self._folder = self._folder_for((pool.layout, str(pool.dtype), pool.page_size, pool.storage_format_tag))
+        buffers = pool.kv_buffer
         for buffer in buffers if isinstance(buffers, list | tuple) else [buffers]:
             self._cache.register(buffer)
 

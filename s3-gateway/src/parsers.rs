@@ -4,6 +4,7 @@
 //! properties. So each entry point also returns whether its input was accepted, and the tests check that too.
 
 use bytes::Bytes;
+use kantele_batch::{Kind, Malformed, ManifestReader, ManifestWriter, Outcome};
 use kantele_token::{Endpoint, Token};
 
 use crate::operations::parse_as_every_document;
@@ -14,7 +15,7 @@ use crate::protocol::request::{KEY_BYTES_MAX, Request};
 use crate::protocol::xml::{self, Xml};
 use crate::protocol::{range, time};
 use crate::transport::body::{Decoder, Expected};
-use crate::transport::window::Offer;
+use crate::transport::window::{Memories, Offer};
 
 /// The secret of the only user. No input is signed with it.
 const SECRET: &str = "unguessed";
@@ -131,6 +132,35 @@ pub fn metadata(input: &[u8]) -> bool {
     true
 }
 
+/// Reads the input as a byte for a batch's kind, a byte for its number of keys, and its manifest, which must be encoded
+/// again as the same bytes. Also reads it as outcomes, as a client does. Returns whether the manifest is valid.
+pub fn batch(input: &[u8]) -> bool {
+    let mut unread = input;
+    while Outcome::decode(&mut unread).is_ok() {}
+
+    let [kind, key_count, manifest @ ..] = input else {
+        return false;
+    };
+    let kind = Kind::ALL[usize::from(*kind) % Kind::ALL.len()];
+    let Ok((encoded_again, has_valid_tokens)) = encode_again(kind, *key_count, manifest) else {
+        return false;
+    };
+    assert_eq!(encoded_again, manifest);
+    has_valid_tokens
+}
+
+fn encode_again(kind: Kind, key_count: u8, manifest: &[u8]) -> Result<(Vec<u8>, bool), Malformed> {
+    let (names, mut reader) = ManifestReader::begin(kind, manifest)?;
+    let mut writer = ManifestWriter::begin(kind, &names);
+    for _ in 0..key_count {
+        let (entry, pieces) = reader.entry()?;
+        assert!(pieces.iter().all(|piece| piece.bytes <= pieces.bytes()));
+        writer.add(&entry, &pieces.iter().collect::<Vec<_>>());
+    }
+    reader.finish()?;
+    Ok((writer.finish(), Memories::parse(&names).is_ok()))
+}
+
 /// Reads the input as a range, a date and an RDMA token. Returns whether it is any of those.
 pub fn header_value(input: &[u8]) -> bool {
     let Ok(text) = str::from_utf8(input) else {
@@ -241,6 +271,33 @@ mod tests {
             &x-amz-checksum-crc32=AAAA\n\
             host:localhost";
         check_with_mutants(request_head, &[signed_in_a_header, presigned]);
+    }
+
+    #[test]
+    fn batches() {
+        let token = format!("shm:{:032x}:{:016x}:{:016x}", 1, 0, 4096);
+        let memory = kantele_batch::MemoryName {
+            is_dial: false,
+            token: &token,
+        };
+        let entry = kantele_batch::Entry {
+            key: b"key",
+            offset: 7,
+            etag: "e",
+            checksum: Some(9),
+        };
+        let piece = kantele_batch::Piece {
+            memory: 0,
+            address: 512,
+            bytes: u64::MAX,
+        };
+        let samples = Kind::ALL.map(|kind| {
+            let mut writer = ManifestWriter::begin(kind, &[memory]);
+            writer.add(&entry, &[piece, piece]);
+            writer.add(&Default::default(), &[]);
+            [vec![kind as u8, 2], writer.finish()].concat()
+        });
+        check_with_mutants(batch, &samples);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 # Installs what the tests need beside the build: linters, other people's clients, and the VM.
 
 venv=${cache:?}/venv
+engines=$cache/engines
 
 install_emulator() {
     command -v qemu-system-x86_64 >/dev/null && return
@@ -56,11 +57,45 @@ install_cuobject() {
     fi
 }
 
+# torch, the serving engines and their peers. They get only the dependencies that a machine without a GPU needs.
+install_engines() {
+    local packages=(python=3.12 pytorch-cpu=2.13.0 valkey-server=9 minio-server uv) wanted
+    wanted="${packages[*]} $(sha256sum <"$root/tests/engines/requirements.txt")"
+    [ "$(cat "$engines/installed" 2>/dev/null)" != "$wanted" ] || return 0
+    command -v micromamba >/dev/null || die "micromamba is not installed; it fetches torch from conda-forge"
+    step "Installing torch, LMCache, vLLM and SGLang into $engines"
+    rm -rf "$engines"
+    micromamba create -q -y -p "$engines" -c conda-forge "${packages[@]}"
+    "$engines/bin/uv" pip install -q --system-certs --no-cache --compile-bytecode --no-deps \
+        --python "$engines/bin/python" -r "$root/tests/engines/requirements.txt"
+    echo "$wanted" >"$engines/installed"
+}
+
+# Builds the wheel as `pip install git+URL` does, from a repository that has the working tree as its only commit.
+# Both environments get that one wheel.
+install_wheel() {
+    step "Building the Python package, and installing it outside the checkout"
+    local folder environment
+    folder=$(mktemp -d)
+    git init -q "$folder/source"
+    git -C "$root" ls-files -z --cached --others --exclude-standard |
+        tar -C "$root" --null --ignore-failed-read -cf - -T - | tar -C "$folder/source" -xf -
+    git -C "$folder/source" add -A
+    git -C "$folder/source" -c user.name=test -c user.email=test@localhost commit -q --no-gpg-sign -m snapshot
+    CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}") \
+        "$venv/bin/pip" wheel -q --no-cache-dir --no-deps -w "$folder" "git+file://$folder/source"
+    for environment in "$venv" "$engines"; do
+        "$environment/bin/python" -m pip install -q --root-user-action=ignore --force-reinstall "$folder"/*-abi3-*.whl
+    done
+    rm -rf "$folder"
+}
+
 install_test_tools() {
     install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest make g++
     install_packages e2fsprogs mount libfaketime
     install_emulator
     install_python_tools
+    install_engines
     install_cuobject
     # The VM downloads its kernel through apt's lists.
     [ -e "$cache/vm/linux-image-amd64/vmlinux" ] || apt_update_once

@@ -98,9 +98,9 @@ def _are_counts(numbers: Any) -> bool:
 
 def _parse_entry(name: str, entry: Any) -> tuple[Dtype, tuple[int, ...], list[int]]:
     match entry:
-        case {"dtype": str(dtype_name), "shape": shape, "data_offsets": [_, _] as offsets} if (
-            _are_counts(shape) and _are_counts(offsets)
-        ):
+        case {"dtype": str(dtype_name), "shape": shape, "data_offsets": [_, _] as offsets} if _are_counts(
+            shape
+        ) and _are_counts(offsets):
             pass
         case _:
             raise ValueError(f"tensor {name!r} lacks a proper dtype, shape or data_offsets")

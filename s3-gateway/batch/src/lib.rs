@@ -12,4 +12,4 @@ mod outcome;
 
 pub use fields::Malformed;
 pub use manifest::{Entry, Kind, ManifestReader, ManifestWriter, MemoryName, Piece, Pieces};
-pub use outcome::{Done, Outcome, VALUE_IS_WHOLE, VALUE_IS_WORTHLESS};
+pub use outcome::{Done, Outcome, Verdict};

@@ -7,10 +7,27 @@ const DONE: u8 = 0;
 const MISSING: u8 = 1;
 const FAILED: u8 = 2;
 
-/// Values in a response's body are followed by a verdict for each. This one says that its value has passed its checksums.
-pub const VALUE_IS_WHOLE: u8 = 0;
-/// The verdict for a value that could not be read to its end, and was filled up with zeros.
-pub const VALUE_IS_WORTHLESS: u8 = 1;
+/// How the reading of a value in a response's body has gone. One byte for each follows the last value. Any but `Whole`
+/// says that the value has been filled up with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Verdict {
+    Whole = 0,
+    /// The object was damaged, and its cache has evicted it.
+    Missing = 1,
+    /// The object fails its checksum.
+    Damaged = 2,
+    /// A device has failed, or the store is no longer open.
+    Unreadable = 3,
+}
+
+impl Verdict {
+    pub fn of_byte(byte: u8) -> Self {
+        let known = [Self::Whole, Self::Missing, Self::Damaged];
+        let verdict = known.into_iter().find(|&verdict| verdict as u8 == byte);
+        verdict.unwrap_or(Self::Unreadable)
+    }
+}
 
 /// The outcome of a key that succeeded. The fields that its kind of batch lacks have their defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -215,10 +215,9 @@ pub struct BucketView<'a, D> {
 }
 
 impl<D: Device> BucketView<'_, D> {
-    /// Finds an object that a client asks for. A cache takes note of that.
-    pub fn use_object(&self, key: &str, purpose: Use) -> Result<Object> {
-        let object = self.store.use_object(&self.snapshot, self.bucket, key, purpose);
-        object.ok_or_else(S3Error::no_such_key)
+    /// Finds a few dozen objects that a client asks for. A cache takes note of that.
+    pub fn use_objects(&self, keys: &[&str], purpose: Use) -> Vec<Option<Object>> {
+        self.store.use_objects(&self.snapshot, self.bucket, keys, purpose)
     }
 }
 

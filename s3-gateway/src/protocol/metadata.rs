@@ -81,7 +81,13 @@ impl Etag {
 
 impl fmt::Display for Etag {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "\"{}\"", self.unquoted())
+        let mut digits = hex::Buffer::<16>::new();
+        formatter.write_str("\"")?;
+        formatter.write_str(digits.format(&self.digest))?;
+        if self.parts != 0 {
+            write!(formatter, "-{}", self.parts)?;
+        }
+        formatter.write_str("\"")
     }
 }
 

@@ -3,7 +3,7 @@
 //! Invariants:
 //! - A key's report has been checked to count exactly the bytes that its range and its object have in common.
 
-use kantele_batch::{Done, Entry, Kind, VALUE_IS_WHOLE};
+use kantele_batch::{Done, Entry, Kind, Verdict};
 use kantele_token::receipt::Scope;
 
 use super::request::{BatchRequest, Item, Outcomes};
@@ -185,16 +185,23 @@ fn get_in_body(call: &BatchCall<'_>, gets: &mut [Get<'_>]) -> Results<Option<Rep
     let mut verdicts = vec![0; results.iter().filter(|result| is_sent(result)).count()];
     response.read_exact(&mut verdicts)?;
     response.finish()?;
-    let sent = gets.iter_mut().zip(&mut results).filter(|(_, result)| is_sent(result));
-    for ((get, result), verdict) in sent.zip(verdicts) {
-        if verdict != VALUE_IS_WHOLE {
-            // A plain request tells why.
-            let again = Get {
-                pieces: get.pieces.iter_mut().map(SpanMut::reborrow).collect(),
-                ..*get
-            };
-            *result = get_one_if_there(call, again);
-        }
+    let sent = results.iter_mut().filter(|result| is_sent(result));
+    for (result, verdict) in sent.zip(verdicts) {
+        *result = match Verdict::of_byte(verdict) {
+            Verdict::Whole => continue,
+            Verdict::Missing => Ok(None),
+            Verdict::Damaged => Err(unread("the stored data fails its checksum")),
+            Verdict::Unreadable => Err(unread("the stored data could not be read")),
+        };
     }
     Ok(results)
+}
+
+/// The error for a value that broke off in a response's body.
+fn unread(cause: &str) -> Error {
+    Error::Service {
+        status: 500,
+        code: "InternalError".into(),
+        message: format!("{cause}; the target's log says where"),
+    }
 }

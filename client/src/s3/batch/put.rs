@@ -30,12 +30,18 @@ impl Put<'_> {
     }
 }
 
+/// Nothing lies between the two ends of shared memory that could spoil a byte, so it needs no checksum.
+fn sends_checksums(call: &BatchCall<'_>) -> bool {
+    call.link.config.sends_checksums && !matches!(call.link.route, PayloadRoute::Shm { .. })
+}
+
 /// Puts one value by plain requests.
 pub fn put_one(call: &BatchCall<'_>, put: Put<'_>) -> Result<Report, Error> {
     put.pieces
         .iter()
         .try_for_each(|span| span.memory().check_usable_with(call.link))?;
-    upload(&call.object(put.key)?, UploadSource::pieces(put.pieces))
+    let object = call.object(put.key)?.with_checksums(sends_checksums(call));
+    upload(&object, UploadSource::pieces(put.pieces))
 }
 
 pub fn put_many(call: &BatchCall<'_>, puts: Vec<Put<'_>>) -> Results<Report> {
@@ -71,11 +77,9 @@ fn put_through_staging(call: &BatchCall<'_>, puts: &[Put<'_>]) -> Results<Report
 
 fn put_directly(call: &BatchCall<'_>, puts: &[Put<'_>]) -> Results<Report> {
     let link = call.link;
-    // Nothing lies between the two ends of shared memory that could spoil a byte.
-    let sends_checksums = link.config.sends_checksums && !matches!(link.route, PayloadRoute::Shm { .. });
     let mut items = Vec::with_capacity(puts.len());
     for put in puts {
-        let checksum = if sends_checksums { put.checksum() } else { None };
+        let checksum = if sends_checksums(call) { put.checksum() } else { None };
         items.push(Item::new(put.entry(checksum), put.pieces.iter()));
     }
     let kind = Kind::Put;

@@ -17,6 +17,7 @@ pub struct ObjectCall<'a> {
     key: &'a str,
     /// The ETag that the object must have for a read. Empty for any.
     version: &'a str,
+    pub(super) sends_checksums: bool,
     /// Is told the size of each part that has been moved, and the size of the whole transfer.
     pub(super) progress: &'a (dyn Fn(u64, u64) + Sync),
 }
@@ -33,12 +34,20 @@ impl<'a> ObjectCall<'a> {
             bucket,
             key,
             version: "",
+            sends_checksums: link.config.sends_checksums,
             progress: &|_, _| {},
         })
     }
 
     pub fn with_progress(self, progress: &'a (dyn Fn(u64, u64) + Sync)) -> Self {
         Self { progress, ..self }
+    }
+
+    pub fn with_checksums(self, sends_checksums: bool) -> Self {
+        Self {
+            sends_checksums,
+            ..self
+        }
     }
 
     pub fn of_version(self, version: &'a str) -> Self {

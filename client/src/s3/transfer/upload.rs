@@ -29,7 +29,7 @@ struct ObjectUpload<'a> {
 /// Stores the source as the call's object.
 pub fn upload(call: &ObjectCall<'_>, source: UploadSource<'_>) -> Result<Report, Error> {
     let config = &call.link.config;
-    let checksum = if config.sends_checksums && source.is_seen_by_processor() {
+    let checksum = if call.sends_checksums && source.is_seen_by_processor() {
         UploadChecksum::Crc64Nvme
     } else {
         UploadChecksum::None

@@ -12,11 +12,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::vec;
 
+use bytes::Buf;
 use futures_util::{FutureExt, Stream, stream};
-use kantele_batch::{VALUE_IS_WHOLE, VALUE_IS_WORTHLESS};
+use kantele_batch::Verdict;
 use kantele_runtime::{Device, to_usize, yield_now};
 use kantele_store::limits::CHUNK_BYTES;
-use kantele_store::{LocalStore, Object};
+use kantele_store::{Error as StoreError, LocalStore, Object};
 
 use crate::budget::Charge;
 use crate::context::Context;
@@ -40,8 +41,8 @@ impl OutgoingValue {
 
 /// A value whose reading has begun.
 struct Begun<D: Device> {
-    /// `None` once the value has failed.
-    download: Option<BodyDownload<D>>,
+    /// The verdict, once the value has failed.
+    download: Result<BodyDownload<D>, Verdict>,
     unsent: u64,
 }
 
@@ -87,9 +88,8 @@ impl<D: Device> Sender<D> {
             if value.unsent > 0 {
                 return Some(self.next_of_first().await);
             }
-            let is_whole = value.download.is_some();
-            self.verdicts
-                .push(if is_whole { VALUE_IS_WHOLE } else { VALUE_IS_WORTHLESS });
+            let verdict = value.download.as_ref().err().copied().unwrap_or(Verdict::Whole);
+            self.verdicts.push(verdict as u8);
             self.begun.pop_front();
             if self.verdicts.len().is_multiple_of(VALUES_AT_ONCE) {
                 yield_now().await;
@@ -108,7 +108,7 @@ impl<D: Device> Sender<D> {
                 download.reader.start_early();
             }
             self.begun.push_back(Begun {
-                download: Some(download),
+                download: Ok(download),
                 unsent,
             });
         }
@@ -116,20 +116,28 @@ impl<D: Device> Sender<D> {
 
     async fn next_of_first(&mut self) -> BodyPiece {
         let (first, later) = self.begun.make_contiguous().split_first_mut().expect("there is one");
-        if let Some(download) = &mut first.download {
+        if let Ok(download) = &mut first.download {
             match next_chunk(download, later, &self.local, &self.connection).await {
                 Ok(piece) => {
-                    first.unsent -= bytes::Buf::remaining(&piece) as u64;
+                    first.unsent -= piece.remaining() as u64;
                     return piece;
                 }
-                Err(error) => log::error!("a value of a batch could not be read: {error}"),
+                Err(error) => first.download = Err(verdict_on(&error)),
             }
-            first.download = None;
         }
         yield_now().await;
         let zeros = vec![0; to_usize(first.unsent).min(CHUNK_BYTES)];
         first.unsent -= zeros.len() as u64;
         BodyPiece::heap(zeros, None)
+    }
+}
+
+fn verdict_on(error: &StoreError) -> Verdict {
+    log::error!("a value of a batch could not be read: {error}");
+    match error {
+        StoreError::EvictedAsDamaged(_) => Verdict::Missing,
+        StoreError::Damaged { .. } => Verdict::Damaged,
+        _ => Verdict::Unreadable,
     }
 }
 
@@ -139,7 +147,7 @@ async fn next_chunk<D: Device>(
     later: &mut [Begun<D>],
     local: &LocalStore<D>,
     connection: &Connection,
-) -> Result<BodyPiece, kantele_store::Error> {
+) -> Result<BodyPiece, StoreError> {
     let mut chunk = std::pin::pin!(download.next_chunk());
     let mut backlog = connection.backlog_begins().fuse();
     let mut has_had_backlog = false;
@@ -147,7 +155,7 @@ async fn next_chunk<D: Device>(
         let polled = chunk.as_mut().poll(context);
         has_had_backlog |= backlog.poll_unpin(context).is_ready();
         if has_had_backlog || local.pool().is_short() {
-            let downloads = later.iter_mut().filter_map(|value| value.download.as_mut());
+            let downloads = later.iter_mut().filter_map(|value| value.download.as_mut().ok());
             downloads.for_each(|download| download.reader.release_buffers());
         }
         polled

@@ -77,4 +77,10 @@ impl Entry {
     pub fn prefetch(&self) -> usize {
         ThinArc::strong_count(&self.0)
     }
+
+    /// As [`Entry::prefetch`], for the bytes that a comparison of keys reads.
+    pub fn prefetch_key(&self) -> usize {
+        const INTO_KEY: usize = 32;
+        self.0.slice.get(INTO_KEY).copied().map_or(0, usize::from)
+    }
 }

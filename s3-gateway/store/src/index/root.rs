@@ -68,6 +68,10 @@ impl Index {
         self.tree.get(key)
     }
 
+    pub fn get_many(&self, keys: &[Vec<u8>]) -> impl Iterator<Item = Option<&Entry>> + use<'_> {
+        self.tree.get_many(keys)
+    }
+
     /// How often this thread has called [`Index::get`].
     #[cfg(test)]
     pub fn lookups_on_this_thread() -> usize {

@@ -28,7 +28,7 @@ pub struct CacheCounts {
 /// Everything that was committed at one moment. Its lists are in plain byte order, and start at `from` or after it.
 ///
 /// A snapshot pins all that it holds, and dropping it frees whatever has been deleted meanwhile, at once. So take what
-/// is needed, and let the snapshot go before the next await.
+/// is needed, and let the snapshot go before waiting for a client or a device.
 #[derive(Clone, Default)]
 pub struct Snapshot(pub(crate) Index);
 
@@ -70,6 +70,13 @@ impl Snapshot {
 
     pub fn object(&self, bucket: &Bucket, key: &str) -> Option<Object> {
         self.0.get(&bucket.object_key(key)).map(Object::of_entry)
+    }
+
+    /// What [`Snapshot::object`] gives for each of a few dozen keys, in less time.
+    pub(crate) fn objects_of(&self, bucket: &Bucket, keys: &[&str]) -> Vec<Option<Object>> {
+        let index_keys: Vec<_> = keys.iter().map(|key| bucket.object_key(key)).collect();
+        let entries = self.0.get_many(&index_keys);
+        entries.map(|entry| entry.map(Object::of_entry)).collect()
     }
 
     pub fn objects(&self, bucket: &Bucket, from: &[u8]) -> impl Iterator<Item = Object> + use<'_> {

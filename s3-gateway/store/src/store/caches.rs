@@ -22,20 +22,39 @@ impl<D: Device> Store<D> {
     /// Finds an object as [`Snapshot::object`] does. In a cache, that counts as a use of the object, or as a miss.
     pub fn use_object(&self, snapshot: &Snapshot, bucket: &Bucket, key: &str, purpose: Use) -> Option<Object> {
         let found = snapshot.object(bucket, key);
+        self.note_uses(snapshot, bucket, std::slice::from_ref(&found), purpose);
+        found
+    }
+
+    /// As [`Store::use_object`] for each of a few dozen keys, in less time.
+    pub fn use_objects(
+        &self,
+        snapshot: &Snapshot,
+        bucket: &Bucket,
+        keys: &[&str],
+        purpose: Use,
+    ) -> Vec<Option<Object>> {
+        let found = snapshot.objects_of(bucket, keys);
+        self.note_uses(snapshot, bucket, &found, purpose);
+        found
+    }
+
+    fn note_uses(&self, snapshot: &Snapshot, bucket: &Bucket, found: &[Option<Object>], purpose: Use) {
         let Some(cache) = snapshot.0.ledger().cache(bucket.id()) else {
-            return found;
+            return;
         };
-        let Some(object) = found else {
-            cache.misses.fetch_add(1, Relaxed);
-            return None;
-        };
-        cache.hits.fetch_add(1, Relaxed);
         let clock = &self.shared.use_clock;
-        object.entry.set_last_use(match purpose {
-            Use::Lookup => clock.end_of_shield(),
-            Use::Load => clock.now(),
-        });
-        Some(object)
+        for object in found {
+            let Some(object) = object else {
+                cache.misses.fetch_add(1, Relaxed);
+                continue;
+            };
+            cache.hits.fetch_add(1, Relaxed);
+            object.entry.set_last_use(match purpose {
+                Use::Lookup => clock.end_of_shield(),
+                Use::Load => clock.now(),
+            });
+        }
     }
 
     /// Lets time pass for the shields of lookups. Call it once in each [`TICK_INTERVAL`](crate::TICK_INTERVAL).

@@ -4,15 +4,16 @@ use std::cell::Cell;
 
 use kantele_batch::Done;
 use kantele_runtime::Device;
-use kantele_store::Use;
+use kantele_store::{Object, Use};
 use kantele_token::receipt::{self, Receipt, Scope};
 
 use super::items::{Batch, Item};
+use super::keys::find_each;
 use super::lanes::transfer_each;
 use crate::budget::Charge;
 use crate::context::Context;
 use crate::http::Response;
-use crate::operations::access::{AuthorisedBucket, BucketView};
+use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::pacing::pace;
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::Etag;
@@ -58,13 +59,10 @@ pub async fn values<D: Device>(
     batch: &Batch<'_>,
     reservation: Charge,
 ) -> Result<Response, Failure> {
-    let view = bucket.view(context).await?;
     let mut found = Vec::with_capacity(batch.items.len());
-    for (index, item) in batch.items.iter().enumerate() {
-        found.push(find(&view, item));
-        pace(index).await;
-    }
-    drop(view);
+    let add_range =
+        |item: &Item<'_>, object: Result<Object>| found.push(object.and_then(|object| select(item, object)));
+    find_each(context, bucket, &batch.items, Use::Load, add_range).await?;
     match &batch.memories {
         Some(memories) => send_to_windows(context, memories, &batch.items, found).await,
         None => Ok(send_in_body(context, found, reservation).await),
@@ -72,8 +70,7 @@ pub async fn values<D: Device>(
 }
 
 /// The bytes that an item asks for: from its offset on, as far as its pieces and the object go.
-fn find<D: Device>(view: &BucketView<'_, D>, item: &Item<'_>) -> Result<OutgoingValue> {
-    let object = view.use_object(item.key()?, Use::Load)?;
+fn select(item: &Item<'_>, object: Object) -> Result<OutgoingValue> {
     let wanted = item.entry.etag;
     if !wanted.is_empty() && (wanted.len() > ETAG_BYTES_MAX || !Etag::of(object.attributes()).is_in(wanted)) {
         return Err(S3Error::precondition_failed());

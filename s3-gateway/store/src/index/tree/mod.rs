@@ -1,5 +1,6 @@
 //! A persistent B+tree of entries. A copy costs one reference count, and never changes.
 
+mod many;
 mod node;
 mod oldest;
 mod separators;
@@ -32,13 +33,8 @@ pub enum Insertion {
 
 impl Tree {
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
-        let mut node = self.root.as_ref()?;
-        loop {
-            match node {
-                Node::Branch(branch) => node = &branch.children[branch.separators.child_for(key)].node,
-                Node::Leaf(leaf) => return Some(&leaf[node::search(leaf, key).ok()?]),
-            }
-        }
+        let leaf = self.leaf_for(key)?;
+        Some(&leaf[node::search(leaf, key).ok()?])
     }
 
     fn last(&self) -> Option<&Entry> {

@@ -46,6 +46,9 @@ fn any_step(tree: &mut Tree, model: &mut Model, key_count: u32, now: u64, is_shr
         0..5 => assert_eq!(tree.remove(&key).map(|entry| entry.last_use()), model.remove(&key)),
         5..7 => {
             assert_eq!(tree.get(&key).map(Entry::last_use), model.get(&key).copied());
+            let keys = [key.clone(), any_key(), any_key()];
+            let together = tree.get_many(&keys).map(|entry| entry.map(Entry::last_use));
+            assert!(together.eq(keys.iter().map(|key| model.get(key).copied())));
             if let Some(entry) = tree.get(&key) {
                 entry.set_last_use(now);
                 model.insert(key, now);

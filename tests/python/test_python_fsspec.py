@@ -1,0 +1,97 @@
+"""fsspec's own suite for file systems, and what it leaves out."""
+
+import uuid
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+from fsspec.tests import abstract
+from harness import random_bytes
+from harness.python import BUCKET, shared_target
+from harness.target import MIB
+
+target = shared_target()
+
+
+class Fixtures(abstract.AbstractFixtures):
+    @pytest.fixture
+    def fs(self, target):
+        return fsspec.filesystem("kantele", skip_instance_cache=True)
+
+    @pytest.fixture
+    def fs_path(self):
+        return f"{BUCKET}/{uuid.uuid4().hex}"
+
+    @pytest.fixture
+    def supports_empty_directories(self):
+        return False
+
+
+class TestCopy(abstract.AbstractCopyTests, Fixtures):
+    pass
+
+
+class TestGet(abstract.AbstractGetTests, Fixtures):
+    pass
+
+
+class TestPut(abstract.AbstractPutTests, Fixtures):
+    pass
+
+
+class TestPipe(abstract.AbstractPipeTests, Fixtures):
+    pass
+
+
+class TestOpen(abstract.AbstractOpenTests, Fixtures):
+    pass
+
+
+class TestFiles(Fixtures):
+    def test_a_long_file_is_written_in_parts_and_read_in_ranges(self, fs, fs_path):
+        data = random_bytes(12 * MIB)
+        with fs.open(fs_path, "wb", block_size=1) as file:
+            for at in range(0, len(data), MIB):
+                file.write(data[at : at + MIB])
+            assert not fs.exists(fs_path)
+        assert fs.info(fs_path)["ETag"].endswith('-3"')
+        with fsspec.open(f"kantele://{fs_path}") as file:
+            file.seek(-7, 2)
+            assert file.read() == data[-7:]
+        assert [fs.cat_file(fs_path, *cut) for cut in [(), (-3,), (5, 9), (9, 5)]] == [data, data[-3:], data[5:9], b""]
+
+    @pytest.mark.parametrize("size", [10, 6 * MIB])
+    def test_a_write_that_is_given_up_leaves_the_old_file(self, target, fs, fs_path, size):
+        fs.pipe(fs_path, b"old")
+        with pytest.raises(ZeroDivisionError), fs.open(fs_path, "wb", block_size=1) as file:
+            file.write(bytes(size))
+            file.write(bytes(1 // 0))
+        with pytest.raises(ZeroDivisionError), fs.transaction:
+            with fs.open(fs_path, "wb", block_size=1) as file:
+                file.write(bytes(size))
+            _ = 1 // 0
+        assert fs.cat(fs_path) == b"old"
+        assert "Uploads" not in target.s3().list_multipart_uploads(Bucket=BUCKET)
+
+    def test_an_open_file_never_mixes_two_versions(self, fs, fs_path):
+        fs.pipe(fs_path, b"first")
+        with fs.open(fs_path) as file:
+            fs.pipe(fs_path, b"other")
+            with pytest.raises(Exception, match="PreconditionFailed"):
+                file.read()
+
+    def test_buckets_and_folders_come_and_go(self, fs):
+        fs.mkdir("made")
+        fs.pipe({"made/a/b": b"1", "made/c": b"2"})
+        fs.mv("made/c", "made/a/c")
+        assert fs.ls("made", detail=False) == ["made/a"]
+        assert fs.find("made") == ["made/a/b", "made/a/c"]
+        assert fs.modified("made/a/b").year >= 2025
+        fs.rm("made", recursive=True)
+        assert fs.ls("", detail=False) == [BUCKET]
+
+    def test_arrow_reads_what_it_has_written(self, fs, fs_path):
+        table = pyarrow.table({"number": range(1000)})
+        pyarrow.parquet.write_table(table, fs_path, filesystem=fs)
+        assert pyarrow.parquet.read_table(fs_path, filesystem=fs) == table

@@ -1,0 +1,74 @@
+"""The Python package over Soft-RoCE. This process and its targets have the stand-ins for DC and for CUDA."""
+
+import kantele
+import pytest
+from harness import Target, call, malloc
+from harness.batch_cases import POOL_BYTES, BatchCases
+from harness.python import BUCKET, check_gpu_round_trip, client_of, free_port, moved_by, service
+
+TRANSPORTS = ["rc", "dc", "shim"]
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    device = call("s3_add_rdma_device", device="rxe0", allow_rc_shim=True)
+    listener = call("s3_add_listener", address=f"192.0.2.1:{free_port()}")
+    *entries, _shm_listener, _loopback = service("Ram0")
+    target = Target(tmp_path_factory.mktemp("batches"), [malloc("Ram0", 200), *entries, device, listener]).start()
+    yield target
+    print(target.log)
+    target.stop()
+
+
+@pytest.fixture(scope="module", params=[*TRANSPORTS, "staged"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def client(target, way):
+    transport = "rc" if way == "staged" else way
+    before = moved_by(target, transport)
+    with client_of(target, transport=transport, allow_fallback=False) as client:
+        yield client
+    assert moved_by(target, transport) > before
+
+
+@pytest.fixture(scope="module")
+def pool(client, way):
+    memory = memoryview(bytearray(POOL_BYTES))
+    if way != "staged":
+        client.register(memory)
+    assert (client.staging_reason(memory) is None) == (way != "staged")
+    return memory
+
+
+class TestEveryDialect(BatchCases):
+    pass
+
+
+def test_rdma_is_chosen_and_reaches_registered_gpu_memory(target):
+    client = client_of(target, allow_fallback=False)
+    assert (client.transport, client.transport_reason) == ("dc", "the server has no shared-memory socket")
+    assert check_gpu_round_trip(client, is_registered=True) is None
+    assert check_gpu_round_trip(client, is_registered=False) == "the memory has not been registered"
+
+
+def test_each_dialect_outlasts_a_time_out_and_a_restart(target):
+    clients = [client_of(target, transport=transport, allow_fallback=False) for transport in TRANSPORTS]
+    buffers = [client.allocate(5) for client in clients]
+    for client, buffer in zip(clients, buffers, strict=True):
+        client.put_many(BUCKET, ["value"], [b"first"])
+        assert client.get_many(BUCKET, ["value"], [buffer]) == [5]
+        buffer[:] = b"-----"
+        with target.frozen(), pytest.raises(kantele.DeadlineError):
+            client.get_many(BUCKET, ["value"], [buffer], timeout=0.2)
+        assert client.get(BUCKET, "value") == b"first"
+        assert buffer == b"-----"
+
+    target.kill()
+    target.start()
+    for client, buffer in zip(clients, buffers, strict=True):
+        client.put_many(BUCKET, ["value"], [b"again"])
+        assert client.get_many(BUCKET, ["value"], [buffer]) == [5]
+        assert buffer == b"again"
