@@ -1,4 +1,4 @@
-"""The Python package beside what its users would otherwise use. The store is on a malloc bdev, as the peers are in RAM."""
+"""The Python package beside what its users would otherwise use. The store is in RAM, as the peers' data is."""
 
 import json
 import socket

@@ -80,7 +80,8 @@ class KvCache:
     def __init__(self, bucket: str | None = None, prefix: str = "", **client_settings: Any) -> None:
         if not bucket:
             raise ArgumentError("Kantele's adapter needs the setting bucket")
-        self.client = Client(**{"timeout": TIMEOUT_SECONDS} | client_settings)
+        client_settings.setdefault("timeout", TIMEOUT_SECONDS)
+        self.client = Client(**client_settings)
         self.bucket = bucket
         self.prefix = as_folder(prefix)
         # Why the last task that ended had a failure, or None if it had none.

@@ -38,6 +38,7 @@ class Buffer:
 class Call(Generic[_T_co]):
     """A call that runs in the background. Dropping it leaves the call running."""
 
+    def __class_getitem__(cls, key: Any) -> Any: ...
     def done(self) -> bool:
         """Whether the call has ended. From then on nothing touches its memory."""
 

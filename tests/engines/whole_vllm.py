@@ -52,7 +52,8 @@ def generate(target, folder):
         finally:
             server.terminate()
             server.wait(60)
-    print(f"\n{result}", *(line for line in (folder / "engines.log").open() if "values move by" in line))
+    print(f"\n{result}")
+    assert "with one more copy" not in (folder / "engines.log").read_text()
     return result
 
 
