@@ -63,6 +63,8 @@ def values(settings: Settings, report: Report) -> None:
     peer = "Mooncake Store, TCP"
     for work, target in VALUE_TARGETS.items():
         report.add(Row(f"Python, batches, {work}", ours[work] / GB, "GB/s", peer, theirs[work] / GB, target))
+    get_rate = ours["get 2 MiB"] / GB
+    report.add(Row("Python, batches, get 2 MiB", get_rate, "GB/s", "memcpy on one core", ours["copy"] / GB))
     report.add(Row("Python, batches, lookups", ours["lookup"], "/s", peer, theirs["lookup"], 2))
 
 

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import mmap
 import os
+import random
 import re
 import socket
 import struct
@@ -139,6 +140,33 @@ def test_a_batch_that_is_malformed_or_past_a_limit_does_nothing(target):
     assert stored(target, "new") == "NoSuchKey"
 
 
+def test_signed_batches_of_any_numbers_get_an_answer(target, closing):
+    pool = closing(Pool(target))
+    generator = random.Random(16)
+    numbers = [*[0, 1, 4096, 65_536, 70_000] * 4, MIB - 1, MIB, MIB + 1, 2**32, 2**63, 2**64 - 1]
+
+    def any_entry(kind):
+        key = generator.choice([b"value", b"value", b"other", b"", b"\xff", b"k" * 1025])
+        spans = [
+            (generator.choice([0, 0, 0, 1]), *generator.choices(numbers, k=2)) for _ in range(generator.randint(0, 3))
+        ]
+        if kind == "get":
+            return text(key) + struct.pack("<Q", generator.choice(numbers)) + text(b"") + pieces(*spans)
+        return put_entry(key, *spans, checksum=generator.choice([None, 0])) if kind == "put" else text(key)
+
+    served = 0
+    for _ in range(500):
+        kind = generator.choice(["get", "get", "put", "put", "lookup"])
+        entries = [any_entry(kind) for _ in range(generator.randint(0, 4))]
+        response = batch(target, kind, entries, generator.choice([[], [pool], [pool]]))
+        assert response.status in (200, 400)
+        if response.status == 200:
+            assert len(response.outcomes) == len(entries)
+            served += any(isinstance(outcome, int) and outcome > 0 for outcome in response.outcomes)
+    assert served > 30
+    assert pool.fence[1] == 0
+
+
 def test_a_batch_needs_the_access_of_its_kind_and_its_own_memory(target, closing):
     target.rpc("s3_add_user", name="guest", access_key="guest", secret_key=SECRET)
     entries = {
@@ -178,7 +206,7 @@ def test_a_closed_fence_keeps_the_target_out(target, closing):
 
 
 def test_an_upload_stores_nothing_once_its_fence_has_been_closed(launch, closing):
-    target = start(launch, *delayed("Disk", 100_000))
+    target = start(launch, *delayed("Disk", 30_000))
     pool = closing(Pool(target, 32 * MIB))
     connection = send_batch(target, "put", [put_entry(b"value", (0, 0, 32 * MIB))], [pool])
     wait_until(lambda: pool.fence[1] == 1, "the transfer to begin")

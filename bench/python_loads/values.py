@@ -157,6 +157,17 @@ def measure(store: Store, pool: mmap.mmap, seconds: float) -> dict[str, float]:
     return figures
 
 
+def copy_rate(pool: mmap.mmap) -> float:
+    """The bytes a second that one core copies from RAM to the pool, in the target's steps. It bounds a get."""
+    step = 256 << 10
+    source = memoryview(b"\1" * STORED_BYTES_MAX)
+    with memoryview(pool) as target:
+        began = time.perf_counter()
+        for at in range(0, len(source), step):
+            target[at % POOL_BYTES : at % POOL_BYTES + step] = source[at : at + step]
+        return len(source) / (time.perf_counter() - began)
+
+
 def main() -> None:
     if sys.argv[1] == "hold-segment":
         _store = join_mooncake(SEGMENT_BYTES)
@@ -167,7 +178,7 @@ def main() -> None:
         file.truncate(POOL_BYTES)
         pool = mmap.mmap(file.fileno(), POOL_BYTES)
     if system == "kantele":
-        figures = measure(Kantele(pool), pool, float(seconds))
+        figures = measure(Kantele(pool), pool, float(seconds)) | {"copy": copy_rate(pool)}
     else:
         with mooncake_servers(int(server_core)):
             figures = measure(Mooncake(pool), pool, float(seconds))

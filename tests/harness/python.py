@@ -5,6 +5,7 @@ import mmap
 import socket
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 
 import kantele
 import pytest
@@ -98,6 +99,9 @@ class DlTensor(ctypes.Structure):
 class GpuTensor:
     """Bytes on GPU 0, straight from CUDA's driver or its stand-in. A slice of it is a tensor too."""
 
+    # A description must outlive its capsule's consumer, and has no deleter that would say when that is.
+    exported: ClassVar = []
+
     def __init__(self, size, address=None):
         self.cuda = ctypes.CDLL("libcuda.so.1")
         context, pointer = ctypes.c_void_p(), ctypes.c_uint64(address or 0)
@@ -117,6 +121,7 @@ class GpuTensor:
 
     def __dlpack__(self, stream):
         assert stream == 1
+        self.exported.append(self.tensor)
         new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
         return new_capsule(ctypes.addressof(self.tensor), b"dltensor", None)
 

@@ -20,12 +20,12 @@ def target(tmp_path_factory):
     target.stop()
 
 
-@pytest.fixture(scope="module", params=[*TRANSPORTS, "staged"])
+@pytest.fixture(scope="class", params=[*TRANSPORTS, "staged"])
 def way(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def client(target, way):
     transport = "rc" if way == "staged" else way
     before = moved_by(target, transport)
@@ -34,7 +34,7 @@ def client(target, way):
     assert moved_by(target, transport) > before
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def pool(client, way):
     memory = memoryview(bytearray(POOL_BYTES))
     if way != "staged":

@@ -14,6 +14,8 @@ use pyo3::prelude::*;
 use super::dlpack::ImportedTensor;
 use super::extent::Extent;
 
+const C_ORDER: c_char = c_char::from_ne_bytes(*b"C");
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -71,7 +73,7 @@ impl View {
             return Err(PyTypeError::new_err("the memory holds Python objects, and not bytes"));
         }
         // SAFETY: the view has been filled.
-        if unsafe { ffi::PyBuffer_IsContiguous(&raw const *view.0, b'C' as c_char) } == 0 {
+        if unsafe { ffi::PyBuffer_IsContiguous(&raw const *view.0, C_ORDER) } == 0 {
             return Err(PyValueError::new_err("the memory is not contiguous"));
         }
         Ok(view)

@@ -15,6 +15,7 @@ const NOT_ARRIVED: &str = "the bytes that the server sent by RDMA did not arrive
 const NOT_IMPLEMENTED: u16 = 501;
 
 /// What has become of a request's payload.
+#[expect(clippy::large_enum_variant, reason = "a plain request's `T` holds a response too")]
 pub enum Delivery<'a, T> {
     /// The server has moved it to or from the windows.
     ByWindow(T),

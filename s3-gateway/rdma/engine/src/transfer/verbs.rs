@@ -23,13 +23,15 @@ const STALLED_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Dropping a transfer stops the NIC a moment later, and its buffers are not reused before that.
 pub struct VerbsTransfer {
-    /// `None` once the transfer has ended.
-    wire: Option<Wire>,
+    /// `None` once the transfer has ended. The box keeps transfers by shared memory small, which share an enum with this.
+    wire: Option<Box<Wire>>,
 }
 
 impl VerbsTransfer {
     pub fn new(wire: Wire) -> Self {
-        Self { wire: Some(wire) }
+        Self {
+            wire: Some(Box::new(wire)),
+        }
     }
 
     fn wire(&mut self) -> &mut Wire {
