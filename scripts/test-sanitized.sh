@@ -38,6 +38,7 @@ sanitized_cargo test --tests --no-fail-fast --exclude spdk-target || status=1
 # Python and the C example cannot load an instrumented library. The Rust tests have covered it.
 cargo build --locked --package kantele-gusli
 cp --remove-destination "$CARGO_TARGET_DIR"/debug/libkantele_gusli.{so,a} "$KANTELE_PROGRAMS"
+install_wheel
 step "Running the tests of the programs"
 "$venv/bin/pytest" "$@" || status=1
 

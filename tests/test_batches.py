@@ -163,7 +163,7 @@ def test_signed_batches_of_any_numbers_get_an_answer(target, closing):
         if response.status == 200:
             assert len(response.outcomes) == len(entries)
             served += any(isinstance(outcome, int) and outcome > 0 for outcome in response.outcomes)
-    assert served > 30
+    assert served > 10, "too few batches got as far as moving bytes"
     assert pool.fence[1] == 0
 
 

@@ -1,11 +1,15 @@
 """The client."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
-from ._native import Buffer, Call, Session
+from ._errors import log_fallback
+from ._native import Buffer, Call, Session, take_fallback
+from ._tensors import with_exported
 
 T = TypeVar("T")
 # Anything contiguous with the buffer protocol or DLPack, or a list of such pieces that hold one value together.
@@ -35,7 +39,22 @@ def finish(call: Call[T]) -> T:
         call.cancel()
         call.wait(INTERRUPT_GRACE_SECONDS)
         raise
-    return call.result()
+    try:
+        return call.result()
+    finally:
+        _log_fallback()
+
+
+def _log_fallback() -> None:
+    if reason := take_fallback():
+        log_fallback(reason)
+
+
+def _listed(items: Iterable[T]) -> list[T]:
+    """Enough of a batch's items to tell if they are too many."""
+    if isinstance(items, str):
+        raise TypeError("a batch needs a list, and this is one string")
+    return items if type(items) is list else list(itertools.islice(items, KEYS_MAX + 1))
 
 
 class Client:
@@ -76,6 +95,8 @@ class Client:
         self._session = Session(settings)
 
     def _terms(self, timeout: float | None = None, notify: int | None = None) -> tuple[float | None, int | None]:
+        # Nothing else logs for the calls that were submitted.
+        _log_fallback()
         return self._settings["timeout"] if timeout is None else timeout, notify
 
     def close(self) -> None:
@@ -104,17 +125,17 @@ class Client:
 
     def register(self, pool: Memory) -> None:
         """Holds someone else's memory until `unregister` or `close`, so that slices of it take the fast path."""
-        self._session.register(pool)
+        with_exported(self._session.register, pool)
 
     def unregister(self, pool: Memory) -> None:
-        self._session.unregister(pool)
+        with_exported(self._session.unregister, pool)
 
     def staging_reason(self, memory: Memory) -> str | None:
         """Why payloads are copied once more on their way to and from this memory, or None if they are not."""
-        return finish(self._session.staging_reason(self._terms(), memory))
+        return finish(with_exported(partial(self._session.staging_reason, self._terms()), memory))
 
     def put(self, bucket: str, key: str, data: Memory, *, timeout: float | None = None) -> None:
-        finish(self._session.put(self._terms(timeout), (bucket, key), data))
+        with_exported(lambda data: finish(self._session.put(self._terms(timeout), (bucket, key), data)), data)
 
     def get(self, bucket: str, key: str, *, timeout: float | None = None) -> Buffer:
         return finish(self._session.get(self._terms(timeout), (bucket, key)))
@@ -133,7 +154,8 @@ class Client:
 
         With `etag`, it fails with the status 412 if the object is another version.
         """
-        return finish(self._session.get_into(self._terms(timeout), (bucket, key), memory, offset, etag or ""))
+        submit = partial(self._session.get_into, self._terms(timeout), (bucket, key), offset=offset, etag=etag or "")
+        return with_exported(lambda memory: finish(submit(memory)), memory)
 
     def head(self, bucket: str, key: str, *, timeout: float | None = None) -> ObjectInfo:
         return ObjectInfo(key, *finish(self._session.head(self._terms(timeout), (bucket, key))))
@@ -177,7 +199,7 @@ class Client:
         self, bucket: str, keys: Iterable[str], *, timeout: float | None = None, notify: int | None = None
     ) -> Call[list[bool]]:
         """Begins `exists_many`, and returns at once. The eventfd `notify` is incremented when the call has ended."""
-        return self._session.exists_many(self._terms(timeout, notify), (bucket, keys))
+        return self._session.exists_many(self._terms(timeout, notify), (bucket, _listed(keys)))
 
     def submit_put_many(
         self,
@@ -188,7 +210,8 @@ class Client:
         timeout: float | None = None,
         notify: int | None = None,
     ) -> Call[None]:
-        return self._session.put_many(self._terms(timeout, notify), (bucket, keys), memories)
+        submit = partial(self._session.put_many, self._terms(timeout, notify), (bucket, _listed(keys)))
+        return with_exported(submit, _listed(memories))
 
     def submit_get_many(
         self,
@@ -202,12 +225,20 @@ class Client:
         timeout: float | None = None,
         notify: int | None = None,
     ) -> Call[list[int | None]]:
-        return self._session.get_many(self._terms(timeout, notify), (bucket, keys), memories, offsets, etags, exact)
+        submit = partial(
+            self._session.get_many,
+            self._terms(timeout, notify),
+            (bucket, _listed(keys)),
+            offsets=None if offsets is None else _listed(offsets),
+            etags=None if etags is None else _listed(etags),
+            is_exact=exact,
+        )
+        return with_exported(submit, _listed(memories))
 
     def submit_delete_many(
         self, bucket: str, keys: Iterable[str], *, timeout: float | None = None, notify: int | None = None
     ) -> Call[None]:
-        return self._session.delete_many(self._terms(timeout, notify), (bucket, keys))
+        return self._session.delete_many(self._terms(timeout, notify), (bucket, _listed(keys)))
 
     def create_bucket(self, bucket: str) -> None:
         finish(self._session.create_bucket(self._terms(), bucket))

@@ -10,6 +10,7 @@ log = logging.getLogger("kantele")
 class Error(Exception):
     """A call has failed. `status` and `code` are HTTP's and S3's, if the server has refused it."""
 
+    # The native module sets the same attributes, and does not call this.
     def __init__(
         self,
         cause: str,
@@ -64,15 +65,6 @@ class BatchError(Error):
 
     # What the call would have returned for each key, or that key's exception.
     results: list[Any]
-
-
-def batch_error(results: list[Any]) -> BatchError:
-    failures = [result for result in results if isinstance(result, Error)]
-    first = failures[0]
-    cause = f"{first.cause} ({len(failures)} of {len(results)} keys failed)"
-    error = BatchError(cause, first.bucket, first.key, first.status, first.code)
-    error.results = results
-    return error
 
 
 @functools.lru_cache(maxsize=64)

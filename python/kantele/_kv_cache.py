@@ -78,8 +78,10 @@ class Task:
 
 class KvCache:
     def __init__(self, bucket: str | None = None, prefix: str = "", **client_settings: Any) -> None:
-        if not bucket:
-            raise ArgumentError("Kantele's adapter needs the setting bucket")
+        if not bucket or "/" in bucket:
+            raise ArgumentError(
+                "Kantele's adapter needs a bucket's name as the setting bucket; a folder goes in prefix"
+            )
         client_settings.setdefault("timeout", TIMEOUT_SECONDS)
         self.client = Client(**client_settings)
         self.bucket = bucket

@@ -1,4 +1,3 @@
-from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar, final, overload
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -6,10 +5,20 @@ _T_co = TypeVar("_T_co", covariant=True)
 _Terms: TypeAlias = tuple[float | None, int | None]
 # A bucket with a key, or with many.
 _Object: TypeAlias = tuple[str, str]
-_Batch: TypeAlias = tuple[str, Iterable[str]]
+_Batch: TypeAlias = tuple[str, list[str]]
 _Page: TypeAlias = tuple[list[tuple[str, int, str, float]], list[str], str | None]
 
-__all__ = ["VERSION", "Buffer", "Call", "Session", "Upload", "private_buffer"]
+__all__ = [
+    "VERSION",
+    "Buffer",
+    "Call",
+    "NeedsExport",
+    "Session",
+    "Upload",
+    "has_buffer",
+    "private_buffer",
+    "take_fallback",
+]
 
 VERSION: str
 
@@ -51,6 +60,8 @@ class Call(Generic[_T_co]):
     def result(self) -> _T_co:
         """Waits for the call, and returns its result or raises its error."""
 
+class NeedsExport(TypeError): ...
+
 @final
 class Upload: ...
 
@@ -71,14 +82,14 @@ class Session:
     def copy(self, terms: _Terms, source: _Object, object: _Object) -> Call[None]: ...
     def exists_many(self, terms: _Terms, batch: _Batch) -> Call[list[bool]]: ...
     def delete_many(self, terms: _Terms, batch: _Batch) -> Call[None]: ...
-    def put_many(self, terms: _Terms, batch: _Batch, memories: Iterable[Any]) -> Call[None]: ...
+    def put_many(self, terms: _Terms, batch: _Batch, memories: list[Any]) -> Call[None]: ...
     def get_many(
         self,
         terms: _Terms,
         batch: _Batch,
-        memories: Iterable[Any],
-        offsets: Sequence[int] | None,
-        etags: Sequence[str] | None,
+        memories: list[Any],
+        offsets: list[int] | None,
+        etags: list[str] | None,
         is_exact: bool,
     ) -> Call[list[int | None]]: ...
     def create_bucket(self, terms: _Terms, bucket: str) -> Call[None]: ...
@@ -91,4 +102,6 @@ class Session:
     def add_part(self, terms: _Terms, upload: Upload, part: Any) -> Call[None]: ...
     def end_upload(self, terms: _Terms, upload: Upload, completes: bool) -> Call[None]: ...
 
+def has_buffer(object: Any) -> bool: ...
 def private_buffer(size: int) -> Buffer: ...
+def take_fallback() -> str | None: ...

@@ -1,14 +1,34 @@
-"""Getting at the memory of an object that lacks the buffer protocol. The native module calls this."""
+"""Getting at the memory of an object that lacks the buffer protocol."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ._native import NeedsExport, has_buffer
+
+T = TypeVar("T")
 
 DLPACK_VERSION = (1, 0)
 DLPACK_CUDA_DEVICES = (2, 13)
 CUDA_DEFAULT_STREAM = 1
 
 
-def export(tensor: Any) -> Any:
+def with_exported(use: Callable[[Any], T], memories: Any) -> T:
+    """Gives `use` a memory, or lists of them, in a form that the native module takes."""
+    try:
+        return use(memories)
+    except NeedsExport:
+        pass
+    return use(_export_all(memories))
+
+
+def _export_all(memories: Any) -> Any:
+    if isinstance(memories, list | tuple):
+        return [_export_all(memory) for memory in memories]
+    return memories if has_buffer(memories) else _export(memories)
+
+
+def _export(tensor: Any) -> Any:
     """Returns an object with the buffer protocol, or a DLPack capsule, that shows the tensor's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(tensor, torch.Tensor):

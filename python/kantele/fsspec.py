@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import glob
 import itertools
 from typing import Any
 
@@ -25,7 +26,13 @@ def _folder_entry(path: str) -> dict[str, Any]:
 
 
 def _file_entry(bucket: str, info: ObjectInfo) -> dict[str, Any]:
-    return {"name": f"{bucket}/{info.key}", "size": info.size, "type": "file", "ETag": info.etag}
+    entry = {"name": f"{bucket}/{info.key}", "size": info.size, "type": "file", "ETag": info.etag}
+    return entry if info.modified is None else entry | {"mtime": info.modified}
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 class KanteleFileSystem(AbstractFileSystem):
@@ -72,13 +79,27 @@ class KanteleFileSystem(AbstractFileSystem):
             raise NotFoundError("there is no such file or folder", bucket, key)
         return _folder_entry(f"{bucket}/{key}")
 
-    def exists(self, path: str, **kwargs: Any) -> bool:
-        """Unlike fsspec's own, this raises if the server cannot say."""
+    def _type_of(self, path: str) -> str | None:
         try:
-            self.info(path)
+            return str(self.info(path)["type"])
         except FileNotFoundError:
-            return False
-        return True
+            return None
+
+    # fsspec's own versions of the next four take every failure for an absence, and so an outage for an empty bucket.
+
+    def exists(self, path: str, **kwargs: Any) -> bool:
+        return self._type_of(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type_of(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._type_of(path) == "directory"
+
+    def walk(
+        self, path: str, maxdepth: int | None = None, topdown: bool = True, on_error: Any = None, **kwargs: Any
+    ) -> Any:
+        return super().walk(path, maxdepth, topdown, on_error or _raise_unless_missing, **kwargs)
 
     def modified(self, path: str) -> datetime.datetime:
         bucket, key = self._split(path)
@@ -117,6 +138,8 @@ class KanteleFileSystem(AbstractFileSystem):
         self.client.delete(*self._split(path))
 
     def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
+        if not recursive and isinstance(path, str) and not glob.has_magic(path) and self.info(path)["type"] != "file":
+            raise IsADirectoryError(path)
         paths = sorted(map(self._split, self.expand_path(path, recursive=recursive, maxdepth=maxdepth)))
         for bucket, of_bucket in itertools.groupby(paths, lambda split: split[0]):
             keys = [key for _, key in of_bucket]
@@ -153,7 +176,10 @@ class KanteleFileSystem(AbstractFileSystem):
             raise FileExistsError(path)
         if mode != "rb":
             block_size = max(block_size or _PART_BYTES, _PART_BYTES_MIN)
-        return _File(self, path, mode, block_size or "default", **kwargs)
+        file = _File(self, path, mode, block_size or "default", **kwargs)
+        if mode == "rb" and file.details["type"] != "file":
+            raise IsADirectoryError(path)
+        return file
 
 
 def _read(client: Client, bucket: str, key: str, etag: str, wanted: range) -> bytes:

@@ -10,7 +10,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::errors::Subject;
+use crate::errors::{Subject, copy_of};
 use crate::memory::Holdings;
 use crate::per_process::Owned;
 use crate::settings::duration_of;
@@ -161,13 +161,6 @@ impl Call {
             Err(error) => Err(copy_of(py, error)),
         }
     }
-}
-
-fn copy_of(py: Python<'_>, error: &PyErr) -> PyErr {
-    let copied = py
-        .import("copy")
-        .and_then(|copy| copy.call_method1("copy", (error.value(py),)));
-    copied.map_or_else(|failure| failure, PyErr::from_value)
 }
 
 impl Drop for Call {

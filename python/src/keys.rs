@@ -1,8 +1,11 @@
 //! The keys of a batch, copied out of their Python objects.
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyList, PyString};
+
+/// Several times what the most keys of the longest kind have.
+const TEXT_BYTES_MAX: usize = 64 << 20;
 
 /// All keys in one allocation.
 pub struct Keys {
@@ -14,15 +17,13 @@ impl FromPyObject<'_, '_> for Keys {
     type Error = PyErr;
 
     fn extract(keys: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if keys.is_instance_of::<PyString>() {
-            return Err(PyTypeError::new_err(
-                "keys must be a list of strings, and is one string",
-            ));
-        }
         let mut text = String::new();
         let mut ends = Vec::new();
-        for key in keys.try_iter()? {
-            text.push_str(key?.cast::<PyString>()?.to_str()?);
+        for key in keys.cast::<PyList>()?.iter() {
+            text.push_str(key.cast::<PyString>()?.to_str()?);
+            if text.len() > TEXT_BYTES_MAX {
+                return Err(PyValueError::new_err("the keys have more than 64 MiB together"));
+            }
             ends.push(text.len());
         }
         Ok(Self { text, ends })

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use kantele_client::s3::{CallQueue, Client, Config, Error, Listing, StreamedUpload};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::call::{Call, Finisher, finisher, release_orphans};
 use crate::connection::Connection;
@@ -207,8 +208,8 @@ impl Session {
         terms: Terms,
         batch: Batch,
         memories: &Bound<'_, PyAny>,
-        offsets: Option<Vec<u64>>,
-        etags: Option<Vec<String>>,
+        offsets: Option<Bound<'_, PyList>>,
+        etags: Option<Bound<'_, PyList>>,
         is_exact: bool,
     ) -> PyResult<Call> {
         if let Some(offsets) = &offsets {
@@ -218,8 +219,8 @@ impl Session {
             batch.require_one_each(py, "etags", etags.len())?;
         }
         let ranges = Ranges {
-            offsets: offsets.unwrap_or_default(),
-            etags: etags.unwrap_or_default(),
+            offsets: offsets.map_or(Ok(Vec::new()), |offsets| offsets.extract())?,
+            etags: etags.map_or(Ok(Vec::new()), |etags| etags.extract())?,
             is_exact,
         };
         let (holdings, places) = self.place_each(&batch, memories, Access::Write)?;

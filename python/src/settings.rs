@@ -28,6 +28,7 @@ pub struct Settings {
     ca_bundle: Option<PathBuf>,
     transport: String,
     allow_fallback: bool,
+    timeout: Option<f64>,
     request_timeout: f64,
     part_bytes: usize,
     in_flight: usize,
@@ -68,6 +69,8 @@ impl Settings {
         config.region = self.region.unwrap_or(config.region);
         config.ca_bundle = self.ca_bundle.or(config.ca_bundle);
         config.allows_fallback = self.allow_fallback;
+        // Each call is given the time-out anew. It is only checked here.
+        duration_of("timeout", self.timeout.unwrap_or_default())?;
         config.timeout = duration_of("request_timeout", self.request_timeout)?;
         config.part_bytes = self.part_bytes;
         config.in_flight = self.in_flight;

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::call::Finisher;
-use crate::errors::{Subject, batch_exception, log_fallback};
+use crate::errors::{Subject, batch_exception, note_fallback};
 use crate::keys::Keys;
 use crate::memory::{Buffer, Places, Storage};
 
@@ -60,24 +60,23 @@ impl Batch {
         py: Python<'_>,
         results: impl IntoIterator<Item = Result<T, Error>>,
     ) -> PyResult<Py<PyAny>> {
-        let mut has_failure = false;
+        let mut failed = Vec::new();
         let mut values = Vec::with_capacity(self.keys.len());
         for (index, result) in results.into_iter().enumerate() {
             values.push(match result {
                 Ok(value) => value.into_py_any(py)?,
                 Err(error) => {
-                    has_failure = true;
+                    failed.push(index);
                     let subject = Subject::object(&self.bucket, self.keys.get(index));
-                    subject.exception(py, &error).into_value(py).into_any()
+                    subject.exception_value(py, &error)?.unbind()
                 }
             });
         }
-        let list = PyList::new(py, values)?.into_any();
-        if has_failure {
-            Err(batch_exception(list))
-        } else {
-            Ok(list.unbind())
+        let list = PyList::new(py, values)?;
+        if !failed.is_empty() {
+            return Err(batch_exception(&list, &failed)?);
         }
+        Ok(list.into_any().unbind())
     }
 
     pub fn exists(self, client: &Client) -> Result<Finisher, Error> {
@@ -99,7 +98,7 @@ impl Batch {
         let puts = (0..self.keys.len()).map(|index| Put::new(self.keys.get(index), memory.pieces(index)));
         let reports = client.put_many(&self.bucket, puts.collect())?;
         Ok(Box::new(move |py| {
-            log_fallback(py, reports.iter().flatten())?;
+            note_fallback(py, reports.iter().flatten());
             self.list(py, reports.into_iter().map(|report| report.map(|_| None::<u64>)))?;
             Ok(py.None())
         }))
@@ -123,7 +122,7 @@ impl Batch {
             }
         }
         Ok(Box::new(move |py| {
-            log_fallback(py, reports.iter().flatten().flatten())?;
+            note_fallback(py, reports.iter().flatten().flatten());
             let count_of = |report: Option<Report>| report.map(|report| report.bytes);
             self.list(py, reports.into_iter().map(|report| report.map(count_of)))
         }))
@@ -153,7 +152,10 @@ impl Object {
     pub fn put(&self, client: &Client, places: &Places) -> Result<Finisher, Error> {
         let memory = places.adopt(client)?;
         let report = client.put_pieces(&self.bucket, Put::new(&self.key, memory.pieces(0)))?;
-        Ok(Box::new(move |py| log_fallback(py, [&report]).map(|()| py.None())))
+        Ok(Box::new(move |py| {
+            note_fallback(py, [&report]);
+            Ok(py.None())
+        }))
     }
 
     fn fill(&self, client: &Client, places: &Places, offset: u64, etag: &str) -> Result<Report, Error> {
@@ -165,7 +167,7 @@ impl Object {
     pub fn get_into(&self, client: &Client, places: &Places, offset: u64, etag: &str) -> Result<Finisher, Error> {
         let report = self.fill(client, places, offset, etag)?;
         Ok(Box::new(move |py| {
-            log_fallback(py, [&report])?;
+            note_fallback(py, [&report]);
             report.bytes.into_py_any(py)
         }))
     }
@@ -180,7 +182,7 @@ impl Object {
             attempts += 1;
         };
         Ok(Box::new(move |py| {
-            log_fallback(py, [&report])?;
+            note_fallback(py, [&report]);
             Buffer(Arc::new(storage)).into_py_any(py)
         }))
     }

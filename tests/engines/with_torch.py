@@ -142,9 +142,17 @@ def test_a_checkpoint_that_is_not_whole_is_named(client):
 def test_ranks_can_save_without_collectives(target):
     dcp.save(state_of(5.0), storage_writer=Writer(URL), use_collectives=False)
     torch.testing.assert_close(load(), state_of(5.0))
+    with pytest.raises(CheckpointException, match="overwrite is off"):
+        dcp.save(state_of(6.0), storage_writer=Writer(URL, overwrite=False))
+    dcp.save(state_of(7.0), storage_writer=Writer(URL))
+    with pytest.raises((CheckpointException, ValueError), match="a load would prefer it"):
+        dcp.save(state_of(8.0), storage_writer=Writer(URL), use_collectives=False)
+    torch.testing.assert_close(load(), state_of(7.0))
 
 
 def test_a_checkpoint_of_s3torchconnector_loads(target):
     writer = S3StorageWriter("us-east-1", URL, s3client_config=S3ClientConfig(force_path_style=True))
     dcp.save(state_of(6.0), storage_writer=writer)
     torch.testing.assert_close(load(), state_of(6.0))
+    dcp.save(state_of(7.0), storage_writer=Writer(URL))
+    assert [info.key for info in kantele.Client().list_objects(BUCKET) if "/data/" not in info.key] == ["run/.metadata"]

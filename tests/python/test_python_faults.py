@@ -1,5 +1,6 @@
 """The package when the target restarts, a pool shrinks, or the store is damaged or full."""
 
+import contextlib
 import logging
 
 import kantele
@@ -69,6 +70,37 @@ def test_a_pool_that_has_shrunk_fails_its_calls_and_no_others(target, closing):
         with pytest.raises(kantele.Error, match="the pool's file has shrunk"):
             call(BUCKET, ["value"], [pool.view])
     assert client.get(BUCKET, "value") == VALUE
+
+
+@pytest.mark.parametrize("way", ["direct", "staged", "http"])
+def test_a_pool_that_shrinks_under_a_call_fails_it(target, closing, way):
+    client = client_of(target, transport="http" if way == "http" else "shm")
+    pool = closing(FilePool(MIB))
+    client.register(pool.view)
+    client.put(BUCKET, "value", VALUE)
+    memory = [pool.view[:9999], bytearray(1)] if way == "staged" else pool.view
+    client.get_many(BUCKET, ["value"], [memory])
+    with target.frozen():
+        call = client.submit_get_many(BUCKET, ["value"], [memory])
+        assert not call.wait(0.1)
+        pool.file.truncate(0)
+    with pytest.raises(kantele.Error, match="the pool's file has shrunk"):
+        call.result()
+
+
+@pytest.mark.parametrize("is_cache", [False, True])
+def test_a_batch_takes_no_more_room_than_its_quota(launch, is_cache):
+    target = launch(malloc("Ram", 32), *service("Ram"))
+    target.rpc("s3_set_bucket", bucket="other", owner="main", cache=True)
+    target.rpc("s3_set_bucket", bucket=BUCKET, quota_bytes=2 * MIB, cache=is_cache)
+    client = client_of(target)
+    buffer = client.allocate(MIB)
+    keys = [str(number) for number in range(50)]
+    client.put_many("other", keys[:12], [buffer] * 12)
+    with contextlib.nullcontext() if is_cache else pytest.raises(kantele.BatchError, match=r"QuotaExceeded.*48 of 50"):
+        client.put_many(BUCKET, keys, [buffer] * 50)
+    assert client.exists_many(BUCKET, keys) == [True] * 2 + [False] * 48
+    assert all(client.exists_many("other", keys[:12]))
 
 
 @pytest.mark.parametrize("transport", ["shm", "http"])

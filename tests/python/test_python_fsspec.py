@@ -91,6 +91,20 @@ class TestFiles(Fixtures):
         fs.rm("made", recursive=True)
         assert fs.ls("", detail=False) == [BUCKET]
 
+    def test_a_folder_is_no_file(self, fs, fs_path):
+        fs.pipe(f"{fs_path}/file", b"1")
+        for call in (fs.open, fs.rm):
+            with pytest.raises(IsADirectoryError):
+                call(fs_path)
+            with pytest.raises(FileNotFoundError):
+                call(f"{fs_path}/other")
+
+    def test_a_failure_is_not_taken_for_an_empty_folder(self, target, fs_path):
+        fs = fsspec.filesystem("kantele", access_key="main", secret_key="wrong")
+        for call in (fs.find, fs.du, fs.isfile, fs.isdir, fs.exists, lambda path: fs.glob(f"{path}/*")):
+            with pytest.raises(PermissionError):
+                call(fs_path)
+
     def test_arrow_reads_what_it_has_written(self, fs, fs_path):
         table = pyarrow.table({"number": range(1000)})
         pyarrow.parquet.write_table(table, fs_path, filesystem=fs)

@@ -1,11 +1,13 @@
 """What a Python program can do to the client: threads, forks, signals, and memory that it takes away."""
 
+import contextlib
 import gc
 import importlib.metadata
 import os
 import pickle
 import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -87,7 +89,7 @@ read_only.flags.writeable = False
         (numpy.array([None, None]), TypeError, "Python objects"),
         (numpy.zeros(2, [("Offset", "M8[s]"), ("thing", "O")]), TypeError, "Python objects"),
         ("text", TypeError, "str has neither"),
-        ([[bytearray(1)]], TypeError, "list has neither"),
+        ([[bytearray(1)]], TypeError, "must not be lists"),
     ],
 )
 def test_memory_that_cannot_be_filled_is_refused(client, memory, error, words):
@@ -100,9 +102,16 @@ def test_wrong_arguments_are_named(client, monkeypatch):
         (lambda: client.exists_many(BUCKET, "key"), "is one string"),
         (lambda: client.put_many(BUCKET, ["a", "b"], [b""]), "2 keys and 1 memories"),
         (lambda: client.get_many(BUCKET, ["a"], [bytearray(1)], []), "1 keys and 0 offsets"),
+        (lambda: client.get_many(BUCKET, ["a"], [bytearray(1)], range(1 << 45)), "1 keys and 10001 offsets"),
+        (lambda: client.exists_many(BUCKET, ["k" * MIB] * 10_000), "more than 64 MiB"),
         (lambda: client.get(BUCKET, "value", timeout=float("nan")), "timeout must be"),
         (lambda: client.get(BUCKET, ""), "needs a bucket and a key"),
         (lambda: client.get_into(BUCKET, "value", bytearray(9), 2**64 - 1), "range"),
+        (lambda: client.create_bucket(f"{BUCKET}/value"), "is no bucket's name"),
+        (lambda: client.delete_bucket(f"{BUCKET}/value"), "is no bucket's name"),
+        (lambda: client.put(f"{BUCKET}/", "key", b""), "is no bucket's name"),
+        (lambda: client.put_many(f"{BUCKET}/folder", ["key"], [b""]), "is no bucket's name"),
+        (lambda: kantele.Client(timeout="10"), "timeout"),
         (lambda: client.allocate(2**62), "cannot allocate"),
         (lambda: client.allocate(2**64 - 1), "cannot allocate"),
         (lambda: kantele.Client(transport="tcp"), "transport must be one of auto"),
@@ -258,17 +267,37 @@ def test_a_forked_child_goes_on_and_leaves_its_parent_alone(target, client):
     assert pickle.loads(pickle.dumps(client)).get(BUCKET, "value") == VALUE
 
 
-def test_a_program_can_end_in_the_middle_of_its_calls(client):
-    program = """
-import threading, time, kantele
+@pytest.mark.parametrize(
+    "work",
+    [
+        'client.submit_get_many("bucket", ["value"] * 4, [bytearray(1 << 20) for _ in range(4)]).wait(0.001)',
+        'client.put_many("bucket", ["a"] * 50, (time.sleep(0.001) or b"" for _ in range(50)))',
+        'client.exists_many("bucket", [""] * 5000)',
+    ],
+)
+def test_a_program_can_end_in_the_middle_of_its_calls(client, work):
+    program = f"""
+import contextlib, threading, time, kantele
 client = kantele.Client()
 def work():
     while True:
-        client.submit_get_many("bucket", ["value"] * 4, [bytearray(1 << 20) for _ in range(4)])
-        client.get("bucket", "value")
+        with contextlib.suppress(kantele.BatchError):
+            {work}
 for _ in range(4):
     threading.Thread(target=work, daemon=True).start()
 time.sleep(0.2)
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, b"")
+    for _ in range(3):
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_calls_end_in_time_although_a_stopped_target_takes_no_more_connections(target, client):
+    buffer = client.allocate(10)
+    with target.frozen():
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+                    connection.connect(str(target.folder / "s3.sock"))
+        with pytest.raises(TimeoutError):
+            client.put(BUCKET, "key", buffer, timeout=0.1)

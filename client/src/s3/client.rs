@@ -10,7 +10,7 @@ use crate::s3::batch::{self, BatchCall, Get, Put};
 use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
-use crate::s3::http::{HttpClient, S3Request};
+use crate::s3::http::{HttpClient, S3Request, check_bucket};
 use crate::s3::listing::{self, Listing, Page};
 use crate::s3::memory::{Memory, SharedFile, Span, SpanMut};
 use crate::s3::transfer::{DownloadSink, ObjectCall, Report, StagingPool, UploadSource, download, upload};
@@ -99,13 +99,17 @@ impl Client {
     }
 
     pub fn create_bucket(&self, bucket: &str) -> Result<(), Error> {
-        self.link.http.call(&S3Request::new(Method::PUT, bucket, ""))?;
+        self.link
+            .http
+            .call(&S3Request::new(Method::PUT, check_bucket(bucket)?, ""))?;
         Ok(())
     }
 
     /// Deletes a bucket, which must be empty.
     pub fn delete_bucket(&self, bucket: &str) -> Result<(), Error> {
-        self.link.http.call(&S3Request::new(Method::DELETE, bucket, ""))?;
+        self.link
+            .http
+            .call(&S3Request::new(Method::DELETE, check_bucket(bucket)?, ""))?;
         Ok(())
     }
 
@@ -210,15 +214,13 @@ impl Client {
 
     /// Has the server copy an object.
     pub fn copy(&self, from_bucket: &str, from_key: &str, bucket: &str, key: &str) -> Result<(), Error> {
-        self.object(bucket, key)?.copy_from(from_bucket, from_key)
+        self.object(bucket, key)?
+            .copy_from(check_bucket(from_bucket)?, from_key)
     }
 
     /// Lists one page of a bucket.
     pub fn list(&self, bucket: &str, listing: &Listing) -> Result<Page, Error> {
-        if bucket.is_empty() {
-            return Err(Error::Config("a listing needs a bucket".into()));
-        }
-        listing::list_objects(&self.link.http, bucket, listing)
+        listing::list_objects(&self.link.http, check_bucket(bucket)?, listing)
     }
 
     /// The names of the buckets that the user may see.

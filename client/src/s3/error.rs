@@ -10,7 +10,7 @@ pub enum Error {
     #[error("{0}")]
     Config(String),
     /// The server has refused the request, with this HTTP status and S3 error code.
-    #[error("the server answered {status} {code}: {}", .message.replace(char::is_control, " "))]
+    #[error("the server answered {status} {code}{}", after_colon(.message))]
     Service { status: u16, code: String, message: String },
     /// The server could not be reached, or its answer broke off. It may have acted on the request.
     #[error("no answer from {endpoint}: {cause}")]
@@ -42,6 +42,14 @@ pub enum Error {
     /// A system call has failed.
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
+}
+
+/// A server's message on one line. An answer to HEAD has none.
+fn after_colon(message: &str) -> String {
+    match message {
+        "" => String::new(),
+        _ => format!(": {}", message.replace(char::is_control, " ")),
+    }
 }
 
 impl Error {

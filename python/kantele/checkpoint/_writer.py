@@ -39,9 +39,13 @@ class Writer(Place, StorageWriter):
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        key = self._metadata_key(self._metadata_rank)
-        if not self._overwrites and self._client.exists_many(self._bucket, [key])[0]:
-            raise ArgumentError("a checkpoint is there already, and overwrite is off", self._bucket, key)
+        keys = [self._metadata_key(None), self._metadata_key(self._metadata_rank or 0)]
+        has_common, has_own = self._client.exists_many(self._bucket, keys)
+        if not self._overwrites and (has_common or has_own):
+            raise ArgumentError("a checkpoint is there already, and overwrite is off", self._bucket, self._folder)
+        if has_common and self._metadata_rank is not None:
+            cause = "a checkpoint that was saved with collectives is there, and a load would prefer it to this one"
+            raise ArgumentError(cause, self._bucket, self._folder)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -91,6 +95,6 @@ class Writer(Place, StorageWriter):
 
 
 def _names_in(metadata: Metadata) -> set[str]:
-    """The objects that this writer has made for a checkpoint."""
+    """The objects that hold a checkpoint's data, in our format or in torch's."""
     entries = (metadata.storage_data or {}).values()
-    return {entry["name"] for entry in entries if isinstance(entry, dict)}
+    return {entry["name"] if isinstance(entry, dict) else entry.relative_path for entry in entries}

@@ -18,6 +18,13 @@ class Framework(Protocol):
         """The contiguous tensor that filled memory holds, or a part of it."""
 
 
+def _ml_dtype(name: str) -> Any:
+    try:
+        return getattr(importlib.import_module("ml_dtypes"), name)
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(f'NumPy lacks {name}: install ml_dtypes, or use framework="pt"') from None
+
+
 class NumPy:
     is_on_gpu = False
 
@@ -28,7 +35,7 @@ class NumPy:
         return private_buffer(size)
 
     def tensor(self, memory: Any, dtype: Dtype, shape: tuple[int, ...], trim: tuple[slice, ...] | None) -> Any:
-        kind = getattr(importlib.import_module("ml_dtypes"), dtype.numpy) if dtype.is_ml_dtype else dtype.numpy
+        kind = _ml_dtype(dtype.numpy) if dtype.is_ml_dtype else dtype.numpy
         array = self.numpy.frombuffer(memory, kind).reshape(shape)
         return array if trim is None else array[trim].copy()
 

@@ -10,9 +10,17 @@ use std::ffi::{CStr, c_char};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 
 use super::dlpack::ImportedTensor;
 use super::extent::Extent;
+
+pyo3::create_exception!(
+    kantele._native,
+    NeedsExport,
+    PyTypeError,
+    "Some memory is neither a buffer nor a DLPack capsule. `_tensors.py` makes it one."
+);
 
 const C_ORDER: c_char = c_char::from_ne_bytes(*b"C");
 
@@ -40,7 +48,8 @@ unsafe impl Send for Lease {}
 // SAFETY: as above.
 unsafe impl Sync for Lease {}
 
-fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
+#[pyfunction]
+pub fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive, and this thread is attached.
     unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) == 1 }
 }
@@ -102,14 +111,10 @@ impl Lease {
     pub fn of(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
         let (lease, is_writable) = if has_buffer(object) {
             Self::by_buffer(object)?
+        } else if let Ok(capsule) = object.cast() {
+            Self::by_dlpack(capsule)?
         } else {
-            let tensors = object.py().import("kantele._tensors")?;
-            let exportable = tensors.call_method1("export", (object,))?;
-            if has_buffer(&exportable) {
-                Self::by_buffer(&exportable)?
-            } else {
-                Self::by_dlpack(&exportable)?
-            }
+            return Err(NeedsExport::new_err("the pieces of a value must not be lists"));
         };
         if access == Access::Write && !is_writable {
             return Err(PyTypeError::new_err("the memory is read-only"));
@@ -127,8 +132,8 @@ impl Lease {
         Ok((lease, is_writable))
     }
 
-    fn by_dlpack(capsule: &Bound<'_, PyAny>) -> PyResult<(Self, bool)> {
-        let tensor = ImportedTensor::take(capsule.cast()?)?;
+    fn by_dlpack(capsule: &Bound<'_, PyCapsule>) -> PyResult<(Self, bool)> {
+        let tensor = ImportedTensor::take(capsule)?;
         let is_writable = tensor.is_writable();
         let lease = Self {
             extent: tensor.extent()?,

@@ -9,7 +9,7 @@ mod pools;
 mod storage;
 
 pub use buffer::{Buffer, private_buffer};
-pub use lease::Access;
+pub use lease::{Access, NeedsExport, has_buffer};
 pub use places::{Holdings, Placer, Places};
 pub use pools::Pools;
 pub use storage::Storage;

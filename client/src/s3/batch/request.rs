@@ -150,7 +150,12 @@ impl<'a> BatchRequest<'a> {
         let mut response = if self.kind == Kind::Put {
             let bytes = manifest.len() + total_bytes(self.pieces());
             let mut body = manifest.chain(ChainReader::new(self.pieces()));
-            http.stream_once(&head, bytes, &mut body)?
+            let sent = http.stream_once(&head, bytes, &mut body);
+            if sent.is_err() {
+                // To the HTTP library, a body that cannot be read is a broken connection.
+                self.pieces().try_for_each(|piece| piece.memory().check_is_whole())?;
+            }
+            sent?
         } else {
             http.send_once(&head, &manifest)?
         };

@@ -8,6 +8,7 @@ use kantele_batch::limits::{KEYS_MAX, MANIFEST_BYTES_MAX, MEMORIES_MAX, PIECES_P
 use kantele_batch::{Entry, ManifestWriter};
 
 use crate::s3::error::Error;
+use crate::s3::http::check_bucket;
 use crate::s3::memory::{Memory, Span};
 use crate::s3::transfer::{ObjectCall, StagingPool, run_parts};
 use crate::s3::transport::ServerLink;
@@ -82,9 +83,7 @@ impl<'m> Plan<'m> {
             let message = format!("a batch may have {KEYS_MAX} keys, and this one has {key_count}");
             return Err(Error::Config(message));
         }
-        if call.bucket.is_empty() {
-            return Err(Error::Config("a batch needs a bucket".into()));
-        }
+        check_bucket(call.bucket)?;
         Ok(Self {
             link: call.link,
             has_batches: key_count > 0 && call.link.has_batches()?,

@@ -10,6 +10,6 @@ mod socket;
 
 pub use client::HttpClient;
 pub use endpoint::Addresses;
-pub use request::S3Request;
+pub use request::{S3Request, check_bucket};
 pub use response::S3Response;
 pub use retry::with_retries;

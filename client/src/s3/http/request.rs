@@ -3,6 +3,8 @@
 use http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use crate::s3::error::Error;
+
 /// The characters that SigV4 wants percent-encoded.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const ESCAPED_IN_KEY: &AsciiSet = &ESCAPED.remove(b'/');
@@ -62,4 +64,13 @@ impl S3Request {
     pub(super) fn has_body(&self) -> bool {
         self.method == Method::PUT || self.method == Method::POST
     }
+}
+
+/// Refuses a name that would make a request one about something else. A server takes a slash for the start of a key, even
+/// if it is percent-encoded.
+pub fn check_bucket(bucket: &str) -> Result<&str, Error> {
+    if bucket.is_empty() || bucket.contains('/') {
+        return Err(Error::Config(format!("{bucket:?} is no bucket's name")));
+    }
+    Ok(bucket)
 }

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use kantele_shm::SealedMemory;
 
+use super::guarded_copy::guarded_copy;
 use super::pages::Pages;
 use super::shared_file::SharedFile;
 use crate::s3::error::Error;
@@ -74,6 +75,11 @@ impl Backing {
             MemoryKind::Adopted { file: Some(file), .. } => Some((file.descriptor(), file.offset)),
             MemoryKind::Adopted { file: None, .. } | MemoryKind::Gpu(_) => None,
         }
+    }
+
+    /// Whether the memory is a pool whose owner can take its pages away.
+    pub fn can_shrink(&self) -> bool {
+        matches!(&self.kind, MemoryKind::Adopted { file: Some(file), .. } if file.can_shrink)
     }
 
     pub fn pages(&self) -> Option<&Pages> {
@@ -149,6 +155,10 @@ impl Backing {
         if let Some(gpu) = self.gpu() {
             return gpu.read(offset, target);
         }
+        if let Some(source) = self.host_start_of(&range).filter(|_| self.can_shrink()) {
+            // SAFETY: the range is inside the mapping, and the target is borrowed exclusively.
+            return unsafe { guarded_copy(source, target.as_mut_ptr(), target.len()) };
+        }
         // SAFETY: the caller's promise is the same.
         let source = unsafe { self.slice(&range) };
         target.copy_from_slice(source.expect("it is on the host"));
@@ -163,6 +173,10 @@ impl Backing {
         let range = self.range_at(offset, source.len())?;
         if let Some(gpu) = self.gpu() {
             return gpu.write(offset, source);
+        }
+        if let Some(target) = self.host_start_of(&range).filter(|_| self.can_shrink()) {
+            // SAFETY: the range is inside the mapping, and the caller has it alone.
+            return unsafe { guarded_copy(source.as_ptr(), target, source.len()) };
         }
         // SAFETY: the caller's promise is the same.
         let target = unsafe { self.slice_mut(&range) };

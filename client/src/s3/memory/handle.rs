@@ -120,6 +120,7 @@ impl Memory {
     fn obstacle(&self) -> Option<Cow<'static, str>> {
         let reason = match (&self.link.route, self.backing.kind()) {
             (PayloadRoute::Http { .. }, MemoryKind::Gpu(_)) => "HTTP cannot reach GPU memory",
+            (PayloadRoute::Http { .. }, _) if self.backing.can_shrink() => "the pool's file can shrink",
             (PayloadRoute::Http { .. }, _) => return None,
             _ if self.is_passing => "the memory has not been registered",
             (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure().map(Cow::Owned),

@@ -2,6 +2,7 @@
 
 mod backing;
 mod chain;
+mod guarded_copy;
 mod handle;
 mod pages;
 mod piece;

@@ -9,6 +9,7 @@
 #![expect(unsafe_code)]
 
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -21,7 +22,7 @@ use super::backing::{Backing, MemoryKind};
 use crate::s3::control;
 use crate::s3::error::Error;
 use crate::s3::gpu::register_gpu_memory;
-use crate::s3::transport::{PayloadRoute, ServerLink, ShimPairing};
+use crate::s3::transport::{PayloadRoute, ServerLink, ShimPairing, connect_unix};
 
 enum MemoryKey {
     Rdma(MemoryRegion),
@@ -79,9 +80,10 @@ impl MemoryKey {
             }
             (PayloadRoute::Shm { socket, version }, _) if let Some((file, _)) = backing.file() => {
                 let config = &link.config;
-                let grant = Grant::new(socket, *version, file, &config.access_key, |connection| {
-                    control::until_ready(connection, PollFlags::IN, config.timeout)
-                });
+                let until_readable =
+                    |connection: BorrowedFd<'_>| control::until_ready(connection, PollFlags::IN, config.timeout);
+                let grant = connect_unix(socket, config.timeout)
+                    .and_then(|connection| Grant::new(connection, *version, file, &config.access_key, until_readable));
                 let grant = grant.map_err(Error::system("share memory with the server"))?;
                 Ok(Self::Shm(Arc::new(grant)))
             }

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{OFlags, makedev};
+use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, makedev};
 
 use crate::s3::error::Error;
 
@@ -19,6 +19,7 @@ const TMPFS_MAGIC: u64 = 0x0102_1994;
 pub struct SharedFile {
     file: Arc<File>,
     pub(super) offset: u64,
+    pub(super) can_shrink: bool,
 }
 
 /// A line of `/proc/self/maps`.
@@ -118,17 +119,21 @@ impl SharedFile {
                 "the memory's file is not on tmpfs, nor a memfd of ordinary pages",
             ));
         }
-        Ok(Self {
+        Ok(Self::new(file, first.offset_of(start.addr())))
+    }
+
+    fn new(file: File, offset: u64) -> Self {
+        Self {
+            can_shrink: !fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)),
             file: Arc::new(file),
-            offset: first.offset_of(start.addr()),
-        })
+            offset,
+        }
     }
 
     /// The start of a file that the caller has open.
     #[doc(hidden)]
     pub fn at_start_of(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let file = Arc::new(file.try_clone_to_owned()?.into());
-        Ok(Self { file, offset: 0 })
+        Ok(Self::new(file.try_clone_to_owned()?.into(), 0))
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {

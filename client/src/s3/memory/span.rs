@@ -104,6 +104,10 @@ impl<'a> Span<'a> {
         self.memory.backing.gpu()
     }
 
+    pub fn can_shrink(&self) -> bool {
+        self.memory.backing.can_shrink()
+    }
+
     /// Whether payloads go straight to and from the span's memory.
     pub fn is_direct(&self) -> bool {
         self.memory.is_direct()
@@ -235,13 +239,16 @@ impl<'a> SpanMut<'a> {
         })
     }
 
-    /// The span's bytes, or `None` for GPU memory.
+    /// The span's bytes, or `None` if they can only be copied to: on a GPU, or in a pool that can shrink.
     pub fn on_host(&mut self) -> Option<&mut [u8]> {
+        if self.0.can_shrink() {
+            return None;
+        }
         // SAFETY: the span has its range alone, and is borrowed exclusively.
         unsafe { self.0.memory.backing.slice_mut(&self.0.range) }
     }
 
-    /// Has `fill` make the span's first `bytes`. For GPU memory, it fills a copy.
+    /// Has `fill` make the span's first `bytes`. Where it cannot be given those, it fills a copy.
     pub fn fill_with(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<(), Error>) -> Result<(), Error> {
         if let Some(on_host) = self.on_host() {
             return fill(&mut on_host[..bytes]);

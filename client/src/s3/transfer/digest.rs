@@ -40,6 +40,7 @@ pub fn digest(windows: &[&Span<'_>], scope: Scope, bytes: u64) -> Result<String,
     for window in windows {
         let end = start + window.len() as u64;
         if let Some(on_host) = window.on_host() {
+            window.memory().check_is_whole()?;
             receipt.add(start, on_host);
         } else {
             let mut copy = Vec::new();

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use super::report::Report;
 use super::staging::StagingPool;
 use crate::s3::error::Error;
-use crate::s3::http::S3Request;
+use crate::s3::http::{S3Request, check_bucket};
 use crate::s3::transport::ServerLink;
 
 /// The object that a call is about, and what the call's requests need from their client.
@@ -31,7 +31,7 @@ impl<'a> ObjectCall<'a> {
         Ok(Self {
             link,
             staging,
-            bucket,
+            bucket: check_bucket(bucket)?,
             key,
             version: "",
             sends_checksums: link.config.sends_checksums,

@@ -60,7 +60,7 @@ pub fn put_part(window: &Span<'_>, request: S3Request, checksum: UploadChecksum)
 
 fn send_in_body<'a>(window: &Span<'a>, request: &S3Request) -> Result<S3Response<'a>, Error> {
     let http = &window.link().http;
-    if let Some(body) = window.on_host() {
+    if let Some(body) = window.on_host().filter(|_| !window.can_shrink()) {
         return with_retries(|| http.send_once(request, body));
     }
     let mut copy = vec![0; window.len()];

@@ -6,8 +6,10 @@ mod link;
 mod rdma;
 mod route;
 mod shim;
+mod unix_socket;
 
 pub use discovery::discover;
 pub use link::ServerLink;
 pub use route::PayloadRoute;
 pub use shim::ShimPairing;
+pub use unix_socket::connect_unix;

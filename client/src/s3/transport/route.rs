@@ -1,6 +1,5 @@
 //! Choosing how a client's payloads move. The choice is made once, when the client is made.
 
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use kantele_shm::protocol::Version;
@@ -8,7 +7,9 @@ use kantele_shm::protocol::Version;
 use super::discovery::{ServerTransports, discover};
 use super::rdma::RdmaAdapter;
 use super::shim::IdlePairings;
+use super::unix_socket::connect_unix;
 use crate::s3::config::{Config, Transport};
+use crate::s3::control;
 use crate::s3::error::Error;
 use crate::s3::http::{Addresses, HttpClient};
 
@@ -29,7 +30,7 @@ pub enum PayloadRoute {
 }
 
 /// The route by shared memory, or the reason why there is none.
-fn shm_route(offered: &ServerTransports, addresses: Addresses) -> Result<PayloadRoute, String> {
+fn shm_route(config: &Config, offered: &ServerTransports, addresses: Addresses) -> Result<PayloadRoute, String> {
     // A server on another machine has no business naming a socket on this one.
     if !addresses.is_same_machine() {
         return Err("the server is on another machine".into());
@@ -37,7 +38,7 @@ fn shm_route(offered: &ServerTransports, addresses: Addresses) -> Result<Payload
     let Some(socket) = offered.shm_socket.clone() else {
         return Err("the server has no shared-memory socket".into());
     };
-    if let Err(cause) = UnixStream::connect(&socket) {
+    if let Err(cause) = connect_unix(&socket, config.timeout) {
         return Err(format!(
             "this process cannot reach the server's shared-memory socket {socket:?}: {cause}"
         ));
@@ -63,7 +64,10 @@ impl PayloadRoute {
             Transport::Dc => discover(http).unwrap_or_default(),
             Transport::Rc | Transport::Shim => ServerTransports::default(),
         };
-        match Self::open_wanted(config, &offered, http.addresses()?) {
+        let wanted = Self::open_wanted(config, &offered, http.addresses()?);
+        // A route that was only given up on must not be ruled out for good.
+        control::check()?;
+        match wanted {
             Ok(chosen) => Ok(chosen),
             Err(reason) if config.allows_fallback => {
                 let fallback_reason = Some(reason.clone());
@@ -82,7 +86,7 @@ impl PayloadRoute {
         let wanted = config.transport;
         let mut reason = ASKED_FOR.to_owned();
         if matches!(wanted, Transport::Auto | Transport::SharedMemory) {
-            match shm_route(offered, addresses) {
+            match shm_route(config, offered, addresses) {
                 Ok(route) => return Ok((route, "the server is on this machine, and takes shared memory".into())),
                 Err(why_not) => reason = why_not,
             }

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
@@ -28,16 +27,14 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// Hands all of a file over. `until_readable` waits for the server's answer, and may give up.
+    /// Hands all of a file over, on a new connection to the server's socket that does not block. `until_readable` waits for the server's answer, and may give up.
     pub fn new(
-        socket: &Path,
+        connection: UnixStream,
         version: Version,
         file: BorrowedFd<'_>,
         access_key: &str,
         until_readable: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
     ) -> io::Result<Self> {
-        let connection = UnixStream::connect(socket)?;
-        connection.set_nonblocking(true)?;
         let greeting = greeting(version, access_key);
         let fence = match version {
             Version::Sealed => {

@@ -7,6 +7,7 @@
 //! - Every loop over the keys lets other tasks run.
 
 mod get;
+mod intake;
 mod items;
 mod keys;
 mod lanes;

@@ -1,33 +1,24 @@
 //! A batch of puts. All values are written to free space, and are then committed as one list, in the manifest's order.
 //! So a request that fails before that has stored nothing.
 
-use std::collections::VecDeque;
-
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use kantele_batch::Done;
 use kantele_runtime::Device;
-use kantele_store::{Change, Description, Destination, Error as StoreError, Writer};
+use kantele_store::{Change, Description, Destination, Error as StoreError};
 
+use super::intake::{Intake, receive_from_body, receive_from_windows};
 use super::items::{Batch, Item};
-use super::lanes::transfer_each;
-use crate::config::Etag as EtagKind;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::change_list::commit_each;
 use crate::operations::rules::pacing::pace;
-use crate::protocol::checksum::Algorithm;
 use crate::protocol::error::Result;
 use crate::protocol::metadata::{Etag, Metadata};
 use crate::protocol::time;
 use crate::stats::{Traffic, WindowUse};
 use crate::transport::batch::{Answer, BatchBody};
-use crate::transport::body::{Digests, Expected, Stored, write_stream};
-use crate::transport::window::{Failure, Memories};
-
-/// How many values from the body the device may be writing while the next ones arrive.
-const UNFINISHED_VALUES_MAX: usize = 16;
+use crate::transport::body::Stored;
+use crate::transport::window::Failure;
 
 pub async fn values<D: Device>(
     context: &Context<'_, D>,
@@ -36,9 +27,10 @@ pub async fn values<D: Device>(
     body: &mut BatchBody<'_, '_>,
 ) -> Result<Response, Failure> {
     let items = &batch.items;
+    let intake = Intake::new(context, bucket);
     let stored = match &batch.memories {
-        Some(memories) => receive_from_windows(context, bucket, memories, items).await?,
-        None => receive_from_body(context, bucket, items, body).await?,
+        Some(memories) => receive_from_windows(context, &intake, memories, items).await?,
+        None => receive_from_body(context, &intake, items, body).await?,
     };
     let outcomes = commit(context, bucket, items, stored).await;
 
@@ -64,74 +56,6 @@ pub async fn values<D: Device>(
         context.window_use.set(WindowUse::Moved { transport, traffic });
     }
     Ok(answer.into_response())
-}
-
-async fn begin_value<D: Device>(
-    context: &Context<'_, D>,
-    bucket: &AuthorisedBucket,
-    item: &Item<'_>,
-) -> Result<(Writer<D>, Digests)> {
-    let destination = Destination::object(bucket, item.key()?);
-    let writer = context.local.writer_for(&destination, item.bytes).await?;
-    let mut expected = Expected::default();
-    if let Some(checksum) = item.entry.checksum {
-        expected.algorithm = Some(Algorithm::Crc64Nvme);
-        expected.value = Some(BASE64_STANDARD.encode(checksum.to_be_bytes()));
-    }
-    Ok((writer, Digests::new(expected, EtagKind::Fast)))
-}
-
-async fn receive_from_windows<D: Device>(
-    context: &Context<'_, D>,
-    bucket: &AuthorisedBucket,
-    memories: &Memories,
-    items: &[Item<'_>],
-) -> Result<Vec<Result<Stored>>, Failure> {
-    let receive = async |index: usize| {
-        let item = &items[index];
-        let (mut writer, mut digests) = begin_value(context, bucket, item).await?;
-        memories
-            .receive(context, item.pieces, &mut writer, &mut digests)
-            .await?;
-        Ok(Stored::finish(writer, digests, None).await?)
-    };
-    Ok(transfer_each(context, memories, items, receive).await?.collect())
-}
-
-async fn receive_from_body<D: Device>(
-    context: &Context<'_, D>,
-    bucket: &AuthorisedBucket,
-    items: &[Item<'_>],
-    body: &mut BatchBody<'_, '_>,
-) -> Result<Vec<Result<Stored>>> {
-    let finish = async |written: Result<(Writer<D>, Digests)>| {
-        let (writer, digests) = written?;
-        Stored::finish(writer, digests, None).await
-    };
-    let mut stored = Vec::with_capacity(items.len());
-    let mut unfinished = VecDeque::new();
-    for (index, item) in items.iter().enumerate() {
-        let mut unread = item.bytes;
-        let written = async {
-            let (writer, mut digests) = begin_value(context, bucket, item).await?;
-            let next = async || body.next_of(&mut unread).await;
-            let writer = write_stream(context, writer, &mut digests, next).await?;
-            Ok((writer, digests))
-        };
-        unfinished.push_back(written.await);
-        // The bytes of a value that has failed lie in front of the next. If the body itself has failed, so does this.
-        while body.next_of(&mut unread).await?.is_some() {}
-
-        if unfinished.len() > UNFINISHED_VALUES_MAX {
-            stored.push(finish(unfinished.pop_front().expect("there are many")).await);
-        }
-        pace(index).await;
-    }
-    body.expect_end().await?;
-    for written in unfinished {
-        stored.push(finish(written).await);
-    }
-    Ok(stored)
 }
 
 /// Commits the values that have been written, and returns the ETag or the error of each item.
