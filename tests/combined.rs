@@ -240,7 +240,7 @@ fn check_download_is_of_one_version(folder: &Path, random: &mut fastrand::Rng) {
     assert!(matches!(result, Err(Error::Service { status: 412, .. })), "{result:?}");
 }
 
-/// A download that gives up on a stalled target leaves the pages that the target could still write to.
+/// A target that has stalled before a download began is fenced off, so the memory can keep its pages.
 fn check_nothing_is_written_after_a_failure(folder: &Path, target: libc::pid_t) {
     const OWN_BYTE: u8 = 7;
     let mut config = s3_config(folder, Transport::SharedMemory);
@@ -258,7 +258,7 @@ fn check_nothing_is_written_after_a_failure(folder: &Path, target: libc::pid_t) 
     let result = client.get(BUCKET, KEY, 0, &mut memory, ..);
     signal(target, libc::SIGCONT);
     assert!(result.is_err());
-    assert_ne!(memory.as_slice().unwrap().as_ptr(), shared_pages);
+    assert_eq!(memory.as_slice().unwrap().as_ptr(), shared_pages);
 
     // Once the target answers again, it has had the chance to act on the old request.
     s3_client(folder, Transport::Http).head(BUCKET, KEY).unwrap();
