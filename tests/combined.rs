@@ -265,6 +265,39 @@ fn check_nothing_is_written_after_a_failure(folder: &Path, target: libc::pid_t) 
     assert!(memory.as_slice().unwrap() == [OWN_BYTE; BLOCK_BYTES]);
 }
 
+/// A download that gives up on a target in the middle of a transfer leaves the pages that the target may still write to.
+fn check_memory_leaves_a_stalled_transfer(folder: &Path, target: libc::pid_t) {
+    const OWN_BYTE: u8 = 7;
+    let mut config = s3_config(folder, Transport::SharedMemory);
+    config.timeout = Duration::from_secs(1);
+    let client = Client::new(config).unwrap();
+    let mut memory = client.allocate(PART_BYTES).unwrap();
+    client.put(BUCKET, KEY, &memory, ..).unwrap();
+
+    // The target is stopped during a run of downloads, and now and then that falls between two of them.
+    let has_moved = (0..20).any(|_| {
+        let shared_pages = memory.as_slice().unwrap().as_ptr();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(100));
+                signal(target, libc::SIGSTOP);
+            });
+            while client.get(BUCKET, KEY, 0, &mut memory, ..).is_ok() {}
+        });
+        assert!(libc::WIFSTOPPED(wait_for(target, libc::WUNTRACED)));
+        memory.as_mut_slice().unwrap().fill(OWN_BYTE);
+        signal(target, libc::SIGCONT);
+
+        // Another download takes as long as the rest of the stalled one.
+        let mut other = client.allocate(PART_BYTES).unwrap();
+        client.get(BUCKET, KEY, 0, &mut other, ..).unwrap();
+        let bytes = memory.as_slice().unwrap();
+        assert!(bytes.iter().all(|&byte| byte == OWN_BYTE));
+        bytes.as_ptr() != shared_pages
+    });
+    assert!(has_moved);
+}
+
 fn run_client(folder: &Path) {
     let mut random = fastrand::Rng::with_seed(1);
     s3_client(folder, Transport::Http).create_bucket(BUCKET).unwrap();
@@ -302,6 +335,7 @@ fn run_both() -> ExitCode {
     }
     run_client(folder.path());
     check_nothing_is_written_after_a_failure(folder.path(), child);
+    check_memory_leaves_a_stalled_transfer(folder.path(), child);
     signal(child, libc::SIGTERM);
     assert_eq!(wait_for(child, 0), 0, "the target did not stop cleanly");
     ExitCode::SUCCESS
