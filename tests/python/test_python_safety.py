@@ -187,6 +187,15 @@ def test_no_thread_is_started_for_a_call(client):
     assert len(threads_after(100) - warm) < 10
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job inherits an ignored SIGINT, and Python then installs no handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("ending", ["timeout", "cancel", "signal"])
 @pytest.mark.parametrize("way", ["pool", "private", "http"])
 def test_a_call_to_a_stopped_target_can_be_ended_and_writes_nothing_later(target, closing, way, ending):
