@@ -230,7 +230,9 @@ def test_a_pool_that_shrinks_ends_its_own_transfers_and_nothing_else(launch, fol
 
     assert batch(target, "get", [get_entry(b"value", (0, 0, MIB))], [healthy]).outcomes == [MIB]
     assert healthy.memory[:] == VALUE
-    assert "Disk" not in "".join(line for line in target.log.splitlines() if "ERROR" in line)
+    # A newer SPDK logs the kernel's EFAULT itself. Kantele must not blame the device for it.
+    own_errors = [line for line in target.log.splitlines() if "ERROR" in line and "bdev_aio.c" not in line]
+    assert "Disk" not in "".join(own_errors)
 
 
 def test_the_device_reads_straight_into_a_fenced_pool(launch, folder, closing):
