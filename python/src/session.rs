@@ -14,7 +14,7 @@ use crate::errors::Subject;
 use crate::memory::{Access, Buffer, Holdings, Placer, Places, Pools, Storage};
 use crate::objects::{self, Upload};
 use crate::per_process::PerProcess;
-use crate::settings::{Settings, name_of};
+use crate::settings::Settings;
 use crate::terms::Terms;
 use crate::values::{Batch, Object, Ranges};
 
@@ -128,7 +128,7 @@ impl Session {
     fn transport(&self, py: Python<'_>, terms: Terms) -> PyResult<Call> {
         self.ask(py, Subject::default(), terms, |client| {
             Ok(finisher((
-                name_of(client.transport()),
+                client.transport().name(),
                 client.transport_reason().to_owned(),
             )))
         })

@@ -6,16 +6,6 @@ use std::time::Duration;
 use kantele_client::s3::{Client, Config, Error, Transport};
 use pyo3::prelude::*;
 
-const TRANSPORTS: [(&str, Transport); 7] = [
-    ("auto", Transport::Auto),
-    ("http", Transport::Http),
-    ("shm", Transport::SharedMemory),
-    ("rdma", Transport::Rdma),
-    ("dc", Transport::Dc),
-    ("rc", Transport::Rc),
-    ("shim", Transport::Shim),
-];
-
 /// Each `None` leaves a setting as the environment has it.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -38,11 +28,6 @@ pub struct Settings {
     traffic_class: u8,
 }
 
-pub fn name_of(transport: Transport) -> &'static str {
-    let named = TRANSPORTS.into_iter().find(|(_, own)| *own == transport);
-    named.expect("every transport has a name").0
-}
-
 pub fn duration_of(name: &str, seconds: f64) -> Result<Duration, Error> {
     if seconds.is_nan() || seconds < 0.0 {
         return Err(Error::Config(format!(
@@ -60,8 +45,8 @@ impl Settings {
             _ => return Err(Error::Config("access_key and secret_key go together".into())),
         };
         let mut config = Config::from_environment_but(self.endpoint_url, keys)?;
-        let Some((_, transport)) = TRANSPORTS.into_iter().find(|(name, _)| *name == self.transport) else {
-            let names = TRANSPORTS.map(|(name, _)| name).join(", ");
+        let Some((_, transport)) = Transport::NAMED.into_iter().find(|(name, _)| *name == self.transport) else {
+            let names = Transport::NAMED.map(|(name, _)| name).join(", ");
             return Err(Error::Config(format!("transport must be one of {names}")));
         };
         config.transport = transport;

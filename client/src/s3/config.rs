@@ -27,6 +27,25 @@ pub enum Transport {
     Shim,
 }
 
+/// For the command and the Python package, which name the transports alike.
+#[doc(hidden)]
+impl Transport {
+    pub const NAMED: [(&str, Self); 7] = [
+        ("auto", Self::Auto),
+        ("http", Self::Http),
+        ("shm", Self::SharedMemory),
+        ("rdma", Self::Rdma),
+        ("dc", Self::Dc),
+        ("rc", Self::Rc),
+        ("shim", Self::Shim),
+    ];
+
+    pub fn name(self) -> &'static str {
+        let named = Self::NAMED.into_iter().find(|(_, transport)| *transport == self);
+        named.expect("every transport has a name").0
+    }
+}
+
 /// How much of a download by RDMA is compared with the digest that a Kantele target makes of what it sent.
 ///
 /// Bytes that differ count as a declined transfer: they are fetched again by HTTP, or the call fails.

@@ -181,7 +181,7 @@ pub fn run_s3(arguments: &S3BenchArguments) -> anyhow::Result<()> {
     for thread in 0..arguments.threads {
         workers.push(S3Worker::new(arguments, &client, thread)?);
     }
-    let transport = options::transport_name(client.transport());
+    let transport = client.transport().name();
     let staging_reason = workers.iter().find_map(|worker| worker.memory.staging_reason());
     if let Some(reason) = &staging_reason {
         eprintln!("staged through host memory: {reason}");

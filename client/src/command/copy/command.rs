@@ -68,7 +68,7 @@ impl Copied {
                 options::report_fallback(reason);
                 "http"
             }
-            None => options::transport_name(client.transport()),
+            None => client.transport().name(),
         };
         let bytes = report.bytes;
         Self { bytes, transport }

@@ -46,7 +46,7 @@ fn memories_to_try(wanted_gpus: &[usize], gpu_count: usize) -> Vec<Option<usize>
 /// Makes a round trip with each memory, by each transport that this machine allows. Returns how many have failed.
 fn check_transports(round_trips: &RoundTrips<'_>, dialects: &[Transport], memories: &[Option<usize>]) -> usize {
     let mut failures = 0;
-    for (_, transport) in options::TRANSPORTS {
+    for (_, transport) in Transport::NAMED {
         let needs_no_device = matches!(transport, Transport::Http | Transport::SharedMemory);
         if !needs_no_device && !dialects.contains(&transport) {
             continue;

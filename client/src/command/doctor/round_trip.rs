@@ -4,7 +4,7 @@ use anyhow::ensure;
 use kantele_client::s3::{self, Client, Config, Memory, Transport};
 
 use super::verdict::Verdict;
-use crate::{options, pattern};
+use crate::pattern;
 
 const PART_BYTES: usize = 5 << 20;
 /// The object has two parts, the second of an odd size.
@@ -36,7 +36,7 @@ fn allocate(client: &Client, gpu: Option<usize>) -> Result<Memory, s3::Error> {
 impl RoundTrips<'_> {
     /// Makes a round trip with memory of a GPU, or else of the host, and prints the outcome.
     pub fn check(&self, transport: Transport, gpu: Option<usize>) -> Verdict {
-        let name = options::transport_name(transport);
+        let name = transport.name();
         let subject = match gpu {
             Some(gpu) => format!("round trip by {name}, GPU {gpu}"),
             None => format!("round trip by {name}, host memory"),
@@ -82,7 +82,7 @@ impl RoundTrips<'_> {
         client.get(self.bucket, self.key, 0, &mut memory, ..)?;
         let mut data = vec![0; OBJECT_BYTES];
         memory.read(0, &mut data)?;
-        let transport = options::transport_name(client.transport());
+        let transport = client.transport().name();
         ensure!(pattern::matches(&data, seed), "other bytes came back by {transport}");
         Ok(())
     }

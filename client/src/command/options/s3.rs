@@ -1,4 +1,4 @@
-//! The options that make an S3 client, and the names that the command gives to buckets and transports.
+//! The options that make an S3 client, and the names that the command gives to buckets.
 
 use std::net::IpAddr;
 
@@ -6,30 +6,12 @@ use kantele_client::s3::{Config, DownloadCheck, Transport};
 
 use super::values::{parse_key, parse_size};
 
-/// The transports by their names in options and in output.
-pub const TRANSPORTS: [(&str, Transport); 7] = [
-    ("auto", Transport::Auto),
-    ("http", Transport::Http),
-    ("shm", Transport::SharedMemory),
-    ("rdma", Transport::Rdma),
-    ("dc", Transport::Dc),
-    ("rc", Transport::Rc),
-    ("shim", Transport::Shim),
-];
-
 const CHECKS: [(&str, DownloadCheck); 4] = [
     ("auto", DownloadCheck::Auto),
     ("all", DownloadCheck::All),
     ("ends", DownloadCheck::Ends),
     ("off", DownloadCheck::Off),
 ];
-
-pub fn transport_name(transport: Transport) -> &'static str {
-    match TRANSPORTS.into_iter().find(|(_, named)| *named == transport) {
-        Some((name, _)) => name,
-        None => "unknown",
-    }
-}
 
 /// The value that a table has for a name which clap has accepted.
 fn value_named<T: Copy>(table: &[(&str, T)], wanted: &str) -> T {
@@ -93,7 +75,7 @@ impl RdmaOptions {
 #[command(next_help_heading = "S3")]
 pub struct S3Options {
     /// How payloads move. rdma is dc (cuObject) where both ends have it, and else rc (hipobj-rc-v3)
-    #[arg(long, default_value = "auto", value_parser = TRANSPORTS.map(|(name, _)| name))]
+    #[arg(long, default_value = "auto", value_parser = Transport::NAMED.map(|(name, _)| name))]
     transport: String,
     /// Fail where a payload would fall back to HTTP
     #[arg(long)]
@@ -118,7 +100,7 @@ impl S3Options {
     /// The settings of the environment, with these options added.
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = self.rdma.config()?;
-        config.transport = value_named(&TRANSPORTS, &self.transport);
+        config.transport = value_named(&Transport::NAMED, &self.transport);
         config.allows_fallback = !self.no_fallback;
         config.part_bytes = self.block;
         config.in_flight = self.depth;
