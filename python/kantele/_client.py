@@ -268,3 +268,9 @@ class Client:
             yield [ObjectInfo(*fields) for fields in objects], prefixes
             if continuation is None:
                 return
+
+
+def delete_all(client: Client, bucket: str, keys: list[str]) -> None:
+    """Deletes any number of keys, batch after batch."""
+    for start in range(0, len(keys), KEYS_MAX):
+        client.delete_many(bucket, keys[start : start + KEYS_MAX])

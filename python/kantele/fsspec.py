@@ -8,7 +8,7 @@ from typing import Any
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from ._client import KEYS_MAX, Client, ObjectInfo, finish
+from ._client import Client, ObjectInfo, delete_all, finish
 from ._errors import NotFoundError
 from ._native import Upload
 from ._urls import as_folder
@@ -147,8 +147,7 @@ class KanteleFileSystem(AbstractFileSystem):
             keys = [key for key in keys if key]
             if recursive:
                 keys += [as_folder(key) for key in keys]
-            for start in range(0, len(keys), KEYS_MAX):
-                self.client.delete_many(bucket, keys[start : start + KEYS_MAX])
+            delete_all(self.client, bucket, keys)
             if is_whole_bucket:
                 self.client.delete_bucket(bucket)
 

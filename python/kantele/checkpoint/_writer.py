@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from .._client import KEYS_MAX, Client
+from .._client import Client, delete_all
 from .._errors import ArgumentError, Error, FormatError, NotFoundError, log
 from .._ranges import in_groups
 from ._place import CheckpointId, Place
@@ -88,8 +88,7 @@ class Writer(Place, StorageWriter):
 
         keys = [self._folder + name for name in replaced - _names_in(metadata)]
         try:
-            for start in range(0, len(keys), KEYS_MAX):
-                self._client.delete_many(self._bucket, keys[start : start + KEYS_MAX])
+            delete_all(self._client, self._bucket, keys)
         except Error as error:
             log.warning("the checkpoint has been saved, but some of the one that it replaced is left: %s", error)
 
