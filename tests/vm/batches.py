@@ -1,10 +1,14 @@
 """The Python package over Soft-RoCE. This process and its targets have the stand-ins for DC and for CUDA."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import kantele
 import pytest
 from harness import Target, call, malloc
 from harness.batch_cases import POOL_BYTES, BatchCases
-from harness.python import BUCKET, check_gpu_round_trip, client_of, free_port, moved_by, service
+from harness.python import BUCKET, FilePool, check_gpu_round_trip, client_of, free_port, moved_by, service
+from harness.target import MIB
 
 TRANSPORTS = ["rc", "dc", "shim"]
 
@@ -52,6 +56,20 @@ def test_rdma_is_chosen_and_reaches_registered_gpu_memory(target):
     assert (client.transport, client.transport_reason) == ("dc", "the server has no shared-memory socket")
     assert check_gpu_round_trip(client, is_registered=True) is None
     assert check_gpu_round_trip(client, is_registered=False) == "the memory has not been registered"
+
+
+def test_a_pool_that_shrinks_before_a_part_is_hashed_fails_the_put(target):
+    client = client_of(target, transport="rc", allow_fallback=False, part_bytes=5 * MIB)
+    with contextlib.closing(FilePool(6 * MIB)) as pool, ThreadPoolExecutor() as threads:
+        client.register(pool.view)
+        assert client.staging_reason(pool.view) is None
+        with target.frozen():
+            # The put checks the pool, and then waits for the target to begin a multipart upload.
+            call = threads.submit(client.put, BUCKET, "long", pool.view)
+            assert not wait([call], timeout=1).done
+            pool.file.truncate(0)
+        with pytest.raises(kantele.Error, match="the pool's file has shrunk"):
+            call.result()
 
 
 def test_each_dialect_outlasts_a_time_out_and_a_restart(target):

@@ -88,7 +88,7 @@ fn get_through_staging(call: &BatchCall<'_>, gets: &mut [Get<'_>]) -> Results<Op
         let results = get_directly(call, &mut stand_ins)?;
         for ((get, stand_in), result) in gets.iter_mut().zip(&stand_ins).zip(&results) {
             if let Ok(Some(report)) = result {
-                let staged = stand_in.pieces[0].as_span().on_host().expect("staging is on the host");
+                let staged = stand_in.pieces[0].as_span().on_host()?.expect("staging is on the host");
                 scatter(&staged[..to_usize(report.bytes)], &mut get.pieces)?;
             }
         }

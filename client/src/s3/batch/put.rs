@@ -21,12 +21,13 @@ impl Put<'_> {
     }
 
     /// The value's CRC64NVME, unless some of it is on a GPU.
-    fn checksum(&self) -> Option<u64> {
+    fn checksum(&self) -> Result<Option<u64>, Error> {
         let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
         for piece in &self.pieces {
-            digest.update(piece.on_host()?);
+            let Some(bytes) = piece.on_host()? else { return Ok(None) };
+            digest.update(bytes);
         }
-        Some(digest.finalize())
+        Ok(Some(digest.finalize()))
     }
 }
 
@@ -79,7 +80,7 @@ fn put_directly(call: &BatchCall<'_>, puts: &[Put<'_>]) -> Results<Report> {
     let link = call.link;
     let mut items = Vec::with_capacity(puts.len());
     for put in puts {
-        let checksum = if sends_checksums(call) { put.checksum() } else { None };
+        let checksum = if sends_checksums(call) { put.checksum()? } else { None };
         items.push(Item::new(put.entry(checksum), put.pieces.iter()));
     }
     let kind = Kind::Put;

@@ -121,10 +121,11 @@ impl<'a> Span<'a> {
         Self { range: front, ..*self }
     }
 
-    /// The span's bytes, or `None` for GPU memory.
-    pub fn on_host(&self) -> Option<&[u8]> {
+    /// The span's bytes, or `None` for GPU memory. It fails for a pool that has shrunk, whose bytes raise SIGBUS.
+    pub fn on_host(&self) -> Result<Option<&[u8]>, Error> {
+        self.memory.check_is_whole()?;
         // SAFETY: nothing writes to a span's range. A download looks at its window only after the server's answer.
-        unsafe { self.memory.backing.slice(&self.range) }
+        Ok(unsafe { self.memory.backing.slice(&self.range) })
     }
 
     /// Copies out of the span, from `offset` in it on.

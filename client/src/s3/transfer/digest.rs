@@ -39,8 +39,7 @@ pub fn digest(windows: &[&Span<'_>], scope: Scope, bytes: u64) -> Result<String,
     let mut start = 0;
     for window in windows {
         let end = start + window.len() as u64;
-        if let Some(on_host) = window.on_host() {
-            window.memory().check_is_whole()?;
+        if let Some(on_host) = window.on_host()? {
             receipt.add(start, on_host);
         } else {
             let mut copy = Vec::new();

@@ -35,7 +35,7 @@ fn crc64_nvme(bytes: &[u8]) -> String {
 /// Sends a PUT whose payload is the window.
 pub fn put_part(window: &Span<'_>, request: S3Request, checksum: UploadChecksum) -> Result<StoredPart, Error> {
     let checksum = match checksum {
-        UploadChecksum::Crc64Nvme => Some(crc64_nvme(window.on_host().expect("GPU memory gets no checksum"))),
+        UploadChecksum::Crc64Nvme => Some(crc64_nvme(window.on_host()?.expect("GPU memory gets no checksum"))),
         UploadChecksum::None => None,
     };
     let request = request.optional_header(CHECKSUM_HEADER, checksum.as_ref());
@@ -60,7 +60,7 @@ pub fn put_part(window: &Span<'_>, request: S3Request, checksum: UploadChecksum)
 
 fn send_in_body<'a>(window: &Span<'a>, request: &S3Request) -> Result<S3Response<'a>, Error> {
     let http = &window.link().http;
-    if let Some(body) = window.on_host().filter(|_| !window.can_shrink()) {
+    if let Some(body) = window.on_host()?.filter(|_| !window.can_shrink()) {
         return with_retries(|| http.send_once(request, body));
     }
     let mut copy = vec![0; window.len()];
