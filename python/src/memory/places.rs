@@ -22,8 +22,9 @@ use super::storage::Storage;
 /// What keeps a call's memory allocated. It is dropped only on a thread that is attached to the interpreter.
 #[derive(Default)]
 pub struct Holdings {
-    leases: Vec<Lease>,
+    // The pools go first: one that outlived its memory would be found for new memory at that address.
     pools: Vec<Found>,
+    leases: Vec<Lease>,
 }
 
 struct UsedPool {
