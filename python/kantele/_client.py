@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from ._errors import log_fallback
 from ._native import Buffer, Call, Session, take_fallback
@@ -18,8 +18,12 @@ Transport: TypeAlias = Literal["auto", "shm", "rdma", "http", "dc", "rc", "shim"
 
 # What one batch may have.
 KEYS_MAX = 10_000
-# How long an interrupted call gets to end before the interruption goes on.
-INTERRUPT_GRACE_SECONDS = 1.0
+
+
+class _Terms(NamedTuple):
+    timeout: float | None
+    notify: int | None
+    blocks: bool
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,7 @@ class ObjectInfo:
 
 
 def finish(call: Call[T]) -> T:
-    """Waits for a call. If a signal's handler raises meanwhile, as for Ctrl-C, the call is cancelled."""
-    try:
-        call.wait()
-    except BaseException:
-        call.cancel()
-        call.wait(INTERRUPT_GRACE_SECONDS)
-        raise
+    """The result of a call that has blocked until its end."""
     try:
         return call.result()
     finally:
@@ -94,10 +92,10 @@ class Client:
         self._settings = settings
         self._session = Session(settings)
 
-    def _terms(self, timeout: float | None = None, notify: int | None = None) -> tuple[float | None, int | None]:
+    def _terms(self, timeout: float | None = None, notify: int | None = None, *, blocks: bool = True) -> _Terms:
         # Nothing else logs for the calls that were submitted.
         _log_fallback()
-        return self._settings["timeout"] if timeout is None else timeout, notify
+        return _Terms(self._settings["timeout"] if timeout is None else timeout, notify, blocks)
 
     def close(self) -> None:
         """Lets go of the registered pools, and refuses further calls. Calls that have been submitted go on."""
@@ -168,12 +166,12 @@ class Client:
 
     def exists_many(self, bucket: str, keys: Iterable[str], *, timeout: float | None = None) -> list[bool]:
         """Whether each key has an object. As all batches do, it takes up to 10,000 keys, and can raise `BatchError`."""
-        return finish(self.submit_exists_many(bucket, keys, timeout=timeout))
+        return finish(self._session.exists_many(self._terms(timeout), (bucket, _listed(keys))))
 
     def put_many(
         self, bucket: str, keys: Iterable[str], memories: Iterable[Memory], *, timeout: float | None = None
     ) -> None:
-        finish(self.submit_put_many(bucket, keys, memories, timeout=timeout))
+        finish(self._put_many(self._terms(timeout), bucket, keys, memories))
 
     def get_many(
         self,
@@ -190,16 +188,16 @@ class Client:
 
         With `exact`, an object also counts as missing unless it ends just where its memory does.
         """
-        return finish(self.submit_get_many(bucket, keys, memories, offsets, etags=etags, exact=exact, timeout=timeout))
+        return finish(self._get_many(self._terms(timeout), bucket, keys, memories, offsets, etags, exact))
 
     def delete_many(self, bucket: str, keys: Iterable[str], *, timeout: float | None = None) -> None:
-        finish(self.submit_delete_many(bucket, keys, timeout=timeout))
+        finish(self._session.delete_many(self._terms(timeout), (bucket, _listed(keys))))
 
     def submit_exists_many(
         self, bucket: str, keys: Iterable[str], *, timeout: float | None = None, notify: int | None = None
     ) -> Call[list[bool]]:
         """Begins `exists_many`, and returns at once. The eventfd `notify` is incremented when the call has ended."""
-        return self._session.exists_many(self._terms(timeout, notify), (bucket, _listed(keys)))
+        return self._session.exists_many(self._terms(timeout, notify, blocks=False), (bucket, _listed(keys)))
 
     def submit_put_many(
         self,
@@ -210,8 +208,7 @@ class Client:
         timeout: float | None = None,
         notify: int | None = None,
     ) -> Call[None]:
-        submit = partial(self._session.put_many, self._terms(timeout, notify), (bucket, _listed(keys)))
-        return with_exported(submit, _listed(memories))
+        return self._put_many(self._terms(timeout, notify, blocks=False), bucket, keys, memories)
 
     def submit_get_many(
         self,
@@ -225,20 +222,35 @@ class Client:
         timeout: float | None = None,
         notify: int | None = None,
     ) -> Call[list[int | None]]:
+        return self._get_many(self._terms(timeout, notify, blocks=False), bucket, keys, memories, offsets, etags, exact)
+
+    def submit_delete_many(
+        self, bucket: str, keys: Iterable[str], *, timeout: float | None = None, notify: int | None = None
+    ) -> Call[None]:
+        return self._session.delete_many(self._terms(timeout, notify, blocks=False), (bucket, _listed(keys)))
+
+    def _put_many(self, terms: _Terms, bucket: str, keys: Iterable[str], memories: Iterable[Memory]) -> Call[None]:
+        return with_exported(partial(self._session.put_many, terms, (bucket, _listed(keys))), _listed(memories))
+
+    def _get_many(
+        self,
+        terms: _Terms,
+        bucket: str,
+        keys: Iterable[str],
+        memories: Iterable[Memory],
+        offsets: Sequence[int] | None,
+        etags: Sequence[str] | None,
+        exact: bool,
+    ) -> Call[list[int | None]]:
         submit = partial(
             self._session.get_many,
-            self._terms(timeout, notify),
+            terms,
             (bucket, _listed(keys)),
             offsets=None if offsets is None else _listed(offsets),
             etags=None if etags is None else _listed(etags),
             is_exact=exact,
         )
         return with_exported(submit, _listed(memories))
-
-    def submit_delete_many(
-        self, bucket: str, keys: Iterable[str], *, timeout: float | None = None, notify: int | None = None
-    ) -> Call[None]:
-        return self._session.delete_many(self._terms(timeout, notify), (bucket, _listed(keys)))
 
     def create_bucket(self, bucket: str) -> None:
         finish(self._session.create_bucket(self._terms(), bucket))

@@ -18,6 +18,8 @@ use crate::terms::Terms;
 
 /// How soon a wait notices Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long an interrupted call gets to end before the interruption goes on.
+const INTERRUPT_GRACE_SECONDS: f64 = 1.0;
 
 /// Makes the Python value of a call's result.
 pub type Finisher = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
@@ -81,12 +83,28 @@ impl Call {
         };
         let pending = queue.submit(terms.timeout, work, notify);
         let pending = pending.map_err(|error| subject.exception(py, &error))?;
-        Ok(Self {
+        let call = Self {
             running: Some(Owned::new(RwLock::new(Some(pending)))),
             holdings: Mutex::new(holdings),
             subject,
             outcome: PyOnceLock::new(),
-        })
+        };
+        if terms.blocks {
+            call.wait_or_cancel(py)?;
+        }
+        Ok(call)
+    }
+
+    /// Waits for the call's end, and cancels it if a signal's handler raises, as for Ctrl-C.
+    ///
+    /// Python code cannot do this: the handler may raise before that code has the call, which would then run on.
+    fn wait_or_cancel(&self, py: Python<'_>) -> PyResult<()> {
+        let Err(interruption) = self.wait(py, None) else {
+            return Ok(());
+        };
+        self.cancel();
+        self.wait(py, Some(INTERRUPT_GRACE_SECONDS))?;
+        Err(interruption)
     }
 
     fn running(&self) -> &Running {

@@ -1,4 +1,4 @@
-//! The calls of one client. Each is submitted, and returns at once.
+//! The calls of one client. Each is submitted, and returns at once unless its terms say to block.
 #![expect(clippy::too_many_arguments, reason = "these are Python's keywords")]
 
 use std::sync::atomic::{AtomicBool, Ordering};

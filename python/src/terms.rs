@@ -13,18 +13,21 @@ pub struct Terms {
     pub timeout: Option<Duration>,
     /// It gets 8 bytes at the call's end. It is a duplicate, so the caller may close its own.
     pub notify: Option<OwnedFd>,
+    /// Whether the submission waits for the call's end.
+    pub blocks: bool,
 }
 
 impl FromPyObject<'_, '_> for Terms {
     type Error = PyErr;
 
-    fn extract(pair: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let py = pair.py();
-        let (seconds, notify): (Option<f64>, Option<i32>) = pair.extract()?;
+    fn extract(triple: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let py = triple.py();
+        let (seconds, notify, blocks): (Option<f64>, Option<i32>, bool) = triple.extract()?;
         let timeout = seconds.map(|seconds| duration_of("timeout", seconds)).transpose();
         Ok(Self {
             timeout: timeout.map_err(|error| Subject::default().exception(py, &error))?,
             notify: notify.map(duplicate).transpose()?,
+            blocks,
         })
     }
 }

@@ -1,8 +1,10 @@
 """What a Python program can do to the client: threads, forks, signals, and memory that it takes away."""
 
+import _thread
 import contextlib
 import gc
 import importlib.metadata
+import itertools
 import os
 import pickle
 import select
@@ -195,8 +197,15 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, previous)
 
 
+class PiecesWithCtrlC(list):
+    """Ctrl-C comes while the native module goes through these, and no Python code runs that would notice it."""
+
+    def __iter__(self):
+        return itertools.chain(super().__iter__(), filter(None, map(_thread.interrupt_main, [signal.SIGINT])))
+
+
 @pytest.mark.usefixtures("ctrl_c_raises")
-@pytest.mark.parametrize("ending", ["timeout", "cancel", "signal"])
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "signal", "early signal"])
 @pytest.mark.parametrize("way", ["pool", "private", "http"])
 def test_a_call_to_a_stopped_target_can_be_ended_and_writes_nothing_later(target, closing, way, ending):
     client = client_of(target, transport="http" if way == "http" else "shm", allow_fallback=False)
@@ -216,6 +225,9 @@ def test_a_call_to_a_stopped_target_can_be_ended_and_writes_nothing_later(target
             call.cancel()
             with pytest.raises(kantele.CancelledError):
                 call.result()
+        elif ending == "early signal":
+            with pytest.raises(KeyboardInterrupt):
+                client.get_many(BUCKET, ["value"], [PiecesWithCtrlC([memory])])
         else:
             # The timer's thread runs only if the call has released the interpreter's lock.
             threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
