@@ -9,7 +9,7 @@ from typing import Any
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from ._client import Client, ObjectInfo, delete_all, finish
-from ._errors import NotFoundError
+from ._errors import ArgumentError, NotFoundError
 from ._native import Upload
 from ._urls import as_folder
 
@@ -194,8 +194,10 @@ class _File(AbstractBufferedFile):
     fs: KanteleFileSystem
     # None while the file fits one part.
     _upload: Upload | None = None
-    # What is left to be sent by `commit`.
+    # What is left to be sent by `_publish`.
     _last_part = b""
+    # Whether the file has been published or given up. A transaction commits or discards it even then.
+    _is_settled = False
 
     @functools.cached_property
     def _object(self) -> tuple[str, str]:
@@ -208,7 +210,7 @@ class _File(AbstractBufferedFile):
         if final:
             self._last_part = self.buffer.getvalue()
             if self.autocommit:
-                self.commit()
+                self._publish()
             return True
         client = self.fs.client
         try:
@@ -219,22 +221,34 @@ class _File(AbstractBufferedFile):
             raise
         return True
 
-    def commit(self) -> None:
+    def _publish(self) -> None:
         client = self.fs.client
-        if self._upload is None:
-            client.put(*self._object, self._last_part)
-            return
         try:
-            if self._last_part:
-                finish(client._session.add_part(client._terms(), self._upload, self._last_part))
-            finish(client._session.end_upload(client._terms(), self._upload, completes=True))
+            if self._upload is None:
+                client.put(*self._object, self._last_part)
+            else:
+                if self._last_part:
+                    finish(client._session.add_part(client._terms(), self._upload, self._last_part))
+                finish(client._session.end_upload(client._terms(), self._upload, completes=True))
         except BaseException:
             self.discard()
             raise
+        self._is_settled = True
+
+    def commit(self) -> None:
+        if self._is_settled:
+            return
+        # A text or compressing wrapper may still hold the file's end.
+        if not self.closed:
+            self.discard()
+            raise ArgumentError("the file has not been stored, since it was still open at its commit", *self._object)
+        self._publish()
 
     def discard(self) -> None:
-        """Gives the file up, so that closing it stores nothing."""
-        self.closed = True
+        """Gives the file up, so that neither closing nor committing it stores anything."""
+        if self._is_settled:
+            return
+        self.closed = self._is_settled = True
         if self._upload is not None:
             client = self.fs.client
             finish(client._session.end_upload(client._terms(), self._upload, completes=False))

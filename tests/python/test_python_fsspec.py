@@ -1,5 +1,6 @@
 """fsspec's own suite for file systems, and what it leaves out."""
 
+import contextlib
 import uuid
 
 import fsspec
@@ -72,6 +73,23 @@ class TestFiles(Fixtures):
                 file.write(bytes(size))
             _ = 1 // 0
         assert fs.cat(fs_path) == b"old"
+        assert "Uploads" not in target.s3().list_multipart_uploads(Bucket=BUCKET)
+
+    @pytest.mark.parametrize("size", [10, 6 * MIB])
+    def test_a_transaction_stores_only_whole_files(self, target, fs, fs_path, size):
+        fs.pipe(fs_path, b"old")
+        with fs.transaction:
+            with contextlib.suppress(ZeroDivisionError), fs.open(fs_path, "wb", block_size=1) as file:
+                file.write(bytes(size))
+                file.write(bytes(1 // 0))
+            with fs.open(f"{fs_path}-whole", "wb", block_size=1) as file:
+                file.write(bytes(size))
+        with pytest.raises(ZeroDivisionError), fs.transaction, fs.open(fs_path, "wb", block_size=1) as file:
+            file.write(bytes(size))
+            file.write(bytes(1 // 0))
+        with pytest.raises(ValueError, match="still open"), fs.transaction:
+            fs.open(fs_path, "wb", block_size=1).write(bytes(size))
+        assert (fs.cat(fs_path), fs.cat(f"{fs_path}-whole")) == (b"old", bytes(size))
         assert "Uploads" not in target.s3().list_multipart_uploads(Bucket=BUCKET)
 
     def test_an_open_file_never_mixes_two_versions(self, fs, fs_path):
