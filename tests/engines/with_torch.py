@@ -150,6 +150,19 @@ def test_ranks_can_save_without_collectives(target):
     torch.testing.assert_close(load(), state_of(7.0))
 
 
+def test_a_save_with_collectives_ends_the_one_without(client):
+    dcp.save(state_of(1.0), storage_writer=Writer(URL), use_collectives=False)
+    older = {info.key: client.get(BUCKET, info.key) for info in client.list_objects(BUCKET)}
+    dcp.save(state_of(2.0), storage_writer=Writer(URL))
+    assert not any(client.exists_many(BUCKET, older))
+
+    # A crash before the deletion leaves the older save, which must not stand in for damaged metadata.
+    client.put_many(BUCKET, older, older.values())
+    client.put(BUCKET, "run/.metadata", b"damaged")
+    with pytest.raises(CheckpointException, match="not a checkpoint's metadata"):
+        load()
+
+
 def test_a_checkpoint_of_s3torchconnector_loads(target):
     writer = S3StorageWriter("us-east-1", URL, s3client_config=S3ClientConfig(force_path_style=True))
     dcp.save(state_of(6.0), storage_writer=writer)

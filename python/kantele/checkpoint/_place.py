@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 
 from torch.distributed.checkpoint.metadata import Metadata
 
@@ -10,6 +11,11 @@ from .._errors import ArgumentError, FormatError
 from .._urls import as_folder, split_url
 
 CheckpointId = str | os.PathLike[str]
+
+
+def metadata_name(rank: int | None) -> str:
+    """The names are torch's. Ranks that save without collectives each have their own metadata."""
+    return ".metadata" if rank is None else f"__{rank}.metadata"
 
 
 class Place:
@@ -37,8 +43,12 @@ class Place:
         return True
 
     def _metadata_key(self, rank: int | None) -> str:
-        """The names are torch's. Ranks that save without collectives each have their own metadata."""
-        return self._folder + (".metadata" if rank is None else f"__{rank}.metadata")
+        return self._folder + metadata_name(rank)
+
+    def _ranks_with_metadata(self) -> list[int]:
+        objects = self._client.list_objects(self._bucket, self._folder + "__")
+        matches = (re.fullmatch(r"__([0-9]+)\.metadata", info.key.removeprefix(self._folder)) for info in objects)
+        return [int(match[1]) for match in matches if match]
 
     def _load_metadata(self, rank: int | None) -> Metadata:
         key = self._metadata_key(rank)

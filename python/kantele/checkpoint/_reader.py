@@ -37,7 +37,11 @@ class Reader(Place, StorageReader):
     """Loads from `s3://bucket/folder` what `Writer` has saved, or torch's own writer, or s3torchconnector's."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._load_metadata(kwargs.get("rank"))
+        rank = kwargs.get("rank")
+        # torch asks for a rank's metadata after any failure to read the common one, and that is then an older save's.
+        if rank is not None and self._client.exists_many(self._bucket, [self._metadata_key(None)]) == [True]:
+            raise FormatError("the folder's checkpoint is the one in .metadata", self._bucket, self._metadata_key(rank))
+        return self._load_metadata(rank)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._entries = metadata.storage_data

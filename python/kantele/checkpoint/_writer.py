@@ -2,7 +2,7 @@
 
 Invariants:
 - A save writes only keys that no other save has. So until its metadata is stored, the checkpoint is the one before.
-- Objects are deleted only after the metadata that named them has been replaced.
+- Objects are deleted only after the checkpoint that they belong to has been replaced.
 """
 
 import io
@@ -19,7 +19,7 @@ from torch.futures import Future
 from .._client import Client, delete_all
 from .._errors import ArgumentError, Error, FormatError, NotFoundError, log
 from .._ranges import in_groups
-from ._place import CheckpointId, Place
+from ._place import CheckpointId, Place, metadata_name
 
 FORMAT_VERSION = 1
 
@@ -80,10 +80,10 @@ class Writer(Place, StorageWriter):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
         metadata.storage_meta = self.storage_meta()
-        try:
-            replaced = _names_in(self._load_metadata(self._metadata_rank))
-        except (NotFoundError, FormatError):
-            replaced = set()
+        replaced = self._names_saved_by(self._metadata_rank)
+        if self._metadata_rank is None:
+            for rank in self._ranks_with_metadata():
+                replaced |= {metadata_name(rank), *self._names_saved_by(rank)}
         self._client.put(self._bucket, self._metadata_key(self._metadata_rank), pickle.dumps(metadata))
 
         keys = [self._folder + name for name in replaced - _names_in(metadata)]
@@ -91,6 +91,12 @@ class Writer(Place, StorageWriter):
             delete_all(self._client, self._bucket, keys)
         except Error as error:
             log.warning("the checkpoint has been saved, but some of the one that it replaced is left: %s", error)
+
+    def _names_saved_by(self, rank: int | None) -> set[str]:
+        try:
+            return _names_in(self._load_metadata(rank))
+        except (NotFoundError, FormatError):
+            return set()
 
 
 def _names_in(metadata: Metadata) -> set[str]:
