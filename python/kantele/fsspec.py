@@ -3,9 +3,12 @@
 import datetime
 import functools
 import glob
+import io
 import itertools
 from typing import Any
 
+from fsspec.compression import compr
+from fsspec.core import get_compression
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from ._client import Client, ObjectInfo, delete_all, finish
@@ -166,7 +169,27 @@ class KanteleFileSystem(AbstractFileSystem):
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
         if mode == "create" and self.exists(path):
             raise FileExistsError(path)
-        self.client.put(*self._split(path), value)
+        if self._intrans:
+            with self.open(path, "wb") as file:
+                file.write(value)
+        else:
+            self.client.put(*self._split(path), value)
+
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        # For text, fsspec calls this again in the binary mode.
+        if compression is None or mode not in ("wb", "xb"):
+            return super().open(path, mode, block_size, cache_options, compression, **kwargs)
+        compress = compr[get_compression(path, compression)]
+        file = super().open(path, mode, block_size, cache_options, **kwargs)
+        return _CompressedFile(compress(file, mode="w"), file)
 
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> "_File":
         if mode == "ab":
@@ -258,3 +281,31 @@ class _File(AbstractBufferedFile):
         if error_type is not None and self.mode != "rb":
             self.discard()
         self.close()
+
+
+class _CompressedFile(io.BufferedIOBase):
+    """Closes a file with its compressor. fsspec leaves that to the garbage collector, which hides a failure."""
+
+    def __init__(self, compressor: Any, file: _File) -> None:
+        self._compressor = compressor
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return int(self._compressor.write(data))
+
+    def tell(self) -> int:
+        return int(self._compressor.tell())
+
+    def close(self) -> None:
+        super().close()
+        if self._file.closed:
+            return
+        try:
+            self._compressor.close()
+        except BaseException:
+            self._file.discard()
+            raise
+        self._file.close()

@@ -92,6 +92,24 @@ class TestFiles(Fixtures):
         assert (fs.cat(fs_path), fs.cat(f"{fs_path}-whole")) == (b"old", bytes(size))
         assert "Uploads" not in target.s3().list_multipart_uploads(Bucket=BUCKET)
 
+    def test_piping_is_part_of_a_transaction(self, fs, fs_path):
+        with fs.transaction:
+            fs.pipe(fs_path, b"old")
+        with pytest.raises(ZeroDivisionError), fs.transaction:
+            fs.write_bytes(fs_path, b"new")
+            _ = 1 // 0
+        assert fs.cat(fs_path) == b"old"
+
+    @pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zip", "infer"])
+    @pytest.mark.parametrize(("mode", "data"), [("b", b"words"), ("t", "words")])
+    def test_closing_a_compressed_file_stores_it_or_says_why_not(self, fs, fs_path, compression, mode, data):
+        with fs.transaction, fs.open(fs_path, f"w{mode}", compression=compression) as file:
+            file.write(data)
+        with fs.open(fs_path, f"r{mode}", compression=compression) as file:
+            assert file.read() == data
+        with pytest.raises(FileNotFoundError), fs.open("nowhere/file", f"w{mode}", compression=compression) as file:
+            file.write(data)
+
     def test_an_open_file_never_mixes_two_versions(self, fs, fs_path):
         fs.pipe(fs_path, b"first")
         with fs.open(fs_path) as file:
