@@ -123,7 +123,9 @@ impl<'a> Span<'a> {
 
     /// The span's bytes, or `None` for GPU memory. It fails for a pool that has shrunk, whose bytes raise SIGBUS.
     pub fn on_host(&self) -> Result<Option<&[u8]>, Error> {
-        self.memory.check_is_whole()?;
+        if self.can_shrink() {
+            self.memory.check_is_whole()?;
+        }
         // SAFETY: nothing writes to a span's range. A download looks at its window only after the server's answer.
         Ok(unsafe { self.memory.backing.slice(&self.range) })
     }
