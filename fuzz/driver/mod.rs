@@ -5,7 +5,7 @@
 //!
 //! One step goes through these files, and `session` leads it through them:
 //!
-//! 1. `operations` drafts a valid request from the input's `choices` and the `model` of what is stored.
+//! 1. `operations` and its `drafter` draft a valid request from the input's `choices` and the `model` of what is stored.
 //! 2. `mutations` sometimes damages the draft, which is signed all the same.
 //! 3. `signing` frames and signs it, and `connection` sends it to the `server`.
 //! 4. `response` checks the answer's form, and the `model` notes what has been acknowledged.
@@ -15,6 +15,7 @@ mod choices;
 mod connection;
 mod disk;
 mod draft;
+mod drafter;
 mod model;
 mod mutations;
 mod operations;
