@@ -1,20 +1,18 @@
 """The file system `kantele://bucket/key` for fsspec. A folder is a prefix of keys, as in s3fs."""
 
 import datetime
-import functools
 import glob
-import io
 import itertools
 from typing import Any
 
 from fsspec.compression import compr
 from fsspec.core import get_compression
-from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.spec import AbstractFileSystem
 
-from ._client import Client, ObjectInfo, delete_all, finish
-from ._errors import ArgumentError, NotFoundError
-from ._native import Upload
-from ._urls import as_folder
+from .._client import Client, ObjectInfo, delete_all
+from .._errors import NotFoundError
+from .._urls import as_folder
+from ._files import CompressedFile, File, read_range
 
 __all__ = ["KanteleFileSystem"]
 
@@ -164,7 +162,7 @@ class KanteleFileSystem(AbstractFileSystem):
             return bytes(self.client.get(bucket, key))
         info = self.client.head(bucket, key)
         wanted = range(info.size)[start:end]
-        return _read(self.client, bucket, key, info.etag, wanted)
+        return read_range(self.client, bucket, key, info.etag, wanted)
 
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
         if mode == "create" and self.exists(path):
@@ -189,123 +187,16 @@ class KanteleFileSystem(AbstractFileSystem):
             return super().open(path, mode, block_size, cache_options, compression, **kwargs)
         compress = compr[get_compression(path, compression)]
         file = super().open(path, mode, block_size, cache_options, **kwargs)
-        return _CompressedFile(compress(file, mode="w"), file)
+        return CompressedFile(compress(file, mode="w"), file)
 
-    def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> "_File":
+    def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> File:
         if mode == "ab":
             raise NotImplementedError("an object cannot be appended to")
         if mode == "xb" and self.exists(path):
             raise FileExistsError(path)
         if mode != "rb":
             block_size = max(block_size or _PART_BYTES, _PART_BYTES_MIN)
-        file = _File(self, path, mode, block_size or "default", **kwargs)
+        file = File(self, path, mode, block_size or "default", **kwargs)
         if mode == "rb" and file.details["type"] != "file":
             raise IsADirectoryError(path)
         return file
-
-
-def _read(client: Client, bucket: str, key: str, etag: str, wanted: range) -> bytes:
-    data = bytearray(len(wanted))
-    if wanted:
-        client.get_into(bucket, key, data, wanted.start, etag=etag)
-    return bytes(data)
-
-
-class _File(AbstractBufferedFile):
-    """Reads one version of an object. What is written appears as a whole, when the file is closed."""
-
-    fs: KanteleFileSystem
-    # None while the file fits one part.
-    _upload: Upload | None = None
-    # What is left to be sent by `_publish`.
-    _last_part = b""
-    # Whether the file has been published or given up. A transaction commits or discards it even then.
-    _is_settled = False
-
-    @functools.cached_property
-    def _object(self) -> tuple[str, str]:
-        return self.fs._split(self.path)
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        return _read(self.fs.client, *self._object, self.details["ETag"], range(start, min(end, self.size)))
-
-    def _upload_chunk(self, final: bool = False) -> bool:
-        if final:
-            self._last_part = self.buffer.getvalue()
-            if self.autocommit:
-                self._publish()
-            return True
-        client = self.fs.client
-        try:
-            self._upload = self._upload or finish(client._session.begin_upload(client._terms(), self._object))
-            finish(client._session.add_part(client._terms(), self._upload, self.buffer.getvalue()))
-        except BaseException:
-            self.discard()
-            raise
-        return True
-
-    def _publish(self) -> None:
-        client = self.fs.client
-        try:
-            if self._upload is None:
-                client.put(*self._object, self._last_part)
-            else:
-                if self._last_part:
-                    finish(client._session.add_part(client._terms(), self._upload, self._last_part))
-                finish(client._session.end_upload(client._terms(), self._upload, completes=True))
-        except BaseException:
-            self.discard()
-            raise
-        self._is_settled = True
-
-    def commit(self) -> None:
-        if self._is_settled:
-            return
-        # A text or compressing wrapper may still hold the file's end.
-        if not self.closed:
-            self.discard()
-            raise ArgumentError("the file has not been stored, since it was still open at its commit", *self._object)
-        self._publish()
-
-    def discard(self) -> None:
-        """Gives the file up, so that neither closing nor committing it stores anything."""
-        if self._is_settled:
-            return
-        self.closed = self._is_settled = True
-        if self._upload is not None:
-            client = self.fs.client
-            finish(client._session.end_upload(client._terms(), self._upload, completes=False))
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        # Half a file must not replace a whole one.
-        if error_type is not None and self.mode != "rb":
-            self.discard()
-        self.close()
-
-
-class _CompressedFile(io.BufferedIOBase):
-    """Closes a file with its compressor. fsspec leaves that to the garbage collector, which hides a failure."""
-
-    def __init__(self, compressor: Any, file: _File) -> None:
-        self._compressor = compressor
-        self._file = file
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return int(self._compressor.write(data))
-
-    def tell(self) -> int:
-        return int(self._compressor.tell())
-
-    def close(self) -> None:
-        super().close()
-        if self._file.closed:
-            return
-        try:
-            self._compressor.close()
-        except BaseException:
-            self._file.discard()
-            raise
-        self._file.close()
