@@ -18,6 +18,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 const BLOCK_BYTES: usize = 4096;
 const MIB: usize = 1 << 20;
 const PART_BYTES: usize = 5 * MIB;
+/// What a client writes to its memory after a download has failed.
+const OWN_BYTE: u8 = 7;
 
 const EXPORT_ID: &str = "11";
 const ACCESS_KEY: &str = "test";
@@ -88,6 +90,13 @@ fn s3_config(folder: &Path, transport: Transport) -> Config {
 
 fn s3_client(folder: &Path, transport: Transport) -> Client {
     Client::new(s3_config(folder, transport)).unwrap()
+}
+
+/// A client by shared memory that soon gives up on a stopped target.
+fn impatient_client(folder: &Path) -> Client {
+    let mut config = s3_config(folder, Transport::SharedMemory);
+    config.timeout = Duration::from_secs(1);
+    Client::new(config).unwrap()
 }
 
 /// Stores random bytes under [`KEY`], from memory in which they do not come first. Returns them, and the report.
@@ -242,10 +251,7 @@ fn check_download_is_of_one_version(folder: &Path, random: &mut fastrand::Rng) {
 
 /// A target that has stalled before a download began is fenced off, so the memory can keep its pages.
 fn check_nothing_is_written_after_a_failure(folder: &Path, target: libc::pid_t) {
-    const OWN_BYTE: u8 = 7;
-    let mut config = s3_config(folder, Transport::SharedMemory);
-    config.timeout = Duration::from_secs(1);
-    let client = Client::new(config).unwrap();
+    let client = impatient_client(folder);
     let mut memory = client.allocate(BLOCK_BYTES).unwrap();
     // These two requests hand the memory over, and leave an object of zeros.
     client.put(BUCKET, KEY, &memory, ..).unwrap();
@@ -267,10 +273,7 @@ fn check_nothing_is_written_after_a_failure(folder: &Path, target: libc::pid_t) 
 
 /// A download that gives up on a target in the middle of a transfer leaves the pages that the target may still write to.
 fn check_memory_leaves_a_stalled_transfer(folder: &Path, target: libc::pid_t) {
-    const OWN_BYTE: u8 = 7;
-    let mut config = s3_config(folder, Transport::SharedMemory);
-    config.timeout = Duration::from_secs(1);
-    let client = Client::new(config).unwrap();
+    let client = impatient_client(folder);
     let mut memory = client.allocate(PART_BYTES).unwrap();
     client.put(BUCKET, KEY, &memory, ..).unwrap();
 
