@@ -133,7 +133,7 @@ class Client:
         return finish(with_exported(partial(self._session.staging_reason, self._terms()), memory))
 
     def put(self, bucket: str, key: str, data: Memory, *, timeout: float | None = None) -> None:
-        with_exported(lambda data: finish(self._session.put(self._terms(timeout), (bucket, key), data)), data)
+        finish(with_exported(partial(self._session.put, self._terms(timeout), (bucket, key)), data))
 
     def get(self, bucket: str, key: str, *, timeout: float | None = None) -> Buffer:
         return finish(self._session.get(self._terms(timeout), (bucket, key)))
@@ -153,7 +153,7 @@ class Client:
         With `etag`, it fails with the status 412 if the object is another version.
         """
         submit = partial(self._session.get_into, self._terms(timeout), (bucket, key), offset=offset, etag=etag or "")
-        return with_exported(lambda memory: finish(submit(memory)), memory)
+        return finish(with_exported(submit, memory))
 
     def head(self, bucket: str, key: str, *, timeout: float | None = None) -> ObjectInfo:
         return ObjectInfo(key, *finish(self._session.head(self._terms(timeout), (bucket, key))))

@@ -1,7 +1,6 @@
 from typing import Any, Generic, TypeAlias, TypeVar, final, overload
 
 _T_co = TypeVar("_T_co", covariant=True)
-# The time-out, and the descriptor that hears of the call's end.
 # The time-out, the eventfd to notify, and whether to block.
 _Terms: TypeAlias = tuple[float | None, int | None, bool]
 # A bucket with a key, or with many.

@@ -27,7 +27,8 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// Hands all of a file over, on a new connection to the server's socket that does not block. `until_readable` waits for the server's answer, and may give up.
+    /// Hands all of a file over, on a new connection to the server's socket that does not block.
+    /// `until_readable` waits for the server's answer, and may give up.
     pub fn new(
         connection: UnixStream,
         version: Version,
