@@ -23,7 +23,7 @@ install -Ds -t "$tree/usr/bin" "$built/release/kantele" "$built/release/kantele-
 install -Dm644 -t "$tree/usr/lib" "$built"/release/libkantele_gusli.{so,a}
 strip --strip-debug "$tree"/usr/lib/libkantele_gusli.*
 install -Dm644 -t "$tree/usr/include" client/gusli/include/kantele_gusli.h
-install -Dm644 -t "$tree/usr/lib/systemd/system" packaging/kantele.service
+install -Dm644 -t "$tree/usr/lib/systemd/system" packaging/kantele.{service,socket}
 install -Dm644 -t "$share/doc/kantele" LICENSE s3-gateway/rdma/verbs/LICENSE.rdma-core README.md CONTRIBUTING.md
 install -Dm644 -t "$share/doc/kantele/docs" docs/*
 install -Dm644 -t "$share/doc/kantele/configs" configs/*

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use spdk_target::{ConfigEntry, Launch, PCI_ALLOWED_FLAG, spdk_version};
+use spdk_target::{ConfigEntry, Launch, PCI_ALLOWED_FLAG, StateFile, spdk_version};
 
 use crate::cores::Cores;
+use crate::quick_start;
 
 /// Without huge pages SPDK takes all its memory at the start. Pages that are never used cost nothing.
 const NO_HUGE_MEGABYTES_MIN: usize = 1024;
@@ -22,10 +23,21 @@ static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} ({})", env!("CAR
 /// A storage target on SPDK that serves bdevs over Gusli, S3 and S3 over RDMA.
 #[derive(clap::Parser)]
 #[command(name = "kantele", version = VERSION.as_str(), disable_version_flag = true, args_override_self = true)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Cli {
+    #[command(subcommand)]
+    pub tool: Option<Tool>,
+
+    /// Run in a folder (default: ~/.local/share/kantele), where the first start makes a config, a key and two files.
+    /// It implies --json config.json --state state.json --no-huge -u
+    #[arg(long, value_name = "FOLDER")]
+    pub quick_start: Option<Option<PathBuf>>,
     /// SPDK JSON config to apply at the start
     #[arg(short = 'c', long, alias = "config", value_name = "FILE")]
     pub json: Option<PathBuf>,
+    /// File that keeps the users, keys, grants and options that are set by RPC. It wins over the config
+    #[arg(long, value_name = "FILE", conflicts_with = "wait_for_rpc")]
+    pub state: Option<PathBuf>,
     /// Go on after an entry of the config has failed
     #[arg(long)]
     json_ignore_init_errors: bool,
@@ -130,9 +142,36 @@ pub struct Cli {
     version: (),
 }
 
+#[derive(clap::Subcommand)]
+pub enum Tool {
+    /// Manage a running target; `kantele rpc --help` lists the methods
+    #[command(disable_help_flag = true)]
+    Rpc {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+}
+
 impl Cli {
-    /// Combines the flags with the entries of the config that they name.
-    pub fn into_launch(self, config: Vec<ConfigEntry>) -> Launch {
+    /// Sets what `--quick-start` implies. Paths that were given go on starting from where the command was typed.
+    pub fn imply_quick_start(&mut self) -> std::io::Result<()> {
+        for path in [self.json.as_mut(), self.state.as_mut(), Some(&mut self.rpc_socket)]
+            .into_iter()
+            .flatten()
+        {
+            *path = std::path::absolute(&path)?;
+        }
+        self.json.get_or_insert(quick_start::CONFIG_FILE.into());
+        if !self.wait_for_rpc {
+            self.state.get_or_insert(quick_start::STATE_FILE.into());
+        }
+        self.no_huge = true;
+        self.no_pci = true;
+        Ok(())
+    }
+
+    /// Combines the flags with the config and the state that they name.
+    pub fn into_launch(self, config: Vec<ConfigEntry>, state: Option<StateFile>) -> Launch {
         Launch {
             spdk_flags: self.spdk_flags(),
             rpc_socket: self.rpc_socket,
@@ -145,6 +184,7 @@ impl Cli {
             gusli_cores: self.gusli_cpumask.map(Cores::into_vec),
             s3_cores: self.s3_cpumask.map(Cores::into_vec),
             config,
+            state,
             wait_for_rpc: self.wait_for_rpc,
             ignore_config_errors: self.json_ignore_init_errors,
         }

@@ -16,15 +16,29 @@ const FILE_BYTES_MAX: u64 = 64 << 20;
 
 /// Reads the entries of a config, in their order in the file.
 pub fn read(path: &Path) -> Result<Vec<ConfigEntry>, String> {
+    parse(&path.display().to_string(), &read_bytes(path)?)
+}
+
+/// Reads the file of `--state`, which people may edit too. There is none until an RPC has changed something.
+pub fn read_state(path: &Path) -> Result<Option<serde_json::Value>, String> {
+    if path.try_exists().is_ok_and(|exists| !exists) {
+        return Ok(None);
+    }
     let name = path.display().to_string();
+    let text = decode(&name, &read_bytes(path)?)?;
+    Ok(Some(parse_json(&name, &text)?.into()))
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>, String> {
+    let name = path.display();
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read the config {name}: {error}"))?;
+        .map_err(|error| format!("cannot read the file {name}: {error}"))?;
     if bytes.len() as u64 > FILE_BYTES_MAX {
-        return Err(format!("the config {name} has more than {} MiB", FILE_BYTES_MAX >> 20));
+        return Err(format!("the file {name} has more than {} MiB", FILE_BYTES_MAX >> 20));
     }
-    parse(&name, &bytes)
+    Ok(bytes)
 }
 
 fn parse(name: &str, bytes: &[u8]) -> Result<Vec<ConfigEntry>, String> {
@@ -60,7 +74,7 @@ fn parse_json<'t>(name: &str, text: &'t str) -> Result<Value<'t>, String> {
         ..ParseOptions::default()
     };
     match parse_to_ast(text, &CollectOptions::default(), &options) {
-        Ok(parsed) => parsed.value.ok_or_else(|| format!("the config {name} is empty")),
+        Ok(parsed) => parsed.value.ok_or_else(|| format!("the file {name} is empty")),
         Err(error) => {
             let line = error.line_display();
             let column = error.column_display();
@@ -246,7 +260,7 @@ mod tests {
             (SAMPLE.replace("null", "3"), "c:2: \"config\" must be a list"),
             (SAMPLE.replace("\"second\"", "second"), "c:5:"),
             ("[".repeat(100_000), "c:1:"),
-            (" ".into(), "the config c is empty"),
+            (" ".into(), "the file c is empty"),
         ];
         for (text, expected) in cases {
             let message = parse("c", text.as_bytes()).err().unwrap();

@@ -5,13 +5,16 @@ mod cli;
 mod config;
 mod cores;
 mod inspect;
+mod manage;
+mod quick_start;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use spdk_target::{Launch, StateFile};
 
-use crate::cli::Cli;
+use crate::cli::{Cli, Tool};
 
 /// Runs the program with these arguments, of which the first is its name.
 #[doc(hidden)]
@@ -25,14 +28,28 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     if !cli.inspect.is_empty() {
         return inspect::print_store(&cli.inspect).map_or_else(fail, |()| ExitCode::SUCCESS);
     }
-    let entries = match &cli.json {
-        Some(path) => config::read(path),
-        None => Ok(Vec::new()),
-    };
-    match entries {
-        Ok(entries) => spdk_target::run(cli.into_launch(entries)),
-        Err(message) => fail(message),
+    if let Some(Tool::Rpc { arguments }) = &cli.tool {
+        return fail(manage::become_tool(arguments));
     }
+    prepare_launch(cli).map_or_else(fail, spdk_target::run)
+}
+
+/// Reads the files that the flags name, and with `--quick-start` first makes them.
+fn prepare_launch(mut cli: Cli) -> Result<Launch, String> {
+    if let Some(folder) = cli.quick_start.take() {
+        cli.imply_quick_start()
+            .map_err(|cause| format!("cannot find the working directory: {cause}"))?;
+        quick_start::enter(folder.as_deref())?;
+    }
+    let entries = match &cli.json {
+        Some(path) => config::read(path)?,
+        None => Vec::new(),
+    };
+    let state = match &cli.state {
+        Some(path) => Some(StateFile::open(path, config::read_state).map_err(|error| error.to_string())?),
+        None => None,
+    };
+    Ok(cli.into_launch(entries, state))
 }
 
 fn fail(message: String) -> ExitCode {

@@ -13,7 +13,8 @@ from harness import PROGRAMS, ROOT, SECRET, RpcError, aio, call, export, malloc,
 from harness.gusli import Client, config_line, healthy_client
 
 OWN = ("gusli_", "s3_", "metrics_", "bdev_object_")
-LISTS = "gusli_get_exports s3_get_users s3_get_grants s3_get_listeners s3_get_shm_listeners metrics_get_listeners"
+LISTS = "gusli_get_exports s3_get_users s3_get_keys s3_get_grants s3_get_listeners s3_get_shm_listeners"
+LISTS += " metrics_get_listeners"
 
 
 def rpc_py(target, line, **options):
@@ -69,6 +70,7 @@ def test_a_saved_config_recreates_the_state(launch, folder, way):
         "gusli_create_export 11 Ram0 gusli.sock --cookie c --write-back --allowed-uids 0 7 --socket-mode 660",
         "gusli_create_export 12 Object0 gusli.sock",
         "s3_add_user other other --secret-key-file secret",
+        "s3_add_key other another --secret-key-file secret",
         "s3_add_grant bucket other read",
         "s3_add_shm_listener s3.sock",
         "s3_set_options --domain a.test --etag fast --access-log access.log",
@@ -113,7 +115,7 @@ def test_everything_that_was_added_can_be_removed(launch):
         target.rpc(method, **params)
         with pytest.raises(RpcError, match=r"\bno\b|\bnot\b"):
             target.rpc(method, **params)
-    assert [target.rpc(method) for method in LISTS.split()] == [[]] * 6
+    assert [target.rpc(method) for method in LISTS.split()] == [[]] * 7
 
 
 class Uploads(threading.Thread):

@@ -30,6 +30,11 @@ def test_the_version_names_the_linked_spdk():
         ([call("s3_add_listner", address="127.0.0.1:0")], [], "s3_add_listner: Kantele on SPDK"),
         ([call("s3_add_listener", adress="127.0.0.1:0")], [], "unknown field `adress`"),
         ([call("s3_add_user", name="a", access_key="a", secret_key=[SECRET])], [], "secret_key: it must be a string"),
+        (
+            [call("bdev_malloc_create", name="Ram", num_blocks=SECRET, blocksize=512)],
+            [],
+            'given {"blocksize": 512, "name": "...", "num_blocks": "..."}; look its parameters up at https://spdk.io/',
+        ),
         ([malloc("Huge", 4096)], [], 'bdev_malloc_create ("Huge"): Cannot allocate memory; give the target more'),
         ([], ["-s", "16"], "memory"),
         ([], ["--s3-cpumask", "0x2"], "names core 1, which -m gives no reactor"),

@@ -39,9 +39,9 @@ impl Server {
         let executor = Executor::new().unwrap();
         let mut gateway = Gateway::new(vec![Remote::current()]);
         let options = json!({"domain": DOMAIN, "region": REGION, "etag": etag});
-        gateway.set_options(parameters(options)).unwrap();
-        add_users(&gateway);
         let gateway = executor.block_on(async move {
+            gateway.set_options(parameters(options)).await.unwrap();
+            add_users(&mut gateway).await;
             let listener = json!({"address": "127.0.0.1:0"});
             gateway.add_listener(parameters(listener)).await.unwrap();
             gateway
@@ -109,15 +109,15 @@ impl Server {
     }
 }
 
-fn add_users(gateway: &Gateway<Disk>) {
+async fn add_users(gateway: &mut Gateway<Disk>) {
     for name in USERS {
         let user = json!({"name": name, "access_key": name, "secret_key": SECRET});
-        gateway.add_user(parameters(user)).unwrap();
+        gateway.add_user(parameters(user)).await.unwrap();
     }
     for bucket in BUCKETS {
         for (user, access) in [(WRITER, "write"), (READER, "read")] {
             let grant = json!({"bucket": bucket, "user": user, "access": access});
-            gateway.add_grant(parameters(grant)).unwrap();
+            gateway.add_grant(parameters(grant)).await.unwrap();
         }
     }
 }

@@ -19,6 +19,7 @@ mod ram_disk;
 mod read_only_file;
 mod readiness;
 mod stop;
+pub mod tcp_listener;
 mod timer;
 pub mod unix_socket;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::protocol::auth::{Access, Grant, UserConfig};
+pub use crate::protocol::auth::{Access, Grant, KeyConfig, UserConfig};
 
 /// The parameters of `s3_open_store`.
 #[derive(Clone, Deserialize, Serialize)]

@@ -27,8 +27,12 @@ mod state;
 mod stats;
 mod transport;
 
-pub use config::{Access, BucketConfig, Etag, Grant, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig};
-pub use control::{BucketStatus, CacheCounts, Error, Fullness, Gateway, Host, PinnedObject, ScrubStatus, StoreStatus};
+pub use config::{
+    Access, BucketConfig, Etag, Grant, KeyConfig, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig,
+};
+pub use control::{
+    BucketStatus, CacheCounts, Error, Fullness, Gateway, Host, PinnedObject, ScrubStatus, StateFile, StoreStatus,
+};
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::ShmListenerConfig;
 pub use kantele_store::Process;

@@ -73,6 +73,11 @@ def optional_path(text: str) -> str:
 
 
 UNSAFE_MIRROR = switch("allow_unsafe_mirror", "format a raid1 although it has no superblock")
+KEY = [
+    required("access_key", "the access key id"),
+    optional("secret_key", "the secret; other local users can see a command line, so prefer the file"),
+    optional("secret_key_file", "a file that holds the secret", type=path),
+]
 
 # For each method, its summary and its parameters.
 METHODS: dict[str, tuple[str, list[Parameter]]] = {
@@ -129,14 +134,15 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
         "Add an S3 user",
         [
             required("name", "owns the buckets that the user creates"),
-            required("access_key", "the access key id"),
-            optional("secret_key", "the secret; other local users can see a command line, so prefer the file"),
-            optional("secret_key_file", "a file that holds the secret", type=path),
+            *KEY,
             truth("may_create_buckets", "let the user create buckets (default: true)"),
         ],
     ),
-    "s3_remove_user": ("Remove an S3 user and its grants; its buckets stay", [required("name", "the user")]),
+    "s3_remove_user": ("Remove an S3 user, its keys and its grants; its buckets stay", [required("name", "the user")]),
     "s3_get_users": ("List the S3 users, without their secrets", []),
+    "s3_add_key": ("Give an S3 user one more key, with the same rights", [required("user", "the user's name"), *KEY]),
+    "s3_remove_key": ("Remove one key of an S3 user who has another", [required("access_key", "the access key id")]),
+    "s3_get_keys": ("List the keys of all S3 users, without their secrets", []),
     "s3_add_grant": (
         "Let a user read or write another's bucket",
         [
@@ -233,7 +239,10 @@ def call(method: str, parameters: list[Parameter], arguments: argparse.Namespace
         value = getattr(arguments, parameter.destination)
         if value is not None:
             given[parameter.name] = value
-    result = arguments.client.call(method, given)
+    show(arguments.client.call(method, given))
+
+
+def show(result: Any) -> None:
     # A method that has nothing to tell answers true.
     if result is not True:
         print(json.dumps(result, indent=2, ensure_ascii=False))

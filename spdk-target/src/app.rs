@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{anyhow, bail};
+use kantele_runtime::tcp_listener;
 
 use crate::launch::Launch;
 use crate::loader::Loader;
@@ -41,7 +42,7 @@ fn run_spdk(launch: Launch) -> anyhow::Result<()> {
     options.flags.push(first_socket.clone().into());
 
     let config_thread = std::thread::Builder::new().name("config".into());
-    config_thread.spawn(move || apply_config(&launch, &first_socket))?;
+    config_thread.spawn(move || apply_config(launch, &first_socket))?;
 
     match framework::run::<subsystems::Target>(&options) {
         Ending::Stopped => Ok(()),
@@ -52,6 +53,7 @@ fn run_spdk(launch: Launch) -> anyhow::Result<()> {
 
 fn prepare_process(launch: &Launch) -> anyhow::Result<()> {
     process::hold_back_stop_signals();
+    tcp_listener::inherit(process::sockets_from_systemd()?)?;
     exit::set_stop_timeout(launch.stop_timeout);
     vitals::set_deadline(launch.device_timeout);
     rpc_socket::require_usable(&launch.rpc_socket)?;
@@ -84,14 +86,14 @@ fn has_free_huge_pages() -> bool {
 }
 
 /// The life of the config's thread. It ends by making the target ready, or by stopping it.
-fn apply_config(launch: &Launch, socket: &Path) {
+fn apply_config(launch: Launch, socket: &Path) {
     let loader = Loader {
         socket,
         entries: &launch.config,
         waits_for_rpc: launch.wait_for_rpc,
         ignores_errors: launch.ignore_config_errors,
     };
-    let result = loader.run();
+    let result = loader.run(launch.state);
     // A stop makes calls fail, which is no fault of the config.
     if subsystems::is_stopping() {
         return;
@@ -129,5 +131,8 @@ fn go_public(app: AppThread, socket: PathBuf) {
 }
 
 fn announce_readiness() {
+    for address in tcp_listener::unused() {
+        log::warn!("systemd listens on {address}, but no listener has that address, so its clients get no answer");
+    }
     log::info!("Kantele is ready");
 }

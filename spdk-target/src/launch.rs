@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::loader::ConfigEntry;
+use s3_gateway::StateFile;
+
+use crate::config_entry::ConfigEntry;
 
 /// How to run the target.
 pub struct Launch {
@@ -27,6 +29,8 @@ pub struct Launch {
     /// The reactors that serve S3. All of them do if this is absent.
     pub s3_cores: Option<Vec<u32>>,
     pub config: Vec<ConfigEntry>,
+    /// What RPCs have changed in earlier runs, and where to keep what they change in this one.
+    pub state: Option<StateFile>,
     /// Whether the subsystems start only when the operator calls `framework_start_init`.
     pub wait_for_rpc: bool,
     /// Whether the start goes on after an entry of the config has failed.

@@ -3,9 +3,12 @@
 
 use std::ffi::CStr;
 use std::fs::File;
+use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Once;
 
+use anyhow::Context;
+use listenfd::ListenFd;
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,6 +26,14 @@ pub fn hold_back_stop_signals() {
         libc::sigaddset(&raw mut signals, libc::SIGTERM);
         libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
     }
+}
+
+/// The sockets of systemd's socket activation, if any. This changes the environment, so call it before any thread starts.
+pub fn sockets_from_systemd() -> anyhow::Result<Vec<TcpListener>> {
+    let mut passed = ListenFd::from_env();
+    let sockets = (0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).transpose());
+    let sockets: Result<_, _> = sockets.collect();
+    sockets.context("a socket from systemd is not for TCP; give ListenStream= an IP address and a port")
 }
 
 /// Ends the process without the destructors of SPDK's libraries, since SPDK's threads may be running.

@@ -77,6 +77,8 @@ class Target:
         self.config, self.log_path, self.rpc_socket = (folder / f"{name}.{kind}" for kind in ("json", "log", "rpc"))
         self.gusli_socket = folder / "gusli.sock"
         self.memory_flags = ["--no-huge", "-u"]
+        # A command that is given the target's own, and becomes it.
+        self.wrapper = []
         self.process = None
 
     def write_config(self):
@@ -91,7 +93,9 @@ class Target:
         self.rpc_socket.unlink(missing_ok=True)
         command = [PROGRAMS / "kantele", "--json", self.config, "-r", self.rpc_socket, *self.memory_flags, *self.flags]
         with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(command, cwd=self.folder, **{"stdout": log, "stderr": log} | self.popen)
+            self.process = subprocess.Popen(
+                [*self.wrapper, *command], cwd=self.folder, **{"stdout": log, "stderr": log} | self.popen
+            )
 
     def wait_for_start(self):
         wait_until(lambda: self.process.poll() is not None or self.rpc_socket.exists(), "the target's start", 120)

@@ -43,6 +43,10 @@ pub enum Error {
     BadOption(&'static str),
     #[error("cannot open the access log {0:?}: {1}")]
     AccessLog(String, std::io::Error),
+    #[error("cannot use the state file {0:?}: {1}")]
+    StateFile(PathBuf, std::io::Error),
+    #[error("{0}")]
+    BadState(String),
     #[error("cannot get random bytes: {0}")]
     Random(getrandom::Error),
     #[error(transparent)]

@@ -14,6 +14,7 @@ use kantele_rdma::ShmListener;
 use kantele_runtime::{Device, OutOfMemory, Remote, Task, sleep, spawn};
 
 use super::open_store::OpenStore;
+use super::state_file::StateFile;
 use crate::http::Listener;
 use crate::state::{GatewayState, Settings, Shard};
 use crate::stats::Stats;
@@ -27,6 +28,7 @@ pub struct Gateway<D: Device> {
     pub(super) listeners: Vec<Listener>,
     pub(super) shm_listeners: Vec<ShmListener>,
     pub(super) store: Option<OpenStore<D>>,
+    pub(super) state_file: Option<StateFile>,
     rdma_sweeper: Task<()>,
 }
 
@@ -40,6 +42,7 @@ impl<D: Device> Gateway<D> {
             listeners: Vec::new(),
             shm_listeners: Vec::new(),
             store: None,
+            state_file: None,
         }
     }
 

@@ -12,6 +12,7 @@ mod open_store;
 mod pinned_object;
 mod rdma_devices;
 mod settings;
+mod state_file;
 mod store;
 
 pub use buckets::{BucketStatus, CacheCounts};
@@ -19,3 +20,4 @@ pub use error::Error;
 pub use gateway::Gateway;
 pub use open_store::{Fullness, Host, ScrubStatus, StoreStatus};
 pub use pinned_object::PinnedObject;
+pub use state_file::StateFile;

@@ -1,4 +1,8 @@
-//! Managing what requests read as they run: the options, the users and the grants. A change that fails changes nothing.
+//! Managing what requests read as they run: the options, the users, their keys and the grants.
+//!
+//! Invariants:
+//! - A change that fails changes nothing.
+//! - Once the state has been restored, a change is in its file before any request sees it.
 
 use std::sync::Arc;
 
@@ -6,10 +10,12 @@ use kantele_runtime::Device;
 
 use super::error::Error;
 use super::gateway::Gateway;
+use super::state_file::StateFile;
 use crate::access_log::AccessLog;
 use crate::config::{Options, OptionsChange};
-use crate::protocol::auth::{Grant, UserConfig, UserError, Users};
+use crate::protocol::auth::{Grant, KeyConfig, UserConfig, UserError, Users};
 use crate::protocol::time;
+use crate::state::Settings;
 
 const HOST_NAME_BYTES_MAX: usize = 253;
 
@@ -19,7 +25,7 @@ impl<D: Device> Gateway<D> {
     }
 
     /// Changes the options that `change` names. An access log that it names is opened anew, even if it is the same.
-    pub fn set_options(&self, change: OptionsChange) -> Result<(), Error> {
+    pub async fn set_options(&mut self, change: OptionsChange) -> Result<(), Error> {
         let names_access_log = change.access_log.is_some();
         let mut settings = self.draft_settings();
         settings.options = settings.options.changed(change);
@@ -31,39 +37,73 @@ impl<D: Device> Gateway<D> {
         if names_access_log {
             settings.access_log = open_access_log(&settings.options.access_log)?;
         }
-        self.state.replace_settings(settings);
-        Ok(())
+        self.publish(settings).await
     }
 
-    /// The configs of all users, with any secret that was given inline.
+    /// The configs of all users, each with its first key and any secret that was given inline.
     pub fn users(&self) -> Vec<UserConfig> {
         self.state.settings().users.configs()
     }
 
-    pub fn add_user(&self, config: UserConfig) -> Result<(), Error> {
-        self.change_users(|users| users.add(config))
+    pub async fn add_user(&mut self, config: UserConfig) -> Result<(), Error> {
+        self.change_users(|users| users.add(config)).await
     }
 
-    /// Removes a user and the user's grants. The user's buckets stay.
-    pub fn remove_user(&self, name: &str) -> Result<(), Error> {
-        self.change_users(|users| users.remove(name))
+    /// Removes a user with its keys and grants. The user's buckets stay.
+    pub async fn remove_user(&mut self, name: &str) -> Result<(), Error> {
+        self.change_users(|users| users.remove(name)).await
+    }
+
+    /// All keys, with any secret that was given inline. Each user's stand together, from its first one.
+    pub fn keys(&self) -> Vec<KeyConfig> {
+        self.state.settings().users.keys()
+    }
+
+    pub async fn add_key(&mut self, key: KeyConfig) -> Result<(), Error> {
+        self.change_users(|users| users.add_key(key)).await
+    }
+
+    pub async fn remove_key(&mut self, access_key: &str) -> Result<(), Error> {
+        self.change_users(|users| users.remove_key(access_key)).await
     }
 
     pub fn grants(&self) -> Vec<Grant> {
         self.state.settings().users.grants()
     }
 
-    pub fn add_grant(&self, grant: Grant) -> Result<(), Error> {
-        self.change_users(|users| users.grant(grant))
+    pub async fn add_grant(&mut self, grant: Grant) -> Result<(), Error> {
+        self.change_users(|users| users.grant(grant)).await
     }
 
-    pub fn remove_grant(&self, bucket: &str, user: &str) -> Result<(), Error> {
-        self.change_users(|users| users.revoke(bucket, user))
+    pub async fn remove_grant(&mut self, bucket: &str, user: &str) -> Result<(), Error> {
+        self.change_users(|users| users.revoke(bucket, user)).await
     }
 
-    fn change_users(&self, change: impl FnOnce(&mut Users) -> Result<(), UserError>) -> Result<(), Error> {
+    /// Lays the state's options over the config's. They come before the store, whose sweeps go by them.
+    pub async fn restore_options(&mut self, file: &mut StateFile) -> Result<(), Error> {
+        let change = file.options_over(&self.options())?;
+        self.set_options(change).await
+    }
+
+    /// Lays the state's users, keys and grants over the config's. From here on, every change is kept in the file.
+    pub fn restore_users(&mut self, mut file: StateFile) -> Result<(), Error> {
+        let mut settings = self.draft_settings();
+        settings.users = file.users_over(&settings.users)?;
+        self.state.replace_settings(settings);
+        self.state_file = Some(file);
+        Ok(())
+    }
+
+    async fn change_users(&mut self, change: impl FnOnce(&mut Users) -> Result<(), UserError>) -> Result<(), Error> {
         let mut settings = self.draft_settings();
         change(&mut settings.users)?;
+        self.publish(settings).await
+    }
+
+    async fn publish(&mut self, settings: Settings) -> Result<(), Error> {
+        if let Some(file) = &mut self.state_file {
+            file.keep(&self.state.settings(), &settings).await?;
+        }
         self.state.replace_settings(settings);
         Ok(())
     }

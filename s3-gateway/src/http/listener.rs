@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_rustls::TlsAcceptor;
-use kantele_runtime::{Async, Stop, StopToken, spawn};
+use kantele_runtime::{Async, Stop, StopToken, spawn, tcp_listener};
 
 use super::handler::Server;
 use super::serve::{Accepted, serve, turn_away};
@@ -74,8 +74,8 @@ impl Listener {
 }
 
 /// Returns a listening socket, and the address that it got.
-fn bind(address: SocketAddr) -> io::Result<(Async<TcpListener>, SocketAddr)> {
-    let socket = TcpListener::bind(address)?;
+fn bind(address: SocketAddr) -> io::Result<(Async<Arc<TcpListener>>, SocketAddr)> {
+    let socket = tcp_listener::listen(address)?;
     rustix::net::listen(&socket, ACCEPT_QUEUE_LENGTH)?;
     let address = socket.local_addr()?;
     Ok((Async::new(socket)?, address))
@@ -90,8 +90,8 @@ struct Dealer<S> {
 }
 
 impl<S: Server> Dealer<S> {
-    async fn run(mut self, socket: Async<TcpListener>) {
-        while let Some((stream, peer)) = self.stop.or_stop(socket.accept(TcpListener::accept)).await {
+    async fn run(mut self, socket: Async<Arc<TcpListener>>) {
+        while let Some((stream, peer)) = self.stop.or_stop(socket.accept(|socket| socket.accept())).await {
             self.deal(stream, peer).await;
             for _ in 1..ACCEPTS_PER_TURN {
                 let Ok((stream, peer)) = socket.get().accept() else {

@@ -1,12 +1,13 @@
 //! One connection, from its admission to its close. Errors here are the client's doing, and there is nobody to tell.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_rustls::TlsAcceptor;
 use futures_util::FutureExt;
@@ -33,6 +34,8 @@ const TLS_BYTES: usize = 96 << 10;
 const HEADERS_MAX: usize = 256;
 /// How long a request may go on after its listener has been removed.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(5);
+/// How long a new connection is given for its first request, even if its listener is removed meanwhile.
+const FIRST_REQUEST_TIME: Duration = Duration::from_millis(250);
 
 /// A connection that a listener has accepted, on its way to a worker.
 pub struct Accepted {
@@ -99,7 +102,9 @@ async fn shake_hands(socket: Socket, tls: Option<TlsAcceptor>, time_max: Duratio
 async fn answer_requests(handler: &impl Handler, wire: Wire, connection: Rc<Connection>, stop: &StopToken) {
     let idle_timeout = handler.idle_timeout();
     let stream = Stream::new(wire, connection.clone(), handler.pool().clone(), idle_timeout);
+    let was_asked = Cell::new(false);
     let service = service_fn(|request| {
+        was_asked.set(true);
         if expects_continue_without_body(&request) {
             connection.send_continue();
         }
@@ -116,12 +121,18 @@ async fn answer_requests(handler: &impl Handler, wire: Wire, connection: Rc<Conn
         .serve_connection(stream, service);
     let mut serving = pin!(serving);
 
-    let was_stopped = stop.or_stop(serving.as_mut()).await.is_none();
-    if was_stopped {
-        serving.as_mut().graceful_shutdown();
-        // The connection closes whether or not its request finishes in time.
-        let _ = timeout(DRAIN_TIME_MAX, serving).await;
+    let began = Instant::now();
+    if stop.or_stop(serving.as_mut()).await.is_some() {
+        return;
     }
+    // Clients expect an idle connection to close, but take it for a failure when a new one does.
+    let time_left = FIRST_REQUEST_TIME.saturating_sub(began.elapsed());
+    if !was_asked.get() && timeout(time_left, serving.as_mut()).await.is_ok() {
+        return;
+    }
+    serving.as_mut().graceful_shutdown();
+    // The connection closes whether or not its request finishes in time.
+    let _ = timeout(DRAIN_TIME_MAX, serving).await;
 }
 
 fn expects_continue_without_body(request: &http::Request<Incoming>) -> bool {

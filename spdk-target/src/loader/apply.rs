@@ -4,11 +4,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use s3_gateway::StateFile;
 
-use super::entry::ConfigEntry;
 use super::failure::{Failure, MORE_MEMORY};
 use super::rpc_client::RpcClient;
+use crate::config_entry::{ConfigEntry, Stage};
 use crate::spdk::{IS_FALLBACK, examine, spdk_version};
+use crate::subsystems::{restore_options, restore_users};
 
 /// How often to look whether the operator has started the subsystems.
 const START_POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -28,8 +30,8 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Applies the early entries, starts the subsystems, and applies the rest. It blocks.
-    pub fn run(&self) -> anyhow::Result<()> {
+    /// Applies the early entries, starts the subsystems, and applies the rest with the state, if any. It blocks.
+    pub fn run(&self, state: Option<StateFile>) -> anyhow::Result<()> {
         let mut client = RpcClient::connect(self.socket);
         if !self.ignores_errors {
             self.require_known_methods(&client.all_methods()?)?;
@@ -46,11 +48,25 @@ impl Loader<'_> {
 
         self.apply_in_order(&mut client, &early)?;
         self.start_subsystems(&mut client)?;
+        let Some(state) = state else {
+            return self.apply_late(&mut client, &late);
+        };
+
+        // Neither the store nor a client may meet a setting of the config that the state overrules.
+        let of_stage = |stage| Vec::from_iter(late.iter().copied().filter(|entry| entry.stage() == stage));
+        self.apply_in_order(&mut client, &of_stage(Stage::Options))?;
+        let state = restore_options(state)?;
+        self.apply_late(&mut client, &of_stage(Stage::Main))?;
+        restore_users(state)?;
+        self.apply_in_order(&mut client, &of_stage(Stage::Listeners))
+    }
+
+    fn apply_late(&self, client: &mut RpcClient, entries: &[&ConfigEntry]) -> anyhow::Result<()> {
         // Object bdevs need the store, and others need them, so such a config is taken as a whole.
-        if late.iter().any(|entry| entry.creates_object_bdev()) {
-            self.apply_together(&mut client, &late)
+        if entries.iter().any(|entry| entry.creates_object_bdev()) {
+            self.apply_together(client, entries)
         } else {
-            self.apply_in_order(&mut client, &late)
+            self.apply_in_order(client, entries)
         }
     }
 

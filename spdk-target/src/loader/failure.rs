@@ -1,11 +1,12 @@
 //! Why an entry of the config has failed, and what to tell the operator.
 
-use super::entry::ConfigEntry;
 use super::rpc_client::CallError;
+use crate::config_entry::ConfigEntry;
 
 pub const MORE_MEMORY: &str = "give the target more memory with -s";
 const BAD_PARAMETERS: &str =
     "a parameter is unknown, missing or of the wrong type, or SPDK has logged why it is refused";
+const METHODS_PAGE: &str = "https://spdk.io/doc/jsonrpc.html";
 
 /// The reasons on which the loader acts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +66,11 @@ impl<'a> Failure<'a> {
     /// The reason, with advice where there is any.
     pub fn explain(&self) -> String {
         match self.cause {
-            Cause::BadParameters => BAD_PARAMETERS.into(),
+            Cause::BadParameters => format!(
+                "{BAD_PARAMETERS}. It was given {}; look its parameters up at {METHODS_PAGE}#rpc_{}",
+                self.entry.outline_parameters(),
+                self.entry.method
+            ),
             Cause::OutOfMemory => format!("{}; {MORE_MEMORY}", self.message),
             Cause::MissingBdev | Cause::Other => self.message.clone(),
         }

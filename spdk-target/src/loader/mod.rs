@@ -2,9 +2,7 @@
 //! entry that failed, and behaves alike on every version of SPDK.
 
 mod apply;
-mod entry;
 mod failure;
 mod rpc_client;
 
 pub use apply::Loader;
-pub use entry::ConfigEntry;

@@ -18,4 +18,5 @@ mod workers;
 pub use calls::is_stopping;
 pub use life_cycle::{Target, shut_down};
 pub use registry::register;
+pub use s3::{restore_options, restore_users};
 pub use workers::{call_on_main_worker, has_main_worker};

@@ -13,4 +13,4 @@ mod users;
 
 pub use payload::{ChunkVerifier, PayloadMode};
 pub use sigv4::verify;
-pub use users::{Access, Grant, User, UserConfig, UserError, Users};
+pub use users::{Access, Grant, KeyConfig, User, UserConfig, UserError, Users};

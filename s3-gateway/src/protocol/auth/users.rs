@@ -1,7 +1,7 @@
 //! The users, their keys, and the buckets that they have been granted.
 //!
 //! Invariants:
-//! - No two users have the same name, or the same access key.
+//! - An access key belongs to one user. A user has 1 to [`KEYS_PER_USER_MAX`] keys, which all give the same rights.
 //! - Every grant is to a user who exists. Its bucket need not exist.
 
 use std::collections::BTreeMap;
@@ -20,6 +20,8 @@ const NAME_BYTES_MAX: usize = 128;
 const SECRET_BYTES_MAX: usize = 1024;
 /// How much of a secret's file is read. It leaves room for a byte order mark and white space.
 const SECRET_FILE_BYTES_MAX: u64 = 2 * SECRET_BYTES_MAX as u64;
+/// A rotation needs two.
+const KEYS_PER_USER_MAX: usize = 16;
 
 /// The parameters of `s3_add_user`. They have no `Debug`, so that the secret cannot end up in a log.
 #[derive(Clone, Deserialize, Serialize)]
@@ -34,6 +36,18 @@ pub struct UserConfig {
     /// True if it is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub may_create_buckets: Option<bool>,
+}
+
+/// One more key for a user: the parameters of `s3_add_key`. They have no `Debug` either.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyConfig {
+    pub user: String,
+    pub access_key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_key_file: Option<PathBuf>,
 }
 
 /// What a user may do with a bucket. Each level includes the levels before it.
@@ -75,13 +89,19 @@ pub enum UserError {
     AccessKeyTaken(String),
     #[error("user {0:?} does not exist")]
     NoSuchUser(String),
+    #[error("access key {0:?} does not exist")]
+    NoSuchKey(String),
+    #[error("user {0:?} has {KEYS_PER_USER_MAX} keys, which is the limit")]
+    TooManyKeys(String),
+    #[error("that is the last key of user {0:?}; add another first, or remove the user")]
+    LastKey(String),
     #[error("{0:?} is not a valid bucket name")]
     BadBucket(String),
     #[error("user {user:?} has no grant on bucket {bucket:?}")]
     NoSuchGrant { bucket: String, user: String },
 }
 
-/// Someone who can sign requests.
+/// Someone who can sign requests, as the holder of one key. A user with two keys is two of these, with one name.
 pub struct User {
     pub config: UserConfig,
     secret: String,
@@ -101,6 +121,10 @@ impl User {
 
     pub fn may_create_buckets(&self) -> bool {
         self.config.may_create_buckets.unwrap_or(true)
+    }
+
+    pub fn secret(&self) -> &str {
+        &self.secret
     }
 
     /// The key with which the user signs for a scope.
@@ -133,15 +157,11 @@ fn is_access_key(text: &str) -> bool {
 
 /// The secret that a config gives, inline or in a file.
 fn secret_of(config: &UserConfig) -> Result<String, UserError> {
-    let secret = match (&config.secret_key, &config.secret_key_file) {
-        (Some(secret), None) => secret.clone(),
-        (None, Some(path)) => read_secret(path).map_err(|cause| UserError::SecretFile(path.clone(), cause))?,
-        _ => return Err(UserError::NotOneSecret),
-    };
-    if !is_one_line(&secret, SECRET_BYTES_MAX) {
-        return Err(UserError::BadSecret);
+    match (&config.secret_key, &config.secret_key_file) {
+        (Some(secret), None) => Ok(secret.clone()),
+        (None, Some(path)) => read_secret(path).map_err(|cause| UserError::SecretFile(path.clone(), cause)),
+        _ => Err(UserError::NotOneSecret),
     }
-    Ok(secret)
 }
 
 fn read_secret(path: &Path) -> io::Result<String> {
@@ -158,6 +178,8 @@ fn read_secret(path: &Path) -> io::Result<String> {
 #[derive(Clone, Default)]
 pub struct Users {
     by_access_key: BTreeMap<String, Arc<User>>,
+    /// The same entries. Each user's are in the order in which its keys were added.
+    by_name: BTreeMap<String, Vec<Arc<User>>>,
     /// By the user's name, and then by the bucket's name.
     grants: BTreeMap<String, BTreeMap<String, Access>>,
 }
@@ -165,53 +187,115 @@ pub struct Users {
 impl Users {
     /// Adds a user. A secret's file is read now, and never again.
     pub fn add(&mut self, config: UserConfig) -> Result<(), UserError> {
+        if self.named(&config.name).is_ok() {
+            return Err(UserError::Exists(config.name));
+        }
+        assert!(
+            !self.grants.contains_key(&config.name),
+            "grants are removed with their user"
+        );
+        let secret = secret_of(&config)?;
+        self.insert(config, secret)
+    }
+
+    /// Gives a user one more key.
+    pub fn add_key(&mut self, key: KeyConfig) -> Result<(), UserError> {
+        let config = UserConfig {
+            may_create_buckets: self.named(&key.user)?.config.may_create_buckets,
+            name: key.user,
+            access_key: key.access_key,
+            secret_key: key.secret_key,
+            secret_key_file: key.secret_key_file,
+        };
+        let secret = secret_of(&config)?;
+        self.insert(config, secret)
+    }
+
+    /// Adds a key whose secret is known, and its user if that is new.
+    pub fn insert(&mut self, config: UserConfig, secret: String) -> Result<(), UserError> {
         if !is_one_line(&config.name, NAME_BYTES_MAX) {
             return Err(UserError::BadName);
         }
         if !is_access_key(&config.access_key) {
             return Err(UserError::BadAccessKey);
         }
-        if self.named(&config.name).is_ok() {
-            return Err(UserError::Exists(config.name));
+        if !is_one_line(&secret, SECRET_BYTES_MAX) {
+            return Err(UserError::BadSecret);
         }
         if let Some(other) = self.with_access_key(&config.access_key) {
             return Err(UserError::AccessKeyTaken(other.name().into()));
         }
-        assert!(
-            !self.grants.contains_key(&config.name),
-            "grants are removed with their user"
-        );
-        let user = User {
-            secret: secret_of(&config)?,
+        let keys = self.by_name.entry(config.name.clone()).or_default();
+        if keys.len() == KEYS_PER_USER_MAX {
+            return Err(UserError::TooManyKeys(config.name));
+        }
+        let user = Arc::new(User {
             config,
+            secret,
             last_key: Mutex::default(),
-        };
-        self.by_access_key
-            .insert(user.config.access_key.clone(), Arc::new(user));
+        });
+        keys.push(user.clone());
+        self.by_access_key.insert(user.config.access_key.clone(), user);
         Ok(())
     }
 
-    /// Removes a user and the user's grants. The user's buckets stay, for a user who is given the name again.
+    /// Removes a user with its keys and grants. The user's buckets stay, for a user who is given the name again.
     pub fn remove(&mut self, name: &str) -> Result<(), UserError> {
-        let access_key = self.named(name)?.config.access_key.clone();
-        self.by_access_key.remove(&access_key);
+        let Some(keys) = self.by_name.remove(name) else {
+            return Err(UserError::NoSuchUser(name.into()));
+        };
+        for key in keys {
+            self.by_access_key.remove(&key.config.access_key);
+        }
         self.grants.remove(name);
-        assert!(self.named(name).is_err(), "no two users have the same name");
         Ok(())
     }
 
+    /// Removes one key of a user who has another.
+    pub fn remove_key(&mut self, access_key: &str) -> Result<(), UserError> {
+        let Some(user) = self.by_access_key.get(access_key) else {
+            return Err(UserError::NoSuchKey(access_key.into()));
+        };
+        let keys = self.by_name.get_mut(user.name()).expect("both maps have every key");
+        if keys.len() == 1 {
+            return Err(UserError::LastKey(user.name().into()));
+        }
+        keys.retain(|key| key.config.access_key != access_key);
+        self.by_access_key.remove(access_key);
+        Ok(())
+    }
+
+    /// A user, as the holder of its first key.
     pub fn named(&self, name: &str) -> Result<&Arc<User>, UserError> {
-        let found = self.by_access_key.values().find(|user| user.name() == name);
-        found.ok_or_else(|| UserError::NoSuchUser(name.into()))
+        let first = self.by_name.get(name).and_then(|keys| keys.first());
+        first.ok_or_else(|| UserError::NoSuchUser(name.into()))
     }
 
     pub fn with_access_key(&self, access_key: &str) -> Option<&Arc<User>> {
         self.by_access_key.get(access_key)
     }
 
-    /// The configs that would add these users again, with any secret that was given inline.
+    /// Every user, once for each of its keys.
+    pub fn key_holders(&self) -> impl Iterator<Item = &Arc<User>> {
+        self.by_name.values().flatten()
+    }
+
+    /// The configs that would add these users again, each with its first key and any secret that was given inline.
     pub fn configs(&self) -> Vec<UserConfig> {
-        self.by_access_key.values().map(|user| user.config.clone()).collect()
+        let mut configs: Vec<UserConfig> = self.by_name.values().map(|keys| keys[0].config.clone()).collect();
+        configs.sort_by(|left, right| left.access_key.cmp(&right.access_key));
+        configs
+    }
+
+    /// Every key, with any secret that was given inline. They are ordered by user, and then as they were added.
+    pub fn keys(&self) -> Vec<KeyConfig> {
+        let key_of = |user: &Arc<User>| KeyConfig {
+            user: user.name().into(),
+            access_key: user.config.access_key.clone(),
+            secret_key: user.config.secret_key.clone(),
+            secret_key_file: user.config.secret_key_file.clone(),
+        };
+        self.key_holders().map(key_of).collect()
     }
 
     /// Adds a grant, in place of any that its user has on its bucket.

@@ -1,12 +1,12 @@
 //! The metrics listeners, and the RPC methods that add and remove them. They all run on the main worker.
 
 use std::ffi::CStr;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use anyhow::{Context, bail};
 use futures_util::future::join_all;
-use kantele_runtime::{Async, Remote, Stop, spawn};
+use kantele_runtime::{Async, Remote, Stop, spawn, tcp_listener};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -47,7 +47,7 @@ impl Metrics {
     }
 
     fn add(&mut self, wanted: SocketAddr) -> anyhow::Result<()> {
-        let socket = TcpListener::bind(wanted)
+        let socket = tcp_listener::listen(wanted)
             .and_then(Async::new)
             .with_context(|| format!("cannot listen on {wanted}"))?;
         let address = socket.get().local_addr()?;

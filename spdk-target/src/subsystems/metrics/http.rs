@@ -34,13 +34,13 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Accepts and serves connections until it is asked to stop.
-pub async fn serve(app: AppThread, listener: Async<TcpListener>, stop: StopToken) {
+pub async fn serve(app: AppThread, listener: Async<Arc<TcpListener>>, stop: StopToken) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     loop {
         let Some(place) = stop.or_stop(places.acquire_arc()).await else {
             return;
         };
-        let Some((stream, _peer)) = stop.or_stop(listener.accept(TcpListener::accept)).await else {
+        let Some((stream, _peer)) = stop.or_stop(listener.accept(|socket| socket.accept())).await else {
             return;
         };
         let stop = stop.clone();

@@ -12,8 +12,8 @@ use std::rc::Rc;
 use anyhow::bail;
 use kantele_runtime::{Device, Remote};
 use s3_gateway::{
-    BucketConfig, DeviceConfig, Gateway, Grant, ListenerConfig, OptionsChange, ShmListenerConfig, StoreConfig,
-    UserConfig,
+    BucketConfig, DeviceConfig, Gateway, Grant, KeyConfig, ListenerConfig, OptionsChange, ShmListenerConfig,
+    StoreConfig, UserConfig,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -37,6 +37,12 @@ pub struct S3 {
 #[serde(deny_unknown_fields)]
 struct Name {
     name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AccessKey {
+    access_key: String,
 }
 
 #[derive(Deserialize)]
@@ -83,11 +89,14 @@ methods!(S3 {
     "s3_set_bucket" => |this, config: BucketConfig| Ok(this.gateway.set_bucket(config).await?),
     "s3_get_buckets" => |this, _: NoParameters| Ok(this.gateway.buckets(usize::MAX).await?),
 
-    "s3_add_user" => |this, user: UserConfig| Ok(this.gateway.add_user(user)?),
-    "s3_remove_user" => |this, user: Name| Ok(this.gateway.remove_user(&user.name)?),
+    "s3_add_user" => |this, user: UserConfig| Ok(this.gateway.add_user(user).await?),
+    "s3_remove_user" => |this, user: Name| Ok(this.gateway.remove_user(&user.name).await?),
     "s3_get_users" => |this, _: NoParameters| Ok(this.users_without_secrets()),
-    "s3_add_grant" => |this, grant: Grant| Ok(this.gateway.add_grant(grant)?),
-    "s3_remove_grant" => |this, grant: GrantName| Ok(this.gateway.remove_grant(&grant.bucket, &grant.user)?),
+    "s3_add_key" => |this, key: KeyConfig| Ok(this.gateway.add_key(key).await?),
+    "s3_remove_key" => |this, key: AccessKey| Ok(this.gateway.remove_key(&key.access_key).await?),
+    "s3_get_keys" => |this, _: NoParameters| Ok(this.keys_without_secrets()),
+    "s3_add_grant" => |this, grant: Grant| Ok(this.gateway.add_grant(grant).await?),
+    "s3_remove_grant" => |this, grant: GrantName| Ok(this.gateway.remove_grant(&grant.bucket, &grant.user).await?),
     "s3_get_grants" => |this, _: NoParameters| Ok(this.gateway.grants()),
 
     "s3_add_listener" => |this, listener: ListenerConfig| Ok(this.gateway.add_listener(listener).await?),
@@ -106,7 +115,7 @@ methods!(S3 {
     "bdev_object_delete" => |this, bdev: Name| this.objects.delete(&bdev.name).await,
 
     "s3_get_stats" => |this, _: NoParameters| Ok(this.gateway.stats().await),
-    "s3_set_options" => |this, change: OptionsChange| Ok(this.gateway.set_options(change)?),
+    "s3_set_options" => |this, change: OptionsChange| Ok(this.gateway.set_options(change).await?),
     "s3_get_options" => |this, _: NoParameters| Ok(this.gateway.options()),
 });
 
@@ -195,6 +204,14 @@ impl S3 {
         }
         users
     }
+
+    fn keys_without_secrets(&self) -> Vec<KeyConfig> {
+        let mut keys = self.gateway.keys();
+        for key in &mut keys {
+            key.secret_key = None;
+        }
+        keys
+    }
 }
 
 impl FrontEnd for S3 {
@@ -229,6 +246,12 @@ impl FrontEnd for S3 {
         }
         for user in gateway.users() {
             calls.push(config_call("s3_add_user", user));
+        }
+        for keys_of_user in gateway.keys().chunk_by(|left, right| left.user == right.user) {
+            // The first key came with its user.
+            for key in &keys_of_user[1..] {
+                calls.push(config_call("s3_add_key", key));
+            }
         }
         for bucket in gateway.bucket_configs() {
             calls.push(config_call("s3_set_bucket", bucket));

@@ -3,5 +3,7 @@
 mod front_end;
 mod host;
 mod object_bdevs;
+mod restore;
 
 pub use front_end::S3;
+pub use restore::{restore_options, restore_users};

@@ -12,7 +12,23 @@ pub struct ConfigEntry {
     pub params: Option<Value>,
 }
 
+/// When an entry is applied, in a start with a state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Options,
+    Main,
+    Listeners,
+}
+
 impl ConfigEntry {
+    pub(crate) fn stage(&self) -> Stage {
+        match self.method.as_str() {
+            "s3_set_options" => Stage::Options,
+            "s3_add_listener" | "s3_remove_listener" => Stage::Listeners,
+            _ => Stage::Main,
+        }
+    }
+
     /// The parameter at a JSON pointer, such as `/name`.
     fn parameter(&self, pointer: &str) -> Option<&Value> {
         self.params.as_ref()?.pointer(pointer)
@@ -23,13 +39,13 @@ impl ConfigEntry {
     }
 
     /// Whether this entry serves a bdev, which may not have been found yet.
-    pub(super) fn names_bdev(&self) -> bool {
+    pub(crate) fn names_bdev(&self) -> bool {
         let pointers = ["/bdev_name", "/bdev_names", "/namespace/bdev_name"];
         pointers.iter().any(|pointer| self.parameter(pointer).is_some())
     }
 
     /// The bdevs whose first blocks this entry lets clients write to, directly or through the bdev that it creates.
-    pub(super) fn exposed_bdevs(&self) -> Vec<&str> {
+    pub(crate) fn exposed_bdevs(&self) -> Vec<&str> {
         let pointer = match self.method.as_str() {
             "gusli_create_export" if !self.is_set("/read_only") => "/bdev_name",
             "nvmf_subsystem_add_ns" => "/namespace/bdev_name",
@@ -47,7 +63,7 @@ impl ConfigEntry {
     }
 
     /// Whether this entry makes a bdev of an NVMe controller or of a block device.
-    pub(super) fn names_drive(&self) -> bool {
+    pub(crate) fn names_drive(&self) -> bool {
         if self.method == "bdev_nvme_attach_controller" {
             return true;
         }
@@ -57,26 +73,31 @@ impl ConfigEntry {
         std::fs::metadata(path).is_ok_and(|file| file.file_type().is_block_device())
     }
 
-    pub(super) fn is_for_gateway(&self) -> bool {
+    pub(crate) fn is_for_gateway(&self) -> bool {
         self.method.starts_with("s3_")
     }
 
     /// Whether this entry has the kernel pin memory, which counts against the memlock limit.
-    pub(super) fn pins_memory(&self) -> bool {
+    pub(crate) fn pins_memory(&self) -> bool {
         self.method == "s3_add_rdma_device"
     }
 
-    pub(super) fn creates_object_bdev(&self) -> bool {
+    pub(crate) fn creates_object_bdev(&self) -> bool {
         self.method == "bdev_object_create"
     }
 
     /// Whether this entry presents one certain version of an object, as the entries of a saved config do.
-    pub(super) fn names_object_version(&self) -> bool {
+    pub(crate) fn names_object_version(&self) -> bool {
         self.creates_object_bdev() && self.parameter("/etag").is_some()
     }
 
+    /// Lists the parameters for a message. Texts are left out, since any of them may be a secret under a misspelt name.
+    pub(crate) fn outline_parameters(&self) -> String {
+        self.params.as_ref().map_or("no parameters".into(), outline)
+    }
+
     /// Names the entry for a message, with the parameters that say what it is about. Others may be secrets.
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let mut description = format!("{}: {}", self.place, self.method.escape_debug());
         let subjects: Vec<String> = ["/name", "/filename", "/base_bdev"]
             .iter()
@@ -87,5 +108,19 @@ impl ConfigEntry {
             description += &format!(" ({})", subjects.join(", "));
         }
         description
+    }
+}
+
+/// JSON, with an ellipsis for each text and each list.
+fn outline(value: &Value) -> String {
+    match value {
+        Value::String(_) => "\"...\"".into(),
+        Value::Array(_) => "[...]".into(),
+        Value::Object(fields) => {
+            let outline_field = |(name, value)| format!("{name:?}: {}", outline(value));
+            let fields: Vec<String> = fields.iter().map(outline_field).collect();
+            format!("{{{}}}", fields.join(", "))
+        }
+        plain => plain.to_string(),
     }
 }

@@ -1,0 +1,83 @@
+"""`kantele rpc`: Kantele's methods as rpc.py has them, and any of SPDK's by JSON, with no need for SPDK's own tool."""
+
+import argparse
+import json
+import socket
+import sys
+from typing import Any
+
+import kantele_rpc
+
+PROGRAM = "kantele rpc"
+
+
+class Client:
+    """Calls the JSON-RPC server on a Unix socket."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def call(self, method: str, parameters: Any = None) -> Any:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method}
+        # SPDK's methods that take no parameters refuse even an empty set.
+        if parameters:
+            request["params"] = parameters
+        try:
+            response = self.exchange(request)
+        except (FileNotFoundError, ConnectionRefusedError):
+            sys.exit(f"{PROGRAM}: no target answers on {self.path}: is one running?")
+        except OSError as failure:
+            sys.exit(f"{PROGRAM}: no answer from {self.path}: {failure}")
+        if "error" in response:
+            sys.exit(f"{PROGRAM}: {method}: {response['error']['message']}")
+        return response["result"]
+
+    def exchange(self, request: dict[str, Any]) -> Any:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(self.path)
+            connection.sendall(json.dumps(request).encode())
+            # SPDK writes each answer as one line.
+            line = connection.makefile("rb").readline()
+        if not line.endswith(b"\n"):
+            raise OSError("the target has closed the connection")
+        return json.loads(line)
+
+
+def save_config(arguments: argparse.Namespace) -> None:
+    """SPDK lists its subsystems in the order in which they start, which is the order of a config."""
+    client = arguments.client
+    names = [entry["subsystem"] for entry in client.call("framework_get_subsystems")]
+    sections = [{"subsystem": name, "config": client.call("framework_get_config", {"name": name})} for name in names]
+    print(json.dumps({"subsystems": sections}, indent=2))
+
+
+def call_any(arguments: argparse.Namespace) -> None:
+    kantele_rpc.show(arguments.client.call(arguments.method, arguments.parameters))
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """argparse shows this function's name when it refuses a value."""
+    return dict(json.loads(text))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(PROGRAM, description="Manage a running target.")
+    parser.add_argument(
+        "-s", dest="client", metavar="SOCKET", type=Client, default="/var/tmp/spdk.sock", help="default: %(default)s"
+    )
+    subparsers = parser.add_subparsers(metavar="METHOD", required=True)
+    kantele_rpc.spdk_rpc_plugin_initialize(subparsers)
+
+    saver = subparsers.add_parser("save_config", help="Print a config that recreates the running target")
+    saver.set_defaults(func=save_config)
+
+    caller = subparsers.add_parser("call", help="Call any method, such as SPDK's own, with parameters in JSON")
+    caller.add_argument("method", help="rpc_get_methods lists them")
+    caller.add_argument("parameters", type=json_object, nargs="?", help="as in the config")
+    caller.set_defaults(func=call_any)
+    return parser
+
+
+if __name__ == "__main__":
+    command = make_parser().parse_args()
+    command.func(command)
