@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kantele_client::s3::{Client, Config, Error, Transport};
+use kantele_client::s3::{Client, Config, Error, Given, Transport};
 use pyo3::prelude::*;
 
 /// Each `None` leaves a setting as the environment has it.
@@ -44,7 +44,11 @@ impl Settings {
             (None, None) => None,
             _ => return Err(Error::Config("access_key and secret_key go together".into())),
         };
-        let mut config = Config::from_environment_but(self.endpoint_url, keys)?;
+        let mut config = Config::from_environment_but(Given {
+            endpoint: self.endpoint_url,
+            keys,
+            profile: None,
+        })?;
         let Some((_, transport)) = Transport::NAMED.into_iter().find(|(name, _)| *name == self.transport) else {
             let names = Transport::NAMED.map(|(name, _)| name).join(", ");
             return Err(Error::Config(format!("transport must be one of {names}")));

@@ -11,10 +11,10 @@ use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
 use crate::s3::http::{HttpClient, S3Request, check_bucket};
-use crate::s3::listing::{self, Listing, Page};
+use crate::s3::listing::{self, ListedBucket, Listing, Page};
 use crate::s3::memory::{Memory, SharedFile, Span, SpanMut};
 use crate::s3::transfer::{DownloadSink, ObjectCall, Report, StagingPool, UploadSource, download, upload};
-use crate::s3::transport::{ServerLink, discover};
+use crate::s3::transport::{ServerLink, UNREACHABLE_SOCKET, discover};
 
 /// A client of one S3 server. Any number of threads may share it. Its calls block, and each runs several requests at
 /// once. A [`CallQueue`](super::CallQueue) runs them without blocking.
@@ -47,6 +47,13 @@ impl Client {
     /// Why that transport was chosen, as a sentence.
     pub fn transport_reason(&self) -> &str {
         &self.link.route_reason
+    }
+
+    /// For the command: why `Auto` has passed over shared memory that the server offers to this machine.
+    #[doc(hidden)]
+    pub fn shared_memory_obstacle(&self) -> Option<&str> {
+        let is_auto = self.link.config.transport == Transport::Auto;
+        Some(self.transport_reason()).filter(|reason| is_auto && reason.starts_with(UNREACHABLE_SOCKET))
     }
 
     /// For `doctor`: the MTUs of the target's RDMA devices, if the target tells them.
@@ -116,6 +123,12 @@ impl Client {
     /// Deletes an object.
     pub fn delete(&self, bucket: &str, key: &str) -> Result<(), Error> {
         self.object(bucket, key)?.delete()
+    }
+
+    /// For `mv`: deletes an object, unless it has another ETag by now.
+    #[doc(hidden)]
+    pub fn delete_version(&self, bucket: &str, key: &str, etag: &str) -> Result<(), Error> {
+        self.object(bucket, key)?.of_version(etag).delete()
     }
 
     /// Asks for an object's size and ETag.
@@ -225,6 +238,12 @@ impl Client {
 
     /// The names of the buckets that the user may see.
     pub fn list_buckets(&self) -> Result<Vec<String>, Error> {
+        Ok(self.describe_buckets()?.into_iter().map(|bucket| bucket.name).collect())
+    }
+
+    /// For `ls`.
+    #[doc(hidden)]
+    pub fn describe_buckets(&self) -> Result<Vec<ListedBucket>, Error> {
         listing::list_buckets(&self.link.http)
     }
 

@@ -54,6 +54,31 @@ impl Control {
     }
 }
 
+/// For the command: ends the calls that any number of its own threads are making.
+#[doc(hidden)]
+pub struct Cancellation(Arc<Control>);
+
+impl Default for Cancellation {
+    fn default() -> Self {
+        Self(Control::new(None))
+    }
+}
+
+impl Cancellation {
+    /// Runs `work`, whose calls on this thread then heed the cancellation.
+    pub fn cover<T>(&self, work: impl FnOnce() -> T) -> T {
+        under(Some(self.0.clone()), work)
+    }
+
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.0.check()
+    }
+}
+
 pub fn current() -> Option<Arc<Control>> {
     CURRENT.with_borrow(Clone::clone)
 }

@@ -83,7 +83,8 @@ impl Error {
     }
 
     /// Whether a request about another key of the bucket might have succeeded.
-    pub(super) fn is_of_one_key(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_of_one_key(&self) -> bool {
         match self {
             Self::Service { code, .. } => {
                 let is_of_all =

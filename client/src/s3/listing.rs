@@ -41,6 +41,12 @@ pub struct ListedObject {
     pub modified: SystemTime,
 }
 
+#[doc(hidden)]
+pub struct ListedBucket {
+    pub name: String,
+    pub created: Option<SystemTime>,
+}
+
 /// The children of ListBucketResult. Objects and prefixes may come in any mix.
 #[derive(Deserialize)]
 struct ListDocument {
@@ -81,9 +87,15 @@ struct Buckets {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
 struct Bucket {
-    #[serde(rename = "Name")]
     name: String,
+    #[serde(default)]
+    creation_date: String,
+}
+
+fn parse_time(text: &str) -> Option<SystemTime> {
+    text.parse::<jiff::Timestamp>().and_then(SystemTime::try_from).ok()
 }
 
 /// Undoes `encoding-type=url`, in which AWS writes a space as a plus.
@@ -118,12 +130,11 @@ pub fn list_objects(http: &HttpClient, bucket: &str, listing: &Listing) -> Resul
                 e_tag,
                 last_modified,
             } => {
-                let modified = last_modified.parse::<jiff::Timestamp>().and_then(SystemTime::try_from);
                 page.objects.push(ListedObject {
                     key: decode(key)?,
                     bytes: size,
                     etag: e_tag,
-                    modified: modified.map_err(|_| Error::Protocol("an object has no time"))?,
+                    modified: parse_time(&last_modified).ok_or(Error::Protocol("an object has no time"))?,
                 });
             }
             Child::CommonPrefixes { prefix } => page.prefixes.push(decode(prefix)?),
@@ -143,8 +154,8 @@ fn going_on(token: Option<String>, previous: &Option<String>) -> Result<Option<S
     Ok(token)
 }
 
-pub fn list_buckets(http: &HttpClient) -> Result<Vec<String>, Error> {
-    let mut names = Vec::new();
+pub fn list_buckets(http: &HttpClient) -> Result<Vec<ListedBucket>, Error> {
+    let mut buckets = Vec::new();
     let mut continuation: Option<String> = None;
     loop {
         let mut request = S3Request::new(Method::GET, "", "");
@@ -152,10 +163,13 @@ pub fn list_buckets(http: &HttpClient) -> Result<Vec<String>, Error> {
             request = request.parameter("continuation-token", continuation);
         }
         let document: BucketsDocument = http.call(&request)?.document()?;
-        names.extend(document.buckets.list.into_iter().map(|bucket| bucket.name));
+        buckets.extend(document.buckets.list.into_iter().map(|bucket| ListedBucket {
+            created: parse_time(&bucket.creation_date),
+            name: bucket.name,
+        }));
         continuation = going_on(document.continuation_token, &continuation)?;
         if continuation.is_none() {
-            return Ok(names);
+            return Ok(buckets);
         }
     }
 }

@@ -17,7 +17,8 @@
 // error, limits    what every layer shares
 // control          a call's deadline and cancellation
 // threads/         the threads that run calls and their parts
-// config           the settings; `environment` reads them as AWS's tools do
+// config           the settings
+// environment/     reading them as AWS's tools do
 // http/            signed requests and their answers
 // gpu/             CUDA
 // transport/       the choice of a route for payloads, and the link to one server
@@ -46,9 +47,11 @@ mod transport;
 pub use batch::{Get, Put};
 pub use client::Client;
 pub use config::{Config, DownloadCheck, Transport};
+pub use control::Cancellation;
+pub use environment::Given;
 pub use error::Error;
 pub use gpu::gpu_names;
-pub use listing::{ListedObject, Listing, Page};
+pub use listing::{ListedBucket, ListedObject, Listing, Page};
 pub use memory::{Memory, Piece, PieceMut, SharedFile};
 pub use streamed_upload::StreamedUpload;
 pub use threads::{CallQueue, Pending};

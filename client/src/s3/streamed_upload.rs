@@ -1,4 +1,4 @@
-//! An upload whose size is not known beforehand. Only the Python package uses it.
+//! An upload whose size is not known beforehand. Only the command and the Python package use it.
 
 use crate::s3::client::Client;
 use crate::s3::error::Error;

@@ -175,8 +175,8 @@ impl<'a> S3Worker<'a> {
     }
 }
 
-pub fn run_s3(arguments: &S3BenchArguments) -> anyhow::Result<()> {
-    let client = Client::new(arguments.s3.config()?)?;
+pub fn run_s3(arguments: &S3BenchArguments, server: &options::ServerOptions) -> anyhow::Result<()> {
+    let client = arguments.s3.client(server)?;
     let mut workers = Vec::new();
     for thread in 0..arguments.threads {
         workers.push(S3Worker::new(arguments, &client, thread)?);

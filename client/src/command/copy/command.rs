@@ -1,188 +1,222 @@
-//! The arguments of `cp`, and its four kinds of copy.
+//! The arguments of `cp` and `mv`, and which kind of copy they ask for.
 
-use std::io::{Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use kantele_client::s3::{Client, Report};
+use kantele_client::s3::Client;
 
-use super::export::{Direction, ExportCopy};
-use super::file::{create_whole, open_source, target_path};
-use crate::options::{self, Intent};
+use super::export::ExportOptions;
+use super::folders::{FolderOptions, Folders};
+use super::pipe::PipeCopy;
+use super::places::{Places, is_export, is_stream};
+use super::single;
+use crate::interruption::{self, CANCELLATION};
+use crate::job::{self, JobOptions, Queue, Report, Sources, Step};
+use crate::options::{self, S3Options, ServerOptions};
+use crate::place::Place;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub struct TransferArguments {
+    /// A file or s3://BUCKET/KEY; with -r, a folder or a prefix. For cp also gusli://ID, or - for standard input
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<PathBuf>,
+    /// The same. Into a folder or s3://BUCKET/PREFIX/, a file goes under its own name, as does each of several sources
+    destination: PathBuf,
+    /// Take all that is in a folder, or under a prefix
+    #[arg(short, short_alias = 'R', long)]
+    recursive: bool,
+    #[command(flatten)]
+    folders: FolderOptions,
+    #[command(flatten)]
+    job: JobOptions,
+    #[command(flatten)]
+    s3: S3Options,
+}
 
 #[derive(clap::Args)]
 pub struct CopyArguments {
-    /// A file, s3://BUCKET/KEY or gusli://ID
-    source: PathBuf,
-    /// The same, or a folder, or s3://BUCKET/PREFIX/. One of the two is on this machine's file system
-    target: PathBuf,
-    /// Where on the export to begin
-    #[arg(long, value_parser = options::parse_size, default_value = "0")]
-    offset: usize,
-    /// How much to copy from the export (default: the rest)
-    #[arg(long, value_parser = options::parse_size)]
-    length: Option<usize>,
     #[command(flatten)]
-    s3: options::S3Options,
+    transfer: TransferArguments,
+    /// `aws s3` needs this for a large stream. Here the parts grow by themselves.
+    #[arg(long, hide = true, value_parser = options::parse_size)]
+    expected_size: Option<usize>,
     #[command(flatten)]
-    gusli: options::GusliOptions,
+    export: ExportOptions,
 }
 
-/// One side of a copy.
-enum Place<'a> {
-    File(&'a Path),
-    Object { bucket: &'a str, key: &'a str },
-    Export { id: &'a str },
-}
-
-impl<'a> Place<'a> {
-    fn parse(argument: &'a Path) -> Self {
-        let text = argument.to_str().unwrap_or_default();
-        if let Some(rest) = text.strip_prefix("s3://") {
-            let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
-            Self::Object { bucket, key }
-        } else if let Some(id) = text.strip_prefix("gusli://") {
-            Self::Export { id }
-        } else {
-            Self::File(argument)
-        }
-    }
-
-    fn is_export(&self) -> bool {
-        matches!(self, Self::Export { .. })
+impl TransferArguments {
+    fn places(&self) -> anyhow::Result<Places> {
+        Places::parse(&self.sources, &self.destination, self.recursive)
     }
 }
 
-/// What the last line says of a finished copy.
-struct Copied {
-    bytes: u64,
-    transport: &'static str,
-}
-
-impl Copied {
-    /// Describes a copy by S3, and tells the user if it fell back to HTTP.
-    fn by_s3(client: &Client, report: &Report) -> Self {
-        let transport = match &report.fallback {
-            Some(reason) => {
-                options::report_fallback(reason);
-                "http"
-            }
-            None => client.transport().name(),
-        };
-        let bytes = report.bytes;
-        Self { bytes, transport }
-    }
-
-    fn by_gusli(bytes: u64) -> Self {
-        let transport = "gusli";
-        Self { bytes, transport }
-    }
-}
-
-/// The key that a file is stored under: the given key, with the file's name behind it if the key is only a prefix.
-fn key_for_file(key: &str, path: &Path) -> anyhow::Result<String> {
-    let is_prefix = key.is_empty() || key.ends_with('/');
-    if !is_prefix {
-        return Ok(key.into());
-    }
-    let name = path.file_name().unwrap_or_default().to_str();
-    let name = name.context("the file's name is not UTF-8, so give a key")?;
-    Ok(format!("{key}{name}"))
-}
-
-struct Copier<'a> {
-    arguments: &'a CopyArguments,
-    bar: ProgressBar,
-}
-
-impl Copier<'_> {
-    fn show_progress(&self, part_bytes: u64, total_bytes: u64) {
-        self.bar.set_length(total_bytes);
-        self.bar.inc(part_bytes);
-    }
-
-    fn upload(&self, path: &Path, bucket: &str, key: &str) -> anyhow::Result<Copied> {
-        let key = key_for_file(key, path)?;
-        let file = open_source(path)?;
-        let client = Client::new(self.arguments.s3.config()?)?;
-        let report = client.put_file(bucket, &key, &file, |part, total| self.show_progress(part, total))?;
-        Ok(Copied::by_s3(&client, &report))
-    }
-
-    fn download(&self, bucket: &str, key: &str, path: &Path) -> anyhow::Result<Copied> {
-        let client = Client::new(self.arguments.s3.config()?)?;
-        let name = key.rsplit('/').next().unwrap_or_default();
-        let report = create_whole(&target_path(path, name), |file| {
-            Ok(client.get_file(bucket, key, file, |part, total| self.show_progress(part, total))?)
-        })?;
-        Ok(Copied::by_s3(&client, &report))
-    }
-
-    fn write_export(&self, path: &Path, id: &str) -> anyhow::Result<Copied> {
-        let mut file = open_source(path)?;
-        let bytes = file.seek(SeekFrom::End(0))?;
-        let copy = ExportCopy {
-            direction: Direction::ToExport,
-            device: self.arguments.gusli.open(id, Intent::Write)?,
-            start: self.arguments.offset as u64,
-            file: &file,
-            bytes,
-        };
-        copy.run(&self.bar)?;
-        Ok(Copied::by_gusli(bytes))
-    }
-
-    fn read_export(&self, id: &str, path: &Path) -> anyhow::Result<Copied> {
-        let device = self.arguments.gusli.open(id, Intent::ReadOnly)?;
-        let start = self.arguments.offset as u64;
-        let bytes = match self.arguments.length {
-            Some(length) => length as u64,
-            None => device.info().bytes.saturating_sub(start),
-        };
-        create_whole(&target_path(path, id), |file| {
-            let copy = ExportCopy {
-                direction: Direction::FromExport,
-                device,
-                start,
-                file,
-                bytes,
-            };
-            copy.run(&self.bar)
-        })?;
-        Ok(Copied::by_gusli(bytes))
-    }
-}
-
-pub fn run(arguments: &CopyArguments) -> anyhow::Result<()> {
-    let source = Place::parse(&arguments.source);
-    let target = Place::parse(&arguments.target);
+pub fn run_copy(arguments: &CopyArguments, server: &ServerOptions) -> anyhow::Result<()> {
+    let CopyArguments { transfer, export, .. } = arguments;
+    let places = transfer.places()?;
     ensure!(
-        arguments.offset == 0 || source.is_export() || target.is_export(),
+        export.offset == 0 || places.any(is_export),
         "--offset is only for a Gusli export"
     );
     ensure!(
-        arguments.length.is_none() || source.is_export(),
+        export.length.is_none() || places.sources.iter().any(is_export),
         "--length is only for a copy from a Gusli export"
     );
+    if places.any(is_export) {
+        copy_with_export(transfer, export, &places)
+    } else if places.any(is_stream) {
+        ensure!(!transfer.recursive, "-r cannot be used with a pipe");
+        copy_with_pipe(transfer, server, &places)
+    } else {
+        run_job(transfer, server, &places, false)
+    }
+}
 
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    let bar = ProgressBar::new(0)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
-    let copier = Copier { arguments, bar };
-    let copied = match (source, target) {
-        (Place::Object { key: "", .. }, _) => bail!("an object needs a bucket and a key"),
-        (Place::File(path), Place::Object { bucket, key }) => copier.upload(path, bucket, key)?,
-        (Place::Object { bucket, key }, Place::File(path)) => copier.download(bucket, key, path)?,
-        (Place::File(path), Place::Export { id }) => copier.write_export(path, id)?,
-        (Place::Export { id }, Place::File(path)) => copier.read_export(id, path)?,
-        _ => bail!("one side must be a file, and the other s3://BUCKET/KEY or gusli://ID"),
+pub fn run_move(arguments: &TransferArguments, server: &ServerOptions) -> anyhow::Result<()> {
+    let places = arguments.places()?;
+    ensure!(
+        !places.any(is_export) && !places.any(is_stream),
+        "mv takes no pipe and no Gusli export; use cp"
+    );
+    run_job(arguments, server, &places, true)
+}
+
+fn run_job(
+    arguments: &TransferArguments,
+    server: &ServerOptions,
+    places: &Places,
+    is_move: bool,
+) -> anyhow::Result<()> {
+    places.require_independence()?;
+    let client = arguments.s3.client(server)?;
+    let sources = Sources {
+        is_one_file: !places.has_several_sources() && !arguments.recursive,
+        are_removed: is_move,
     };
-    copier.bar.finish_and_clear();
+    job::run(&client, &arguments.job, sources, |queue| {
+        for source in &places.sources {
+            plan_source(arguments, &client, places, source, queue)?;
+        }
+        Ok(())
+    })
+}
 
-    let size = HumanBytes(copied.bytes);
-    let seconds = copier.bar.elapsed().as_secs_f64();
-    println!("copied {size} by {} in {seconds:.2} s", copied.transport);
+fn plan_source(
+    arguments: &TransferArguments,
+    client: &Client,
+    places: &Places,
+    source: &Place,
+    queue: &mut Queue<'_>,
+) -> anyhow::Result<()> {
+    let may_be_folder = source.is_folder() || matches!(source, Place::Object(_));
+    if arguments.recursive && may_be_folder {
+        let folders = Folders::new(
+            client,
+            &arguments.folders,
+            source,
+            &places.destination_of_folder(source)?,
+        )?;
+        let mut is_folder = source.is_folder();
+        for entry in folders.sources() {
+            CANCELLATION.check()?;
+            let entry = entry?;
+            is_folder = true;
+            if folders.takes(&entry) {
+                folders.copy(queue, entry)?;
+            }
+        }
+        // A key with nothing under it may be an object's.
+        if is_folder {
+            return Ok(());
+        }
+    }
+    if source
+        .own_name()
+        .is_ok_and(|name| !arguments.folders.filter.allows(name))
+    {
+        return Ok(());
+    }
+    single::plan(client, queue, source, &places.destination_of_file(source)?)
+}
+
+/// Runs a copy that is no job, or in a dry run only prints it.
+fn report_copy(report: &Report, step: Step, copy: impl FnOnce() -> anyhow::Result<u64>) -> anyhow::Result<()> {
+    let bytes = if report.is_dry_run() { 0 } else { copy()? };
+    report.ended([(Step { bytes, ..step }, Ok(()))]);
+    Ok(())
+}
+
+fn copy_with_export(arguments: &TransferArguments, export: &ExportOptions, places: &Places) -> anyhow::Result<()> {
+    let report = Report::new(arguments.job.output.clone(), true);
+    let step = Step::copy("copy", &places.sources[0], &places.destination, 0);
+    match (&places.sources[..], &places.destination) {
+        ([Place::File(path)], Place::Export { id }) => {
+            report_copy(&report, step, || export.write(path, id, &report.bar))?
+        }
+        ([Place::Export { id }], destination @ Place::File(path)) => {
+            let path = if destination.is_folder() {
+                path.join(id)
+            } else {
+                path.clone()
+            };
+            report_copy(&report, step, || export.read(id, &path, &report.bar))?;
+        }
+        _ => bail!("a Gusli export is copied to or from one file"),
+    }
+    report.finish("gusli")
+}
+
+fn copy_with_pipe(arguments: &TransferArguments, server: &ServerOptions, places: &Places) -> anyhow::Result<()> {
+    let mut output = arguments.job.output.clone();
+    if is_stream(&places.destination) && !output.dry_run {
+        output.silence();
+    }
+    let report = Report::new(output, true);
+    let client = arguments.s3.client(server)?;
+    let copy = PipeCopy {
+        client: &client,
+        report: &report,
+        part_bytes: arguments.s3.block,
+    };
+    interruption::with_clean_up(|| match (&places.sources[..], &places.destination) {
+        ([source], Place::Object(object)) => {
+            ensure!(!object.is_folder(), "a pipe has no name, so give a whole key");
+            let step = Step::copy("upload", source, object, 0);
+            report_copy(&report, step, || copy.upload(open_input(source)?, object))
+        }
+        (sources, destination) if is_stream(destination) => download_to_pipe(&copy, sources, destination),
+        _ => bail!("a pipe is copied to one object, or from objects"),
+    })?;
+    report.finish(client.transport().name())
+}
+
+fn open_input(source: &Place) -> anyhow::Result<Box<dyn Read + Send>> {
+    Ok(match source {
+        Place::File(path) => Box::new(File::open(path).with_context(|| format!("cannot read {path:?}"))?),
+        _ => Box::new(std::io::stdin()),
+    })
+}
+
+/// Writes the objects one after the other.
+fn download_to_pipe(copy: &PipeCopy<'_>, sources: &[Place], destination: &Place) -> anyhow::Result<()> {
+    let mut named_pipe = match destination {
+        Place::File(path) if !copy.report.is_dry_run() => Some(File::options().write(true).open(path)?),
+        _ => None,
+    };
+    let mut write = |data: &[u8]| match &mut named_pipe {
+        Some(pipe) => pipe.write_all(data),
+        None => terminal::print(data),
+    };
+    for source in sources {
+        let Place::Object(object) = source else {
+            bail!("only objects are copied to a pipe");
+        };
+        let step = Step::copy("download", object, destination, 0);
+        report_copy(copy.report, step, || {
+            copy.download(object, &mut write).context(object.to_string())
+        })?;
+    }
     Ok(())
 }

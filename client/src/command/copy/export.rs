@@ -5,31 +5,87 @@
 //! - Only the last piece is shorter than the others, so a buffer that was cut down for it is not needed again.
 
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use indicatif::ProgressBar;
 use kantele_client::gusli::{Buffer, Device, Request};
+
+use crate::local::{create_whole, open_source};
+use crate::options::{self, GusliOptions, Intent};
 
 const PIECE_BYTES: usize = 1 << 20;
 const PIECES_IN_FLIGHT: usize = 16;
 /// The tag of the one read that a copy to an export may need. No piece has this position.
 const LAST_BLOCK_TAG: u64 = u64::MAX;
 
+#[derive(clap::Args)]
+#[command(next_help_heading = "Gusli")]
+pub struct ExportOptions {
+    /// Where on the export to begin
+    #[arg(long, value_parser = options::parse_size, default_value = "0")]
+    pub offset: usize,
+    /// How much to copy from the export (default: the rest)
+    #[arg(long, value_parser = options::parse_size)]
+    pub length: Option<usize>,
+    #[command(flatten)]
+    gusli: GusliOptions,
+}
+
+impl ExportOptions {
+    /// Copies a file to an export, and returns its size.
+    pub fn write(&self, path: &Path, id: &str, bar: &ProgressBar) -> anyhow::Result<u64> {
+        let mut file = open_source(path)?;
+        let bytes = file.seek(SeekFrom::End(0))?;
+        let copy = ExportCopy {
+            direction: Direction::ToExport,
+            device: self.gusli.open(id, Intent::Write)?,
+            start: self.offset as u64,
+            file: &file,
+            bytes,
+        };
+        copy.run(bar)?;
+        Ok(bytes)
+    }
+
+    /// Copies from an export to a file, and returns how much.
+    pub fn read(&self, id: &str, path: &Path, bar: &ProgressBar) -> anyhow::Result<u64> {
+        let device = self.gusli.open(id, Intent::ReadOnly)?;
+        let start = self.offset as u64;
+        let bytes = match self.length {
+            Some(length) => length as u64,
+            None => device.info().bytes.saturating_sub(start),
+        };
+        create_whole(path, |file| {
+            let copy = ExportCopy {
+                direction: Direction::FromExport,
+                device,
+                start,
+                file,
+                bytes,
+            };
+            copy.run(bar)
+        })?;
+        Ok(bytes)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
+enum Direction {
     ToExport,
     FromExport,
 }
 
 /// A copy of `bytes` between the start of a file and an export.
-pub struct ExportCopy<'a> {
-    pub direction: Direction,
-    pub device: Device,
+struct ExportCopy<'a> {
+    direction: Direction,
+    device: Device,
     /// Where on the export the copy begins.
-    pub start: u64,
-    pub file: &'a File,
-    pub bytes: u64,
+    start: u64,
+    file: &'a File,
+    bytes: u64,
 }
 
 fn buffer_of(request: Request) -> Buffer {
@@ -38,7 +94,7 @@ fn buffer_of(request: Request) -> Buffer {
 }
 
 impl ExportCopy<'_> {
-    pub fn run(mut self, bar: &ProgressBar) -> anyhow::Result<()> {
+    fn run(mut self, bar: &ProgressBar) -> anyhow::Result<()> {
         self.check_range()?;
         bar.set_length(self.bytes);
         let memory = self.device.allocate(PIECES_IN_FLIGHT * PIECE_BYTES)?;

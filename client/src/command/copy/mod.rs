@@ -1,7 +1,15 @@
-//! `cp`: copying between a file and an object or a Gusli export.
+//! `cp`, `mv` and `sync`.
+//!
+//! `command` reads the arguments. A copy with a Gusli `export` or a `pipe` runs by itself. Any other becomes a job, whose
+//! tasks come from `single` files, or from the `folders` of a recursive copy or a `sync`.
 
 mod command;
 mod export;
-mod file;
+mod folders;
+mod pipe;
+mod places;
+mod single;
+mod sync;
 
-pub use command::{CopyArguments, run};
+pub use command::{CopyArguments, TransferArguments, run_copy, run_move};
+pub use sync::{SyncArguments, run_sync};

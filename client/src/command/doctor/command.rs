@@ -60,12 +60,12 @@ fn check_transports(round_trips: &RoundTrips<'_>, dialects: &[Transport], memori
     failures
 }
 
-pub fn run(arguments: &DoctorArguments) -> anyhow::Result<()> {
+pub fn run(arguments: &DoctorArguments, server: &options::ServerOptions) -> anyhow::Result<()> {
     let dialects = check_rdma_devices();
     check_memlock_limit();
     let gpu_count = check_gpus();
 
-    let mut config = arguments.rdma.config()?;
+    let mut config = arguments.rdma.config(server)?;
     config.transport = Transport::Http;
     let http_client = Client::new(config.clone())?;
     check_target_mtus(&http_client)?;

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use kantele_client::s3::{Config, DownloadCheck, Transport};
+use kantele_client::s3::{Client, Config, DownloadCheck, Given, Transport};
 
 use super::values::{parse_key, parse_size};
 
@@ -28,6 +28,40 @@ pub fn bucket_name(text: &str) -> &str {
 /// Tells the user why a payload went by HTTP. The reason may be the server's text, which must not drive the terminal.
 pub fn report_fallback(reason: &str) {
     eprintln!("fell back to HTTP: {}", reason.replace(char::is_control, " "));
+}
+
+/// These may stand before or after the subcommand, as with `aws`.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerOptions {
+    /// The server, as http://HOST:PORT (default: AWS_ENDPOINT_URL, or the profile's)
+    #[arg(long, global = true, value_name = "URL")]
+    endpoint_url: Option<String>,
+    /// The profile in AWS's files. Its keys come before those in variables
+    #[arg(long, global = true, value_name = "NAME")]
+    profile: Option<String>,
+    /// The region to sign for
+    #[arg(long, global = true, value_name = "NAME")]
+    region: Option<String>,
+}
+
+impl ServerOptions {
+    fn config(&self) -> anyhow::Result<Config> {
+        let mut config = Config::from_environment_but(Given {
+            endpoint: self.endpoint_url.clone(),
+            keys: None,
+            profile: self.profile.clone(),
+        })?;
+        config.region = self.region.clone().unwrap_or(config.region);
+        Ok(config)
+    }
+
+    /// A client for requests that move no payload.
+    pub fn plain_client(&self) -> anyhow::Result<Client> {
+        let mut config = self.config()?;
+        config.transport = Transport::Http;
+        Ok(Client::new(config)?)
+    }
 }
 
 #[derive(clap::Args)]
@@ -58,8 +92,8 @@ pub struct RdmaOptions {
 
 impl RdmaOptions {
     /// The settings of the environment, with these options added.
-    pub fn config(&self) -> anyhow::Result<Config> {
-        let mut config = Config::from_environment()?;
+    pub fn config(&self, server: &ServerOptions) -> anyhow::Result<Config> {
+        let mut config = server.config()?;
         config.rdma_device = self.rdma_device.clone();
         config.rdma_address = self.rdma_address;
         config.gid_index = self.gid_index;
@@ -82,7 +116,7 @@ pub struct S3Options {
     no_fallback: bool,
     /// What one request moves; uploads use at least 5m
     #[arg(long, value_parser = parse_size, default_value = "16m", value_name = "SIZE")]
-    block: usize,
+    pub block: usize,
     /// Requests in flight for each object
     #[arg(long, default_value_t = 4, value_name = "COUNT")]
     depth: usize,
@@ -98,8 +132,8 @@ pub struct S3Options {
 
 impl S3Options {
     /// The settings of the environment, with these options added.
-    pub fn config(&self) -> anyhow::Result<Config> {
-        let mut config = self.rdma.config()?;
+    fn config(&self, server: &ServerOptions) -> anyhow::Result<Config> {
+        let mut config = self.rdma.config(server)?;
         config.transport = value_named(&Transport::NAMED, &self.transport);
         config.allows_fallback = !self.no_fallback;
         config.part_bytes = self.block;
@@ -107,5 +141,14 @@ impl S3Options {
         config.sends_checksums = !self.no_checksum;
         config.download_check = value_named(&CHECKS, &self.check);
         Ok(config)
+    }
+
+    /// Makes a client. If a target's shared memory is closed to this user, that is said, since all else would work.
+    pub fn client(&self, server: &ServerOptions) -> anyhow::Result<Client> {
+        let client = Client::new(self.config(server)?)?;
+        if let Some(reason) = client.shared_memory_obstacle() {
+            eprintln!("using {}: {reason}", client.transport().name());
+        }
+        Ok(client)
     }
 }

@@ -105,7 +105,7 @@ fn front_of(staging: &Memory, bytes: u64) -> &[u8] {
 /// The client faults in all shared memory that it offers, and the object may be far smaller than the window. So of a
 /// window that is still untouched, a probe at the front is offered first, and then only what the object needs.
 fn get_first_part(call: &ObjectCall<'_>, window: &mut SpanMut<'_>, offset: u64) -> Result<Report, Error> {
-    let get_any_version = |window: &mut SpanMut<'_>| get_part(window, call.read_request(Method::GET), offset);
+    let get_any_version = |window: &mut SpanMut<'_>| get_part(window, call.versioned_request(Method::GET), offset);
     let probe_bytes = window.as_span().ready_bytes().max(PROBE_BYTES);
     if probe_bytes >= window.len() {
         return get_any_version(window);

@@ -15,7 +15,7 @@ pub struct ObjectCall<'a> {
     pub(super) staging: &'a StagingPool,
     bucket: &'a str,
     key: &'a str,
-    /// The ETag that the object must have for a read. Empty for any.
+    /// The ETag that the object must have for a read or a delete. Empty for any.
     version: &'a str,
     pub(super) sends_checksums: bool,
     /// Is told the size of each part that has been moved, and the size of the whole transfer.
@@ -54,8 +54,8 @@ impl<'a> ObjectCall<'a> {
         Self { version, ..self }
     }
 
-    /// A GET or a HEAD of the version that the call wants.
-    pub(super) fn read_request(&self, method: Method) -> S3Request {
+    /// A GET, a HEAD or a DELETE of the version that the call wants.
+    pub(super) fn versioned_request(&self, method: Method) -> S3Request {
         let version = Some(self.version).filter(|version| !version.is_empty());
         self.request(method).optional_header("if-match", version)
     }
@@ -66,7 +66,7 @@ impl<'a> ObjectCall<'a> {
 
     /// Asks for the object's size and ETag.
     pub fn head(&self) -> Result<Report, Error> {
-        let response = self.link.http.call(&self.read_request(Method::HEAD))?;
+        let response = self.link.http.call(&self.versioned_request(Method::HEAD))?;
         let Some(object_bytes) = response.content_length() else {
             return Err(Error::Protocol("an object has no length"));
         };
@@ -87,7 +87,7 @@ impl<'a> ObjectCall<'a> {
     }
 
     pub fn delete(&self) -> Result<(), Error> {
-        self.link.http.call(&self.request(Method::DELETE))?;
+        self.link.http.call(&self.versioned_request(Method::DELETE))?;
         Ok(())
     }
 }

@@ -10,6 +10,6 @@ mod unix_socket;
 
 pub use discovery::discover;
 pub use link::ServerLink;
-pub use route::PayloadRoute;
+pub use route::{PayloadRoute, UNREACHABLE_SOCKET};
 pub use shim::ShimPairing;
 pub use unix_socket::connect_unix;

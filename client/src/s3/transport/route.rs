@@ -14,6 +14,8 @@ use crate::s3::error::Error;
 use crate::s3::http::{Addresses, HttpClient};
 
 const ASKED_FOR: &str = "the settings ask for it";
+/// How the reason for a route begins, if the server is on this machine and its socket cannot be opened.
+pub const UNREACHABLE_SOCKET: &str = "this process cannot reach the server's shared-memory socket";
 
 /// The way by which a client's payloads move.
 pub enum PayloadRoute {
@@ -39,9 +41,7 @@ fn shm_route(config: &Config, offered: &ServerTransports, addresses: Addresses) 
         return Err("the server has no shared-memory socket".into());
     };
     if let Err(cause) = connect_unix(&socket, config.timeout) {
-        return Err(format!(
-            "this process cannot reach the server's shared-memory socket {socket:?}: {cause}"
-        ));
+        return Err(format!("{UNREACHABLE_SOCKET} {socket:?}: {cause}"));
     }
     let version = if offered.has_fenced_shm {
         Version::Fenced

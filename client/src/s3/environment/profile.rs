@@ -1,0 +1,137 @@
+//! A profile in AWS's config and credentials files, as the parser of AWS's own SDK reads them.
+
+use std::path::PathBuf;
+
+use aws_runtime::env_config::EnvConfigValue;
+use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
+use aws_runtime::env_config::section::EnvConfigSections;
+use aws_runtime::env_config::source;
+use aws_types::os_shim_internal::{Env, Fs};
+use futures_util::FutureExt;
+
+use crate::s3::error::Error;
+
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// The value of an environment variable. An empty variable counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// One of AWS's two files.
+struct AwsFile {
+    kind: EnvConfigFileKind,
+    path: String,
+    text: String,
+}
+
+impl AwsFile {
+    /// Reads the file that the variable names, or else `~/.aws/FILE_NAME`. A missing file counts as empty.
+    fn read(kind: EnvConfigFileKind, variable_name: &str, file_name: &str) -> Self {
+        let path = variable(variable_name).unwrap_or_else(|| format!("~/.aws/{file_name}"));
+        let real_path = match (path.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(below_home), Some(home)) => home.join(below_home),
+            _ => PathBuf::from(&path),
+        };
+        let bytes = std::fs::read(real_path).unwrap_or_default();
+        let text = unindent(String::from_utf8_lossy(&bytes).trim_start_matches(BYTE_ORDER_MARK));
+        Self { kind, path, text }
+    }
+}
+
+/// To botocore, a line continues a setting only if it is indented more than that setting. To the parser, any indent will do.
+fn unindent(text: &str) -> String {
+    let mut setting_indent = None;
+    let mut result = String::new();
+    for line in text.lines() {
+        let content = line.trim_start();
+        let indent = line.len() - content.len();
+        let is_blank = content.is_empty() || content.starts_with(['#', ';']);
+        if !is_blank && setting_indent.is_some_and(|outer| indent > outer) {
+            result.push(' ');
+        } else if !is_blank {
+            setting_indent = Some(indent).filter(|_| !content.starts_with('['));
+        }
+        result += content;
+        result.push('\n');
+    }
+    result
+}
+
+/// Where two files have a setting, the later one wins.
+fn parse(profile: &str, files: &[&AwsFile]) -> Result<EnvConfigSections, String> {
+    let texts = Vec::from_iter(files.iter().map(|file| (file.path.as_str(), file.text.as_str())));
+    let mut list = EnvConfigFiles::builder();
+    for file in files {
+        list = list.with_file(file.kind, &file.path);
+    }
+    let variables = Env::from_slice(&[("AWS_PROFILE", profile)]);
+    let loaded = source::load(&variables, &Fs::from_slice(&texts), &list.build()).now_or_never();
+    let source = loaded.and_then(Result::ok).expect("the texts are in memory");
+    EnvConfigSections::parse(source).map_err(|mistake| mistake.to_string().replace("\n ", ""))
+}
+
+/// A mistake in the files is an error only for a caller who needs something from them.
+pub struct Profile {
+    name: String,
+    both_files: Result<EnvConfigSections, String>,
+    /// Whether the credentials file has keys, which then come before `credential_process`.
+    pub has_saved_credentials: bool,
+}
+
+impl Profile {
+    pub fn load(chosen: Option<String>) -> Self {
+        let named = chosen
+            .or_else(|| variable("AWS_DEFAULT_PROFILE"))
+            .or_else(|| variable("AWS_PROFILE"));
+        let name = named.clone().unwrap_or_else(|| "default".into());
+        let config = AwsFile::read(EnvConfigFileKind::Config, "AWS_CONFIG_FILE", "config");
+        let credentials = AwsFile::read(
+            EnvConfigFileKind::Credentials,
+            "AWS_SHARED_CREDENTIALS_FILE",
+            "credentials",
+        );
+
+        let mut both_files = parse(&name, &[&config, &credentials]);
+        if named.is_some()
+            && both_files
+                .as_ref()
+                .is_ok_and(|files| files.get_profile(&name).is_none())
+        {
+            let (config, credentials) = (&config.path, &credentials.path);
+            both_files = Err(format!(
+                "there is no [profile {name}] in {config}, and no [{name}] in {credentials}"
+            ));
+        }
+        let has_keys = |file: EnvConfigSections| file.get("aws_access_key_id").is_some();
+        Self {
+            has_saved_credentials: parse(&name, &[&credentials]).is_ok_and(has_keys),
+            name,
+            both_files,
+        }
+    }
+
+    /// The value that the files have for a key.
+    pub fn saved(&self, key: &str) -> Option<String> {
+        let value = self.both_files.as_ref().ok()?.get(key)?;
+        Some(value.to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// The endpoint for S3: from its own variable, the common one, the profile's `services` section, or the profile.
+    pub fn endpoint(&self) -> Option<String> {
+        let wanted = EnvConfigValue::new().env("AWS_ENDPOINT_URL").profile("endpoint_url");
+        let wanted = wanted.service_id("S3");
+        let variables = Env::real();
+        let (endpoint, _origin) = wanted.load(&variables, self.both_files.as_ref().ok())?;
+        Some(endpoint.into_owned())
+    }
+
+    /// The error for a setting that is needed, and is nowhere.
+    pub fn lacks(&self, variable_name: &str, key: &str) -> Error {
+        let name = &self.name;
+        Error::Config(match &self.both_files {
+            Ok(_) => format!("set {variable_name}, or {key} in the AWS profile {name:?}"),
+            Err(mistake) => mistake.clone(),
+        })
+    }
+}
