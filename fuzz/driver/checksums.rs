@@ -5,7 +5,18 @@ use base64::prelude::BASE64_STANDARD;
 use crc_fast::CrcAlgorithm;
 use sha2::Digest;
 
-pub const ALGORITHMS: [&str; 5] = ["CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256"];
+pub const ALGORITHMS: [&str; 10] = [
+    "CRC32",
+    "CRC32C",
+    "CRC64NVME",
+    "SHA1",
+    "SHA256",
+    "SHA512",
+    "MD5",
+    "XXHASH64",
+    "XXHASH3",
+    "XXHASH128",
+];
 
 #[derive(Clone)]
 pub struct Checksum {
@@ -22,6 +33,11 @@ impl Checksum {
             "CRC64NVME" => crc(CrcAlgorithm::Crc64Nvme).to_vec(),
             "SHA1" => sha1::Sha1::digest(data).to_vec(),
             "SHA256" => sha2::Sha256::digest(data).to_vec(),
+            "SHA512" => sha2::Sha512::digest(data).to_vec(),
+            "MD5" => md5::Md5::digest(data).to_vec(),
+            "XXHASH64" => twox_hash::XxHash64::oneshot(0, data).to_be_bytes().to_vec(),
+            "XXHASH3" => twox_hash::XxHash3_64::oneshot(data).to_be_bytes().to_vec(),
+            "XXHASH128" => twox_hash::XxHash3_128::oneshot(data).to_be_bytes().to_vec(),
             other => unreachable!("{other} is not one of the algorithms"),
         };
         Self {

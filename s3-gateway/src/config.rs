@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::protocol::auth::{Access, Grant, KeyConfig, UserConfig};
 
+/// S3's first region, which clients assume unless they are told another.
+pub(crate) const DEFAULT_REGION: &str = "us-east-1";
+
 /// The parameters of `s3_open_store`.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -124,4 +127,14 @@ options! {
     unmap_freed_space: bool = true,
     /// The file that gets a line for each request. Empty for none.
     access_log: String = String::new(),
+}
+
+impl Options {
+    /// The region that every bucket is said to be in.
+    pub(crate) fn region_of_buckets(&self) -> &str {
+        match self.region.as_str() {
+            "" => DEFAULT_REGION,
+            region => region,
+        }
+    }
 }

@@ -175,7 +175,8 @@ pub struct RequestRecord<'a> {
 impl<'a> RequestRecord<'a> {
     pub fn begin(id: u64, peer: IpAddr, stats: &'a RefCell<Stats>, log: Option<Arc<AccessLog>>) -> Self {
         Self {
-            request_id: format!("{id:016X}"),
+            // With the letter, no client's XML parser takes the id for a number.
+            request_id: format!("R{id:016X}"),
             operation: OTHER_OPERATION,
             names: log.is_some().then(Names::default),
             status: HUNG_UP,

@@ -97,6 +97,12 @@ pub fn user_sees<D: Device>(context: &Context<'_, D>, bucket: &Bucket) -> Result
     Ok(granted(context, bucket, &owner_of(bucket)?).is_some())
 }
 
+/// Whether a bucket has this name, and the user may learn that.
+pub fn user_sees_name<D: Device>(context: &Context<'_, D>, name: &str) -> bool {
+    let bucket = context.store().snapshot().bucket(name);
+    bucket.is_some_and(|bucket| user_sees(context, &bucket).unwrap_or(false))
+}
+
 fn owner_of(bucket: &Bucket) -> Result<String> {
     Ok(Metadata::decode(bucket.attributes())?.owner)
 }
@@ -138,9 +144,13 @@ fn authorise_source<D: Device>(context: &Context<'_, D>, snapshot: &Snapshot) ->
         Some((bucket_name, key)) if !bucket_name.is_empty() && !key.is_empty() => (bucket_name, key),
         _ => return Code::InvalidArgument.fail("x-amz-copy-source must name a bucket and a key"),
     };
-    let bucket = authorise_bucket(context, snapshot, bucket_name, Access::Read, EXPECTED_SOURCE_OWNER)?;
+    let about_source = |error: S3Error| error.about(bucket_name, key);
+    let bucket =
+        authorise_bucket(context, snapshot, bucket_name, Access::Read, EXPECTED_SOURCE_OWNER).map_err(about_source)?;
     Ok(CopySource {
-        object: bucket.use_object(context, snapshot, key, Use::Load)?,
+        object: bucket
+            .use_object(context, snapshot, key, Use::Load)
+            .map_err(about_source)?,
         is_destination: bucket_name == request.bucket && key == request.key,
     })
 }

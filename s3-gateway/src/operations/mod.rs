@@ -2,10 +2,12 @@
 //!
 //! 1. `service` takes it from the HTTP layer, checks its signature, and in the end counts and answers it.
 //! 2. `route` finds its `operation`, which has a name and says what access it needs.
+//!    `addressing` refuses one whose host has been misread.
 //! 3. `access` checks that access, and looks up what the operation is on. No other file finds a bucket by its name.
 //! 4. `dispatch` calls one of the `handlers`, which share the `rules`.
 
 mod access;
+mod addressing;
 mod dispatch;
 mod handlers;
 mod operation;

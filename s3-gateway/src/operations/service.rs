@@ -8,8 +8,8 @@ use hyper::body::{Body, Incoming};
 use kantele_runtime::{BufferPool, Device, Remote};
 use kantele_store::LocalStore;
 
-use super::dispatch;
 use super::route::route;
+use super::{addressing, dispatch};
 use crate::budget::Budget;
 use crate::context::Context;
 use crate::http::{Connection, Handler, Response, Server, Strangers};
@@ -116,7 +116,7 @@ impl<D: Device> S3Handler<D> {
         // What the index says is current only while this target still owns the store.
         local.store().lease().confirm().await?;
 
-        let operation = route(&request)?;
+        let operation = route(&request).map_err(|error| explain(error, &request, &settings))?;
         // The name is noted before the operation runs, since a request that is dropped is counted too.
         record.operation = operation.name;
         let context = Context {
@@ -128,10 +128,14 @@ impl<D: Device> S3Handler<D> {
             connection,
             window_use: &record.window_use,
         };
+        addressing::refuse_misreading(&context, operation.needs)?;
         let result = dispatch::run(&context, &mut body, operation.needs).await;
         record.body_traffic.received_bytes = body.received;
 
-        let mut response = result?;
+        let mut response = match result {
+            Err(Failure::Error(error)) => return Err(explain(error, &request, &context.settings).into()),
+            result => result?,
+        };
         response.charge_long_text(connection.budget()).map_err(S3Error::from)?;
         Ok(response)
     }
@@ -143,6 +147,12 @@ impl<D: Device> S3Handler<D> {
             (None, None) => Code::ServiceUnavailable.fail("No store is open"),
         }
     }
+}
+
+/// Adds to an error what only the request as a whole tells.
+fn explain(error: S3Error, request: &Request, settings: &Settings) -> S3Error {
+    let error = error.about(&request.bucket, &request.key);
+    addressing::with_advice(error, request, &settings.options.domain)
 }
 
 fn answer_error(error: &S3Error, request_id: &str, connection: &Connection, incoming: &Incoming) -> Response {

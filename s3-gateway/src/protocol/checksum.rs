@@ -1,11 +1,13 @@
 //! S3's additional checksums, which a client asks for with the `x-amz-checksum-*` headers.
 
 use std::fmt;
+use std::hash::Hasher as _;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use crc_fast::CrcAlgorithm;
 use sha2::Digest;
+use twox_hash::{XxHash3_64, XxHash3_128, XxHash64};
 
 use crate::protocol::error::{Code, Result};
 
@@ -17,10 +19,26 @@ pub enum Algorithm {
     Crc64Nvme = 3,
     Sha1 = 4,
     Sha256 = 5,
+    Sha512 = 6,
+    Md5 = 7,
+    XxHash64 = 8,
+    XxHash3 = 9,
+    XxHash128 = 10,
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 5] = [Self::Crc32, Self::Crc32c, Self::Crc64Nvme, Self::Sha1, Self::Sha256];
+    pub const ALL: [Self; 10] = [
+        Self::Crc32,
+        Self::Crc32c,
+        Self::Crc64Nvme,
+        Self::Sha1,
+        Self::Sha256,
+        Self::Sha512,
+        Self::Md5,
+        Self::XxHash64,
+        Self::XxHash3,
+        Self::XxHash128,
+    ];
 
     /// The XML element that holds a checksum by this algorithm.
     pub fn element(self) -> &'static str {
@@ -30,6 +48,11 @@ impl Algorithm {
             Self::Crc64Nvme => "ChecksumCRC64NVME",
             Self::Sha1 => "ChecksumSHA1",
             Self::Sha256 => "ChecksumSHA256",
+            Self::Sha512 => "ChecksumSHA512",
+            Self::Md5 => "ChecksumMD5",
+            Self::XxHash64 => "ChecksumXXHASH64",
+            Self::XxHash3 => "ChecksumXXHASH3",
+            Self::XxHash128 => "ChecksumXXHASH128",
         }
     }
 
@@ -46,6 +69,11 @@ impl Algorithm {
             Self::Crc64Nvme => "x-amz-checksum-crc64nvme",
             Self::Sha1 => "x-amz-checksum-sha1",
             Self::Sha256 => "x-amz-checksum-sha256",
+            Self::Sha512 => "x-amz-checksum-sha512",
+            Self::Md5 => "x-amz-checksum-md5",
+            Self::XxHash64 => "x-amz-checksum-xxhash64",
+            Self::XxHash3 => "x-amz-checksum-xxhash3",
+            Self::XxHash128 => "x-amz-checksum-xxhash128",
         }
     }
 
@@ -53,9 +81,11 @@ impl Algorithm {
     pub fn bytes(self) -> usize {
         match self {
             Self::Crc32 | Self::Crc32c => 4,
-            Self::Crc64Nvme => 8,
+            Self::Crc64Nvme | Self::XxHash64 | Self::XxHash3 => 8,
+            Self::Md5 | Self::XxHash128 => 16,
             Self::Sha1 => 20,
             Self::Sha256 => 32,
+            Self::Sha512 => 64,
         }
     }
 
@@ -66,9 +96,8 @@ impl Algorithm {
                 return Ok(algorithm);
             }
         }
-        Code::InvalidRequest.fail(format!(
-            "The checksum algorithm {name} is not one of CRC32, CRC32C, CRC64NVME, SHA1 and SHA256"
-        ))
+        let known = Self::ALL.map(Self::name).join(", ");
+        Code::InvalidRequest.fail(format!("The checksum algorithm {name} is not one of {known}"))
     }
 
     /// The library's name for the algorithm, if the algorithm is a CRC.
@@ -77,7 +106,7 @@ impl Algorithm {
             Self::Crc32 => Some(CrcAlgorithm::Crc32IsoHdlc),
             Self::Crc32c => Some(CrcAlgorithm::Crc32Iscsi),
             Self::Crc64Nvme => Some(CrcAlgorithm::Crc64Nvme),
-            Self::Sha1 | Self::Sha256 => None,
+            _ => None,
         }
     }
 
@@ -91,7 +120,7 @@ impl Algorithm {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checksum {
     pub algorithm: Algorithm,
-    /// The checksum's bytes. A CRC is big-endian.
+    /// The checksum's bytes. A CRC or an XXHash is big-endian.
     pub value: Vec<u8>,
     /// For a composite checksum, which is the checksum of the parts' checksums, the number of those parts. It is zero
     /// for a checksum of the bytes themselves.
@@ -160,6 +189,11 @@ pub enum Hasher {
     Crc(Algorithm, Box<crc_fast::Digest>),
     Sha1(sha1::Sha1),
     Sha256(sha2::Sha256),
+    Sha512(Box<sha2::Sha512>),
+    Md5(md5::Md5),
+    XxHash64(XxHash64),
+    XxHash3(Box<XxHash3_64>),
+    XxHash128(Box<XxHash3_128>),
 }
 
 impl Hasher {
@@ -171,6 +205,11 @@ impl Hasher {
             }
             Algorithm::Sha1 => Self::Sha1(sha1::Sha1::new()),
             Algorithm::Sha256 => Self::Sha256(sha2::Sha256::new()),
+            Algorithm::Sha512 => Self::Sha512(Box::default()),
+            Algorithm::Md5 => Self::Md5(md5::Md5::new()),
+            Algorithm::XxHash64 => Self::XxHash64(XxHash64::with_seed(0)),
+            Algorithm::XxHash3 => Self::XxHash3(Box::default()),
+            Algorithm::XxHash128 => Self::XxHash128(Box::default()),
         }
     }
 
@@ -179,6 +218,11 @@ impl Hasher {
             Self::Crc(_, digest) => digest.update(bytes),
             Self::Sha1(digest) => digest.update(bytes),
             Self::Sha256(digest) => digest.update(bytes),
+            Self::Sha512(digest) => digest.update(bytes),
+            Self::Md5(digest) => digest.update(bytes),
+            Self::XxHash64(hash) => hash.write(bytes),
+            Self::XxHash3(hash) => hash.write(bytes),
+            Self::XxHash128(hash) => hash.write(bytes),
         }
     }
 
@@ -187,6 +231,11 @@ impl Hasher {
             Self::Crc(algorithm, digest) => Checksum::from_crc(algorithm, crc_fast::Digest::finalize(&digest)),
             Self::Sha1(digest) => Checksum::plain(Algorithm::Sha1, digest.finalize().to_vec()),
             Self::Sha256(digest) => Checksum::plain(Algorithm::Sha256, digest.finalize().to_vec()),
+            Self::Sha512(digest) => Checksum::plain(Algorithm::Sha512, digest.finalize().to_vec()),
+            Self::Md5(digest) => Checksum::plain(Algorithm::Md5, digest.finalize().to_vec()),
+            Self::XxHash64(hash) => Checksum::plain(Algorithm::XxHash64, hash.finish().to_be_bytes().to_vec()),
+            Self::XxHash3(hash) => Checksum::plain(Algorithm::XxHash3, hash.finish().to_be_bytes().to_vec()),
+            Self::XxHash128(hash) => Checksum::plain(Algorithm::XxHash128, hash.finish_128().to_be_bytes().to_vec()),
         }
     }
 }
@@ -199,6 +248,22 @@ mod tests {
         let mut hasher = Hasher::new(algorithm);
         hasher.update(text.as_bytes());
         hasher.finish()
+    }
+
+    #[test]
+    fn the_hashes_of_no_bytes_have_their_published_values() {
+        let starts = [
+            (Algorithm::Sha512, "cf83e1357eefb8bdf1542850d66d8007"),
+            (Algorithm::Md5, "d41d8cd98f00b204e9800998ecf8427e"),
+            (Algorithm::XxHash64, "ef46db3751d8e999"),
+            (Algorithm::XxHash3, "2d06800538d394c2"),
+            (Algorithm::XxHash128, "99aa06d3014798d86001c324468d497f"),
+        ];
+        for (algorithm, start) in starts {
+            let value = checksum(algorithm, "").value;
+            assert_eq!(value.len(), algorithm.bytes());
+            assert!(hex::encode(value).starts_with(start), "{algorithm:?}");
+        }
     }
 
     #[test]

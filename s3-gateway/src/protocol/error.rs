@@ -1,8 +1,12 @@
 //! S3's errors: a code, which decides the HTTP status, and a message that names the cause.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 use http::StatusCode;
+
+/// How much of a bucket's name or of a key an error repeats. Any valid one fits.
+const NAME_ECHO_BYTES_MAX: usize = 1024;
 
 /// Declares [`Code`] from a table of names and HTTP statuses.
 macro_rules! codes {
@@ -26,9 +30,11 @@ macro_rules! codes {
 
 codes! {
     AccessDenied = 403,
+    AccessForbidden = 403,
     AuthorizationHeaderMalformed = 400,
     AuthorizationQueryParametersError = 400,
     BadDigest = 400,
+    BadRequest = 400,
     BucketAlreadyExists = 409,
     BucketAlreadyOwnedByYou = 409,
     BucketNotEmpty = 409,
@@ -60,17 +66,22 @@ codes! {
     MissingContentLength = 411,
     NoSuchBucket = 404,
     NoSuchBucketPolicy = 404,
+    NoSuchConfiguration = 404,
     NoSuchCORSConfiguration = 404,
     NoSuchKey = 404,
     NoSuchLifecycleConfiguration = 404,
+    NoSuchPublicAccessBlockConfiguration = 404,
     NoSuchTagSet = 404,
     NoSuchUpload = 404,
+    NoSuchWebsiteConfiguration = 404,
     NotImplemented = 501,
     ObjectLockConfigurationNotFoundError = 404,
     OperationAborted = 409,
+    OwnershipControlsNotFoundError = 404,
     PreconditionFailed = 412,
     QuotaExceeded = 403,
     RDMATransferFailed = 500,
+    ReplicationConfigurationNotFoundError = 404,
     RequestHeaderSectionTooLarge = 400,
     RequestTimeout = 400,
     RequestTimeTooSkewed = 403,
@@ -89,8 +100,8 @@ pub struct S3Error {
     pub message: Cow<'static, str>,
     /// The name and value of a further header of the response.
     pub header: Option<(&'static str, String)>,
-    /// The name and text of a further element of the error document, for clients that act on it.
-    pub detail: Option<(&'static str, String)>,
+    /// The names and texts of further elements of the error document.
+    pub details: Vec<(&'static str, String)>,
 }
 
 pub type Result<T, E = S3Error> = std::result::Result<T, E>;
@@ -102,7 +113,7 @@ impl Code {
             code: self,
             message: message.into(),
             header: None,
-            detail: None,
+            details: Vec::new(),
         }
     }
 
@@ -120,10 +131,37 @@ impl S3Error {
         }
     }
 
-    pub fn with_detail(self, element: &'static str, value: impl ToString) -> Self {
+    pub fn with_detail(mut self, element: &'static str, value: impl ToString) -> Self {
+        self.details.push((element, value.to_string()));
+        self
+    }
+
+    /// Adds a sentence to the message.
+    pub fn and(self, sentence: impl Display) -> Self {
         Self {
-            detail: Some((element, value.to_string())),
+            message: format!("{}. {sentence}", self.message).into(),
             ..self
+        }
+    }
+
+    /// Names the bucket, key or upload that an error says is missing, unless the error names one already.
+    pub fn about(mut self, bucket: &str, key: &str) -> Self {
+        if !self.details.is_empty() {
+            return self;
+        }
+        let bucket = cut(bucket, NAME_ECHO_BYTES_MAX);
+        let key = cut(key, NAME_ECHO_BYTES_MAX);
+        match self.code {
+            Code::NoSuchBucket => {
+                self.message = format!("{}: {bucket}", self.message).into();
+                self.with_detail("BucketName", bucket)
+            }
+            Code::NoSuchKey | Code::NoSuchUpload => {
+                self.message = format!("{}: {bucket}/{key}", self.message).into();
+                self.with_detail("BucketName", bucket).with_detail("Key", key)
+            }
+            code if code.status() == StatusCode::NOT_FOUND => self.with_detail("BucketName", bucket),
+            _ => self,
         }
     }
 
@@ -139,4 +177,9 @@ impl S3Error {
     pub fn over_budget() -> Self {
         Code::SlowDown.because("The target's memory for connections is used up; connection_memory_mib sets it")
     }
+}
+
+/// The start of a client's text that an error repeats.
+pub fn cut(text: &str, bytes_max: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes_max)]
 }

@@ -4,6 +4,7 @@
 //! Numbers are little-endian. `docs/store-format.md` gives the value of each kind.
 //!
 //! Invariants:
+//! - The ETag is the first field, and the checksum the next.
 //! - Attributes have a checksum for no part, or for as many parts as their ETag counts. Those fields are of one size,
 //!   follow each other, and come after the ETag. So a reader steps over all of them at once, however many there are.
 
@@ -102,6 +103,11 @@ impl PartChecksums {
     pub fn push(&mut self, value: &[u8]) {
         put_field(&mut self.fields, PART_CHECKSUM, &[value]);
     }
+
+    /// What the checksums take of the attributes.
+    pub fn bytes(&self) -> usize {
+        self.fields.len()
+    }
 }
 
 /// The values of fields that are all of one size.
@@ -120,6 +126,18 @@ pub fn part_checksums(mut attributes: &[u8]) -> impl Iterator<Item = &[u8]> {
         }
     }
     values_of_equal_fields(take_part_checksums(&mut attributes, etag).unwrap_or_default())
+}
+
+/// The algorithm of the checksum in an object's stored attributes, and whether that checksum is composite. It decodes no
+/// other field: a listing needs none.
+pub fn checksum_kind(mut attributes: &[u8]) -> Option<(Algorithm, bool)> {
+    let mut fields = std::iter::from_fn(|| Field::take_from(&mut attributes));
+    let mut field = fields
+        .find(|field| field.kind != ETAG)
+        .filter(|field| field.kind == CHECKSUM)?;
+    let algorithm = take_algorithm(&mut field.value)?;
+    let parts = field.value.try_get_u16_le().ok()?;
+    Some((algorithm, parts > 0))
 }
 
 /// Digests of the request that last renamed an object, so that a repeated one can be recognised.

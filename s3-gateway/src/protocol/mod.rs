@@ -3,7 +3,9 @@
 
 pub mod auth;
 pub mod checksum;
+pub mod encoded_words;
 pub mod error;
+pub mod host;
 pub mod lifecycle;
 pub mod metadata;
 pub mod range;

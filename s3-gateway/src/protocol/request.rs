@@ -2,11 +2,14 @@
 
 use std::net::Ipv4Addr;
 
+use http::header::HOST;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str};
 
+use crate::protocol::checksum::{Algorithm, Hasher};
 use crate::protocol::error::{Code, Result};
+use crate::protocol::host;
 use crate::protocol::range::decimal;
 
 /// The limit on a request's URI and headers together.
@@ -49,7 +52,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Reads an HTTP head as S3. A host of the form `BUCKET.domain` names a bucket, unless `domain` is empty.
+    /// Reads an HTTP head as S3. A host under `domain`, which may be empty, or under `localhost` names a bucket.
     pub fn parse(head: Parts, domain: &str) -> Result<Self> {
         check_size(&head)?;
         let path = decode(head.uri.path())?;
@@ -57,7 +60,8 @@ impl Request {
         let Some(resource) = path.strip_prefix('/') else {
             return Code::InvalidURI.fail("The path must start with a slash");
         };
-        let (bucket, key) = match bucket_in_host(&head.headers, domain) {
+        let host = head.headers.get(HOST).and_then(|host| host.to_str().ok());
+        let (bucket, key) = match host.and_then(|host| host::bucket_in(host, domain)) {
             Some(bucket) => (bucket, resource.to_owned()),
             None => {
                 let (bucket, key) = resource.split_once('/').unwrap_or((resource, ""));
@@ -82,8 +86,17 @@ impl Request {
     /// Adds the `x-amz-*` headers that a presigned URL carries as parameters. A header that was sent as one stays.
     /// Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
+        // AWS's JavaScript SDK presigns an upload with the checksum of the body that it has then, which is none.
+        let has_idle_checksum = self
+            .query
+            .iter()
+            .any(|(name, value)| is_checksum_of_no_bytes(name, value));
         for (name, value) in &self.query {
             if !is_amz(name) || SIGNATURE_PARAMETERS.contains(&name.as_str()) {
+                continue;
+            }
+            let names_algorithm = name.eq_ignore_ascii_case("x-amz-sdk-checksum-algorithm");
+            if has_idle_checksum && (names_algorithm || is_checksum_of_no_bytes(name, value)) {
                 continue;
             }
             let invalid = || Code::InvalidArgument.because(format!("The parameter {name} is not a valid header"));
@@ -130,6 +143,13 @@ impl Request {
     }
 }
 
+/// Whether a parameter holds a checksum, and its value is that of an empty body.
+fn is_checksum_of_no_bytes(name: &str, value: &str) -> bool {
+    let mut algorithms = Algorithm::ALL.into_iter();
+    let algorithm = algorithms.find(|algorithm| algorithm.header().eq_ignore_ascii_case(name));
+    algorithm.is_some_and(|algorithm| Hasher::new(algorithm).finish().to_string() == value)
+}
+
 fn check_size(head: &Parts) -> Result<()> {
     let mut bytes = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
     for (name, value) in &head.headers {
@@ -140,21 +160,6 @@ fn check_size(head: &Parts) -> Result<()> {
             .fail(format!("The URI and the headers may have {HEAD_BYTES_MAX} bytes"));
     }
     Ok(())
-}
-
-/// The bucket that a virtual-hosted request names, by a `Host` of the form `BUCKET.domain[:PORT]`.
-fn bucket_in_host(headers: &HeaderMap, domain: &str) -> Option<String> {
-    if domain.is_empty() {
-        return None;
-    }
-    let host_and_port = headers.get("host")?.to_str().ok()?;
-    let host = host_and_port.split(':').next()?.to_ascii_lowercase();
-    let bucket = host.strip_suffix(domain)?.strip_suffix('.')?;
-    if bucket.is_empty() {
-        None
-    } else {
-        Some(bucket.to_owned())
-    }
 }
 
 /// Reads the text of the parameter or header `name` as a number, if the request has that text.

@@ -1,5 +1,6 @@
 //! Writing and reading S3's XML documents.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display, Write};
 use std::sync::LazyLock;
 
@@ -127,8 +128,20 @@ impl Write for Escaper<'_> {
 
 /// Whether XML 1.0 can carry this text at all, even with escapes.
 pub fn is_legal(text: &str) -> bool {
-    text.chars()
-        .all(|character| matches!(character, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..))
+    text.chars().all(is_legal_character)
+}
+
+fn is_legal_character(character: char) -> bool {
+    matches!(character, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..)
+}
+
+/// A text for people to read, with a replacement for each character that would make strict parsers refuse its document.
+pub fn legible(text: &str) -> Cow<'_, str> {
+    if is_legal(text) {
+        return text.into();
+    }
+    text.replace(|character| !is_legal_character(character), "\u{fffd}")
+        .into()
 }
 
 /// Reads a document on the calling thread. Elements that `T` does not know are passed over.

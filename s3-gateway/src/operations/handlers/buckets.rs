@@ -3,11 +3,14 @@
 use kantele_runtime::Device;
 use kantele_store::{Description, Error as StoreError};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
+use crate::config::DEFAULT_REGION;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::{self, AuthorisedBucket};
 use crate::operations::rules::tags::TagSet;
+use crate::operations::rules::unsupported;
 use crate::protocol::auth::Access;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::Metadata;
@@ -16,14 +19,15 @@ use crate::protocol::time;
 use crate::protocol::xml::Xml;
 use crate::transport::body::{Document, RequestBody, xml_response};
 
-const DEFAULT_REGION: &str = "us-east-1";
-
 /// The document that a CreateBucket may have.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Configuration {
     location_constraint: String,
     tags: TagSet,
+    /// Only a directory bucket has this and `bucket`.
+    location: Option<IgnoredAny>,
+    bucket: Option<IgnoredAny>,
 }
 
 pub async fn create<D: Device>(context: &Context<'_, D>, body: &mut RequestBody<'_>) -> Result<Response> {
@@ -36,6 +40,9 @@ pub async fn create<D: Device>(context: &Context<'_, D>, body: &mut RequestBody<
     let mut configuration = Configuration::default();
     if !document.is_empty() {
         configuration = document.parse().await?;
+    }
+    if configuration.location.is_some() || configuration.bucket.is_some() {
+        return unsupported::feature("A directory bucket");
     }
     let location = configuration.location_constraint;
     let region = &context.settings.options.region;
@@ -80,20 +87,13 @@ fn created(name: &str) -> Response {
     Response::ok().with("location", format_args!("/{name}"))
 }
 
-fn region<'a, D: Device>(context: &'a Context<'_, D>) -> &'a str {
-    match context.settings.options.region.as_str() {
-        "" => DEFAULT_REGION,
-        region => region,
-    }
-}
-
 pub fn head<D: Device>(context: &Context<'_, D>) -> Response {
-    Response::ok().with("x-amz-bucket-region", region(context))
+    Response::ok().with("x-amz-bucket-region", context.settings.options.region_of_buckets())
 }
 
 pub fn location<D: Device>(context: &Context<'_, D>) -> Response {
     let mut document = Xml::new("LocationConstraint");
-    let region = region(context);
+    let region = context.settings.options.region_of_buckets();
     // S3 writes its first region as no constraint.
     if region != DEFAULT_REGION {
         document.text(region);

@@ -7,6 +7,7 @@ use crate::budget::Charge;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access;
+use crate::operations::rules::listing::{self, TOKEN_PREFIX};
 use crate::operations::rules::pacing::ENTRIES_PER_SLICE;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::time;
@@ -33,8 +34,20 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         return Code::InvalidArgument.fail(format!("max-buckets must be between 1 and {PAGE_MAX}"));
     }
     let prefix = request.parameter("prefix");
-    let token = request.parameter("continuation-token").unwrap_or_default();
-    let page = find_page(context, prefix.unwrap_or_default(), token, limit).await?;
+    let region = context.settings.options.region_of_buckets().to_owned();
+    let page = match request.parameter("bucket-region") {
+        Some(wanted) if !wanted.is_empty() && wanted != region => BucketPage::default(),
+        _ => {
+            find_page(
+                context,
+                prefix.unwrap_or_default(),
+                listing::continuation(request),
+                limit,
+            )
+            .await?
+        }
+    };
+    let next_token = page.next.map(|bucket| format!("{TOKEN_PREFIX}{}", bucket.name()));
 
     let mut document = Xml::new("ListAllMyBucketsResult");
     document.person("Owner", context.user.name()).open("Buckets");
@@ -44,12 +57,13 @@ pub async fn list<D: Device>(context: &Context<'_, D>) -> Result<Response> {
         xml.open("Bucket")
             .field("Name", bucket.name())
             .field("CreationDate", time::iso_date(bucket.created_ms()))
+            .field("BucketRegion", &region)
             .close("Bucket");
         Ok(())
     });
     let write_end = |xml: &mut Xml| {
         xml.close("Buckets")
-            .optional("ContinuationToken", page.next.as_ref().map(Bucket::name))
+            .optional("ContinuationToken", next_token)
             .optional("Prefix", prefix);
     };
     long_xml_response(context.connection, document, rows.holding(page.reservation), write_end).await

@@ -8,10 +8,11 @@ use kantele_store::Object;
 use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
-use crate::operations::rules::listing::{self, Page, Query};
+use crate::operations::rules::listing::{self, Page, Query, TOKEN_PREFIX};
 use crate::operations::rules::unsupported;
+use crate::protocol::checksum::kind_name;
 use crate::protocol::error::{Code, Result};
-use crate::protocol::metadata::Etag;
+use crate::protocol::metadata::{self, Etag};
 use crate::protocol::request::Request;
 use crate::protocol::time;
 use crate::protocol::xml::{self, Xml};
@@ -117,7 +118,7 @@ impl ObjectListing {
     fn write_second_form_markers(&self, xml: &mut Xml, page: &Page<Object>, request: &Request) {
         self.write_key(xml, "Prefix", Some(&self.query.prefix));
         self.write_key(xml, "StartAfter", request.parameter("start-after"));
-        let next_token = page.next.as_ref().map(|key| BASE64_URL_SAFE_NO_PAD.encode(key));
+        let next_token = page.next.as_deref().map(continuation_token);
         xml.field("KeyCount", page.rows())
             .optional("ContinuationToken", request.parameter("continuation-token"))
             .optional("NextContinuationToken", next_token);
@@ -142,6 +143,10 @@ impl ObjectListing {
             .field("ETag", Etag::of(object.attributes()))
             .field("Size", object.content.bytes())
             .field("StorageClass", "STANDARD");
+        if let Some((algorithm, is_composite)) = metadata::checksum_kind(object.attributes()) {
+            xml.field("ChecksumAlgorithm", algorithm.name())
+                .field("ChecksumType", kind_name(is_composite));
+        }
         if is_version {
             xml.field("VersionId", "null").field("IsLatest", true);
         }
@@ -157,9 +162,14 @@ fn parameter<'a>(request: &'a Request, name: &str) -> &'a str {
     request.parameter(name).unwrap_or_default()
 }
 
-/// The key that a ListObjectsV2 starts behind. A continuation token is that key in base64.
+/// The token for the page behind a key.
+fn continuation_token(key: &str) -> String {
+    format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(key))
+}
+
+/// The key that a ListObjectsV2 starts behind.
 fn second_form_marker(request: &Request) -> Result<String> {
-    let token = parameter(request, "continuation-token");
+    let token = listing::continuation(request);
     if token.is_empty() {
         return Ok(parameter(request, "start-after").into());
     }

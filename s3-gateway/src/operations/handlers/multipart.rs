@@ -9,7 +9,7 @@ use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::expiration::with_abort_date;
 use crate::operations::rules::pacing::pace;
 use crate::operations::rules::uploads::{self, UploadId};
-use crate::operations::rules::{description, listing};
+use crate::operations::rules::{conditions, description, formats, listing};
 use crate::protocol::checksum::{Algorithm, kind_name};
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::Metadata;
@@ -26,6 +26,7 @@ pub async fn create<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
         owner: context.user.name().into(),
         ..description::from_request(request)?
     };
+    formats::allow(context.store(), &metadata).await?;
     let description = Description {
         time_ms: time::now_ms(),
         attributes: &metadata.encode(),
@@ -73,6 +74,7 @@ fn checksum_plan(request: &Request) -> Result<Option<(Algorithm, bool)>> {
 }
 
 pub async fn abort<D: Device>(context: &Context<'_, D>, upload: &Upload) -> Result<Response> {
+    conditions::require_of_abort(context.request, upload)?;
     context.store().abort_upload(upload).await?;
     Ok(Response::no_content())
 }

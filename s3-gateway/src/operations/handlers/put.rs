@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::expiration::with_expiration;
-use crate::operations::rules::{conditions, description, uploads};
+use crate::operations::rules::{conditions, description, formats, uploads};
 use crate::protocol::checksum::Checksum;
 use crate::protocol::error::Result;
 use crate::protocol::lifecycle::Subject;
@@ -93,6 +93,7 @@ impl NewObject<'_> {
         change: impl FnOnce(Description<'_>, Option<Precondition>) -> Result<Change, StoreError>,
     ) -> Result<Response, StoreError> {
         let store = context.store();
+        formats::allow(store, self.metadata).await?;
         let key = &context.request.key;
         let description = Description {
             time_ms: self.time_ms,
@@ -182,6 +183,7 @@ pub async fn commit_part<D: Device>(
         checksum: stored.checksum,
         ..Metadata::default()
     };
+    formats::allow(context.store(), &metadata).await?;
     let description = Description {
         time_ms: time::now_ms(),
         attributes: &metadata.encode(),

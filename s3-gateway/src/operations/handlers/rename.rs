@@ -58,7 +58,10 @@ fn find_source<D: Device>(
     let mut found = keys.iter().filter_map(|key| snapshot.object(bucket, key));
     match (found.next(), found.next()) {
         (Some(source), None) => Ok(source),
-        (None, _) => Code::NoSuchKey.fail("The bucket has no such source. A rename stays within one bucket"),
+        (None, _) => {
+            let error = Code::NoSuchKey.because("A rename stays within one bucket, and its source does not exist");
+            Err(error.about(bucket.name(), readings(bucket, path)[0]))
+        }
         (Some(one), Some(other)) => Code::InvalidArgument.fail(format!(
             "{SOURCE} could mean the key {:?} or the key {:?}; write the one that you mean URL-encoded, as a key alone or as bucket/key",
             one.key(),

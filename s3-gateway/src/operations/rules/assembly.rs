@@ -5,7 +5,7 @@
 
 use kantele_runtime::yield_now;
 use kantele_store::Part;
-use kantele_store::limits::PARTS_MAX;
+use kantele_store::limits::{ATTRIBUTE_BYTES_MAX, PARTS_MAX};
 use md5::{Digest, Md5};
 use serde::Deserialize;
 
@@ -17,6 +17,8 @@ use crate::protocol::metadata::{Etag, Metadata, PartChecksums};
 
 /// The least size of each part but the last.
 const PART_BYTES_MIN: u64 = 5 << 20;
+/// What the checksums of an object's parts may take of its attributes. The rest is for its headers and tags.
+const PART_CHECKSUM_BYTES_MAX: usize = ATTRIBUTE_BYTES_MAX - (64 << 10);
 
 /// What assembling needs to know of a part that has been uploaded.
 pub trait UploadedPart {
@@ -46,17 +48,27 @@ struct ListedPart {
     #[serde(rename = "PartNumber")]
     number: u32,
     #[serde(rename = "ETag")]
-    etag: String,
+    etag: Box<str>,
     #[serde(rename = "ChecksumCRC32")]
-    crc32: Option<String>,
+    crc32: Option<Box<str>>,
     #[serde(rename = "ChecksumCRC32C")]
-    crc32c: Option<String>,
+    crc32c: Option<Box<str>>,
     #[serde(rename = "ChecksumCRC64NVME")]
-    crc64_nvme: Option<String>,
+    crc64_nvme: Option<Box<str>>,
     #[serde(rename = "ChecksumSHA1")]
-    sha1: Option<String>,
+    sha1: Option<Box<str>>,
     #[serde(rename = "ChecksumSHA256")]
-    sha256: Option<String>,
+    sha256: Option<Box<str>>,
+    #[serde(rename = "ChecksumSHA512")]
+    sha512: Option<Box<str>>,
+    #[serde(rename = "ChecksumMD5")]
+    md5: Option<Box<str>>,
+    #[serde(rename = "ChecksumXXHASH64")]
+    xxhash64: Option<Box<str>>,
+    #[serde(rename = "ChecksumXXHASH3")]
+    xxhash3: Option<Box<str>>,
+    #[serde(rename = "ChecksumXXHASH128")]
+    xxhash128: Option<Box<str>>,
 }
 
 impl ListedPart {
@@ -78,6 +90,11 @@ impl ListedPart {
             Algorithm::Crc64Nvme => self.crc64_nvme.as_deref(),
             Algorithm::Sha1 => self.sha1.as_deref(),
             Algorithm::Sha256 => self.sha256.as_deref(),
+            Algorithm::Sha512 => self.sha512.as_deref(),
+            Algorithm::Md5 => self.md5.as_deref(),
+            Algorithm::XxHash64 => self.xxhash64.as_deref(),
+            Algorithm::XxHash3 => self.xxhash3.as_deref(),
+            Algorithm::XxHash128 => self.xxhash128.as_deref(),
         }
     }
 }
@@ -177,7 +194,10 @@ pub async fn assemble(parts: &[impl UploadedPart], plan: Option<(Algorithm, bool
     };
     if let Some(sum) = checksums {
         assembled.checksum = Some(sum.total.finish(count));
-        assembled.part_checksums = sum.of_parts;
+        // Only SHA-512s can be too many. The object then has its own checksum alone.
+        if sum.of_parts.bytes() <= PART_CHECKSUM_BYTES_MAX {
+            assembled.part_checksums = sum.of_parts;
+        }
     }
     Ok(assembled)
 }
@@ -281,7 +301,7 @@ mod tests {
     fn longest_manifest() -> Manifest {
         let listed = |number| ListedPart {
             number,
-            etag: ETAG.to_string(),
+            etag: ETAG.to_string().into(),
             ..ListedPart::default()
         };
         Manifest {
@@ -305,6 +325,35 @@ mod tests {
         assert_eq!(assembled.bytes, u64::from(PARTS_MAX) * PART_BYTES_MIN);
         assert_eq!(assembled.etag.parts, PARTS_MAX);
         assert_eq!(assembled.checksum.unwrap().parts, PARTS_MAX);
+    }
+
+    struct PartWith(Algorithm);
+
+    impl UploadedPart for PartWith {
+        fn bytes(&self) -> u64 {
+            PART_BYTES_MIN
+        }
+
+        fn metadata(&self) -> Result<Metadata> {
+            Ok(Metadata {
+                checksum: Some(Hasher::new(self.0).finish()),
+                ..Metadata::default()
+            })
+        }
+    }
+
+    #[test]
+    fn the_checksums_of_parts_are_kept_as_far_as_the_store_takes_them() {
+        for (algorithm, count, are_kept) in [
+            (Algorithm::Sha256, PARTS_MAX, true),
+            (Algorithm::Sha512, 6847, true),
+            (Algorithm::Sha512, 6848, false),
+        ] {
+            let parts: Vec<_> = (0..count).map(|_| PartWith(algorithm)).collect();
+            let assembled = run_observed(assemble(&parts, Some((algorithm, true))), || {}).unwrap();
+            assert_eq!(assembled.checksum.unwrap().parts, count);
+            assert_eq!(assembled.part_checksums.bytes() > 0, are_kept);
+        }
     }
 
     #[test]

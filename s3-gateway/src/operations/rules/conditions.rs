@@ -2,7 +2,7 @@
 //!
 //! A read's conditions are checked here. Those of a change become a [`Precondition`], which the commit decides.
 
-use kantele_store::{Object, Precondition};
+use kantele_store::{Object, Precondition, Upload};
 
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::{Etag, Metadata};
@@ -148,10 +148,7 @@ pub fn for_delete(given: &DeleteConditions<'_>) -> Result<Option<Precondition>> 
         all.push(Precondition::Bytes(bytes));
     }
     if let Some(text) = given.modified {
-        let Some(ms) = parse_http_date(text).or_else(|| parse_iso_date(text)) else {
-            return Code::InvalidArgument.fail("The time to match is not a date");
-        };
-        let first_ms = seconds(ms) * 1000;
+        let first_ms = seconds_to_match(text)? * 1000;
         all.push(Precondition::ModifiedMs(first_ms..=first_ms.saturating_add(999)));
     }
     if all.is_empty() {
@@ -159,6 +156,23 @@ pub fn for_delete(given: &DeleteConditions<'_>) -> Result<Option<Precondition>> 
     }
     let is_absent = !Precondition::Exists;
     Ok(Some(Precondition::Any(vec![is_absent, Precondition::All(all)])))
+}
+
+/// Checks the condition of an AbortMultipartUpload. An upload's time never changes, so the commit need not decide again.
+pub fn require_of_abort(request: &Request, upload: &Upload) -> Result<()> {
+    if let Some(text) = request.header("x-amz-if-match-initiated-time")
+        && seconds_to_match(text)? != seconds(upload.created_ms())
+    {
+        return Err(S3Error::precondition_failed());
+    }
+    Ok(())
+}
+
+fn seconds_to_match(text: &str) -> Result<u64> {
+    match parse_http_date(text).or_else(|| parse_iso_date(text)) {
+        Some(ms) => Ok(seconds(ms)),
+        None => Code::InvalidArgument.fail("The time to match is not a date"),
+    }
 }
 
 /// The store's form of [`Etag::is_in`]: the object exists, and its ETag is in the list.

@@ -6,6 +6,7 @@ use kantele_store::Object;
 use super::tags;
 use crate::http::Response;
 use crate::protocol::checksum::Checksum;
+use crate::protocol::encoded_words;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::{self, Metadata};
 use crate::protocol::request::Request;
@@ -47,6 +48,9 @@ pub fn headers_to_store(request: &Request) -> Result<StoredHeaders> {
         let mut value = joined_values(request, name);
         if name == "content-encoding" {
             value = without_aws_chunked(&value);
+        }
+        if is_user_metadata && let Some(decoded) = encoded_words::decode(&value) {
+            value = decoded;
         }
         if is_user_metadata || !value.is_empty() {
             headers.push((name.to_owned(), value));
@@ -93,7 +97,11 @@ fn check_sizes(headers: &StoredHeaders) -> Result<()> {
 pub fn with_stored_headers(response: Response, metadata: &Metadata, request: &Request) -> Result<Response> {
     let mut response = response.with("content-type", DEFAULT_TYPE);
     for (name, value) in &metadata.headers {
-        set_header(&mut response, name, value)?;
+        if name.starts_with(USER_PREFIX) {
+            set_header(&mut response, name, &encoded_words::encode(value))?;
+        } else {
+            set_header(&mut response, name, value)?;
+        }
     }
     for (parameter, value) in &request.query {
         if let Some(name) = parameter.strip_prefix("response-")

@@ -15,10 +15,19 @@ use crate::protocol::request::{ESCAPED_IN_PATH, Request};
 use crate::protocol::xml::Xml;
 
 pub const PAGE_MAX: usize = 1000;
+/// How a continuation token starts, so that no client's XML parser takes it for a number or a boolean. The tokens of
+/// earlier releases lack it, and never start so: base64 for URLs has no dot, and a bucket's name no capital.
+pub const TOKEN_PREFIX: &str = "Next.";
 
 /// The size of a page for which the client has asked for `wanted` entries, or has not said.
 pub fn page_size(wanted: Option<u64>) -> usize {
     wanted.map_or(PAGE_MAX, to_usize).min(PAGE_MAX)
+}
+
+/// The request's continuation token without [`TOKEN_PREFIX`]. It is empty if there is none.
+pub fn continuation(request: &Request) -> &str {
+    let token = request.parameter("continuation-token").unwrap_or_default();
+    token.strip_prefix(TOKEN_PREFIX).unwrap_or(token)
 }
 
 /// The position of the first key above `key`. Above the empty key, that is the start.

@@ -3,32 +3,34 @@
 use crate::protocol::error::{Code, Result};
 use crate::protocol::request::Request;
 
-/// The subresources of S3 whose features Kantele lacks.
-const SUBRESOURCES: [&str; 24] = [
-    "accelerate",
-    "analytics",
-    "cors",
-    "encryption",
-    "intelligent-tiering",
-    "inventory",
-    "legal-hold",
-    "logging",
-    "metrics",
-    "notification",
-    "object-lock",
-    "ownershipControls",
-    "policy",
-    "policyStatus",
-    "publicAccessBlock",
-    "replication",
-    "requestPayment",
-    "restore",
-    "retention",
-    "select",
-    "session",
-    "torrent",
-    "versioning",
-    "website",
+/// The subresources of S3 whose features Kantele lacks, and what those features are called.
+const SUBRESOURCES: [(&str, &str); 26] = [
+    ("abac", "Access control by attributes"),
+    ("accelerate", "Transfer acceleration"),
+    ("analytics", "Storage class analysis"),
+    ("annotation", "Annotating an object"),
+    ("cors", "CORS"),
+    ("encryption", "Server-side encryption"),
+    ("intelligent-tiering", "Intelligent tiering"),
+    ("inventory", "An inventory"),
+    ("legal-hold", "Object lock"),
+    ("logging", "Logging to a bucket"),
+    ("metrics", "Configuring metrics"),
+    ("notification", "Event notification"),
+    ("object-lock", "Object lock"),
+    ("ownershipControls", "Setting object ownership"),
+    ("policy", "A bucket policy"),
+    ("policyStatus", "A bucket policy"),
+    ("publicAccessBlock", "Configuring public access"),
+    ("replication", "Replication"),
+    ("requestPayment", "Payment by the requester"),
+    ("restore", "Restoring from an archive"),
+    ("retention", "Object lock"),
+    ("select", "S3 Select"),
+    ("session", "A directory bucket"),
+    ("torrent", "BitTorrent"),
+    ("versioning", "Versioning"),
+    ("website", "Website hosting"),
 ];
 
 /// How the names of the headers start that ask for such a feature, and what that feature is called.
@@ -51,11 +53,19 @@ pub fn feature<T>(name: &str) -> Result<T> {
 
 /// The error for a request about this subresource.
 pub fn subresource<T>(name: &str) -> Result<T> {
-    feature(&format!("The subresource {name}"))
+    match feature_of(name) {
+        Some(feature_name) => feature(&format!("{feature_name} (the subresource {name})")),
+        None => feature(&format!("The subresource {name}")),
+    }
 }
 
 pub fn is_subresource(name: &str) -> bool {
-    SUBRESOURCES.contains(&name)
+    feature_of(name).is_some()
+}
+
+fn feature_of(subresource: &str) -> Option<&'static str> {
+    let (_, feature_name) = SUBRESOURCES.into_iter().find(|(name, _)| *name == subresource)?;
+    Some(feature_name)
 }
 
 /// Refuses any version but `null`, which is the one that the objects of an unversioned bucket have.
@@ -78,6 +88,12 @@ pub fn refuse_features(request: &Request) -> Result<()> {
     }
     if !is_unset_or_one_of(request, "x-amz-acl", &PRIVATE_ACLS) {
         return feature("An ACL other than private");
+    }
+    if !is_unset_or_one_of(request, "x-amz-object-ownership", &["BucketOwnerEnforced"]) {
+        return feature("An object ownership other than BucketOwnerEnforced");
+    }
+    if !is_unset_or_one_of(request, "x-amz-bucket-namespace", &["global"]) {
+        return feature("A bucket namespace other than global");
     }
     if !is_unset_or_one_of(request, "x-amz-storage-class", &["STANDARD"]) {
         return Code::InvalidStorageClass.fail("The only storage class is STANDARD");

@@ -12,14 +12,18 @@ use crate::protocol::request::Request;
 use crate::protocol::xml::Xml;
 
 const ID_DIGITS: usize = 16;
+/// Some clients' XML parsers turn a text that looks like a number into one, and send another text back.
+const ID_PREFIX: &str = "upload-";
 
 /// The store's id of an upload, which clients see in hexadecimal.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UploadId(pub u64);
 
 impl UploadId {
+    /// Reads an id. One that an earlier release gave out has no prefix.
     pub fn parse(text: &str) -> Option<Self> {
-        kantele_token::hex_field(text, ID_DIGITS).ok().map(Self)
+        let digits = text.strip_prefix(ID_PREFIX).unwrap_or(text);
+        kantele_token::hex_field(digits, ID_DIGITS).ok().map(Self)
     }
 
     /// The id in the request's `uploadId`, if that is well-formed.
@@ -30,7 +34,7 @@ impl UploadId {
 
 impl fmt::Display for UploadId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:0ID_DIGITS$x}", self.0)
+        write!(formatter, "{ID_PREFIX}{:0ID_DIGITS$x}", self.0)
     }
 }
 

@@ -20,7 +20,7 @@ use kantele_runtime::yield_now;
 use crate::budget::Charge;
 use crate::http::{BodyPiece, Connection, CutShort, Hurry, Response, ResponseBody};
 use crate::protocol::error::{Result, S3Error};
-use crate::protocol::xml::Xml;
+use crate::protocol::xml::{Xml, legible};
 
 /// The memory that a piece starts with.
 const PIECE_BYTES: usize = 16 << 10;
@@ -48,10 +48,10 @@ pub fn error_response(error: &S3Error, request_id: &str) -> Response {
     let mut document = Xml::new("Error");
     document
         .field("Code", format_args!("{:?}", error.code))
-        .field("Message", &error.message)
+        .field("Message", legible(&error.message))
         .field("RequestId", request_id);
-    if let Some((tag, value)) = &error.detail {
-        document.field(tag, value);
+    for (tag, value) in &error.details {
+        document.field(tag, legible(value));
     }
     let response = response_with(error.code.status(), whole_body(&mut document));
     match &error.header {

@@ -115,6 +115,9 @@ pub enum Change {
     /// Ends an upload, and deletes its parts.
     #[non_exhaustive]
     AbortUpload { upload: Upload },
+    /// Gives the format features that attributes are about to need. It changes no entry.
+    #[non_exhaustive]
+    UseFeatures { features: Features },
 }
 
 impl Change {
@@ -351,6 +354,7 @@ impl Change {
         match self {
             Self::ConfigureBucket { new, .. } if new.entry.is_some() => Features::BUCKET_SETTINGS,
             Self::LinkObject { .. } => Features::LINKS,
+            Self::UseFeatures { features } => *features,
             _ if self.written_content().is_some_and(|content| content.map().is_some()) => Features::EXTENT_MAPS,
             _ => Features::empty(),
         }

@@ -76,6 +76,8 @@ pub async fn decide<'a>(index: &Index, change: &'a Change) -> Result<Records<'a>
         }
         // The stager chooses the victims, and adds a record for each.
         Change::Evict { .. } => Ok(Records::new()),
+        // The stager writes the superblock.
+        Change::UseFeatures { .. } => Ok(Records::new()),
         Change::CreateUpload { bucket, upload } => {
             require_bucket(index, bucket)?;
             Ok(put_entry(&upload.entry))

@@ -13,6 +13,9 @@ bitflags::bitflags! {
         const BUCKET_SETTINGS = 4;
         /// A blob's extents may be listed in blocks of their own.
         const EXTENT_MAPS = 8;
+        /// Attributes may name the checksum algorithms from SHA-512 on. The store does not interpret attributes, so
+        /// its user asks for this feature.
+        const MORE_CHECKSUMS = 16;
     }
 }
 

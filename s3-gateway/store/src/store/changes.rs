@@ -1,6 +1,8 @@
 //! Committing changes. Each is decided by the committer, against an index that includes the changes before it, and
 //! returns once it is durable. A change whose future is dropped may still happen.
 
+use std::sync::atomic::Ordering;
+
 use kantele_runtime::Device;
 use smallvec::smallvec;
 
@@ -8,7 +10,7 @@ use super::handle::Store;
 use super::room::Waits;
 use crate::commit::{Change, Description, GROUP_COMMITS_MAX, Outcomes, Precondition, Queued, QueuedChanges};
 use crate::error::Error;
-use crate::format::SettingsFields;
+use crate::format::{Features, SettingsFields};
 use crate::index::{Bucket, Object, Part, Settings, Upload};
 use crate::space::Content;
 
@@ -80,6 +82,14 @@ impl<D: Device> Store<D> {
     pub(crate) async fn wait_for_queued_commits(&self) -> Result<(), Error> {
         self.shared.queues.submit(QueuedChanges::new()).await?;
         self.shared.health.require_writable()
+    }
+
+    /// Returns once the store's format has these features, durably.
+    pub async fn require_features(&self, features: Features) -> Result<(), Error> {
+        if Features::from_bits_retain(self.shared.features.load(Ordering::Relaxed)).contains(features) {
+            return Ok(());
+        }
+        self.commit_one(Change::UseFeatures { features }).await
     }
 
     /// Makes a bucket. Fails with [`Error::BucketExists`] if one has this name.
