@@ -112,6 +112,8 @@ options! {
     domain: String = String::new(),
     /// The only region that requests may be signed for. Empty to accept any.
     region: String = String::new(),
+    /// Whether requests that are signed with AWS Signature Version 2 are served.
+    allow_sigv2: bool = true,
     etag: Etag = Etag::Md5,
     /// The heap memory of all connections together. The I/O buffers are not part of it.
     connection_memory_mib: u32 = 2048,

@@ -8,12 +8,12 @@ use kantele_batch::{Kind, Malformed, ManifestReader, ManifestWriter, Outcome};
 use kantele_token::{Endpoint, Token};
 
 use crate::operations::parse_as_every_document;
-use crate::protocol::auth::{self, ChunkVerifier, UserConfig, Users};
+use crate::protocol::auth::{self, ChunkVerifier, Terms, UserConfig, Users};
 use crate::protocol::error::Code;
 use crate::protocol::metadata::{self as stored, Etag, Metadata};
 use crate::protocol::request::{KEY_BYTES_MAX, Request};
 use crate::protocol::xml::{self, Xml};
-use crate::protocol::{range, time};
+use crate::protocol::{encoded_words, form, range, time};
 use crate::transport::body::{Decoder, Expected};
 use crate::transport::window::{Memories, Offer};
 
@@ -31,7 +31,7 @@ pub fn request_head(input: &[u8]) -> bool {
     assert!(request.key.is_empty() || !request.bucket.is_empty());
 
     let now_ms = time::parse_amz_date(NOW).expect("the date is valid");
-    let Err(refusal) = auth::verify(&request, &one_user(), "", now_ms) else {
+    let Err(refusal) = auth::verify(&request, &Terms::usual(&one_user(), now_ms)) else {
         panic!("a request was accepted although it was not signed with the secret");
     };
     // A signed request would go on to these. Here they must only not panic.
@@ -169,7 +169,18 @@ pub fn header_value(input: &[u8]) -> bool {
     let is_range = check_range(text);
     let is_date = check_date(text);
     let is_token = check_token(text);
+    check_metadata_value(input);
+    // A form's body is tried here too, since any text may be one. This must only not panic.
+    let _ = form::fields_in(input, form::boundary_in(text).unwrap_or("b"));
     is_range || is_date || is_token
+}
+
+/// A value of user metadata is sent in ASCII, and is sent the same again after a client has written it back.
+fn check_metadata_value(value: &[u8]) {
+    let sent = encoded_words::encode(value);
+    assert!(sent.is_ascii());
+    let stored_again = encoded_words::decode(&sent).unwrap_or(sent.to_vec());
+    assert_eq!(encoded_words::encode(&stored_again), sent);
 }
 
 /// A range is never empty, and lies inside its object.
@@ -270,7 +281,16 @@ mod tests {
             &X-Amz-Date=20260101T000000Z&X-Amz-Expires=60&X-Amz-SignedHeaders=host&X-Amz-Signature=00\
             &x-amz-checksum-crc32=AAAA\n\
             host:localhost";
-        check_with_mutants(request_head, &[signed_in_a_header, presigned]);
+        let by_sigv2_in_a_header = "/b/k?uploadId=1&partNumber=2\n\
+            date:Thu, 01 Jan 2026 00:00:00 GMT\n\
+            x-amz-meta-a:b\n\
+            authorization:AWS key:AAAA";
+        let by_sigv2_presigned = "/k?AWSAccessKeyId=key&Expires=1767225660&Signature=AAAA&content-type=a&x-amz-acl=b\n\
+            host:b.localhost";
+        check_with_mutants(
+            request_head,
+            &[signed_in_a_header, presigned, by_sigv2_in_a_header, by_sigv2_presigned],
+        );
     }
 
     #[test]

@@ -215,6 +215,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
         [
             optional("domain", "host name under which buckets are virtual hosts"),
             optional("region", "the only region that requests may be signed for (default: any)"),
+            optional("allow_sigv2", "true or false: serve requests that are signed with SigV2", type=json.loads),
             optional("etag", "how ETags of HTTP bodies are made", choices=["md5", "fast"]),
             optional("connection_memory_mib", "heap memory of all connections together", type=int),
             optional("idle_timeout_seconds", "how long a connection may make no progress", type=int),

@@ -1,6 +1,7 @@
 //! S3's operations. A request goes through these files in order:
 //!
 //! 1. `service` takes it from the HTTP layer, checks its signature, and in the end counts and answers it.
+//!    `browser` refuses preflights and forms, which have no signature in their heads.
 //! 2. `route` finds its `operation`, which has a name and says what access it needs.
 //!    `addressing` refuses one whose host has been misread.
 //! 3. `access` checks that access, and looks up what the operation is on. No other file finds a bucket by its name.
@@ -8,6 +9,7 @@
 
 mod access;
 mod addressing;
+mod browser;
 mod dispatch;
 mod handlers;
 mod operation;

@@ -2,6 +2,7 @@
 
 use kantele_batch::{Kind, names};
 
+use super::browser::NO_FORMS;
 use super::handlers::rename;
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload, Operation};
 use super::rules::unsupported;
@@ -106,7 +107,7 @@ fn route_to_bucket(request: &Request, subresource: Option<&str>) -> Result<Opera
         ("GET", Some("acl")) => named(OTHER_OPERATION, Bucket(Read, OnBucket::GetAcl)),
         ("PUT", Some("acl")) => named(OTHER_OPERATION, Bucket(Write, OnBucket::PutAcl)),
 
-        ("POST", None) => Code::NotImplemented.fail("Uploads by HTML form are not supported"),
+        ("POST", None) => Code::NotImplemented.fail(NO_FORMS),
         _ => method_not_allowed(request),
     }
 }

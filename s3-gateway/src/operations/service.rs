@@ -9,7 +9,7 @@ use kantele_runtime::{BufferPool, Device, Remote};
 use kantele_store::LocalStore;
 
 use super::route::route;
-use super::{addressing, dispatch};
+use super::{addressing, browser, dispatch};
 use crate::budget::Budget;
 use crate::context::Context;
 use crate::http::{Connection, Handler, Response, Server, Strangers};
@@ -104,7 +104,13 @@ impl<D: Device> S3Handler<D> {
             return Ok(call.answer(&request, &self.shard.rdma, connection.peer).await?);
         }
 
-        let signed = auth::verify(&request, &settings.users, &settings.options.region, time::now_ms())?;
+        browser::refuse_preflight(&request)?;
+        let terms = signature_terms(&settings);
+        if let Some(boundary) = browser::form_boundary(&request) {
+            let refusal = browser::form_refusal(&request, boundary, incoming, &terms, settings.idle_timeout());
+            return Err(Box::pin(refusal).await.into());
+        }
+        let signed = auth::verify(&request, &terms)?;
         connection.note_signed_request();
         if let Some(names) = &mut record.names {
             names.user = signed.user.name().into();
@@ -146,6 +152,16 @@ impl<D: Device> S3Handler<D> {
             (None, Some(cause)) => Code::ServiceUnavailable.fail(format!("No store is open: {cause}")),
             (None, None) => Code::ServiceUnavailable.fail("No store is open"),
         }
+    }
+}
+
+fn signature_terms(settings: &Settings) -> auth::Terms<'_> {
+    auth::Terms {
+        users: &settings.users,
+        region: &settings.options.region,
+        domain: &settings.options.domain,
+        allows_sigv2: settings.options.allow_sigv2,
+        now_ms: time::now_ms(),
     }
 }
 

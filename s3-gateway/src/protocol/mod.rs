@@ -5,6 +5,7 @@ pub mod auth;
 pub mod checksum;
 pub mod encoded_words;
 pub mod error;
+pub mod form;
 pub mod host;
 pub mod lifecycle;
 pub mod metadata;

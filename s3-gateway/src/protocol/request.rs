@@ -30,6 +30,11 @@ const SIGNATURE_PARAMETERS: [&str; 6] = [
     "X-Amz-Signature",
 ];
 
+/// The parameter that marks a URL as presigned with SigV2.
+pub const SIGV2_KEY_PARAMETER: &str = "AWSAccessKeyId";
+/// The standard headers that SigV2 signs. boto3 repeats them as parameters of a presigned URL.
+pub const SIGV2_HEADERS: [&str; 2] = ["content-md5", "content-type"];
+
 /// What SigV4 escapes in a parameter: all but the unreserved characters.
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 /// What SigV4 escapes in a path.
@@ -83,16 +88,18 @@ impl Request {
         })
     }
 
-    /// Adds the `x-amz-*` headers that a presigned URL carries as parameters. A header that was sent as one stays.
+    /// Adds the headers that a presigned URL carries as parameters. A header that was sent as one stays.
     /// Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
+        let is_sigv2 = self.has(SIGV2_KEY_PARAMETER);
         // AWS's JavaScript SDK presigns an upload with the checksum of the body that it has then, which is none.
         let has_idle_checksum = self
             .query
             .iter()
             .any(|(name, value)| is_checksum_of_no_bytes(name, value));
         for (name, value) in &self.query {
-            if !is_amz(name) || SIGNATURE_PARAMETERS.contains(&name.as_str()) {
+            let is_header = is_amz(name) || (SIGV2_HEADERS.contains(&name.as_str()) && is_sigv2);
+            if !is_header || SIGNATURE_PARAMETERS.contains(&name.as_str()) {
                 continue;
             }
             let names_algorithm = name.eq_ignore_ascii_case("x-amz-sdk-checksum-algorithm");

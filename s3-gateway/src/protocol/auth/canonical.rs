@@ -22,19 +22,50 @@ use crate::protocol::request::{ESCAPED, Request};
 /// Enough for a usual request, so that the text is allocated once.
 const USUAL_BYTES: usize = 1024;
 
-/// The SHA-256 of the canonical request, in hex. `escaped_path` is the request's path as its sender signed it.
-pub(super) fn hash(request: &Request, claim: &Claim, escaped_path: &str) -> String {
+/// Where the request that was signed may differ from the one that has arrived.
+pub(super) struct Spelling<'a> {
+    escaped_path: &'a str,
+    /// The names of headers, and the values that stand in the place of theirs.
+    headers: &'a [(&'a str, String)],
+    /// The same for parameters.
+    pub parameters: &'a [(&'a str, String)],
+}
+
+impl<'a> Spelling<'a> {
+    pub fn new(escaped_path: &'a str, headers: &'a [(&'a str, String)]) -> Self {
+        Self {
+            escaped_path,
+            headers,
+            parameters: &[],
+        }
+    }
+}
+
+fn value_in<'a>(replacements: &'a [(&str, String)], name: &str) -> Option<&'a str> {
+    let (_, value) = replacements.iter().find(|(replaced, _)| *replaced == name)?;
+    Some(value)
+}
+
+/// The SHA-256 of the canonical request, in hex.
+pub(super) fn hash(request: &Request, claim: &Claim, spelling: &Spelling) -> String {
+    hex::encode(Sha256::digest(text(request, claim, spelling)))
+}
+
+pub(super) fn text(request: &Request, claim: &Claim, spelling: &Spelling) -> Vec<u8> {
     let mut text = Vec::with_capacity(USUAL_BYTES);
     push_line(&mut text, request.method.as_str());
-    push_line(&mut text, escaped_path);
-    push_query_line(&mut text, request, claim);
+    push_line(&mut text, spelling.escaped_path);
+    push_query_line(&mut text, request, claim, spelling);
     for name in claim.signed_headers.split(';') {
-        push_header_line(&mut text, &request.headers, name);
+        match value_in(spelling.headers, name) {
+            Some(value) => push_line(&mut text, &format!("{name}:{value}")),
+            None => push_header_line(&mut text, &request.headers, name),
+        }
     }
     push_line(&mut text, "");
     push_line(&mut text, claim.signed_headers);
     text.extend_from_slice(claim.payload.as_bytes());
-    hex::encode(Sha256::digest(text))
+    text
 }
 
 fn push_line(text: &mut Vec<u8>, line: &str) {
@@ -46,14 +77,19 @@ fn escaped(text: &str) -> Cow<'_, str> {
     utf8_percent_encode(text, ESCAPED).into()
 }
 
-fn push_query_line(text: &mut Vec<u8>, request: &Request, claim: &Claim) {
+fn push_query_line(text: &mut Vec<u8>, request: &Request, claim: &Claim, spelling: &Spelling) {
     // A signature cannot cover itself.
     let is_signature = |name: &str| claim.is_presigned && name == "X-Amz-Signature";
     let mut parameters: Vec<_> = request
         .query
         .iter()
         .filter(|(name, _)| !is_signature(name))
-        .map(|(name, value)| (escaped(name), escaped(value)))
+        .map(|(name, value)| {
+            (
+                escaped(name),
+                escaped(value_in(spelling.parameters, name).unwrap_or(value)),
+            )
+        })
         .collect();
     parameters.sort_unstable();
 

@@ -11,8 +11,8 @@ pub(super) const UNSIGNED_PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 /// How far a request's time may be from ours.
 pub(super) const SKEW_MAX_MS: u64 = 15 * 60 * 1000;
 /// How long a presigned URL may last.
-const LIFETIME_MAX_SECONDS: i64 = 7 * 24 * 3600;
-const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
+pub(super) const LIFETIME_MAX_SECONDS: i64 = 7 * 24 * 3600;
+pub(super) const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
 /// A date starts with its day, as `YYYYMMDD`.
 const DAY_DIGITS: usize = 8;
 
@@ -46,7 +46,6 @@ impl<'a> Claim<'a> {
             Some(_) if is_presigned => Code::InvalidArgument.fail("Only one authorization mechanism is allowed"),
             Some(authorization) => Self::from_header(request, authorization, now_ms),
             None if is_presigned => Self::from_query(request, now_ms),
-            None if request.has("AWSAccessKeyId") => refuse_mechanism(),
             None => Code::AccessDenied.fail("Anonymous access is not allowed"),
         }
     }
@@ -56,7 +55,7 @@ impl<'a> Claim<'a> {
             return refuse_mechanism();
         };
         let date = date_in_headers(request).unwrap_or_default();
-        check_skew(&date, now_ms)?;
+        check_skew(time::parse_amz_date(&date), now_ms)?;
         let credential = authorization_field(fields, "Credential")?;
         let signed_headers = authorization_field(fields, "SignedHeaders")?;
         let signature = authorization_field(fields, "Signature")?;
@@ -162,8 +161,8 @@ fn date_in_headers(request: &Request) -> Option<String> {
 }
 
 /// Refuses a request that is signed in a header, unless its date is close to `now_ms`.
-fn check_skew(date: &str, now_ms: u64) -> Result<()> {
-    let Some(signed_ms) = time::parse_amz_date(date) else {
+pub(super) fn check_skew(signed_ms: Option<u64>, now_ms: u64) -> Result<()> {
+    let Some(signed_ms) = signed_ms else {
         return Code::AccessDenied.fail("A valid x-amz-date or Date header is required");
     };
     if signed_ms.abs_diff(now_ms) > SKEW_MAX_MS {

@@ -5,11 +5,13 @@
 //!   chunk. Each signature covers that one, so chunks cannot be dropped, repeated or reordered.
 
 use super::claim::{Claim, UNSIGNED_PAYLOAD};
-use super::signing_key::{SigningKey, refuse_signature};
+use super::signing_key::{SigningKey, wrong_signature};
 use crate::protocol::error::{Code, Result};
 
 /// The SHA-256 of no bytes. A chunk is signed as if it had headers, and this stands for them.
 const EMPTY_SHA256: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+
+pub(super) const UNSIGNED_TRAILER: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";
 
 /// How a body is framed and checked, as `x-amz-content-sha256` says.
 pub enum PayloadMode {
@@ -41,13 +43,20 @@ impl PayloadMode {
             }
         };
         match claim.payload {
+            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" => Ok(signed_chunks(false)),
+            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => Ok(signed_chunks(true)),
+            name => Self::without_signed_chunks(name),
+        }
+    }
+
+    /// The mode with this name, of those that need no key.
+    pub(super) fn without_signed_chunks(name: &str) -> Result<Self> {
+        match name {
             UNSIGNED_PAYLOAD => Ok(Self::Unsigned),
-            "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => Ok(Self::Chunked {
+            UNSIGNED_TRAILER => Ok(Self::Chunked {
                 verifier: None,
                 has_trailer: true,
             }),
-            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" => Ok(signed_chunks(false)),
-            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => Ok(signed_chunks(true)),
             digest => match hex::FromHex::from_hex(digest) {
                 Ok(sha256) => Ok(Self::Sha256(sha256)),
                 Err(_) => {
@@ -94,6 +103,6 @@ impl ChunkVerifier {
         let lines = [&preamble, hashes].concat();
         let is_signed = self.key.has_signed(&lines, signature);
         signature.clone_into(&mut self.previous_signature);
-        if is_signed { Ok(()) } else { refuse_signature() }
+        if is_signed { Ok(()) } else { Err(wrong_signature()) }
     }
 }

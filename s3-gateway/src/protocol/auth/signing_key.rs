@@ -3,7 +3,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::protocol::error::{Code, Result};
+use crate::protocol::error::{Code, S3Error};
 
 const SIGNATURE_BYTES: usize = 32;
 
@@ -38,6 +38,6 @@ impl SigningKey {
 }
 
 /// The answer to a signature that is not the key's.
-pub(super) fn refuse_signature<T>() -> Result<T> {
-    Code::SignatureDoesNotMatch.fail("The request signature we calculated does not match the signature you provided")
+pub(super) fn wrong_signature() -> S3Error {
+    Code::SignatureDoesNotMatch.because("The request signature we calculated does not match the signature you provided")
 }

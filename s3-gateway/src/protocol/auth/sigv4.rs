@@ -1,43 +1,39 @@
 //! Checking AWS Signature Version 4, in a header or in a presigned URL.
 
-use std::sync::Arc;
-
 use percent_encoding::utf8_percent_encode;
 
-use super::canonical;
+use super::canonical::{self, Spelling};
 use super::claim::{ALGORITHM, Claim, Credential};
 use super::payload::PayloadMode;
-use super::signing_key::refuse_signature;
-use super::users::{User, Users};
-use crate::protocol::error::{Code, Result};
+use super::signed::{Signed, Terms};
+use super::{mismatch, proxies};
+use crate::protocol::error::Result;
 use crate::protocol::request::{ESCAPED_IN_PATH, Request};
 
-/// What a valid signature tells about its request.
-pub struct Signed {
-    pub user: Arc<User>,
-    /// How the body is to be checked. None of the body has been seen yet.
-    pub payload: PayloadMode,
-}
-
-/// Checks that one of the users has signed the request's head, for this time and region. An empty `region` accepts any.
-pub fn verify(request: &Request, users: &Users, region: &str, now_ms: u64) -> Result<Signed> {
-    let claim = Claim::of(request, now_ms)?;
-    let Credential { access_key, scope } = claim.credential(region)?;
-    let Some(user) = users.with_access_key(access_key) else {
-        return Code::InvalidAccessKeyId.fail("The access key does not exist");
-    };
+pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
+    let claim = Claim::of(request, terms.now_ms)?;
+    let Credential { access_key, scope } = claim.credential(terms.region)?;
+    let user = terms.user(access_key)?;
     claim.check_signed_headers(request)?;
 
     let key = user.signing_key(scope);
-    let is_signed_with_path = |escaped_path: &str| {
-        let request_hash = canonical::hash(request, &claim, escaped_path);
+    let is_signed = |spelling: &Spelling| {
+        let request_hash = canonical::hash(request, &claim, spelling);
         key.has_signed(&[ALGORITHM, &claim.date, scope, &request_hash], claim.signature)
     };
     let standard_path = utf8_percent_encode(&request.path, ESCAPED_IN_PATH).to_string();
     // Some clients sign the path as they send it, with other characters escaped. It names the same key.
     let sent_path = request.uri.path();
-    if !is_signed_with_path(&standard_path) && !is_signed_with_path(sent_path) {
-        return refuse_signature();
+    let is_signed_with = |headers: &[(&str, String)]| {
+        is_signed(&Spelling::new(&standard_path, headers))
+            || (sent_path != standard_path && is_signed(&Spelling::new(sent_path, headers)))
+    };
+    let was_signed_before_a_proxy = || {
+        let guesses = proxies::original_headers(request, &claim, terms.domain);
+        guesses.iter().any(|headers| is_signed_with(headers))
+    };
+    if !is_signed_with(&[]) && !was_signed_before_a_proxy() {
+        return Err(mismatch::of_sigv4(request, &claim, scope, &standard_path));
     }
     Ok(Signed {
         user: user.clone(),
@@ -58,8 +54,9 @@ mod tests {
     use percent_encoding::AsciiSet;
 
     use super::*;
-    use crate::protocol::auth::UserConfig;
     use crate::protocol::auth::claim::SKEW_MAX_MS;
+    use crate::protocol::auth::{UserConfig, Users};
+    use crate::protocol::error::Code;
     use crate::protocol::request::ESCAPED;
 
     const NOW_MS: u64 = 1_790_000_000_000;
@@ -122,7 +119,12 @@ mod tests {
 
     fn verdict(head: &Parts, region: &str, now_ms: u64) -> Result<(), Code> {
         let request = Request::parse(head.clone(), "").unwrap();
-        match verify(&request, &users(), region, now_ms) {
+        let users = users();
+        let terms = Terms {
+            region,
+            ..Terms::usual(&users, now_ms)
+        };
+        match verify(&request, &terms) {
             Ok(_) => Ok(()),
             Err(error) => Err(error.code),
         }

@@ -224,7 +224,7 @@ fn the_power_can_fail_at_each_step_of_the_move_to_format_2() {
 #[test]
 fn a_feature_that_attributes_need_is_durable_once_it_has_been_granted() {
     let rig = Rig::new(&[disk("a", MIB)]);
-    rig.run(rig.store.require_features(Features::MORE_CHECKSUMS)).unwrap();
+    block_on(rig.store.require_features(Features::MORE_CHECKSUMS)).unwrap();
     rig.disks[0].state().medium.cut_power();
     let features = superblock_copies(&rig.disks[0]).into_iter().map(|copy| copy.features);
     assert_eq!(features.collect::<Vec<_>>(), [Features::MORE_CHECKSUMS; 2]);
