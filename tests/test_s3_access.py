@@ -29,7 +29,7 @@ def follow(target, url, method="GET", headers="", body=""):
 def test_only_a_known_key_with_its_secret_is_served(target, bucket):
     assert error_code(target.s3("stranger").list_buckets) == "InvalidAccessKeyId"
     assert error_code(target.s3(secret="wrong").list_buckets) == "SignatureDoesNotMatch"
-    assert error_code(target.s3(signature_version="s3").list_buckets) == "InvalidRequest"
+    assert error_code(target.s3(secret="wrong", signature_version="s3").list_buckets) == "SignatureDoesNotMatch"
     for method, uri in [("GET", "/"), ("GET", f"/{bucket.name}"), ("PUT", f"/{bucket.name}/key"), ("PUT", "/new")]:
         assert follow(target, uri, method).outcome == "AccessDenied"
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from harness import ROOT, SECRET, aio, random_bytes, s3_service
+from harness.javascript import run_javascript
 from harness.s3 import Bucket, add_tls_listener, fixtures
 from harness.target import MIB
 
@@ -162,3 +163,32 @@ def test_rclone_syncs_and_checks_a_tree(target, folder, provider, etag):
     rclone("sync")
     rclone("check", "--download")
     assert Bucket(target.s3(), name).head_object(Key="deep/touched")["Metadata"]["mtime"] == "1000000000"
+
+
+@pytest.mark.parametrize(("program", "kept"), [("aws", "a b+é(!)"), ("minio", "a b+é")])
+def test_a_javascript_client_uploads_in_parts_presigns_and_lists(target, bucket, program, kept):
+    run_javascript(program, target, bucket)
+    assert bucket.stored_keys() == [kept]
+
+
+@pytest.mark.usefixtures("aws_environment")
+def test_obstore_writes_reads_and_lists(bucket):
+    from obstore.exceptions import AlreadyExistsError
+    from obstore.store import S3Store
+
+    store = S3Store(bucket.name, client_options={"allow_http": True}, retry_config={"max_retries": 0})
+    data = random_bytes(11 * MIB)
+    store.put("large", data, chunk_size=5 * MIB)
+    assert bucket.head_object(Key="large", PartNumber=1)["PartsCount"] == 3
+    assert store.get_range("large", start=6 * MIB, length=9) == data[6 * MIB :][:9]
+
+    store.put("a b/named", b"data", attributes={"name": "Väinö"}, mode="create")
+    with pytest.raises(AlreadyExistsError):
+        store.put("a b/named", b"other", mode="create")
+    result = store.get("a b/named")
+    assert (result.attributes["name"], result.bytes()) == ("=?UTF-8?B?VsOkaW7Dtg==?=", b"data")
+
+    store.rename("large", "moved")
+    assert [entry["path"] for entry in store.list().collect()] == ["a b/named", "moved"]
+    store.delete(["a b/named", "moved"])
+    assert bucket.stored_keys() == []

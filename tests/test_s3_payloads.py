@@ -100,7 +100,7 @@ def test_put_and_multipart_give_equal_whole_object_checksums_and_complete_inheri
         assert (response[name], response["ChecksumType"]) == (whole, "FULL_OBJECT")
 
 
-@pytest.mark.parametrize("algorithm", ["CRC32", "CRC32C", "SHA1", "SHA256"])
+@pytest.mark.parametrize("algorithm", [algorithm for algorithm in ALGORITHMS if algorithm != "CRC64NVME"])
 def test_a_composite_checksum_is_that_of_the_parts_checksums(plain, algorithm):
     name = f"Checksum{algorithm}"
     upload = plain.begin("key", PART, ChecksumAlgorithm=algorithm)
@@ -121,7 +121,7 @@ def test_impossible_checksums_are_refused(target, bucket):
     for algorithm, kind in [("SHA256", "FULL_OBJECT"), ("CRC64NVME", "COMPOSITE"), ("CRC32", "OTHER")]:
         assert error_code(bucket.begin, "key", ChecksumAlgorithm=algorithm, ChecksumType=kind) == "InvalidRequest"
     both = {f"x-amz-checksum-{name.lower()}": checksum(name, b"") for name in ("CRC32", "SHA1")}
-    for headers in [both, {"x-amz-checksum-xxhash64": "AAAAAAAAAAA="}]:
+    for headers in [both, {"x-amz-checksum-adler32": "AAAAAAAAAAA="}]:
         assert outcome(target, "PUT", f"/{bucket.name}/key", headers) == "InvalidRequest"
 
 

@@ -38,7 +38,7 @@ def test_a_missing_feature_reads_as_off_and_cannot_be_turned_on(target, bucket):
         "cors": "NoSuchCORSConfiguration",
         "encryption": "ServerSideEncryptionConfigurationNotFoundError",
         "object-lock": "ObjectLockConfigurationNotFoundError",
-        "website": "NotImplemented",
+        "website": "NoSuchWebsiteConfiguration",
         "retention": "NotImplemented",
         "notYetInvented": "NotImplemented",
     }.items():

@@ -11,11 +11,12 @@ from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import xxhash
 from botocore.exceptions import ClientError
 
 from .target import MIB, Target, aio, random_bytes, s3_service
 
-ALGORITHMS = ["CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256"]
+ALGORITHMS = ["CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256", "SHA512", "MD5", "XXHASH64", "XXHASH3", "XXHASH128"]
 # The smallest part that may have another part behind it.
 PART = random_bytes(5 * MIB)
 bucket_numbers = itertools.count()
@@ -130,16 +131,20 @@ def reflected_crc(polynomial, size):
     return compute
 
 
-CRCS = {
+# The algorithms that hashlib lacks.
+DIGESTS = {
     "CRC32": lambda data: zlib.crc32(data).to_bytes(4),
     "CRC32C": reflected_crc(0x82F63B78, 4),
     "CRC64NVME": reflected_crc(0x9A6C9329AC4BC9B5, 8),
+    "XXHASH64": xxhash.xxh64_digest,
+    "XXHASH3": xxhash.xxh3_64_digest,
+    "XXHASH128": xxhash.xxh3_128_digest,
 }
 
 
 @cache
 def raw_checksum(algorithm, data):
-    return CRCS[algorithm](data) if algorithm in CRCS else hashlib.new(algorithm, data).digest()
+    return DIGESTS[algorithm](data) if algorithm in DIGESTS else hashlib.new(algorithm, data).digest()
 
 
 def checksum(algorithm, data):
