@@ -169,6 +169,7 @@ def test_rclone_syncs_and_checks_a_tree(target, folder, provider, etag):
 def test_a_javascript_client_uploads_in_parts_presigns_and_lists(target, bucket, program, kept):
     run_javascript(program, target, bucket)
     assert bucket.stored_keys() == [kept]
+    assert bucket.head_object(Key=kept)["Metadata"] == {"name": "=?UTF-8?B?VsOkaW7Dtg==?="}
 
 
 @pytest.mark.usefixtures("aws_environment")

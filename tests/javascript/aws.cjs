@@ -26,7 +26,7 @@ async function putPresigned(command, body) {
 
 async function upload() {
   const small = data.subarray(0, 70000);
-  await s3.putObject({ Bucket, Key: "a b+é(!)", Body: small });
+  await s3.putObject({ Bucket, Key: "a b+é(!)", Body: small, Metadata: { name: "Väinö" } });
   await assertStored("a b+é(!)", small);
   await s3.putObject({ Bucket, Key: "stream", Body: Readable.from([data]), ContentLength: data.length });
   await assertStored("stream", data);

@@ -19,7 +19,7 @@ const client = new minio.Client({
 
 async function main() {
   const data = randomBytes(11 << 20);
-  await client.putObject(bucket, "a b+é", data);
+  await client.putObject(bucket, "a b+é", data, data.length, { name: "Väinö" });
   assert.ok(data.equals(await buffer(await client.getObject(bucket, "a b+é"))));
 
   // A stream of unknown length goes in parts. So many ids in a row include some whose hex digits are all decimal.

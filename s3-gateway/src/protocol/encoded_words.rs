@@ -11,15 +11,20 @@ const WORD_END: &str = "?=";
 /// With this much text, a word stays within the RFC's 75 characters.
 const TEXT_BYTES_PER_WORD: usize = 45;
 
-/// A stored value as it is sent. Bytes that are not UTF-8 are taken for Latin-1, as HTTP once took them.
+/// The text in a header's value. Bytes that are not UTF-8 are taken for Latin-1, as HTTP once took them.
+pub fn text_of(value: &[u8]) -> String {
+    match str::from_utf8(value) {
+        Ok(text) => text.into(),
+        Err(_) => value.iter().copied().map(char::from).collect(),
+    }
+}
+
+/// A stored value as it is sent.
 pub fn encode(value: &[u8]) -> Cow<'_, [u8]> {
     if value.is_ascii() {
         return value.into();
     }
-    let text: String = match str::from_utf8(value) {
-        Ok(text) => text.into(),
-        Err(_) => value.iter().copied().map(char::from).collect(),
-    };
+    let text = text_of(value);
     let mut words = Vec::new();
     let mut rest = text.as_str();
     while !rest.is_empty() {

@@ -1,13 +1,15 @@
-//! Undoing what reverse proxies do to signed headers.
+//! Undoing what reverse proxies, and Node.js, do to signed headers.
 //!
 //! Invariants:
 //! - A request means the same with each guess as it does as it has arrived. So a signature that matches a guess
 //!   vouches for what is done.
 //! - There are at most four guesses.
 
+use http::{HeaderName, HeaderValue};
+
 use super::claim::Claim;
-use crate::protocol::host;
 use crate::protocol::request::Request;
+use crate::protocol::{encoded_words, host};
 
 /// Headers that concern one hop alone, which a proxy uses up, and the values that clients give them.
 const HOP_HEADERS: [(&str, &str); 4] = [
@@ -18,14 +20,14 @@ const HOP_HEADERS: [(&str, &str); 4] = [
 ];
 
 /// Guesses at what the client has signed. Each has names of headers, with values in place of those that have arrived.
-pub(super) fn original_headers(request: &Request, claim: &Claim, domain: &str) -> Vec<Vec<(&'static str, String)>> {
-    let of_hop = hop_headers(request, claim);
+pub(super) fn original_headers<'a>(request: &'a Request, claim: &Claim, domain: &str) -> Vec<Vec<(&'a str, String)>> {
+    let restored = [hop_headers(request, claim), metadata_in_utf8(request)].concat();
     let mut guesses = Vec::new();
     for host in original_hosts(request, domain) {
-        guesses.push([&of_hop[..], &[("host", host)]].concat());
+        guesses.push([&restored[..], &[("host", host)]].concat());
     }
-    if !of_hop.is_empty() {
-        guesses.push(of_hop);
+    if !restored.is_empty() {
+        guesses.push(restored);
     }
     guesses
 }
@@ -42,6 +44,22 @@ fn hop_headers(request: &Request, claim: &Claim) -> Vec<(&'static str, String)> 
     let has_body = request.header("content-length").is_some() || request.header("transfer-encoding").is_some();
     if is_signed("content-length") && !has_body {
         headers.push(("content-length", "0".into()));
+    }
+    headers
+}
+
+/// Node.js sends a header in Latin-1 which its SDKs have signed in UTF-8. As metadata, both read back the same.
+fn metadata_in_utf8(request: &Request) -> Vec<(&str, String)> {
+    let mut headers = Vec::new();
+    for name in request.headers.keys().map(HeaderName::as_str) {
+        let mut lines = request.headers.get_all(name).iter().map(HeaderValue::as_bytes);
+        if name.starts_with("x-amz-meta-")
+            && let (Some(value), None) = (lines.next(), lines.next())
+            && str::from_utf8(value).is_err()
+        {
+            let text = encoded_words::text_of(value);
+            headers.push((name, text.split_ascii_whitespace().collect::<Vec<_>>().join(" ")));
+        }
     }
     headers
 }
