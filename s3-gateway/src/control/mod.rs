@@ -6,6 +6,7 @@
 mod buckets;
 mod error;
 mod gateway;
+mod idle_grants;
 mod listeners;
 mod memory;
 mod open_store;

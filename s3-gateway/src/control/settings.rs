@@ -72,7 +72,12 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn add_grant(&mut self, grant: Grant) -> Result<(), Error> {
-        self.change_users(|users| users.grant(grant)).await
+        let warning = self.warning_about(&grant);
+        self.change_users(|users| users.grant(grant)).await?;
+        if let Some(warning) = warning {
+            log::warn!("{warning}");
+        }
+        Ok(())
     }
 
     pub async fn remove_grant(&mut self, bucket: &str, user: &str) -> Result<(), Error> {

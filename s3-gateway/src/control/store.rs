@@ -54,7 +54,12 @@ impl<D: Device> Gateway<D> {
     }
 
     pub fn store_status(&self) -> Result<StoreStatus, Error> {
-        self.store()?.status()
+        let mut status = self.store()?.status()?;
+        // Those of a store that takes no writes are read as the reasons for that.
+        if status.writable {
+            status.warnings.extend(self.warnings_about_grants());
+        }
+        Ok(status)
     }
 
     /// Formats a blank device, and makes it part of the store.
