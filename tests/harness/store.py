@@ -195,7 +195,9 @@ def describe_bucket(s3, bucket):
     def describe_upload(upload):
         parts = s3.list_parts(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])["Parts"]
         parts = [plain(part, "PartNumber", "Size", "ETag", "ChecksumCRC32", "LastModified") for part in parts]
-        return plain(upload, "Key", "UploadId", "Initiated") | {"parts": parts}
+        # The id as the images' releases wrote it, which must keep working.
+        old_id = upload["UploadId"].removeprefix("upload-")
+        return plain(upload, "Key", "Initiated") | {"UploadId": old_id, "parts": parts}
 
     keys = [entry["Key"] for entry in s3.list_objects_v2(Bucket=bucket)["Contents"]]
     return {
