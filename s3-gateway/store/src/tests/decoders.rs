@@ -176,9 +176,9 @@ fn a_superblock_is_valid_exactly_if_it_keeps_every_rule() {
         } else if version > 2 {
             assert!(matches!(found, Found::Newer(named) if u64::from(named) == version));
             "newer"
-        } else if version == 2 && number(&block, 100..104) > 15 {
+        } else if version == 2 && number(&block, 100..104) > 31 {
             assert!(
-                matches!(found, Found::UnknownFeatures(flags) if u64::from(flags) == number(&block, 100..104) & !15)
+                matches!(found, Found::UnknownFeatures(flags) if u64::from(flags) == number(&block, 100..104) & !31)
             );
             "unknown features"
         } else if let Some(rule) = broken_rule(&block) {

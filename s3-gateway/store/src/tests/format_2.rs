@@ -150,6 +150,10 @@ fn start_move(rig: &Rig, feature: Features) {
                 ..SettingsFields::default()
             };
             store.configure_bucket(&bucket, &Default::default(), fields).await
+        } else if feature == Features::MORE_CHECKSUMS {
+            store.require_features(feature).await?;
+            let content = data::write(&local, b"").await?;
+            store.put_object(&bucket, "new", PLAIN, content, None).await
         } else if feature == Features::EXTENT_MAPS {
             let content = data::write(&local, &pattern(3, 400_000)).await?;
             store.put_object(&bucket, "new", PLAIN, content, None).await
@@ -219,15 +223,6 @@ fn the_power_can_fail_at_each_step_of_the_move_to_format_2() {
         }
         assert!(cuts_between_copies > 0, "{feature:?}");
     }
-}
-
-#[test]
-fn a_feature_that_attributes_need_is_durable_once_it_has_been_granted() {
-    let rig = Rig::new(&[disk("a", MIB)]);
-    block_on(rig.store.require_features(Features::MORE_CHECKSUMS)).unwrap();
-    rig.disks[0].state().medium.cut_power();
-    let features = superblock_copies(&rig.disks[0]).into_iter().map(|copy| copy.features);
-    assert_eq!(features.collect::<Vec<_>>(), [Features::MORE_CHECKSUMS; 2]);
 }
 
 #[test]
