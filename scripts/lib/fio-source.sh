@@ -37,8 +37,9 @@ configure_fio_source() (
 prepare_fio_source() {
     command -v dpkg-query >/dev/null || die "this is not a Debian system: name fio's source with --source"
     command -v fio >/dev/null || install_packages fio
-    [ "$(realpath "$(command -v fio)")" = "$(realpath /usr/bin/fio)" ] && [ -z "$(missing_packages fio)" ] ||
+    if [ -n "$(missing_packages fio)" ] || [ ! "$(command -v fio)" -ef /usr/bin/fio ]; then
         die "$(command -v fio) is not Debian's fio: name its source with --source"
+    fi
     local version
     version=$(dpkg-query -W -f '${source:Version}' fio)
     fio_source=$cache/fio-$version

@@ -4,6 +4,7 @@ use gusli_server::ExportStatus;
 use kantele_runtime::{busy_time, yield_now};
 use s3_gateway::{BucketStatus, Fullness, Stats, StoreStatus, Traffic};
 
+use super::health;
 use super::page::{Family, Label, Page};
 use crate::logging;
 use crate::spdk::AppThread;
@@ -61,6 +62,7 @@ const CACHE_MISSES: Family = Family::counter(
 );
 const CACHE_EVICTIONS: Family = Family::counter("cache_evictions_total", "Objects that were evicted.");
 
+const HEALTHY: Family = Family::gauge("healthy", "Whether /health passes.");
 const BDEV_ERRORS: Family = Family::counter(
     "bdev_errors_total",
     "Operations that failed, and deadlines that passed.",
@@ -180,8 +182,9 @@ fn add_bucket(page: &mut Page, bucket: &BucketStatus) {
     }
 }
 
-/// Adds what belongs to no front end: the bdevs, the log and the reactors.
+/// Adds what belongs to no front end: the health, the bdevs, the log and the reactors.
 async fn add_process(page: &mut Page, app: AppThread) {
+    page.add(HEALTHY, &[], u8::from(health::check().await.is_ok()));
     for vitals in Vitals::all() {
         page.add(BDEV_ERRORS, &[("bdev", &vitals.name)], vitals.errors());
     }
