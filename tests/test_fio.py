@@ -143,7 +143,8 @@ def test_a_sync_is_a_flush_whose_failure_fails_the_job(launch, fio, option):
 
 
 def test_mistakes_are_named(launch, fio):
-    launch(malloc("Ram", 1), export("Ram"), export("Ram", id="locked", cookie="sesame", read_only=True))
+    vast = [call("bdev_null_create", name="Null", num_blocks=MIB, block_size=4096), export("Null", id="vast")]
+    launch(malloc("Ram", 1), export("Ram"), export("Ram", id="locked", cookie="sesame", read_only=True), *vast)
     assert "set gusli_socket" in fio.fails(socket=None)
     assert "absent.sock: No such file" in fio.fails(socket="absent.sock")
     assert "Connection refused" in fio.fails(socket="target.json")
@@ -154,6 +155,10 @@ def test_mistakes_are_named(launch, fio):
     assert "blockalign is 512" in fio.fails("--rw=randread", "--blockalign=512")
     assert "offset is 100" in fio.fails("--offset=100")
     assert "offload" in fio.fails("--io_submit_mode=offload")
+    for option in ("iomem=mmap", "fsync_on_close=1", "pre_read=1"):
+        assert f"kantele: {option.split('=')[0]}" in fio.fails(f"--{option}")
+    beyond_the_address_space = ["--rw=write", "--bs=1g", "--iodepth=200000"]
+    assert "of shared memory" in fio.fails(*beyond_the_address_space, files="vast")
     assert "cookie" in fio.fails(files="locked")
     fio.passes(files="locked", KANTELE_GUSLI_COOKIE="sesame")
     assert "read-only" in fio.fails("--rw=write", "--iodepth=8", "--gusli_cookie=sesame", files="locked")

@@ -35,12 +35,25 @@ struct job {
 	struct io_u *completed[];
 };
 
+/* Names an option of the job that cannot work, or returns NULL. */
+static const char *unsupported_option(struct thread_data *td)
+{
+	if (fio_option_is_set(&td->o, mem_type))
+		return "iomem is not supported: the buffers are always shared memory";
+	/* For these two, fio goes round the engine to a file descriptor. */
+	if (td->o.fsync_on_close)
+		return "fsync_on_close is not supported: use end_fsync";
+	if (td->o.pre_read)
+		return "pre_read is not supported";
+	return NULL;
+}
+
 /* Learns the exports' sizes. fio usually calls this in its main process. */
 static int setup(struct thread_data *td)
 {
-	/* fio itself checks this only if the option comes before `ioengine`. */
-	if (td->o.io_submit_mode == IO_MODE_OFFLOAD) {
-		fail_job(td, EINVAL, "io_submit_mode=offload is not supported");
+	const char *refusal = unsupported_option(td);
+	if (refusal) {
+		fail_job(td, EINVAL, "%s", refusal);
 		return 1;
 	}
 	struct fio_file *file;
@@ -128,6 +141,12 @@ static int allocate_buffers(struct thread_data *td, size_t bytes)
 		return 1;
 	}
 	return 0;
+}
+
+/* fio 3.33 would go on with no buffers after a failed allocation. */
+static int check_buffers(struct thread_data *td)
+{
+	return td->error;
 }
 
 static void free_buffers(struct thread_data *td)
@@ -269,6 +288,7 @@ static struct ioengine_ops operations = {
 	.option_struct_size = sizeof(struct gusli_options),
 	.setup = setup,
 	.init = init,
+	.post_init = check_buffers,
 	.cleanup = cleanup,
 	.open_file = open_file,
 	.close_file = leave_file,
