@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import caches, compare, growth, gusli, isolation, python, rdma, s3, store
+from . import caches, compare, folders, growth, gusli, isolation, python, rdma, s3, store
 from .machine import LOAD_CORE
 from .report import Report
 from .settings import Settings
@@ -19,6 +19,7 @@ USUAL_PARTS = {
     "one-copy": gusli.one_copy,
     "s3": s3.in_memory,
     "disk": s3.on_disk,
+    "folders": folders.run,
     "growth": growth.run,
     "store": store.run,
     "caches": caches.run,

@@ -54,6 +54,24 @@ groups:
             The warnings of s3_get_store say why. After a bdev's failure the store resumes once the bdev works
             (docs/device-failures.md). After a takeover, send clients to the new owner (docs/failover.md).
 
+      - alert: KanteleMirrorDegraded
+        expr: kantele_store_degraded_bdevs > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A mirror under the store at {{ $labels.instance }} is short of a leg"
+          description: >-
+            One more failure can lose data. The warnings of s3_get_store name the mirror. Unless it is being rebuilt,
+            replace the leg as docs/mirrors.md says.
+
+      - alert: KanteleObjectsDamaged
+        expr: kantele_store_damaged_objects > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A scrub at {{ $labels.instance }} has found {{ $value }} damaged objects"
+          description: >-
+            s3_get_scrub names them. Upload them again or delete them, and check the drives. The next scrub ends this alert.
+
       - alert: KanteleStoreFull
         expr: kantele_store_full == 1
         for: 1m

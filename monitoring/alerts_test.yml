@@ -95,6 +95,29 @@ tests:
                 Requests queue for this core. If the others are as busy, give the target more cores with -m.
                 Otherwise have the busiest client, which `kantele-client top` shows, use more connections.
 
+  - name: a mirror that stays short of a leg, and a scrub that has found damage
+    interval: 1m
+    input_series:
+      - series: kantele_store_degraded_bdevs{instance="degraded"}
+        values: 0 1x9
+      - series: kantele_store_degraded_bdevs{instance="rebuilt"}
+        values: 0 1x3 0x5
+      - series: kantele_store_damaged_objects{instance="damaged"}
+        values: 0x5 2x4
+      - series: kantele_store_damaged_objects{instance="rebuilt"}
+        values: 0x10
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 7m
+        exp_samples:
+          - labels: ALERTS{alertname="KanteleMirrorDegraded", alertstate="firing", severity="warning", instance="degraded"}
+            value: 1
+          - labels: ALERTS{alertname="KanteleObjectsDamaged", alertstate="firing", severity="warning", instance="damaged"}
+            value: 1
+
   - name: a full store and a nearly full one give one alert each
     interval: 1m
     input_series:

@@ -18,6 +18,12 @@ install_s3_peers() {
     micromamba create -q -y -p "$cache/peers" -c conda-forge minio-server seaweedfs garage
 }
 
+install_copy_tools() {
+    [ ! -e "$cache/copy-tools/bin/s5cmd" ] || return 0
+    step "Installing s5cmd and rclone into $cache/copy-tools"
+    micromamba create -q -y -p "$cache/copy-tools" -c conda-forge s5cmd rclone
+}
+
 # SPDK 20.07 comes without bdevperf, so it is built here, with a patch that lets it run without huge pages.
 build_bdevperf_for_20_07() {
     local spdk=${SPDK_DIR:-$cache/spdk-20.07}
@@ -62,7 +68,8 @@ step "Building"
 cargo build --release --locked --workspace --lib --bins --example scale
 if [ "$needs_limits" = yes ]; then
     install_packages nginx-light
+    install_copy_tools
     find_bdevperf
 fi
 
-PATH=$cache/peers/bin:$PATH:/usr/sbin PYTHONPATH=tests exec "$venv/bin/python" -m bench "$@"
+PATH=$cache/peers/bin:$cache/copy-tools/bin:$PATH:/usr/sbin PYTHONPATH=tests exec "$venv/bin/python" -m bench "$@"

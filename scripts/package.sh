@@ -27,6 +27,7 @@ install -Dm644 -t "$tree/usr/lib/systemd/system" packaging/kantele.{service,sock
 install -Dm644 -t "$share/doc/kantele" LICENSE s3-gateway/rdma/verbs/LICENSE.rdma-core README.md CONTRIBUTING.md
 install -Dm644 -t "$share/doc/kantele/docs" docs/*
 install -Dm644 -t "$share/doc/kantele/configs" configs/*
+install -Dm644 -t "$share/doc/kantele/monitoring" monitoring/*
 install -D -t "$share/kantele" scripts/rpc.py scripts/prepare-data.sh
 install -Dm644 -t "$share/kantele/rpc_plugin" scripts/rpc_plugin/kantele_rpc.py
 ln -s ../share/kantele/rpc.py "$tree/usr/bin/kantele-rpc"

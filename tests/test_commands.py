@@ -68,8 +68,8 @@ def test_small_files_go_in_batches_and_listings_in_pages(target, folder):
     assert read_tree(folder / "down") == files
     assert len(target.client("ls", "-r", "s3://bucket").splitlines()) == 2100
     assert counts(target, "rm", "-r", "s3://bucket") == (0, 2100)
-    requests = target.rpc("s3_get_stats")["requests"]
-    assert [sum(requests[name].values()) for name in ("BatchPut", "BatchGet", "BatchDelete")] == [9, 9, 9]
+    requests = target.rpc("s3_get_stats")["operations"]
+    assert [requests[name]["requests"] for name in ("BatchPut", "BatchGet", "BatchDelete")] == [9, 9, 9]
     assert "PutObject" not in requests
 
 

@@ -6,6 +6,7 @@ import time
 import pytest
 from harness import RpcError, aio, call, needs, random_bytes, s3_service, wait_until
 from harness.examples import example, free_port
+from harness.monitoring import METRICS, metric
 from harness.store import Load, contents, fill, refused_open
 from harness.target import MIB
 
@@ -48,6 +49,8 @@ def test_a_stale_leg_is_refused_and_the_one_to_keep_is_named(launch, folder, sta
     fill(target.s3(), EARLY)
     target.rpc("bdev_raid_remove_base_bdev", name=stale)
     assert 'raid1 "Mirror" is short of a leg' in warnings(target)
+    target.rpc(METRICS["method"], **METRICS["params"])
+    assert metric(target, "store_degraded_bdevs") == 1
     fill(target.s3(), LATE)
     target.kill()
 

@@ -89,6 +89,7 @@ def test_a_bucket_under_localhost_needs_no_domain(target):
 def test_an_endpoint_under_localhost_is_told_to_be_the_domain(launch):
     target = launch(malloc("Ram"), *s3_service("Ram"))
     uri = f"/{Bucket(target.s3()).name}/key"
+    assert outcome(target, "PUT", uri, {"host": "s3.localhost"}) == 200
     host = {"host": "store.localhost"}
     assert "domain" in error_fields(send(target, "PUT", uri, host))["Message"]
     target.rpc("s3_set_options", domain="store.localhost")
@@ -111,6 +112,7 @@ def test_a_bucket_in_any_other_host_gets_a_message_that_names_domain(target, buc
     # An endpoint with a name still serves buckets by path.
     for method, uri in [("PUT", "/by-path"), ("PUT", "/by-path/key"), ("GET", "/?max-keys=1")]:
         assert outcome(target, method, uri, unknown) == 200
+    assert outcome(target, "PUT", "/by-path", known) == 200
 
 
 def test_a_404_names_what_is_missing(bucket):
@@ -251,5 +253,7 @@ def test_a_grant_on_a_bucket_that_does_not_exist_gives_a_warning(launch):
     assert '"datasest"' in warning
     wait_until(lambda: warning in target.log, "the warning in the log")
     assert '"datasets"' not in target.log
+    assert target.rpc_py("s3_add_grant", "datasest", "main", "write").stderr == f"warning: {warning}\n"
+    assert target.rpc_py("s3_add_grant", "datasets", "main", "write").stderr == ""
     target.s3().create_bucket(Bucket="datasest")
     assert warnings() == []

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from harness import RpcError, aio, call, random_bytes, s3_service, wait_until
+from harness.monitoring import METRICS, metric
 from harness.store import (
     BLOCK,
     LOG_START,
@@ -80,6 +81,8 @@ def test_damaged_data_is_never_served_and_a_scrub_names_it(target, image):
 
     report = scrub(target)
     assert report.items() >= (counts | {"objects_damaged": 2}).items()
+    target.rpc(METRICS["method"], **METRICS["params"])
+    assert metric(target, "store_damaged_objects") == 2
     assert report["damaged"] == [
         {"bucket": "bucket", "key": key, "cause": f'the data at byte {place} of bdev "disk" fails its checksum'}
         for key, place in sorted(places.items())

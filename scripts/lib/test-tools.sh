@@ -1,6 +1,11 @@
 # shellcheck shell=bash
 # Installs what the tests need beside the build: linters, other people's clients, and the VM.
 
+# shellcheck source=scripts/lib/test-clients.sh
+. "${root:?}/scripts/lib/test-clients.sh"
+# shellcheck source=scripts/lib/test-integrations.sh
+. "$root/scripts/lib/test-integrations.sh"
+
 venv=${cache:?}/venv
 engines=$cache/engines
 
@@ -97,6 +102,8 @@ install_test_tools() {
     install_python_tools
     install_engines
     install_cuobject
+    install_clients
+    install_integrations
     # The VM downloads its kernel through apt's lists.
     [ -e "$cache/vm/linux-image-amd64/vmlinux" ] || apt_update_once
 }

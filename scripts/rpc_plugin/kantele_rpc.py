@@ -1,6 +1,7 @@
 """Kantele's methods, as a plugin for SPDK's rpc.py. Each parameter has the name that it has in the JSON config."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -241,6 +242,17 @@ def call(method: str, parameters: list[Parameter], arguments: argparse.Namespace
         if value is not None:
             given[parameter.name] = value
     show(arguments.client.call(method, given))
+    if method == "s3_add_grant":
+        warn_of_missing_bucket(arguments.client, given["bucket"])
+
+
+def warn_of_missing_bucket(client: Any, bucket: str) -> None:
+    """s3_add_grant has no way to answer with a warning, so this looks for it in the store's."""
+    # With no store open there is nothing to warn of. The type of that error differs between SPDK's versions.
+    with contextlib.suppress(Exception):
+        for warning in client.call("s3_get_store")["warnings"]:
+            if f'grant on bucket "{bucket}"' in warning:
+                print(f"warning: {warning}", file=sys.stderr)
 
 
 def show(result: Any) -> None:

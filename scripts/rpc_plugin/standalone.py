@@ -11,6 +11,10 @@ import kantele_rpc
 PROGRAM = "kantele rpc"
 
 
+class CallError(Exception):
+    pass
+
+
 class Client:
     """Calls the JSON-RPC server on a Unix socket."""
 
@@ -24,12 +28,12 @@ class Client:
             request["params"] = parameters
         try:
             response = self.exchange(request)
-        except (FileNotFoundError, ConnectionRefusedError):
-            sys.exit(f"{PROGRAM}: no target answers on {self.path}: is one running?")
+        except (FileNotFoundError, ConnectionRefusedError) as failure:
+            raise CallError(f"no target answers on {self.path}: is one running?") from failure
         except OSError as failure:
-            sys.exit(f"{PROGRAM}: no answer from {self.path}: {failure}")
+            raise CallError(f"no answer from {self.path}: {failure}") from failure
         if "error" in response:
-            sys.exit(f"{PROGRAM}: {method}: {response['error']['message']}")
+            raise CallError(f"{method}: {response['error']['message']}")
         return response["result"]
 
     def exchange(self, request: dict[str, Any]) -> Any:
@@ -80,4 +84,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     command = make_parser().parse_args()
-    command.func(command)
+    try:
+        command.func(command)
+    except CallError as error:
+        sys.exit(f"{PROGRAM}: {error}")

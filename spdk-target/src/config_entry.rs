@@ -48,6 +48,7 @@ impl ConfigEntry {
     pub(crate) fn exposed_bdevs(&self) -> Vec<&str> {
         let pointer = match self.method.as_str() {
             "gusli_create_export" if !self.is_set("/read_only") => "/bdev_name",
+            "nbd_start_disk" | "ublk_start_disk" => "/bdev_name",
             "nvmf_subsystem_add_ns" => "/namespace/bdev_name",
             "bdev_split_create" => "/base_bdev",
             "bdev_error_create" => "/base_name",

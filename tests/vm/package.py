@@ -1,6 +1,7 @@
 """The Debian package, installed in the VM and started by a systemd of its own."""
 
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -14,9 +15,10 @@ SOCKET = "/run/kantele/gusli.sock"
 def inside():
     """Runs a shell command beside the service, and returns its output."""
     subprocess.run(["dpkg", "--install", os.environ["KANTELE_PACKAGE"]], check=True)
-    Path("/etc/systemd/system/kantele.service.d").mkdir()
-    # Nothing else of the host's is to be started.
-    Path("/etc/systemd/system/kantele.service.d/alone.conf").write_text("[Unit]\nDefaultDependencies=no\n")
+    for unit in ("kantele.service", "kantele.socket"):
+        Path(f"/etc/systemd/system/{unit}.d").mkdir()
+        # Nothing else of the host's is to be started.
+        Path(f"/etc/systemd/system/{unit}.d/alone.conf").write_text("[Unit]\nDefaultDependencies=no\n")
     boot = "mount -t cgroup2 none /sys/fs/cgroup && exec /lib/systemd/systemd --unit=kantele.service"
     holder = subprocess.Popen(
         ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", boot], env=os.environ | {"container": "test"}
@@ -51,6 +53,19 @@ def test_that_user_copies_by_shared_memory_and_the_data_survives_a_restart(insid
     wait_until(Path("/var/lib/kantele/rpc.sock").exists, "the service", 200)
     inside(settings + as_user("kantele-client cp s3://demo/kantele-client copy") + "; cmp copy /usr/bin/kantele-client")
     assert '"objects": 1' in inside("HOME=/nonexistent kantele-rpc -s /var/lib/kantele/rpc.sock s3_get_store")
+
+
+def test_with_the_socket_unit_a_kill_refuses_no_connection_and_forgets_no_user(inside):
+    inside("systemctl stop kantele; systemctl start kantele.socket kantele")
+    wait_until(Path("/var/lib/kantele/rpc.sock").exists, "the service", 200)
+    inside("kantele rpc -s /var/lib/kantele/rpc.sock s3_add_user later later --secret-key secret")
+    main_process = inside("systemctl show -P MainPID kantele")
+    inside("systemctl kill -s KILL kantele")
+    wait_until(lambda: inside("systemctl show -P MainPID kantele") != main_process, "the kill")
+    socket.create_connection(("127.0.0.1", 9000)).close()
+    inside(
+        "AWS_ACCESS_KEY_ID=later AWS_SECRET_ACCESS_KEY=secret kantele-client --endpoint-url http://127.0.0.1:9000 ls"
+    )
 
 
 def test_the_c_library_and_the_completions_work(inside):

@@ -2,7 +2,9 @@
 
 use kantele_runtime::Device;
 
+use super::error::Error;
 use super::gateway::Gateway;
+use super::open_store::StoreStatus;
 use crate::protocol::auth::Grant;
 
 /// How many such grants the store's status names.
@@ -17,9 +19,12 @@ impl<D: Device> Gateway<D> {
         is_missing.then(|| format!("user {user:?} has a grant on bucket {bucket:?}, which does not exist"))
     }
 
-    pub(super) fn warnings_about_grants(&self) -> Vec<String> {
+    /// The store's status, with those warnings too. It looks at every grant, so health and metrics do without it.
+    pub fn store_status_with_grants(&self) -> Result<StoreStatus, Error> {
+        let mut status = self.store_status()?;
         let grants = self.state.settings().users.grants();
         let warnings = grants.iter().filter_map(|grant| self.warning_about(grant));
-        warnings.take(WARNINGS_MAX).collect()
+        status.warnings.extend(warnings.take(WARNINGS_MAX));
+        Ok(status)
     }
 }

@@ -54,12 +54,7 @@ impl<D: Device> Gateway<D> {
     }
 
     pub fn store_status(&self) -> Result<StoreStatus, Error> {
-        let mut status = self.store()?.status()?;
-        // Those of a store that takes no writes are read as the reasons for that.
-        if status.writable {
-            status.warnings.extend(self.warnings_about_grants());
-        }
-        Ok(status)
+        self.store()?.status()
     }
 
     /// Formats a blank device, and makes it part of the store.
@@ -92,8 +87,8 @@ impl<D: Device> Gateway<D> {
     }
 
     /// The progress and the findings of the last scrub of this mount.
-    pub fn scrub_status(&mut self) -> Result<ScrubStatus, Error> {
-        Ok(self.store_mut()?.scrubber()?.status())
+    pub fn scrub_status(&self) -> Result<ScrubStatus, Error> {
+        self.store()?.scrub_status()
     }
 
     pub(super) fn store(&self) -> Result<&OpenStore<D>, Error> {

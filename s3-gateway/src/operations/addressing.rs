@@ -24,7 +24,11 @@ pub fn refuse_misreading<D: Device>(context: &Context<'_, D>, needs: Needs<'_>) 
         return Ok(());
     };
     let is_misread = match handler {
-        ForUser::CreateBucket => is_marked_as_upload(request) || starts_with_bucket(context, name),
+        ForUser::CreateBucket => {
+            // Some clients create their bucket anew before each copy.
+            let is_new = !access::user_sees_name(context, &request.bucket);
+            is_marked_as_upload(request) || (is_new && starts_with_bucket(context, name))
+        }
         ForUser::ListBuckets => {
             let may_list_objects = OBJECT_LISTING_PARAMETERS.iter().any(|parameter| request.has(parameter));
             request.has("list-type") || (may_list_objects && starts_with_bucket(context, name))

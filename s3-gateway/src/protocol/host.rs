@@ -4,6 +4,8 @@ use std::net::Ipv4Addr;
 
 /// Every name under this one is the local machine, so buckets are its virtual hosts with nothing set up.
 const LOCAL_DOMAIN: &str = "localhost";
+/// A shorter name under `localhost`, such as `s3`, is no bucket's. It is the endpoint's own.
+const BUCKET_BYTES_MIN: usize = 3;
 
 /// A host's name without the port that may follow it.
 fn without_port(host: &str) -> &str {
@@ -17,7 +19,8 @@ pub fn bucket_in(host: &str, domain: &str) -> Option<String> {
     if name.eq_ignore_ascii_case(domain) {
         return None;
     }
-    let bucket = labels_before(name, domain).or_else(|| labels_before(name, LOCAL_DOMAIN))?;
+    let local_bucket = || labels_before(name, LOCAL_DOMAIN).filter(|labels| labels.len() >= BUCKET_BYTES_MIN);
+    let bucket = labels_before(name, domain).or_else(local_bucket)?;
     Some(bucket.to_ascii_lowercase())
 }
 
@@ -53,6 +56,7 @@ mod tests {
             ("data.s3.test:80", "s3.test", Some("data")),
             ("data.s3.localhost", "s3.localhost", Some("data")),
             ("s3.localhost:9000", "s3.localhost", None),
+            ("s3.localhost:9000", "", None),
             ("localhost", "", None),
             (".localhost", "", None),
             ("notlocalhost", "", None),

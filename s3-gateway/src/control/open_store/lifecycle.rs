@@ -14,7 +14,7 @@ use kantele_store::{Applicant, Error as StoreError, Lock, OpenError, Options as 
 
 use super::mount_options;
 use super::mounted::Mounted;
-use super::scrub::Scrubber;
+use super::scrub::{ScrubStatus, Scrubber};
 use super::status::{StoreStatus, risks_of};
 use super::steady_clock::SteadyClock;
 use super::watch::{RemountPause, Watch, is_halted};
@@ -212,10 +212,15 @@ impl<D: Device> OpenStore<D> {
 
     /// The store of the current mount.
     pub fn store(&self) -> Result<&Store<D>, Error> {
-        match &self.mounted {
-            Ok(mounted) => Ok(&mounted.store),
-            Err(cause) => Err(Error::Remounting(cause.clone())),
-        }
+        Ok(&self.mounted()?.store)
+    }
+
+    pub fn scrub_status(&self) -> Result<ScrubStatus, Error> {
+        Ok(self.mounted()?.scrubber.status())
+    }
+
+    fn mounted(&self) -> Result<&Mounted<D>, Error> {
+        self.mounted.as_ref().map_err(|cause| Error::Remounting(cause.clone()))
     }
 
     /// The scrubber of the current mount.

@@ -20,7 +20,7 @@ pub struct ScrubStatus {
     objects_total: u64,
     objects_checked: u64,
     bytes_checked: u64,
-    objects_damaged: u64,
+    pub objects_damaged: u64,
     /// The first of the damaged objects. The store limits how many are named.
     damaged: Vec<DamagedObject>,
 }

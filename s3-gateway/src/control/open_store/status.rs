@@ -21,6 +21,9 @@ pub struct StoreStatus {
     /// The warnings that say how full the store is.
     #[serde(skip)]
     pub fullness_warnings: Vec<String>,
+    /// How many of the store's bdevs are on a mirror that is short of a leg. The warnings name them.
+    #[serde(skip)]
+    pub degraded_bdevs: usize,
     pub objects: u64,
     /// The version of the store's format, and the features of that version which it uses.
     pub format: u32,
@@ -67,6 +70,7 @@ impl StoreStatus {
             evictable_bytes: status.evictable_bytes,
             fullness,
             fullness_warnings,
+            degraded_bdevs: devices.iter().filter_map(D::degraded_mirror).count(),
             objects: status.objects,
             format: status.features.version(),
             features: status.features.names(),

@@ -44,6 +44,11 @@ const STORE_NEARLY_FULL: Family = Family::gauge(
     "Whether the store or its index is nearly full, or full.",
 );
 const STORE_FULL: Family = Family::gauge("store_full", "Whether the store or its index is full.");
+const STORE_DEGRADED: Family = Family::gauge("store_degraded_bdevs", "Bdevs on a mirror that is short of a leg.");
+const STORE_DAMAGED: Family = Family::gauge(
+    "store_damaged_objects",
+    "Damaged objects that the last scrub has found.",
+);
 const CHECKPOINT_WAITS: Family =
     Family::counter("store_checkpoint_waits_total", "Writes that waited for a checkpoint.");
 const STORE_OBJECTS: Family = Family::gauge("store_objects", "Objects in the store.");
@@ -120,6 +125,9 @@ async fn add_s3(page: &mut Page) -> anyhow::Result<()> {
     if let Some(store) = &store {
         add_store(page, store);
     }
+    if let Ok(scrub) = inspect(async |s3: &S3| s3.gateway.scrub_status()).await? {
+        page.add(STORE_DAMAGED, &[], scrub.objects_damaged);
+    }
     let buckets = inspect(async |s3: &S3| s3.gateway.buckets(BUCKETS_MAX).await).await?;
     for bucket in buckets.unwrap_or_default() {
         add_bucket(page, &bucket);
@@ -162,6 +170,7 @@ fn add_store(page: &mut Page, store: &StoreStatus) {
     page.add(STORE_EVICTABLE, &[], store.evictable_bytes);
     page.add(STORE_NEARLY_FULL, &[], u8::from(store.fullness >= Fullness::NearlyFull));
     page.add(STORE_FULL, &[], u8::from(store.fullness == Fullness::Full));
+    page.add(STORE_DEGRADED, &[], store.degraded_bdevs);
     page.add(CHECKPOINT_WAITS, &[], store.checkpoint_waits);
     page.add(STORE_OBJECTS, &[], store.objects);
     page.add(INDEX_MEMORY, &[], store.index_memory_bytes);

@@ -80,7 +80,7 @@ struct GrantName {
 methods!(S3 {
     "s3_open_store" => |this, config: StoreConfig| this.open_store(config).await,
     "s3_close_store" => |this, _: NoParameters| this.close_store().await,
-    "s3_get_store" => |this, _: NoParameters| Ok(this.gateway.store_status()?),
+    "s3_get_store" => |this, _: NoParameters| Ok(this.gateway.store_status_with_grants()?),
     "s3_grow_store" => |this, growth: Growth| this.grow_store(growth).await,
     "s3_start_scrub" => |this, _: NoParameters| Ok(this.gateway.start_scrub()?),
     "s3_stop_scrub" => |this, _: NoParameters| Ok(this.gateway.stop_scrub().await?),
