@@ -120,6 +120,12 @@ def test_tolerance_lets_no_request_change_its_meaning(target, bucket):
     request = Request("PUT", "/key", {"host": f"{bucket.name}.localhost"})
     request.headers |= {"host": f"{other.name}.localhost", "x-forwarded-host": f"{bucket.name}.localhost"}
     assert exchange(target, request.with_body()).outcome == "SignatureDoesNotMatch"
+    request = Request("PUT", f"/{other.name}/key", {"host": f"{bucket.name}.localhost"})
+    request.headers |= {"host": f"{bucket.name}.localhost:é", "x-forwarded-host": f"{bucket.name}.localhost"}
+    assert exchange(target, request.with_body()).outcome == "InvalidArgument"
+    request = Request("PUT", "/done.flag", {"host": f"{bucket.name}.s3.test"})
+    request.headers |= {"host": "127.0.0.1", "x-forwarded-host": f"{bucket.name}.s3.test"}
+    assert "domain" in error_fields(exchange(target, request.with_body()))["Message"]
     request = Request("PUT", f"/{other.name}/key", {"content-length": 0})
     del request.headers["content-length"]
     assert exchange(target, request.with_http_chunks(b"data")).outcome == "SignatureDoesNotMatch"
@@ -132,10 +138,11 @@ def test_a_mismatch_shows_no_secret_and_has_a_limit(target, bucket):
         request.headers["host"] = "changed"
         return exchange(target, request.head())
 
-    secrets = dict.fromkeys(["cookie", "x-amz-security-token", "x-amz-rdma-token", "x-proxy-secret"], "private")
+    secrets = dict.fromkeys(["cookie", "x-amz-security-token", "x-amz-rdma-token", "x-origin-verify"], "private")
     response = answer("/a/b?X-Amz-Security-Token=private", secrets | {"x-amz-meta-key": "<shown>\uffff"})
     assert b"private" not in response.body
     assert "\nx-amz-meta-key:<shown>\ufffd\n" in error_fields(response)["CanonicalRequest"]
     assert b"private" not in answer("/", {f"token-{index}": "private" for index in range(50)}).body
+    assert answer("/?" + "a&" * 513, {}).outcome == "InvalidURI"
     response = answer("/", {"x-amz-meta-a": '"' * 23_000})
     assert len(error_fields(response)["CanonicalRequest"]) == 8192

@@ -2,7 +2,8 @@
 
 import base64
 import hashlib
-from urllib.parse import urlsplit
+import re
+from urllib.parse import quote, urlsplit
 
 import pytest
 from harness import malloc, s3_service
@@ -73,6 +74,28 @@ def test_a_url_cannot_be_turned_to_another_operation(target, bucket, presign):
     assert fetch(url, "DELETE").outcome == "SignatureDoesNotMatch"
     assert fetch(url.replace("Expires=", "Expires=0"), "PUT").outcome == "SignatureDoesNotMatch"
     assert bucket.stored_keys() == ["source"]
+
+
+def test_what_has_been_signed_cannot_be_made_to_mean_something_else(target, bucket, presign):
+    bucket.put("key", b"signed")
+    bucket.put("key ", b"other")
+    url = presign("copy_object", Key="copy", CopySource=f"{bucket.name}/key")
+    assert fetch(re.sub("(x-amz-copy-source=[^&]*)", r"\1%20", url), "PUT").outcome == 200
+    assert bucket.get("copy") == b"signed"
+
+    url = presign("get_object", Key="key", ResponseCacheControl="a&b", ResponseContentType="text/plain")
+    assert fetch(url).outcome == 200
+    assert fetch(url.replace("&response-content-type=", "%26response-content-type%3D")).outcome == "AccessDenied"
+    url = presign("get_object_attributes", Key="key", ObjectAttributes=["ETag"])
+    assert fetch(url.replace("?attributes&", "?")).outcome == "AccessDenied"
+
+    def move_digest_to_query(request, **_):
+        request.url += "?content-md5=" + quote(request.headers.pop("Content-MD5"), safe="")
+
+    s3 = target.s3(signature_version="s3")
+    s3.meta.events.register("before-send.s3", move_digest_to_query)
+    md5 = base64.b64encode(hashlib.md5(b"signed").digest()).decode()
+    assert error_code(Bucket(s3, bucket.name).put, "key", b"other", ContentMD5=md5) == "BadDigest"
 
 
 def test_a_url_lasts_a_week_at_most(presign):

@@ -20,7 +20,7 @@ const OBJECT_LISTING_PARAMETERS: [&str; 4] = ["delimiter", "encoding-type", "mar
 pub fn refuse_misreading<D: Device>(context: &Context<'_, D>, needs: Needs<'_>) -> Result<()> {
     let Needs::User(handler) = needs else { return Ok(()) };
     let request = context.request;
-    let Some(name) = host::unheeded_name(host_of(request), &context.settings.options.domain) else {
+    let Some(name) = host::unheeded_name(request.claimed_host(), &context.settings.options.domain) else {
         return Ok(());
     };
     let is_misread = match handler {
@@ -65,7 +65,7 @@ pub fn with_advice(error: S3Error, request: &Request, domain: &str) -> S3Error {
     if !may_be_misread {
         return error;
     }
-    let host = host_of(request);
+    let host = request.claimed_host();
     if let Some(name) = host::unheeded_name(host, domain) {
         return error.and(format_args!(
             "If the host {name:.253} is to name a bucket, set the target's option domain"
@@ -75,8 +75,4 @@ pub fn with_advice(error: S3Error, request: &Request, domain: &str) -> S3Error {
         return error.and("If the endpoint's own host name lies under localhost, set the target's option domain to it");
     }
     error
-}
-
-fn host_of(request: &Request) -> &str {
-    request.header("host").unwrap_or_default()
 }

@@ -1,5 +1,7 @@
 //! Refusing what only a browser sends: a preflight, and an upload by form. Neither has a signature in its head, so the
 //! usual answer would blame the lack of one.
+//!
+//! A form's own signature and policy are checked before it is refused, so that a wrong one still gets S3's 403.
 
 use std::time::Duration;
 

@@ -37,7 +37,7 @@ pub fn encode(value: &[u8]) -> Cow<'_, [u8]> {
 
 /// The value that [`encode`] turns into exactly these words, if there is one.
 ///
-/// A client that writes back what it has read thus stays within the limit on metadata.
+/// A client that writes back what it has read thus stores the text, and not its longer form.
 pub fn decode(words: &[u8]) -> Option<Vec<u8>> {
     let mut value = Vec::new();
     for word in words.split(|&byte| byte == b' ') {

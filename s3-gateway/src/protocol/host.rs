@@ -2,32 +2,30 @@
 
 use std::net::Ipv4Addr;
 
-/// Every name under this one is the local machine, so buckets are its virtual hosts with nothing set up.
-const LOCAL_DOMAIN: &str = "localhost";
-/// A shorter name under `localhost`, such as `s3`, is no bucket's. It is the endpoint's own.
-const BUCKET_BYTES_MIN: usize = 3;
+/// Every name under `localhost` is the local machine, so buckets are its virtual hosts with nothing set up.
+/// No bucket can be called `s3`, so that name is an endpoint's.
+const LOCAL_DOMAINS: [&str; 2] = ["s3.localhost", "localhost"];
 
 /// A host's name without the port that may follow it.
 fn without_port(host: &str) -> &str {
     host.split_once(':').map_or(host, |(name, _)| name)
 }
 
-/// The bucket that a host of the form `BUCKET.domain` or `BUCKET.localhost` names. `domain` may be empty.
+/// The bucket that a host of the form `BUCKET.domain` names. If `domain` is empty, the local domains stand in for it.
 pub fn bucket_in(host: &str, domain: &str) -> Option<String> {
     let name = without_port(host);
-    // The domain itself may lie under localhost.
-    if name.eq_ignore_ascii_case(domain) {
+    let domains: &[&str] = if domain.is_empty() { &LOCAL_DOMAINS } else { &[domain] };
+    if domains.iter().any(|domain| name.eq_ignore_ascii_case(domain)) {
         return None;
     }
-    let local_bucket = || labels_before(name, LOCAL_DOMAIN).filter(|labels| labels.len() >= BUCKET_BYTES_MIN);
-    let bucket = labels_before(name, domain).or_else(local_bucket)?;
+    let bucket = domains.iter().find_map(|domain| labels_before(name, domain))?;
     Some(bucket.to_ascii_lowercase())
 }
 
 fn labels_before<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
     let (start, end) = name.split_at_checked(name.len().checked_sub(domain.len())?)?;
     let labels = start.strip_suffix('.')?;
-    let is_under_domain = !domain.is_empty() && end.eq_ignore_ascii_case(domain);
+    let is_under_domain = end.eq_ignore_ascii_case(domain);
     (is_under_domain && !labels.is_empty()).then_some(labels)
 }
 
@@ -39,9 +37,9 @@ pub fn unheeded_name<'a>(host: &'a str, domain: &str) -> Option<&'a str> {
     (has_labels && !is_understood).then_some(name)
 }
 
-/// Whether a host names a bucket although it is not under `domain`.
+/// Whether a host names a bucket only because no `domain` is set.
 pub fn is_local_bucket(host: &str, domain: &str) -> bool {
-    labels_before(without_port(host), domain).is_none() && bucket_in(host, domain).is_some()
+    domain.is_empty() && bucket_in(host, domain).is_some()
 }
 
 #[cfg(test)]
@@ -52,7 +50,9 @@ mod tests {
     fn a_bucket_is_found_under_the_domain_and_under_localhost() {
         for (host, domain, bucket) in [
             ("Data.LocalHost:9000", "", Some("data")),
-            ("a.b.localhost", "s3.test", Some("a.b")),
+            ("a.b.localhost", "", Some("a.b")),
+            ("data.s3.localhost", "", Some("data")),
+            ("data.localhost", "s3.test", None),
             ("data.s3.test:80", "s3.test", Some("data")),
             ("data.s3.localhost", "s3.localhost", Some("data")),
             ("s3.localhost:9000", "s3.localhost", None),
@@ -72,14 +72,7 @@ mod tests {
     #[test]
     fn only_a_name_with_dots_outside_the_domain_is_unheeded() {
         assert_eq!(unheeded_name("data.s3.test:9000", "other.test"), Some("data.s3.test"));
-        for host in [
-            "127.0.0.1:9000",
-            "[::1]",
-            "storage",
-            "s3.test",
-            "data.s3.test",
-            "data.localhost",
-        ] {
+        for host in ["127.0.0.1:9000", "[::1]", "storage", "s3.test", "data.s3.test"] {
             assert_eq!(unheeded_name(host, "s3.test"), None, "{host}");
         }
     }

@@ -14,6 +14,8 @@ use crate::protocol::range::decimal;
 
 /// The limit on a request's URI and headers together.
 pub const HEAD_BYTES_MAX: usize = 24 << 10;
+/// A signature that does not match has the parameters sorted several times, before anybody has vouched for them.
+const PARAMETERS_MAX: usize = 512;
 pub const KEY_BYTES_MAX: usize = 1024;
 
 /// The header in which NIXL's ObjectScale engine sends cuObject's token. Although it is no `x-amz-*` header, the
@@ -30,6 +32,8 @@ const SIGNATURE_PARAMETERS: [&str; 6] = [
     "X-Amz-Signature",
 ];
 
+/// How an `Authorization` header of SigV2 starts.
+pub const SIGV2_SCHEME: &str = "AWS ";
 /// The parameter that marks a URL as presigned with SigV2.
 pub const SIGV2_KEY_PARAMETER: &str = "AWSAccessKeyId";
 /// The standard headers that SigV2 signs. boto3 repeats them as parameters of a presigned URL.
@@ -57,15 +61,21 @@ pub struct Request {
 }
 
 impl Request {
-    /// Reads an HTTP head as S3. A host under `domain`, which may be empty, or under `localhost` names a bucket.
+    /// Reads an HTTP head as S3. A host under `domain`, or under `localhost` if that is empty, names a bucket.
     pub fn parse(head: Parts, domain: &str) -> Result<Self> {
         check_size(&head)?;
         let path = decode(head.uri.path())?;
         let query = parse_query(head.uri.query().unwrap_or_default())?;
+        if query.len() > PARAMETERS_MAX {
+            return Code::InvalidURI.fail(format!("The URI may have {PARAMETERS_MAX} parameters"));
+        }
         let Some(resource) = path.strip_prefix('/') else {
             return Code::InvalidURI.fail("The path must start with a slash");
         };
-        let host = head.headers.get(HOST).and_then(|host| host.to_str().ok());
+        // Whoever reads the host later must find the same bucket in it.
+        let Ok(host) = head.headers.get(HOST).map(HeaderValue::to_str).transpose() else {
+            return Code::InvalidArgument.fail("The Host header must be ASCII");
+        };
         let (bucket, key) = match host.and_then(|host| host::bucket_in(host, domain)) {
             Some(bucket) => (bucket, resource.to_owned()),
             None => {
@@ -91,7 +101,7 @@ impl Request {
     /// Adds the headers that a presigned URL carries as parameters. A header that was sent as one stays.
     /// Call this once the signature has been checked.
     pub fn adopt_parameters_as_headers(&mut self) -> Result<()> {
-        let is_sigv2 = self.has(SIGV2_KEY_PARAMETER);
+        let is_sigv2 = !self.query.is_empty() && self.uses_sigv2();
         // AWS's JavaScript SDK presigns an upload with the checksum of the body that it has then, which is none.
         let has_idle_checksum = self
             .query
@@ -108,10 +118,31 @@ impl Request {
             }
             let invalid = || Code::InvalidArgument.because(format!("The parameter {name} is not a valid header"));
             let header_name = HeaderName::try_from(name).map_err(|_| invalid())?;
+            // SigV2 signs a value without the white space around it.
+            let value = if is_sigv2 { value.trim_ascii() } else { value };
             let header_value = HeaderValue::try_from(value).map_err(|_| invalid())?;
             self.headers.entry(header_name).or_insert(header_value);
         }
         Ok(())
+    }
+
+    pub fn uses_sigv2(&self) -> bool {
+        match self.header("authorization") {
+            Some(authorization) => authorization.starts_with(SIGV2_SCHEME),
+            None => self.has(SIGV2_KEY_PARAMETER) && !self.has("X-Amz-Algorithm"),
+        }
+    }
+
+    /// The client's entry in a header such as `x-forwarded-host`, to which each proxy of a chain adds one.
+    pub fn forwarded(&self, name: &str) -> Option<&str> {
+        self.header(name)?.split(',').next().map(str::trim)
+    }
+
+    /// The host that the client says it has named. Anyone can say so, and no bucket is chosen by it.
+    pub fn claimed_host(&self) -> &str {
+        self.forwarded("x-forwarded-host")
+            .or(self.header("host"))
+            .unwrap_or_default()
     }
 
     /// The value of the first parameter with this name.

@@ -9,7 +9,7 @@ use super::canonical::{self, Spelling};
 use super::claim::{ALGORITHM, Claim};
 use super::signing_key::wrong_signature;
 use crate::protocol::error::{S3Error, cut};
-use crate::protocol::request::{Request, STATUS_ONLY_HEADER, is_amz};
+use crate::protocol::request::{Request, is_amz};
 
 /// How much of the text about a request is shown. With XML's escapes, a connection's own charge still covers it.
 const SHOWN_BYTES_MAX: usize = 8 << 10;
@@ -18,23 +18,30 @@ const NAME_BYTES_MAX: usize = 256;
 /// How many values are replaced. Each is searched for, so a request with more of them is not shown at all.
 const HIDDEN_VALUES_MAX: usize = 16;
 pub(super) const HIDDEN: &str = "HIDDEN";
-const SECRET_WORDS: [&str; 9] = [
-    "assertion",
-    "auth",
-    "cookie",
-    "jwt",
-    "key",
-    "password",
-    "secret",
-    "session",
-    "token",
+/// The headers of HTTP whose values are shown, and the starts of further names. A proxy may put a secret in any other.
+const SHOWN_NAMES: [&str; 10] = [
+    "cache-control",
+    "connection",
+    "date",
+    "expect",
+    "expires",
+    "host",
+    "range",
+    "te",
+    "transfer-encoding",
+    "user-agent",
 ];
+const SHOWN_STARTS: [&str; 5] = ["accept", "amz-sdk-", "content-", "if-", "x-amz-meta-"];
+/// S3's own headers are shown too, unless they have one of these in their names.
+const SECRET_WORDS: [&str; 3] = ["key", "mfa", "token"];
 
 /// Whether a header with this name may hold a secret.
 pub(super) fn may_be_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let has_secret_word = SECRET_WORDS.iter().any(|word| name.contains(word));
-    (has_secret_word && !name.starts_with("x-amz-meta-")) || name == STATUS_ONLY_HEADER
+    if SHOWN_NAMES.contains(&name.as_str()) || SHOWN_STARTS.iter().any(|start| name.starts_with(start)) {
+        return false;
+    }
+    !is_amz(&name) || SECRET_WORDS.iter().any(|word| name.contains(word))
 }
 
 pub(super) fn of_sigv4(request: &Request, claim: &Claim, scope: &str, escaped_path: &str) -> S3Error {

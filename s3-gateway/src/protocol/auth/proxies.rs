@@ -67,13 +67,11 @@ fn metadata_in_utf8(request: &Request) -> Vec<(&str, String)> {
 /// The other hosts that the client may have named.
 fn original_hosts(request: &Request, domain: &str) -> Vec<String> {
     let arrived = request.header("host").unwrap_or_default();
-    // Each proxy of a chain adds to these lists, and the first entry is the client's.
-    let forwarded = |name| request.header(name)?.split(',').next().map(str::trim);
-    let named = forwarded("x-forwarded-host").unwrap_or(arrived);
+    let named = request.claimed_host();
     let mut hosts = vec![named.to_owned()];
     match named.strip_suffix(":80").or(named.strip_suffix(":443")) {
         Some(without_usual_port) => hosts.push(without_usual_port.into()),
-        None => match forwarded("x-forwarded-port") {
+        None => match request.forwarded("x-forwarded-port") {
             Some(port) => hosts.push(format!("{named}:{port}")),
             None => hosts.extend([format!("{named}:80"), format!("{named}:443")]),
         },

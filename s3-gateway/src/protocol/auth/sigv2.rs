@@ -29,12 +29,13 @@ use super::signed::{Signed, Terms};
 use super::users::User;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::request::{
-    ESCAPED_IN_PATH, Request, SIGV2_HEADERS, SIGV2_KEY_PARAMETER, STATUS_ONLY_HEADER, is_amz,
+    ESCAPED_IN_PATH, Request, SIGV2_HEADERS, SIGV2_KEY_PARAMETER, SIGV2_SCHEME, STATUS_ONLY_HEADER, is_amz,
 };
 use crate::protocol::time;
 
-const SCHEME: &str = "AWS ";
 const TOKEN_HEADERS: [&str; 3] = [kantele_token::HEADER, kantele_token::DIAL_HEADER, STATUS_ONLY_HEADER];
+/// The headers of operations whose subresource SigV2 does not sign. Without that, such a URL would be a GET or a PUT.
+const NEWER_HEADERS: [&str; 2] = ["x-amz-object-attributes", "x-amz-rename-source"];
 
 /// The parameters that the signature covers, beside those that stand for headers.
 const SIGNED_PARAMETERS: [&str; 34] = [
@@ -110,13 +111,6 @@ struct Claim<'a> {
     date_line: &'a str,
 }
 
-pub(super) fn is_used_by(request: &Request) -> bool {
-    match request.header("authorization") {
-        Some(authorization) => authorization.starts_with(SCHEME),
-        None => request.has(SIGV2_KEY_PARAMETER) && !request.has("X-Amz-Algorithm"),
-    }
-}
-
 pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
     require_allowed(terms)?;
     let claim = match request.header("authorization") {
@@ -165,7 +159,7 @@ impl<'a> Claim<'a> {
         if request.has(SIGV2_KEY_PARAMETER) || request.has("X-Amz-Algorithm") {
             return Code::InvalidArgument.fail("Only one authorization mechanism is allowed");
         }
-        let Some((access_key, signature)) = authorization[SCHEME.len()..].rsplit_once(':') else {
+        let Some((access_key, signature)) = authorization[SIGV2_SCHEME.len()..].rsplit_once(':') else {
             return Code::InvalidArgument.fail("The authorization header must be of the form AWS ACCESS-KEY:SIGNATURE");
         };
         let (date, date_line) = match request.header("x-amz-date") {
@@ -212,16 +206,33 @@ impl<'a> Claim<'a> {
 
 fn refuse_what_needs_sigv4(request: &Request) -> Result<()> {
     let parameters = request.query.iter().map(|(name, _)| name.as_str());
-    let mut names = request.headers.keys().map(HeaderName::as_str).chain(parameters.clone());
-    if names.any(|name| TOKEN_HEADERS.iter().any(|header| header.eq_ignore_ascii_case(name))) {
-        return Code::AccessDenied.fail("A request with an RDMA token must be signed with SigV4");
+    for name in request.headers.keys().map(HeaderName::as_str).chain(parameters) {
+        let is_among = |headers: &[&str]| headers.iter().any(|header| header.eq_ignore_ascii_case(name));
+        if is_among(&TOKEN_HEADERS) {
+            return Code::AccessDenied.fail("A request with an RDMA token must be signed with SigV4");
+        }
+        if is_among(&NEWER_HEADERS) {
+            return Code::AccessDenied.fail(format!("A request with {name} must be signed with SigV4"));
+        }
     }
-    for name in parameters {
-        if !SIGNED_PARAMETERS.contains(&name) && !UNSIGNED_PARAMETERS.contains(&name) && !is_signed_header(name) {
+    for (name, value) in &request.query {
+        let is_signed = SIGNED_PARAMETERS.contains(&name.as_str());
+        if !is_signed && !UNSIGNED_PARAMETERS.contains(&name.as_str()) && !is_signed_header(name) {
             return Code::AccessDenied.fail(format!("SigV2 does not sign the parameter {name:.100}, so use SigV4"));
+        }
+        if is_signed && reads_as_two_parameters(value) {
+            return Code::AccessDenied.fail(format!(
+                "SigV2 cannot tell where the value of {name} ends, so use SigV4"
+            ));
         }
     }
     Ok(())
+}
+
+/// SigV2 signs values without their escapes, so one could hide the parameter that was signed after it.
+fn reads_as_two_parameters(value: &str) -> bool {
+    let mut later_parts = value.split('&').skip(1);
+    later_parts.any(|part| SIGNED_PARAMETERS.contains(&part.split_once('=').map_or(part, |(name, _)| name)))
 }
 
 fn is_signed_header(name: &str) -> bool {

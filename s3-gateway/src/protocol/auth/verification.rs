@@ -7,7 +7,7 @@ use crate::protocol::request::Request;
 
 /// Checks that one of the users has signed the request's head.
 pub fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
-    if sigv2::is_used_by(request) {
+    if request.uses_sigv2() {
         sigv2::verify(request, terms)
     } else {
         sigv4::verify(request, terms)
