@@ -46,7 +46,7 @@ pub struct Cli {
     rpc_socket: PathBuf,
     /// Start the subsystems only when the RPC framework_start_init says so
     #[arg(long)]
-    wait_for_rpc: bool,
+    pub wait_for_rpc: bool,
 
     /// Cores that run a reactor, as 0x3 or [0-1,4] (default: the first that the process may use)
     #[arg(short = 'm', long, value_name = "MASK", value_parser = Cores::parse_online)]
@@ -162,9 +162,7 @@ impl Cli {
             *path = std::path::absolute(&path)?;
         }
         self.json.get_or_insert(quick_start::CONFIG_FILE.into());
-        if !self.wait_for_rpc {
-            self.state.get_or_insert(quick_start::STATE_FILE.into());
-        }
+        self.state.get_or_insert(quick_start::STATE_FILE.into());
         self.no_huge = true;
         self.no_pci = true;
         Ok(())

@@ -46,6 +46,14 @@ fn prepare_launch(mut cli: Cli) -> Result<Launch, String> {
         None => Vec::new(),
     };
     let state = match &cli.state {
+        // Only --quick-start leads here. Passing over its state would bring back the keys that have been removed.
+        Some(path) if cli.wait_for_rpc && path.exists() => {
+            return Err(format!(
+                "--wait-for-rpc cannot heed the folder's {}; leave the flag out",
+                path.display()
+            ));
+        }
+        Some(_) if cli.wait_for_rpc => None,
         Some(path) => Some(StateFile::open(path, config::read_state).map_err(|error| error.to_string())?),
         None => None,
     };

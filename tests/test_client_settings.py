@@ -37,6 +37,8 @@ CASES = [
     (TWO_PROFILES, "", {"AWS_DEFAULT_PROFILE": "one", "AWS_PROFILE": "two"}, None, ("one", "one")),
     (TWO_PROFILES, "", {"AWS_PROFILE": "one"} | KEY_VARIABLES, None, ("one", "variable")),
     (TWO_PROFILES, "", {"AWS_PROFILE": "one"} | KEY_VARIABLES, "two", ("two", "two")),
+    (DEFAULT.replace(" = ", ": "), "", {}, None, ("default", "default")),
+    ('[profile "a b"]\nendpoint_url = URL/one', "[a b]\n" + KEYS.format("saved"), {}, "a b", ("one", "saved")),
     (DEFAULT + PROCESS, "", {}, None, ("default", "process")),
     (DEFAULT + PROCESS, "[default]\n" + KEYS.format("saved"), {}, None, ("default", "saved")),
     (DEFAULT + PROCESS, "", KEY_VARIABLES, None, ("default", "variable")),

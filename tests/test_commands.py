@@ -92,8 +92,9 @@ def test_the_last_matching_pattern_decides_and_a_dry_run_does_nothing(target, fo
     write_tree(folder / "up", FILES)
     only_texts = ["--exclude", "*", "--include", "*.txt", "--exclude", "é*"]
     planned = target.client("mv", "-r", "up", "s3://bucket", *only_texts, "--dry-run")
-    assert planned == "(dryrun) upload: up/deep/er/small.txt to s3://bucket/deep/er/small.txt\n"
+    assert planned == "(dryrun) move: up/deep/er/small.txt to s3://bucket/deep/er/small.txt\n"
     assert read_objects(target) == {} and read_tree(folder / "up") == FILES
+    assert "starts below the folder" in target.client("sync", "up", "s3://bucket", "--exclude", folder / "*", status=2)
 
     assert target.client("cp", "-r", "up", "s3://bucket", "--quiet") == ""
     for command in (["rm", "-r", "s3://bucket"], ["rb", "--force", "bucket"], ["sync", "s3://bucket", "down"]):
@@ -130,9 +131,23 @@ def test_mv_removes_each_source_once_it_has_been_copied(target, folder):
     target.client("mv", "-r", "s3://bucket/b", "down")
     assert (read_tree(folder / "up"), read_objects(target), read_tree(folder / "down")) == ({}, {}, FILES)
 
-    target.rpc("s3_set_bucket", bucket="bucket", quota_bytes=10_000)
-    assert "2 of 5 failed" in target.client("mv", "-r", "down", "s3://bucket", "--jobs", 1, status=1)
-    assert set(read_tree(folder / "down")) == {"deep/edge", "deep/large"}
+    target.rpc_py("s3_set_bucket", "bucket", "--quota-bytes", "1.5Mi").check_returncode()
+    assert target.rpc("s3_get_buckets")[0]["quota_bytes"] == 3 * MIB // 2
+    assert "QuotaExceeded" in target.client("mv", "-r", "down", "s3://bucket", status=1)
+    assert "deep/large" in read_tree(folder / "down")
+    assert read_tree(folder / "down") | read_objects(target) == FILES
+
+
+def test_mv_reaches_nothing_outside_its_source_and_no_place_that_forgets(target, folder):
+    write_tree(folder, {"outside/file": b"1", "up/file": b"2"})
+    (folder / "up/folder-link").symlink_to("../outside")
+    (folder / "up/file-link").symlink_to("../outside/file")
+    target.rpc("s3_set_bucket", bucket="cache", owner="main", cache=True)
+    assert "is a cache" in target.client("mv", "-r", "up", "s3://cache", status=1)
+    assert "a symbolic link to a folder" in target.client("mv", "-r", "up", "s3://bucket", status=1)
+    assert "is a device" in target.client("mv", "s3://bucket/file", "/dev/null", status=1)
+    assert read_objects(target) == {"file": b"2", "file-link": b"1"}
+    assert read_tree(folder / "outside") == {"file": b"1"}
 
 
 def test_mv_keeps_a_source_that_changes_meanwhile(target, folder):
@@ -212,6 +227,20 @@ def test_an_error_that_every_file_would_meet_is_said_once(target, folder):
     write_tree(folder / "up", {f"{number}": bytes(MIB + 1) for number in range(20)})
     (line,) = target.client("cp", "-r", "up", "s3://missing", status=1).splitlines()
     assert "NoSuchBucket" in line
+    write_tree(folder / "small", {f"{number}": bytes(1000) for number in range(600)})
+    target.rpc("s3_set_bucket", bucket="bucket", quota_bytes=100_000)
+    (line,) = target.client("cp", "-r", "small", "s3://bucket", status=1).splitlines()
+    assert "QuotaExceeded" in line
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="mounting needs root")
+def test_a_full_disk_ends_the_job(target, folder):
+    write_objects(target, {f"{number}": bytes(100_000) for number in range(20)})
+    (folder / "down").mkdir()
+    small_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none down && exec "$@"', "sh"]
+    copier = spawn(target, "cp", "-r", "s3://bucket", "down", wrapper=small_disk, stderr=subprocess.PIPE, text=True)
+    (line,) = copier.communicate()[1].splitlines()
+    assert "No space left" in line
 
 
 def test_a_terminal_shows_one_bar_for_the_whole_job(target, folder):

@@ -57,6 +57,10 @@ def test_one_command_makes_the_files_and_starts_and_later_ones_keep_them(program
     for path in (folder / "scripted").iterdir():
         assert (data / path.name).stat().st_size == path.stat().st_size
 
+    target = quick_start(program, folder, "--wait-for-rpc")
+    assert target.process.wait(60) == 1
+    assert "cannot heed the folder's state.json" in target.log
+
     (data / "store.img").unlink()
     target = quick_start(program, folder)
     assert target.process.wait(60) == 1
@@ -66,13 +70,13 @@ def test_one_command_makes_the_files_and_starts_and_later_ones_keep_them(program
 def test_the_program_manages_a_target_as_rpc_py_does(launch, program, folder):
     target = launch()
     (folder / "json.py").write_text("raise SystemExit('a file of the working directory was imported')")
-    manage(program, target, "call", "bdev_malloc_create", '{"name": "Ram", "num_blocks": 16384, "block_size": 4096}')
+    manage(program, target, "bdev_malloc_create", '{"name": "Ram", "num_blocks": 16384, "block_size": 4096}')
     manage(program, target, "gusli_create_export", "11", "Ram", "gusli.sock", "--read-only")
     assert manage(program, target, "gusli_get_exports") == target.rpc_py("gusli_get_exports").stdout
     assert json.loads(manage(program, target, "save_config")) == json.loads(target.rpc_py("save_config").stdout)
     assert "s3_add_key" in manage(program, target, "--help")
 
     assert manage(program, target, "s3_get_store", status=1) == "kantele rpc: s3_get_store: no store is open\n"
-    assert "invalid json_object value" in manage(program, target, "call", "bdev_get_bdevs", "{", status=2)
+    assert "invalid json_object value" in manage(program, target, "bdev_get_bdevs", "{", status=2)
     target.stop()
     assert "no target answers" in manage(program, target, "s3_get_store", status=1)

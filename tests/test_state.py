@@ -61,9 +61,8 @@ def test_what_rpcs_have_set_outlives_a_kill_in_a_private_file(target, folder):
     assert "from-a-file" not in target.log + json.dumps(settings(target))
 
 
-def test_the_state_wins_only_where_an_rpc_has_departed_from_the_config(target):
-    target.rpc("s3_set_options", domain="by.rpc", idle_timeout_seconds=5)
-    target.rpc("s3_set_options", idle_timeout_seconds=60)
+def test_the_state_wins_only_where_an_rpc_has_changed_something(target):
+    target.rpc("s3_set_options", domain="by.rpc", idle_timeout_seconds=60)
     target.entries.append(call("s3_set_options", domain="by.config", idle_timeout_seconds=7, region="north"))
     options = after_kill(target).rpc("s3_get_options")
     assert (options["domain"], options["idle_timeout_seconds"], options["region"]) == ("by.rpc", 7, "north")
@@ -72,12 +71,12 @@ def test_the_state_wins_only_where_an_rpc_has_departed_from_the_config(target):
 def test_a_user_who_leaves_the_config_takes_its_keys_and_grants_along(target):
     target.rpc("s3_add_key", user="guest", access_key="spare", secret_key=SECRET)
     target.rpc("s3_add_grant", bucket="other", user="guest", access="write")
-    target.entries = target.entries[:-2]
+    whole_config, target.entries = target.entries, target.entries[:-2]
     assert refusal_of(after_kill(target).s3("spare")) == "InvalidAccessKeyId"
     assert 'access key "spare" is left out' in target.log
 
-    target.rpc("s3_add_user", name="guest", access_key="later", secret_key=SECRET)
-    assert [key["access_key"] for key in after_kill(target).rpc("s3_get_keys")] == ["later", "main"]
+    target.entries = whole_config[:-1]
+    assert [key["access_key"] for key in after_kill(target).rpc("s3_get_keys")] == ["guest", "main"]
     assert target.rpc("s3_get_grants") == []
 
 
@@ -89,6 +88,17 @@ def test_a_saved_config_can_replace_the_config_under_a_state(target):
     assert settings(after_kill(target)) == before
     target.rpc("s3_remove_user", name="new")
     assert names(after_kill(target)) == ["guest", "main"]
+
+
+def test_a_removal_holds_though_the_config_has_been_saved_since_the_start(target):
+    before = settings(target)
+    target.rpc("s3_add_user", name="new", access_key="new", secret_key=SECRET)
+    target.rpc("s3_add_grant", bucket="bucket", user="guest", access="write")
+    saved = target.rpc_py("save_config").stdout
+    target.write_config = lambda: target.config.write_text(saved)
+    target.rpc("s3_remove_user", name="new")
+    target.rpc("s3_add_grant", bucket="bucket", user="guest", access="read")
+    assert settings(after_kill(target)) == before
 
 
 def test_a_kill_among_changes_keeps_every_one_that_was_answered(launch):
@@ -171,6 +181,27 @@ def test_a_key_is_rotated_with_no_gap_and_no_loss_of_grants(target, folder):
         assert refusal_of(target.s3("guest")) == "InvalidAccessKeyId"
         assert target.s3("guest-2", "new-secret").get_object(Bucket="bucket", Key="key")["Body"].read() == b"data"
         after_kill(target)
+
+
+def test_the_file_of_a_key_that_the_state_overrules_may_be_deleted(launch, folder):
+    for name in ("old", "new"):
+        (folder / name).write_text(SECRET)
+    store, _user, listener = s3_service("Disk0")
+    user = call("s3_add_user", name="main", access_key="old", secret_key_file="old")
+    target = launch(aio(folder, "Disk0"), store, listener, user, flags=STATE)
+    target.rpc("s3_add_key", user="main", access_key="new", secret_key_file="new")
+    saved = target.rpc_py("save_config").stdout
+    target.write_config = lambda: target.config.write_text(saved)
+    target.rpc("s3_remove_key", access_key="old")
+    for name in ("old", "new"):
+        (folder / name).unlink()
+
+    killed = target.process
+    killed.kill()
+    assert target.start().s3("new").list_buckets()["Buckets"] == []
+    killed.wait()
+    assert refusal_of(target.s3("old", "overruled")) == "InvalidAccessKeyId"
+    assert refusal_of(target.s3("new", "overruled")) == "SignatureDoesNotMatch"
 
 
 def test_mistakes_with_keys_are_named(target):

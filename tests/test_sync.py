@@ -1,11 +1,13 @@
 """kantele-client sync."""
 
 import fcntl
+import http.server
 import itertools
 import os
 import random
 import signal
 import subprocess
+import threading
 
 import pytest
 from harness import call, delayed, random_bytes, s3_service, wait_until
@@ -43,6 +45,7 @@ def test_only_what_has_changed_is_copied_in_each_direction(target, folder):
     assert read_tree(folder / "down") == {"same": b"1", "sub/edited": b"X", "kept.log": b"4"}
     assert (folder / "down/sub/edited").stat().st_mode & 0o777 == 0o777
 
+    assert counts(target, "sync", "down", "s3://bucket/b") == (0, 0)
     (folder / "down/same").write_bytes(b"Y")
     assert counts(target, "sync", "s3://bucket/b", "down") == (0, 0)
     assert counts(target, "sync", "s3://bucket/b", "down", "--exact-timestamps") == (1, 0)
@@ -82,7 +85,24 @@ def test_nothing_is_deleted_for_a_source_that_cannot_be_read(target, folder):
     assert set(read_objects(target)) == {"fine", "linked", "broken", "broken/x", "loop/x", "pipe"}
     assert "cannot read" in target.client("sync", "missing", "s3://bucket", "--delete", status=1)
     assert "NoSuchBucket" in target.client("sync", "s3://missing", "up", "--delete", status=1)
+    assert "would empty the destination" in target.client("sync", "s3://bucket/typo", "up", "--delete", status=1)
     assert (folder / "up/fine").exists()
+
+
+def test_nothing_is_deleted_for_a_server_that_lists_out_of_order(target, folder):
+    entry = "<Contents><Key>{}</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+    listing = f"<ListBucketResult>{''.join(map(entry.format, 'zab'))}</ListBucketResult>".encode()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + listing)
+
+    write_tree(folder / "down", {"a": b"1", "b": b"2"})
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        flags = ["--endpoint-url", f"http://127.0.0.1:{server.server_port}", "--transport", "http"]
+        assert "out of order" in target.client("sync", "s3://bucket", "down", "--delete", *flags, status=1)
+    assert len(read_tree(folder / "down")) == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -114,12 +134,12 @@ def test_an_interrupted_download_leaves_no_partial_file_and_goes_on(target, fold
 
 
 def test_a_draft_that_is_being_written_is_neither_removed_nor_uploaded(target, folder):
-    write_tree(folder / "down", {".kantele-partial-1": b"half"})
-    with (folder / "down/.kantele-partial-1").open() as draft:
+    write_tree(folder / "down", {".kantele-partial-0123456789abcdef": b"half"})
+    with (folder / "down/.kantele-partial-0123456789abcdef").open() as draft:
         fcntl.flock(draft, fcntl.LOCK_EX)
         assert counts(target, "sync", "s3://bucket", "down", "--delete") == (0, 0)
     assert counts(target, "sync", "down", "s3://bucket") == (0, 0)
-    assert list(read_tree(folder / "down")) == [".kantele-partial-1"]
+    assert list(read_tree(folder / "down")) == [".kantele-partial-0123456789abcdef"]
 
 
 def test_an_interrupted_upload_is_aborted_and_goes_on(target, folder):

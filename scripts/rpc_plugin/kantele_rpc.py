@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -61,6 +63,14 @@ def truth(name: str, text: str) -> Parameter:
 def number(text: str) -> int:
     """An integer in decimal, or in hex after 0x."""
     return int(text, 0)
+
+
+def size(text: str) -> int:
+    """A number of bytes, as kantele-client takes it: 4096, 8Mi or 1.5G, in powers of 1024."""
+    found = re.fullmatch(r"([\d.]+) ?([kmgt])i?b?", text.lower())
+    if not found:
+        return int(text)
+    return int(Fraction(found[1]) * (1 << 10 * ("kmgt".index(found[2]) + 1)))
 
 
 def path(text: str) -> str:
@@ -125,7 +135,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
         "Set a bucket's quota, or make it a cache; what is left out stays as it is",
         [
             required("bucket", "the bucket"),
-            optional("quota_bytes", "the most that its objects and parts may have together; 0 for no limit", type=int),
+            optional("quota_bytes", "the most that its objects and parts may have, as 1.5T; 0 for no limit", type=size),
             truth("cache", "evict its objects when it or the store lacks room"),
             optional("owner", "create the bucket for this user, if it does not exist"),
         ],

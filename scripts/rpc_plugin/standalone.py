@@ -64,26 +64,30 @@ def json_object(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(PROGRAM, description="Manage a running target.")
-    parser.add_argument(
+def parse_arguments() -> argparse.Namespace:
+    common = argparse.ArgumentParser(PROGRAM, add_help=False)
+    common.add_argument(
         "-s", dest="client", metavar="SOCKET", type=Client, default="/var/tmp/spdk.sock", help="default: %(default)s"
     )
+    description = (
+        "Manage a running target. Any other method, such as SPDK's own, takes its parameters as one JSON object."
+    )
+    parser = argparse.ArgumentParser(PROGRAM, description=description, parents=[common])
     subparsers = parser.add_subparsers(metavar="METHOD", required=True)
     kantele_rpc.spdk_rpc_plugin_initialize(subparsers)
-
     saver = subparsers.add_parser("save_config", help="Print a config that recreates the running target")
     saver.set_defaults(func=save_config)
 
-    caller = subparsers.add_parser("call", help="Call any method, such as SPDK's own, with parameters in JSON")
-    caller.add_argument("method", help="rpc_get_methods lists them")
-    caller.add_argument("parameters", type=json_object, nargs="?", help="as in the config")
-    caller.set_defaults(func=call_any)
-    return parser
+    _, rest = common.parse_known_args()
+    if rest and not rest[0].startswith("-") and rest[0] not in subparsers.choices:
+        other = subparsers.add_parser(rest[0])
+        other.add_argument("parameters", type=json_object, nargs="?", help="one JSON object, as in the config")
+        other.set_defaults(func=call_any, method=rest[0])
+    return parser.parse_args()
 
 
 if __name__ == "__main__":
-    command = make_parser().parse_args()
+    command = parse_arguments()
     try:
         command.func(command)
     except CallError as error:

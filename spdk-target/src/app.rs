@@ -86,7 +86,13 @@ fn has_free_huge_pages() -> bool {
 }
 
 /// The life of the config's thread. It ends by making the target ready, or by stopping it.
-fn apply_config(launch: Launch, socket: &Path) {
+fn apply_config(mut launch: Launch, socket: &Path) {
+    if let Some(state) = &launch.state {
+        launch
+            .config
+            .iter_mut()
+            .for_each(|entry| entry.excuse_secret_file(state));
+    }
     let loader = Loader {
         socket,
         entries: &launch.config,

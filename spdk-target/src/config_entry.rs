@@ -1,7 +1,9 @@
 //! One call in a config, and what the loader needs to know of its meaning.
 
 use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
 
+use s3_gateway::StateFile;
 use serde_json::Value;
 
 /// One RPC call in a config.
@@ -26,6 +28,21 @@ impl ConfigEntry {
             "s3_set_options" => Stage::Options,
             "s3_add_listener" | "s3_remove_listener" => Stage::Listeners,
             _ => Stage::Main,
+        }
+    }
+
+    /// Lets an entry do without a secret's file that has gone, if the state is going to overrule its key anyway.
+    pub(crate) fn excuse_secret_file(&mut self, state: &StateFile) {
+        let text_at = |pointer| self.parameter(pointer).and_then(Value::as_str);
+        let is_overruled = text_at("/access_key").is_some_and(|key| state.overrules_key(key));
+        let is_gone = text_at("/secret_key_file").is_some_and(|path| !Path::new(path).exists());
+        if is_overruled
+            && is_gone
+            && let Some(Value::Object(params)) = &mut self.params
+        {
+            params.remove("secret_key_file");
+            // Nobody can sign with this: no listener starts before the state has replaced it.
+            params.insert("secret_key".into(), "overruled".into());
         }
     }
 

@@ -120,6 +120,13 @@ impl Client {
         Ok(())
     }
 
+    /// For `mv`: whether a Kantele target says that the bucket evicts its objects.
+    #[doc(hidden)]
+    pub fn is_cache(&self, bucket: &str) -> Result<bool, Error> {
+        let request = S3Request::new(Method::HEAD, check_bucket(bucket)?, "");
+        Ok(self.link.http.call(&request)?.header(kantele_token::discovery::CACHE) == Some("true"))
+    }
+
     /// Deletes an object.
     pub fn delete(&self, bucket: &str, key: &str) -> Result<(), Error> {
         self.object(bucket, key)?.delete()

@@ -85,15 +85,15 @@ impl<D: Device> Gateway<D> {
     }
 
     /// Lays the state's options over the config's. They come before the store, whose sweeps go by them.
-    pub async fn restore_options(&mut self, file: &mut StateFile) -> Result<(), Error> {
+    pub async fn restore_options(&mut self, file: &StateFile) -> Result<(), Error> {
         let change = file.options_over(&self.options())?;
         self.set_options(change).await
     }
 
     /// Lays the state's users, keys and grants over the config's. From here on, every change is kept in the file.
-    pub fn restore_users(&mut self, mut file: StateFile) -> Result<(), Error> {
+    pub async fn restore_users(&mut self, mut file: StateFile) -> Result<(), Error> {
         let mut settings = self.draft_settings();
-        settings.users = file.users_over(&settings.users)?;
+        settings.users = file.users_over(&settings.users).await?;
         self.state.replace_settings(settings);
         self.state_file = Some(file);
         Ok(())

@@ -74,7 +74,7 @@ async fn on_bucket<D: Device>(
     bucket: &AuthorisedBucket,
 ) -> Result<Response, Failure> {
     let response = match handler {
-        OnBucket::Head => buckets::head(context),
+        OnBucket::Head => buckets::head(context, bucket),
         OnBucket::Delete => buckets::delete(context, bucket).await?,
         OnBucket::GetLocation => buckets::location(context),
         OnBucket::GetTags => tagging::get_for_bucket(context, bucket).await?,

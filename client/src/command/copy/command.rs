@@ -91,6 +91,9 @@ fn run_job(
 ) -> anyhow::Result<()> {
     places.require_independence()?;
     let client = arguments.s3.client(server)?;
+    if is_move {
+        require_lasting(&client, &places.destination)?;
+    }
     let sources = Sources {
         is_one_file: !places.has_several_sources() && !arguments.recursive,
         are_removed: is_move,
@@ -101,6 +104,23 @@ fn run_job(
         }
         Ok(())
     })
+}
+
+/// Refuses a destination in which the only copy of a file would not be safe.
+fn require_lasting(client: &Client, destination: &Place) -> anyhow::Result<()> {
+    match destination {
+        // If the bucket cannot be asked, the copies fail with a better message, or the server has no caches.
+        Place::Object(object) if client.is_cache(&object.bucket).unwrap_or(false) => {
+            bail!(
+                "bucket {:?} is a cache, which may evict what is moved there; use cp",
+                object.bucket
+            )
+        }
+        Place::File(path) if path.exists() && !path.is_file() && !path.is_dir() => {
+            bail!("{path:?} is a device; use cp")
+        }
+        _ => Ok(()),
+    }
 }
 
 fn plan_source(
@@ -119,7 +139,7 @@ fn plan_source(
             &places.destination_of_folder(source)?,
         )?;
         let mut is_folder = source.is_folder();
-        for entry in folders.sources() {
+        for entry in folders.sources(queue.removes_sources()) {
             CANCELLATION.check()?;
             let entry = entry?;
             is_folder = true;
@@ -149,7 +169,7 @@ fn report_copy(report: &Report, step: Step, copy: impl FnOnce() -> anyhow::Resul
 }
 
 fn copy_with_export(arguments: &TransferArguments, export: &ExportOptions, places: &Places) -> anyhow::Result<()> {
-    let report = Report::new(arguments.job.output.clone(), true);
+    let report = Report::new(arguments.job.output.clone(), Sources::ONE_FILE);
     let step = Step::copy("copy", &places.sources[0], &places.destination, 0);
     match (&places.sources[..], &places.destination) {
         ([Place::File(path)], Place::Export { id }) => {
@@ -173,7 +193,8 @@ fn copy_with_pipe(arguments: &TransferArguments, server: &ServerOptions, places:
     if is_stream(&places.destination) && !output.dry_run {
         output.silence();
     }
-    let report = Report::new(output, true);
+    let report = Report::new(output, Sources::ONE_FILE);
+    report.show_only_bytes();
     let client = arguments.s3.client(server)?;
     let copy = PipeCopy {
         client: &client,

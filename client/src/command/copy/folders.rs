@@ -78,11 +78,11 @@ impl<'a> Folders<'a> {
         })
     }
 
-    pub fn sources(&self) -> Entries<'_> {
-        let links = if self.options.no_follow_symlinks {
-            Links::Skip
-        } else {
-            Links::Follow
+    pub fn sources(&self, are_removed: bool) -> Entries<'_> {
+        let links = match (self.options.no_follow_symlinks, are_removed) {
+            (true, _) => Links::Skip,
+            (false, true) => Links::FollowToFiles,
+            (false, false) => Links::Follow,
         };
         match &self.direction {
             Direction::Up { from, .. } => Box::new(tree::files(from, links).map(Ok)),

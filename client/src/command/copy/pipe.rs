@@ -134,7 +134,7 @@ impl PipeCopy<'_> {
                 upload.add(self.client, std::iter::once(part.memory.piece(..part.bytes)?))?;
             }
             total_bytes += part.bytes as u64;
-            self.show_progress(part.bytes as u64);
+            self.report.bar.inc(part.bytes as u64);
             if !part.is_full() {
                 break;
             }
@@ -185,11 +185,6 @@ impl PipeCopy<'_> {
             }
         }
         Ok(offset)
-    }
-
-    fn show_progress(&self, bytes: u64) {
-        self.report.bar.inc_length(bytes);
-        self.report.bar.inc(bytes);
     }
 }
 

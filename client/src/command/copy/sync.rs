@@ -3,6 +3,7 @@
 //! It keeps no record. A file appears whole or not at all, so a run that was interrupted is finished by the next.
 
 use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -53,27 +54,42 @@ pub fn run_sync(arguments: &SyncArguments, server: &ServerOptions) -> anyhow::Re
     })
 }
 
-/// A tree, with its next entry in view.
+/// How many entries of a tree are read, and seen to be in order, before any of them is acted on.
+const LOOKAHEAD_ENTRIES: usize = 1000;
+
+/// A tree, with its next entries in view.
 struct Side<'a> {
     entries: Entries<'a>,
-    next: Option<Entry>,
+    ahead: VecDeque<Entry>,
 }
 
 impl<'a> Side<'a> {
-    fn new(mut entries: Entries<'a>) -> anyhow::Result<Self> {
-        let next = entries.next().transpose()?;
-        Ok(Self { entries, next })
+    fn new(entries: Entries<'a>) -> anyhow::Result<Self> {
+        let ahead = VecDeque::new();
+        let mut side = Self { entries, ahead };
+        side.read_ahead()?;
+        Ok(side)
     }
 
     fn take(&mut self) -> anyhow::Result<Entry> {
-        let taken = self.next.take().expect("it has been looked at");
-        self.next = self.entries.next().transpose()?;
-        // Out of order, a name would seem to be missing from one side, and be deleted.
-        if let Some(next) = &self.next {
-            let is_in_order = taken.name < next.name || taken.is_obstacle() || next.is_obstacle();
-            ensure!(is_in_order, "{:?} is listed out of order", next.name);
+        self.read_ahead()?;
+        Ok(self.ahead.pop_front().expect("it has been looked at"))
+    }
+
+    fn read_ahead(&mut self) -> anyhow::Result<()> {
+        while self.ahead.len() < LOOKAHEAD_ENTRIES
+            && let Some(entry) = self.entries.next().transpose()?
+        {
+            // Out of order, a name would seem to be missing from one side, and be deleted.
+            let is_next = |last: &Entry| last.name < entry.name || last.is_obstacle() || entry.is_obstacle();
+            ensure!(
+                self.ahead.back().is_none_or(is_next),
+                "{:?} is listed out of order",
+                entry.name
+            );
+            self.ahead.push_back(entry);
         }
-        Ok(taken)
+        Ok(())
     }
 }
 
@@ -86,11 +102,18 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn plan(mut self, queue: &mut Queue<'_>) -> anyhow::Result<()> {
-        let mut sources = Side::new(self.folders.sources())?;
+        let mut sources = Side::new(self.folders.sources(queue.removes_sources()))?;
         let mut destinations = Side::new(self.folders.destinations()?)?;
+        if let Direction::Down { from, .. } | Direction::Across { from, .. } = &self.folders.direction {
+            let may_be_mistyped = sources.ahead.is_empty() && !from.key.is_empty();
+            ensure!(
+                !(may_be_mistyped && self.arguments.delete && !destinations.ahead.is_empty()),
+                "nothing is under {from}, so --delete would empty the destination"
+            );
+        }
         loop {
             CANCELLATION.check()?;
-            let order = match (&sources.next, &destinations.next) {
+            let order = match (sources.ahead.front(), destinations.ahead.front()) {
                 (None, None) => return Ok(()),
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
@@ -120,9 +143,9 @@ impl Comparison<'_> {
             _ if self.arguments.size_only => false,
             // A download gives the file its object's time.
             Direction::Down { .. } if self.arguments.exact_timestamps => new.modified != old.modified,
-            Direction::Down { .. } => new.modified > old.modified,
-            // Within one second, it is unknown which came first.
-            Direction::Up { .. } | Direction::Across { .. } => new.modified >= old.modified,
+            Direction::Down { .. } | Direction::Up { .. } => new.modified > old.modified,
+            // Both times are whole seconds, so with equal ones it is unknown which came first.
+            Direction::Across { .. } => new.modified >= old.modified,
         };
         new.bytes != old.bytes || is_outdated
     }

@@ -123,8 +123,7 @@ impl Worker<'_> {
             let outcome = outcome.and_then(|_| self.remove_source(&task.object, &etag));
             outcomes.push((task.step(), outcome));
         }
-        self.report.ended(outcomes);
-        Ok(())
+        self.end_all(outcomes)
     }
 }
 

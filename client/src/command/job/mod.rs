@@ -15,5 +15,5 @@ mod worker;
 pub use output::Step;
 pub use queue::Queue;
 pub use report::Report;
-pub use run::{JobOptions, Sources, run};
-pub use task::{Delete, Download, LocalFile, ServerCopy, Upload};
+pub use run::{JobOptions, run};
+pub use task::{Delete, Download, LocalFile, ServerCopy, Sources, Upload};

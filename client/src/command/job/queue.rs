@@ -8,7 +8,7 @@ use anyhow::anyhow;
 
 use super::output::Step;
 use super::report::Report;
-use super::task::{Delete, Download, ServerCopy, Upload};
+use super::task::{Delete, Download, ServerCopy, Sources, Upload};
 
 /// A larger file gets requests of its own.
 const SMALL_BYTES_MAX: u64 = 1 << 20;
@@ -68,23 +68,26 @@ impl<T> Batch<T> {
 pub struct Queue<'a> {
     workers: SyncSender<Work>,
     pub report: &'a Report,
-    /// A file that is copied alone goes by a plain PUT, and gets the ETag that other clients would give it.
-    batches_uploads: bool,
+    sources: Sources,
     uploads: Batch<Upload>,
     downloads: Batch<Download>,
     deletes: Batch<Delete>,
 }
 
 impl<'a> Queue<'a> {
-    pub(super) fn new(workers: SyncSender<Work>, report: &'a Report, batches_uploads: bool) -> Self {
+    pub(super) fn new(workers: SyncSender<Work>, report: &'a Report, sources: Sources) -> Self {
         Self {
             workers,
             report,
-            batches_uploads,
+            sources,
             uploads: Batch::new(Work::SmallUploads),
             downloads: Batch::new(Work::SmallDownloads),
             deletes: Batch::new(Work::Deletes),
         }
+    }
+
+    pub fn removes_sources(&self) -> bool {
+        self.sources.are_removed
     }
 
     pub fn upload(&mut self, task: Upload) -> anyhow::Result<()> {
@@ -92,7 +95,8 @@ impl<'a> Queue<'a> {
             return Ok(());
         }
         let work = match task.bytes() {
-            Some(bytes @ ..=SMALL_BYTES_MAX) if self.batches_uploads => {
+            // A file that is copied alone goes by a plain PUT, and gets the ETag that other clients would give it.
+            Some(bytes @ ..=SMALL_BYTES_MAX) if !self.sources.is_one_file => {
                 self.uploads.add(task.object.bucket.clone(), task, bytes)
             }
             _ => Some(Work::Upload(task)),

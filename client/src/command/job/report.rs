@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{OutputOptions, Step};
+use super::task::Sources;
 use crate::options::report_fallback;
 use crate::terminal::{self, harmless};
 
@@ -39,29 +40,40 @@ impl Totals {
     }
 }
 
+fn style_of(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is well formed")
+}
+
 pub struct Report {
     options: OutputOptions,
     /// A copy of one file prints its summary alone.
     names_each_task: bool,
+    is_move: bool,
     pub bar: ProgressBar,
     totals: Mutex<Totals>,
 }
 
 impl Report {
-    pub fn new(options: OutputOptions, is_one_file: bool) -> Self {
+    pub fn new(options: OutputOptions, sources: Sources) -> Self {
         let bar = if options.quiet || options.no_progress || options.dry_run {
             ProgressBar::hidden()
         } else {
             ProgressBar::new(0)
         };
-        let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} {msg}");
-        let style = style.expect("the template is well formed");
         Self {
-            names_each_task: !is_one_file || options.json || options.dry_run,
+            names_each_task: !sources.is_one_file || options.json || options.dry_run,
+            is_move: sources.are_removed,
             options,
-            bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
+            bar: bar
+                .with_style(style_of("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} {msg}"))
+                .with_finish(ProgressFinish::AndClear),
             totals: Mutex::default(),
         }
+    }
+
+    /// For a pipe, whose length nobody knows.
+    pub fn show_only_bytes(&self) {
+        self.bar.set_style(style_of("{bytes} {bytes_per_sec}"));
     }
 
     pub fn is_dry_run(&self) -> bool {
@@ -72,7 +84,10 @@ impl Report {
     pub fn ended(&self, outcomes: impl IntoIterator<Item = (Step, anyhow::Result<()>)>) {
         let mut totals = self.totals.lock().unwrap();
         let mut lines = String::new();
-        for (step, outcome) in outcomes {
+        for (mut step, outcome) in outcomes {
+            if self.is_move {
+                step.operation = "move";
+            }
             let error = outcome.err().map(|error| format!("{error:#}"));
             if let Some(error) = &error {
                 totals.failed += 1;

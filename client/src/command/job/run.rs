@@ -9,6 +9,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use super::output::OutputOptions;
 use super::queue::{Queue, Work};
 use super::report::Report;
+use super::task::Sources;
 use super::worker::Worker;
 use crate::interruption::{self, CANCELLATION};
 use crate::local::{FileSystems, Folder};
@@ -23,13 +24,6 @@ pub struct JobOptions {
     /// Large files, or batches of small ones, that move at once
     #[arg(short, long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "COUNT")]
     jobs: u16,
-}
-
-/// What a job's sources are, and what becomes of them.
-#[derive(Clone, Copy, Default)]
-pub struct Sources {
-    pub is_one_file: bool,
-    pub are_removed: bool,
 }
 
 /// The workers' end of the queue. The first error that ends the job takes its place, which stops the planner too.
@@ -56,7 +50,7 @@ pub fn run(
     plan: impl FnOnce(&mut Queue<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     allow_many_files();
-    let report = Report::new(options.output.clone(), sources.is_one_file);
+    let report = Report::new(options.output.clone(), sources);
     let file_systems = FileSystems::default();
     let work_through = |intake: &Intake| {
         let mut worker = Worker {
@@ -81,7 +75,7 @@ pub fn run(
             for _ in 0..options.jobs {
                 scope.spawn(|| CANCELLATION.cover(|| work_through(&intake)));
             }
-            let mut queue = Queue::new(sender, &report, !sources.is_one_file);
+            let mut queue = Queue::new(sender, &report, sources);
             let planned = plan(&mut queue);
             // What has been planned before a failure is still done.
             planned.and(queue.close())

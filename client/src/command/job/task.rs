@@ -7,6 +7,20 @@ use super::output::Step;
 use crate::place::Object;
 use crate::tree::Stamp;
 
+/// What a job's sources are, and what becomes of them.
+#[derive(Clone, Copy, Default)]
+pub struct Sources {
+    pub is_one_file: bool,
+    pub are_removed: bool,
+}
+
+impl Sources {
+    pub const ONE_FILE: Self = Self {
+        is_one_file: true,
+        are_removed: false,
+    };
+}
+
 pub struct Upload {
     pub path: PathBuf,
     pub object: Object,

@@ -60,8 +60,7 @@ impl Worker<'_> {
             });
             outcomes.push((task.step(), outcome));
         }
-        self.report.ended(outcomes);
-        Ok(())
+        self.end_all(outcomes)
     }
 
     /// For `mv`: removes a file that has been stored, unless it has been written to since the planner saw it.

@@ -4,6 +4,7 @@
 //! - `mv` removes a source only when its copy is durable, and only if the source is still the version that was copied.
 //! - A task's method fails for what every other task would meet too, and that ends the job. Other failures are reported.
 
+use std::io::{self, ErrorKind};
 use std::sync::Once;
 
 use anyhow::Context;
@@ -48,12 +49,19 @@ impl<'a> Worker<'a> {
 
     /// Reports a task that has had requests of its own, with the bytes that it has moved.
     pub fn end(&self, step: Step, outcome: anyhow::Result<u64>) -> anyhow::Result<()> {
-        match outcome {
-            Ok(bytes) => self.report.ended([(Step { bytes, ..step }, Ok(()))]),
-            Err(error) if ends_the_job(&error) => return Err(error.context(step.subject())),
-            Err(error) => self.report.ended([(step, Err(error))]),
+        let bytes = *outcome.as_ref().unwrap_or(&step.bytes);
+        self.end_all([(Step { bytes, ..step }, outcome.map(drop))])
+    }
+
+    /// Reports tasks. Those whose error ends the job are left out, and the first such error is returned.
+    pub fn end_all(&self, outcomes: impl IntoIterator<Item = (Step, anyhow::Result<()>)>) -> anyhow::Result<()> {
+        let is_fatal = |(_, outcome): &(Step, anyhow::Result<()>)| outcome.as_ref().is_err_and(ends_the_job);
+        let (fatal, others): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(is_fatal);
+        self.report.ended(others);
+        match fatal.into_iter().next() {
+            Some((step, outcome)) => outcome.context(step.subject()),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// For `mv`: deletes the version of an object that has been copied.
@@ -80,14 +88,16 @@ impl<'a> Worker<'a> {
         let keys = Vec::from_iter(tasks.iter().map(|task| task.object.key.as_str()));
         let outcomes = self.client.delete_many(&tasks[0].object.bucket, &keys)?;
         let outcomes = outcomes.into_iter().map(|outcome| Ok(outcome?));
-        self.report.ended(tasks.iter().map(Delete::step).zip(outcomes));
-        Ok(())
+        self.end_all(tasks.iter().map(Delete::step).zip(outcomes))
     }
 }
 
 fn ends_the_job(error: &anyhow::Error) -> bool {
+    let is_full = |cause: &io::Error| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
     match error.downcast_ref::<s3::Error>() {
-        None | Some(s3::Error::System { .. }) => false,
+        None => error.downcast_ref::<io::Error>().is_some_and(is_full),
+        Some(s3::Error::System { cause, .. }) => is_full(cause),
+        Some(s3::Error::Service { code, .. }) if code == "StorageFull" || code == "QuotaExceeded" => true,
         Some(error) => !error.is_of_one_key(),
     }
 }

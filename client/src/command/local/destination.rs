@@ -14,7 +14,7 @@ use anyhow::{Context, bail, ensure};
 use rustix::fs::{Mode, OFlags, mkdirat, openat, syncfs};
 use rustix::io::Errno;
 
-use super::draft::Draft;
+use super::draft::{Draft, is_draft_name};
 
 /// The mode of a new folder, before the umask.
 const NEW_FOLDER_MODE: Mode = Mode::from_raw_mode(0o777);
@@ -68,6 +68,11 @@ impl<'a> Folder<'a> {
             name.split('/').all(is_plain),
             "no file in the destination can have this key, since a part of it is empty, \".\" or \"..\""
         );
+        let is_draft = Path::new(name).file_name().is_some_and(is_draft_name);
+        ensure!(
+            !is_draft,
+            "a file of this name would be taken for an unfinished download"
+        );
         Ok(())
     }
 
@@ -101,7 +106,7 @@ impl<'a> Folder<'a> {
 fn enter_child(parent: &OwnedFd, name: &str) -> anyhow::Result<OwnedFd> {
     match mkdirat(parent, name, NEW_FOLDER_MODE) {
         Ok(()) | Err(Errno::EXIST) => {}
-        Err(cause) => bail!("cannot make the folder {name:?}: {cause}"),
+        Err(cause) => return Err(io::Error::from(cause)).with_context(|| format!("cannot make the folder {name:?}")),
     }
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     match openat(parent, name, flags, Mode::empty()) {

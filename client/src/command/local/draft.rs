@@ -1,6 +1,6 @@
 //! A file that is being written, and gets its name only when it is whole.
 //!
-//! Where the file system can, a draft has no name at all, so not even `kill -9` leaves it behind. Elsewhere, as on NFS,
+//! Where the file system can, a draft has no name at all, so not even `kill -9` leaves half of it. Elsewhere, as on NFS,
 //! it has a hidden one. It is then locked, so that a later `sync` can tell when its writer has gone.
 
 use std::ffi::{OsStr, OsString};
@@ -125,7 +125,8 @@ fn new_hidden_name() -> String {
 }
 
 pub fn is_draft_name(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+    let number = name.as_encoded_bytes().strip_prefix(DRAFT_PREFIX.as_bytes());
+    number.is_some_and(|digits| digits.len() == 16 && digits.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// Removes a draft whose writer has been killed. One that cannot be removed does no harm.

@@ -33,9 +33,15 @@ pub fn create_whole<T>(path: &Path, fill: impl FnOnce(&File) -> anyhow::Result<T
     let unwritable = || format!("cannot write {path:?}");
     // A symbolic link stays, and the file that it leads to is replaced.
     let real_path = path.canonicalize().unwrap_or_else(|_| path.into());
-    if real_path.metadata().is_ok_and(|old| !old.is_file()) {
-        let device = File::options().write(true).open(&real_path);
-        return fill(&device.with_context(unwritable)?);
+    if let Ok(old) = real_path.metadata()
+        && !old.is_file()
+    {
+        let device = File::options().write(true).open(&real_path).with_context(unwritable)?;
+        let result = fill(&device)?;
+        if old.file_type().is_block_device() {
+            device.sync_all().with_context(unwritable)?;
+        }
+        return Ok(result);
     }
     let draft = begin(&real_path).with_context(unwritable)?;
     let result = fill(draft.file())?;
@@ -46,7 +52,11 @@ pub fn create_whole<T>(path: &Path, fill: impl FnOnce(&File) -> anyhow::Result<T
 fn begin(path: &Path) -> anyhow::Result<Draft> {
     let path = std::path::absolute(path)?;
     let (folder, name) = path.parent().zip(path.file_name()).context("it is no file's name")?;
-    std::fs::create_dir_all(folder)?;
+    if !folder.exists() {
+        std::fs::create_dir_all(folder)?;
+        // The file is durable only if the folders that lead to it are.
+        rustix::fs::syncfs(File::open(folder)?)?;
+    }
     let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     Ok(Draft::begin(Arc::new(folder), name)?)
 }

@@ -12,6 +12,8 @@ use crate::local::is_draft_name;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Links {
     Follow,
+    /// A link to a folder is an obstacle, since removing what it holds would reach outside the tree.
+    FollowToFiles,
     Skip,
 }
 
@@ -19,7 +21,9 @@ pub fn files(root: &Path, links: Links) -> impl Iterator<Item = Entry> + use<> {
     let walk = WalkDir::new(root).follow_links(links == Links::Follow).sort_by(as_keys);
     let root = root.to_owned();
     walk.into_iter().filter_map(move |step| match step {
-        Ok(file) => entry_of(&root, &file),
+        Ok(file) if file.file_type().is_dir() || file.depth() == 0 => None,
+        Ok(file) if file.path_is_symlink() && links == Links::Skip => None,
+        Ok(file) => Some(entry_of(&root, &file)),
         Err(error) => Some(obstacle_of(&root, &error)),
     })
 }
@@ -39,13 +43,11 @@ fn below<'a>(root: &Path, path: &'a Path) -> &'a Path {
     path.strip_prefix(root).expect("the walk starts at the root")
 }
 
-fn entry_of(root: &Path, file: &DirEntry) -> Option<Entry> {
-    if file.file_type().is_dir() || file.file_type().is_symlink() {
-        return None;
-    }
+fn entry_of(root: &Path, file: &DirEntry) -> Entry {
     let name = below(root, file.path());
-    let found = match file.metadata() {
-        Err(error) => return Some(obstacle_of(root, &error)),
+    let found = match file.path().metadata() {
+        Err(cause) => Found::Obstacle(anyhow!("cannot read it: {cause}")),
+        Ok(metadata) if metadata.is_dir() => Found::Obstacle(anyhow!("it is a symbolic link to a folder")),
         Ok(_) if name.to_str().is_none() => Found::Obstacle(anyhow!("its name is not UTF-8, as a key must be")),
         Ok(metadata) if !metadata.is_file() => Found::Obstacle(anyhow!("it is not a plain file")),
         Ok(_) if is_draft_name(file.file_name()) => Found::Draft,
@@ -55,7 +57,7 @@ fn entry_of(root: &Path, file: &DirEntry) -> Option<Entry> {
         },
     };
     let name = name.to_string_lossy().into();
-    Some(Entry { name, found })
+    Entry { name, found }
 }
 
 fn obstacle_of(root: &Path, error: &walkdir::Error) -> Entry {

@@ -25,11 +25,19 @@ impl Filter {
     }
 }
 
+/// Refuses a pattern that could never match, since a useless `--exclude` lets `--delete` take what it was to keep.
+fn parse_pattern(text: &str) -> Result<Pattern, String> {
+    if ["/", "./", "../", "s3://"].iter().any(|start| text.starts_with(start)) {
+        return Err("a pattern starts below the folder or the prefix, as in 'logs/*'".into());
+    }
+    Pattern::new(text).map_err(|mistake| mistake.to_string())
+}
+
 impl Args for Filter {
     fn augment_args(command: Command) -> Command {
         let option = |name, help| {
             let option = Arg::new(name).long(name).help(help).value_name("PATTERN");
-            option.action(ArgAction::Append).value_parser(Pattern::new)
+            option.action(ArgAction::Append).value_parser(parse_pattern)
         };
         command
             .arg(option(

@@ -34,28 +34,42 @@ impl AwsFile {
             _ => PathBuf::from(&path),
         };
         let bytes = std::fs::read(real_path).unwrap_or_default();
-        let text = unindent(String::from_utf8_lossy(&bytes).trim_start_matches(BYTE_ORDER_MARK));
+        let text = as_the_parser_reads(String::from_utf8_lossy(&bytes).trim_start_matches(BYTE_ORDER_MARK));
         Self { kind, path, text }
     }
 }
 
-/// To botocore, a line continues a setting only if it is indented more than that setting. To the parser, any indent will do.
-fn unindent(text: &str) -> String {
+/// Rewrites what botocore takes and the parser does not: indented settings, `KEY: VALUE`, and spaces in a profile's name.
+fn as_the_parser_reads(text: &str) -> String {
     let mut setting_indent = None;
-    let mut result = String::new();
+    let mut lines = Vec::new();
     for line in text.lines() {
         let content = line.trim_start();
         let indent = line.len() - content.len();
-        let is_blank = content.is_empty() || content.starts_with(['#', ';']);
-        if !is_blank && setting_indent.is_some_and(|outer| indent > outer) {
-            result.push(' ');
-        } else if !is_blank {
-            setting_indent = Some(indent).filter(|_| !content.starts_with('['));
-        }
-        result += content;
-        result.push('\n');
+        lines.push(if content.is_empty() || content.starts_with(['#', ';']) {
+            String::new()
+        } else if setting_indent.is_some_and(|outer| indent > outer) {
+            line.into()
+        } else if let Some((section, _comment)) = content.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            setting_indent = None;
+            match section.trim().split_once(' ') {
+                Some((kind @ ("profile" | "services" | "sso-session"), name)) => {
+                    format!("[{kind} {}]", identifier(name))
+                }
+                _ => format!("[{}]", identifier(section)),
+            }
+        } else {
+            setting_indent = Some(indent);
+            let setting = content.split_once(['=', ':']);
+            setting.map_or(content.into(), |(key, value)| format!("{key}={value}"))
+        });
     }
-    result
+    lines.join("\n")
+}
+
+/// A section's name without the quotes and the spaces that the parser refuses.
+fn identifier(name: &str) -> String {
+    name.trim().trim_matches(['"', '\'']).replace(' ', "%20")
 }
 
 /// Where two files have a setting, the later one wins.
@@ -65,7 +79,7 @@ fn parse(profile: &str, files: &[&AwsFile]) -> Result<EnvConfigSections, String>
     for file in files {
         list = list.with_file(file.kind, &file.path);
     }
-    let variables = Env::from_slice(&[("AWS_PROFILE", profile)]);
+    let variables = Env::from_slice(&[("AWS_PROFILE", &identifier(profile))]);
     let loaded = source::load(&variables, &Fs::from_slice(&texts), &list.build()).now_or_never();
     let source = loaded.and_then(Result::ok).expect("the texts are in memory");
     EnvConfigSections::parse(source).map_err(|mistake| mistake.to_string().replace("\n ", ""))
@@ -96,7 +110,7 @@ impl Profile {
         if named.is_some()
             && both_files
                 .as_ref()
-                .is_ok_and(|files| files.get_profile(&name).is_none())
+                .is_ok_and(|files| files.get_profile(&identifier(&name)).is_none())
         {
             let (config, credentials) = (&config.path, &credentials.path);
             both_files = Err(format!(

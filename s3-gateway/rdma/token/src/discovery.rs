@@ -14,5 +14,7 @@ pub const FENCED_SHM: &str = "shm2";
 pub const DIALECTS: &str = "x-kantele-rdma-dialects";
 /// Lists the MTUs of the devices that serve `dc`, or of all devices if none does.
 pub const MTUS: &str = "x-kantele-rdma-mtu";
+/// In the answer to HeadBucket: `true` if the bucket is a cache.
+pub const CACHE: &str = "x-kantele-cache";
 /// Gives the path of the socket that takes shared memory, percent-encoded.
 pub const SOCKET: &str = "x-kantele-shm-socket";

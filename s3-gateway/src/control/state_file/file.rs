@@ -1,8 +1,8 @@
-//! The state of a running target: what its file holds, and the config that it lies over.
+//! The state of a running target: what its file holds, and how that lies over the config.
 //!
 //! Invariants:
 //! - Once the options and the users have been restored, the overrides laid over the config give the running settings.
-//! - A start never writes, so that a target on a full disk still comes up.
+//! - A start needs no write to succeed, so that a target on a full disk still comes up.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::entries::{KeyEntry, UserEntry, UserTables, option_table};
 use super::storage::PrivateFile;
-use super::table::{Overrides, Table, overlay, record};
+use super::table::{Overrides, overlay, prune, record};
 use crate::config::{Options, OptionsChange};
 use crate::control::error::Error;
 use crate::protocol::auth::{Access, Users};
@@ -37,8 +37,6 @@ pub struct StateFile {
     path: PathBuf,
     file: Arc<PrivateFile>,
     contents: Contents,
-    config_options: Table<Value>,
-    config_users: UserTables,
 }
 
 impl StateFile {
@@ -55,48 +53,64 @@ impl StateFile {
             path: path.into(),
             file: Arc::new(file),
             contents: decode(path, json)?,
-            config_options: Table::new(),
-            config_users: UserTables::default(),
         })
     }
 
+    /// Whether the state gives an access key its secret, or removes the key.
+    pub fn overrules_key(&self, access_key: &str) -> bool {
+        self.contents.keys.contains_key(access_key)
+    }
+
     /// The change that the state makes to the config's options.
-    pub(in crate::control) fn options_over(&mut self, config: &Options) -> Result<OptionsChange, Error> {
-        self.config_options = option_table(config);
-        let mut options = overlay("option", &self.config_options, &self.contents.options);
+    pub(in crate::control) fn options_over(&self, config: &Options) -> Result<OptionsChange, Error> {
+        let mut options = overlay("option", &option_table(config), &self.contents.options);
         options.retain(|name, _| self.contents.options.contains_key(name));
         decode(&self.path, json!(options))
     }
 
     /// The config's users, as the state changes them.
-    pub(in crate::control) fn users_over(&mut self, config: &Users) -> Result<Users, Error> {
-        self.config_users = UserTables::of(config);
+    pub(in crate::control) async fn users_over(&mut self, config: &Users) -> Result<Users, Error> {
+        let config = UserTables::of(config);
         let tables = UserTables {
-            users: overlay("user", &self.config_users.users, &self.contents.users),
-            keys: overlay("access key", &self.config_users.keys, &self.contents.keys),
-            grants: overlay("grant", &self.config_users.grants, &self.contents.grants),
+            users: overlay("user", &config.users, &self.contents.users),
+            keys: overlay("access key", &config.keys, &self.contents.keys),
+            grants: overlay("grant", &config.grants, &self.contents.grants),
         };
         let users = tables.to_users().map_err(|cause| damage(&self.path, cause))?;
+
         // What has been left out must not come back to life for a later user of the same name.
-        self.contents = self.with_user_change(&tables, &UserTables::of(&users));
+        let in_effect = UserTables::of(&users);
+        let mut pruned = self.contents.clone();
+        prune(&mut pruned.users, &in_effect.users);
+        prune(&mut pruned.keys, &in_effect.keys);
+        prune(&mut pruned.grants, &in_effect.grants);
+        if let Err(error) = self.replace(pruned.clone()).await {
+            log::warn!("{error}");
+            self.contents = pruned;
+        }
         Ok(users)
     }
 
     /// Makes a change of the settings durable.
     pub(in crate::control) async fn keep(&mut self, before: &Settings, after: &Settings) -> Result<(), Error> {
-        let mut contents = self.with_user_change(&UserTables::of(&before.users), &UserTables::of(&after.users));
-        let options_before = option_table(&before.options);
-        let options_after = option_table(&after.options);
+        let mut contents = self.contents.clone();
         record(
             &mut contents.options,
-            &self.config_options,
-            &options_before,
-            &options_after,
+            &option_table(&before.options),
+            &option_table(&after.options),
         );
+        let before = UserTables::of(&before.users);
+        let after = UserTables::of(&after.users);
+        record(&mut contents.users, &before.users, &after.users);
+        record(&mut contents.keys, &before.keys, &after.keys);
+        record(&mut contents.grants, &before.grants, &after.grants);
+        self.replace(contents).await
+    }
+
+    async fn replace(&mut self, contents: Contents) -> Result<(), Error> {
         if contents == self.contents {
             return Ok(());
         }
-
         let file = self.file.clone();
         let write = move || -> std::io::Result<Contents> {
             let text = serde_json::to_string_pretty(&contents)? + "\n";
@@ -107,15 +121,6 @@ impl StateFile {
         let helper = Helper::new("state").map_err(failure)?;
         self.contents = helper.run(write).await.map_err(failure)?;
         Ok(())
-    }
-
-    fn with_user_change(&self, before: &UserTables, after: &UserTables) -> Contents {
-        let config = &self.config_users;
-        let mut contents = self.contents.clone();
-        record(&mut contents.users, &config.users, &before.users, &after.users);
-        record(&mut contents.keys, &config.keys, &before.keys, &after.keys);
-        record(&mut contents.grants, &config.grants, &before.grants, &after.grants);
-        contents
     }
 }
 

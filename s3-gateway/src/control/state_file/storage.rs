@@ -4,8 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 const PRIVATE: u32 = 0o600;
+/// A target that has just been killed keeps its locks until the kernel has freed its memory.
+const EXIT_TIME_MAX: Duration = Duration::from_secs(3);
+const LOCK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct PrivateFile {
     path: PathBuf,
@@ -24,8 +28,12 @@ impl PrivateFile {
             .append(true)
             .mode(PRIVATE)
             .open(lock_path)?;
-        if lock.try_lock().is_err() {
-            return Err(io::Error::other("another target is using it"));
+        let began = Instant::now();
+        while lock.try_lock().is_err() {
+            if began.elapsed() > EXIT_TIME_MAX {
+                return Err(io::Error::other("another target is using it"));
+            }
+            std::thread::sleep(LOCK_INTERVAL);
         }
         Ok(Self { path, _lock: lock })
     }

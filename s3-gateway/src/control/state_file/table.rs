@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 pub type Table<V> = BTreeMap<String, V>;
-/// `None` stands for an entry of the config that has been removed.
+/// `None` stands for an entry that has been removed.
 pub type Overrides<V> = BTreeMap<String, Option<V>>;
 
 /// The config's table, with the overrides laid over it. Each entry of the config that they overrule is logged.
@@ -22,24 +22,20 @@ pub fn overlay<V: Clone + PartialEq>(kind: &str, config: &Table<V>, overrides: &
     table
 }
 
-/// Adds the change from `before` to `after` to the overrides. An entry that is back to the config's needs none.
-pub fn record<V: Clone + PartialEq>(
-    overrides: &mut Overrides<V>,
-    config: &Table<V>,
-    before: &Table<V>,
-    after: &Table<V>,
-) {
+/// Adds the change from `before` to `after` to the overrides.
+///
+/// A change back to what the config has is kept too. The config may have been edited since it was read, as by `save_config`.
+pub fn record<V: Clone + PartialEq>(overrides: &mut Overrides<V>, before: &Table<V>, after: &Table<V>) {
     for name in before.keys().chain(after.keys()) {
-        let value = after.get(name);
-        if value == before.get(name) {
-            continue;
-        }
-        if value == config.get(name) {
-            overrides.remove(name);
-        } else {
-            overrides.insert(name.clone(), value.cloned());
+        if after.get(name) != before.get(name) {
+            overrides.insert(name.clone(), after.get(name).cloned());
         }
     }
+}
+
+/// Forgets the entries that the overrides add, and that have not taken effect.
+pub fn prune<V>(overrides: &mut Overrides<V>, in_effect: &Table<V>) {
+    overrides.retain(|name, value| value.is_none() || in_effect.contains_key(name));
 }
 
 #[cfg(test)]
@@ -52,20 +48,17 @@ mod tests {
     }
 
     #[test]
-    fn the_overrides_are_exactly_the_difference_from_the_config() {
+    fn the_overrides_give_the_last_table_over_any_earlier_one() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let config = random_table(&mut random);
+            let tables: Vec<_> = (0..6).map(|_| random_table(&mut random)).collect();
             let mut overrides = Overrides::new();
-            let mut current = config.clone();
-            for _ in 0..5 {
-                let next = random_table(&mut random);
-                record(&mut overrides, &config, &current, &next);
-                assert_eq!(overlay("entry", &config, &overrides), next, "seed {seed}");
-                current = next;
+            for pair in tables.windows(2) {
+                record(&mut overrides, &pair[0], &pair[1]);
             }
-            record(&mut overrides, &config, &current, &config);
-            assert_eq!(overrides, Overrides::new(), "seed {seed}");
+            for config in &tables {
+                assert_eq!(overlay("entry", config, &overrides), tables[5], "seed {seed}");
+            }
         }
     }
 }

@@ -87,8 +87,11 @@ fn created(name: &str) -> Response {
     Response::ok().with("location", format_args!("/{name}"))
 }
 
-pub fn head<D: Device>(context: &Context<'_, D>) -> Response {
-    Response::ok().with("x-amz-bucket-region", context.settings.options.region_of_buckets())
+pub fn head<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Response {
+    let is_cache = context.store().snapshot().settings(bucket).fields().is_cache;
+    Response::ok()
+        .with("x-amz-bucket-region", context.settings.options.region_of_buckets())
+        .with(kantele_token::discovery::CACHE, is_cache)
 }
 
 pub fn location<D: Device>(context: &Context<'_, D>) -> Response {

@@ -10,16 +10,16 @@ use super::front_end::S3;
 use crate::subsystems::front_end::change;
 use crate::subsystems::workers::call_on_main_worker;
 
-pub fn restore_options(mut file: StateFile) -> anyhow::Result<StateFile> {
+pub fn restore_options(file: StateFile) -> anyhow::Result<StateFile> {
     wait_for(async move |s3| {
-        let restored = s3.gateway.restore_options(&mut file).await;
+        let restored = s3.gateway.restore_options(&file).await;
         restored.context("an option in the file of --state is refused")?;
         Ok(file)
     })
 }
 
 pub fn restore_users(file: StateFile) -> anyhow::Result<()> {
-    wait_for(async move |s3| Ok(s3.gateway.restore_users(file)?))
+    wait_for(async move |s3| Ok(s3.gateway.restore_users(file).await?))
 }
 
 fn wait_for<T: Send + 'static>(
