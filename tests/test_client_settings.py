@@ -37,6 +37,7 @@ CASES = [
     (TWO_PROFILES, "", {"AWS_DEFAULT_PROFILE": "one", "AWS_PROFILE": "two"}, None, ("one", "one")),
     (TWO_PROFILES, "", {"AWS_PROFILE": "one"} | KEY_VARIABLES, None, ("one", "variable")),
     (TWO_PROFILES, "", {"AWS_PROFILE": "one"} | KEY_VARIABLES, "two", ("two", "two")),
+    (DEFAULT.replace("\n", "\xa0\r"), "", {}, None, ("default", "default")),
     (DEFAULT.replace(" = ", ": "), "", {}, None, ("default", "default")),
     ('[profile "a b"]\nendpoint_url = URL/one', "[a b]\n" + KEYS.format("saved"), {}, "a b", ("one", "saved")),
     (DEFAULT + PROCESS, "", {}, None, ("default", "process")),
@@ -113,6 +114,10 @@ def test_a_flag_comes_first_and_mistakes_in_the_files_are_named(server, folder):
     assert server.seen == [("flag", "default")]
     assert "there is no [profile typo] in ~/.aws/config" in run("ls", "--profile", "typo", **home).stderr
 
+    write_settings(folder, DEFAULT + "services = typo")
+    assert "names [services typo], which is not in" in run("ls", **home).stderr
+    write_settings(folder, DEFAULT + "region = nörth")
+    assert 'the region "nörth" is not ASCII' in run("ls", "--endpoint-url", server.url("flag"), **home).stderr
     write_settings(folder, "[default]\nendpoint_url\n")
     assert "~/.aws/config on line 2" in run("ls", **home).stderr
     assert run("mb", "bucket", AWS_ENDPOINT_URL=server.url("variable"), **KEY_VARIABLES, **home).returncode == 0

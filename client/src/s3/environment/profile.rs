@@ -43,9 +43,9 @@ impl AwsFile {
 fn as_the_parser_reads(text: &str) -> String {
     let mut setting_indent = None;
     let mut lines = Vec::new();
-    for line in text.lines() {
-        let content = line.trim_start();
-        let indent = line.len() - content.len();
+    for line in text.replace("\r\n", "\n").split(['\r', '\n']) {
+        let content = line.trim();
+        let indent = line.len() - line.trim_start().len();
         lines.push(if content.is_empty() || content.starts_with(['#', ';']) {
             String::new()
         } else if setting_indent.is_some_and(|outer| indent > outer) {
@@ -106,17 +106,22 @@ impl Profile {
             "credentials",
         );
 
-        let mut both_files = parse(&name, &[&config, &credentials]);
-        if named.is_some()
-            && both_files
-                .as_ref()
-                .is_ok_and(|files| files.get_profile(&identifier(&name)).is_none())
-        {
-            let (config, credentials) = (&config.path, &credentials.path);
-            both_files = Err(format!(
-                "there is no [profile {name}] in {config}, and no [{name}] in {credentials}"
-            ));
-        }
+        let both_files = parse(&name, &[&config, &credentials]).and_then(|files| {
+            let path = &config.path;
+            if named.is_some() && files.get_profile(&identifier(&name)).is_none() {
+                return Err(format!(
+                    "there is no [profile {name}] in {path}, and no [{name}] in {}",
+                    credentials.path
+                ));
+            }
+            // The parser would pass over it, and so pick another endpoint.
+            if let Some(section) = files.get("services").map(|name| format!("[services {name}]"))
+                && !config.text.contains(&section)
+            {
+                return Err(format!("the profile {name:?} names {section}, which is not in {path}"));
+            }
+            Ok(files)
+        });
         let has_keys = |file: EnvConfigSections| file.get("aws_access_key_id").is_some();
         Self {
             has_saved_credentials: parse(&name, &[&credentials]).is_ok_and(has_keys),

@@ -66,6 +66,11 @@ fn new_agent(config: &Config) -> Result<ureq::Agent, Error> {
 
 impl HttpClient {
     pub fn new(config: &Config) -> Result<Self, Error> {
+        for (name, text) in [("access key", &config.access_key), ("region", &config.region)] {
+            if !text.is_ascii() {
+                return Err(Error::Config(format!("the {name} {text:?} is not ASCII")));
+            }
+        }
         Ok(Self {
             server: ServerUrl::parse(&config.endpoint)?,
             agent: new_agent(config)?,
