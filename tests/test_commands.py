@@ -123,7 +123,7 @@ def test_no_key_writes_outside_the_destination(target, folder, command):
 
 def test_mv_removes_each_source_once_it_has_been_copied(target, folder):
     write_tree(folder / "up", FILES)
-    target.client("mv", "-r", "up", "s3://bucket/a")
+    assert "moved 5 files" in target.client("mv", "-r", "up", "s3://bucket/a")
     target.client("mv", "-r", "s3://bucket/a", "s3://bucket/b")
     target.client("mv", "s3://bucket/b/empty", "s3://bucket/b/renamed")
     assert "are the same" in target.client("mv", "s3://bucket/b/renamed", "s3://bucket/b/", status=1)

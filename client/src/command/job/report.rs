@@ -28,14 +28,15 @@ impl Totals {
         self.copied + self.deleted
     }
 
-    fn describe(&self, transport: &str) -> String {
-        let moved = format!("{} by {transport}", HumanBytes(self.bytes));
+    /// `verb` is what has been done to the files that count as copied.
+    fn describe(&self, verb: &str, transport: &str) -> String {
+        let payload = format!("{} by {transport}", HumanBytes(self.bytes));
         match (self.copied, self.deleted) {
             (0, 0) => "found nothing to do".into(),
             (0, deleted) => format!("deleted {deleted}"),
-            (1, 0) => format!("copied {moved}"),
-            (copied, 0) => format!("copied {copied} files, {moved}"),
-            (copied, deleted) => format!("deleted {deleted} and copied {copied}, {moved}"),
+            (1, 0) => format!("{verb} {payload}"),
+            (copied, 0) => format!("{verb} {copied} files, {payload}"),
+            (copied, deleted) => format!("deleted {deleted} and {verb} {copied}, {payload}"),
         }
     }
 }
@@ -133,7 +134,8 @@ impl Report {
             summary["seconds"] = seconds.into();
             terminal::print(format!("{summary}\n"))?;
         } else if !self.options.quiet && !self.options.dry_run && !did_nothing_but_fail {
-            terminal::print(format!("{} in {seconds:.2} s\n", totals.describe(transport)))?;
+            let verb = if self.is_move { "moved" } else { "copied" };
+            terminal::print(format!("{} in {seconds:.2} s\n", totals.describe(verb, transport)))?;
         }
         ensure!(
             totals.failed == 0,
