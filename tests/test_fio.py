@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import PROGRAMS, ROOT, aio, call, delayed, export, malloc, wait_until
 from harness.gusli import counts, sessions
-from harness.stand_ins import CACHE
-from harness.target import MIB
+from harness.target import CACHE, MIB
 
 VERIFY = ("--verify=crc32c", "--verify_state_save=0", "--verify_fatal=1")
 FOREVER = ("--rw=randread", "--iodepth=8", "--time_based", "--runtime=100", "--rate_iops=2000")

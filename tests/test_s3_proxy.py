@@ -11,11 +11,11 @@ import subprocess
 import pytest
 from botocore.exceptions import ClientError
 from harness import ROOT, random_bytes, wait_until
-from harness.engines import CACHE
+from harness.examples import free_port
 from harness.javascript import run_javascript
 from harness.raw_s3 import Request, connect, exchange, receive
 from harness.s3 import Bucket, fixtures
-from harness.target import MIB
+from harness.target import CACHE, MIB
 from harness.urls import error_fields, fetch
 
 target, bucket = fixtures()
@@ -39,8 +39,7 @@ def nginx(target, folder):
     processes = []
 
     def start(config):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         addresses = {"8080": f"127.0.0.1:{port}", "9000": target.address}
         config = re.sub(r"127\.0\.0\.1:(\d+)", lambda found: addresses[found[1]], config)
         folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))

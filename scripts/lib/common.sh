@@ -48,6 +48,17 @@ install_packages() {
     apt_get install -y --no-remove --no-install-recommends "${missing[@]}"
 }
 
+# Unpacks a Debian package into a folder. Unlike installing it, this starts no service.
+unpack_package() (
+    local package=$1 destination=$2
+    command -v dpkg-deb >/dev/null || die "$package is not installed"
+    step "Unpacking Debian's $package"
+    download=$(mktemp -d)
+    trap 'rm -rf "$download"' EXIT
+    (cd "$download" && apt-get -q -o "APT::Sandbox::User=$(id -un)" download "$package")
+    dpkg-deb -x "$download"/*.deb "$destination"
+)
+
 # The Debian mirror that this system's own apt settings name.
 debian_mirror() {
     # shellcheck disable=SC2016 # apt expands these

@@ -21,12 +21,8 @@ install_nginx() {
     if [ -x "$folder/usr/sbin/nginx" ] || [ -x /usr/sbin/nginx ] || command -v nginx >/dev/null; then
         return
     fi
-    command -v dpkg-deb >/dev/null || die "nginx is not installed"
-    step "Unpacking Debian's nginx into $folder"
-    rm -rf "$folder"
-    mkdir -p "$folder"
     apt_update_once
-    (cd "$folder" && apt-get -q download nginx && dpkg-deb -x nginx_*.deb .)
+    unpack_package nginx "$folder"
 }
 
 install_clients() {

@@ -4,23 +4,17 @@
 # shellcheck source=scripts/lib/fio-source.sh
 . "${root:?}/scripts/lib/fio-source.sh"
 
-# Debian's package is only unpacked, since installing it would start a service.
+# Only the programs are kept, and they appear together or not at all.
 unpack_prometheus() (
     local destination=$1
-    step "Unpacking Debian's Prometheus into $destination"
     mkdir -p "${cache:?}"
-    work=$(mktemp -d "$cache/prometheus.XXXXXX")
-    trap 'rm -rf "$work"' EXIT
-    cd "$work" || exit
+    tree=$(mktemp -d "$cache/prometheus.XXXXXX")
+    trap 'rm -rf "$tree"' EXIT
     apt_update_once
-    apt-get -q -o "APT::Sandbox::User=$(id -un)" download prometheus
-    dpkg-deb -x prometheus_*.deb tree
+    unpack_package prometheus "$tree"
     # Since Debian 13, promtool is a package of its own.
-    if [ ! -e tree/usr/bin/promtool ]; then
-        apt-get -q -o "APT::Sandbox::User=$(id -un)" download promtool
-        dpkg-deb -x promtool_*.deb tree
-    fi
-    mv -T tree/usr/bin "$destination"
+    [ -e "$tree/usr/bin/promtool" ] || unpack_package promtool "$tree"
+    mv -T "$tree/usr/bin" "$destination"
 )
 
 install_integrations() {

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from harness import wait_until
 from harness.engines import ENGINES
-from harness.python import BUCKET, free_port, moved_by
+from harness.examples import free_port
+from harness.python import BUCKET, moved_by
 from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,9 +1,7 @@
 """The environment that has torch, LMCache, vLLM and SGLang, and where the wheel is installed."""
 
-import os
-from pathlib import Path
+from .target import CACHE
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kantele"
 ENGINES = CACHE / "engines"
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

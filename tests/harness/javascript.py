@@ -2,8 +2,7 @@
 
 import subprocess
 
-from .engines import CACHE
-from .target import ROOT
+from .target import CACHE, ROOT
 
 
 def run_javascript(name, target, bucket, endpoint=None):

@@ -8,8 +8,7 @@ import urllib.parse
 import urllib.request
 
 from .examples import free_port
-from .stand_ins import CACHE
-from .target import ROOT, wait_until
+from .target import CACHE, ROOT, wait_until
 
 # scripts/lib/test-integrations.sh unpacks Prometheus here.
 PROGRAMS = CACHE / "prometheus"

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import socket
 import tempfile
 from pathlib import Path
 from typing import ClassVar
@@ -10,14 +9,10 @@ from typing import ClassVar
 import kantele
 import pytest
 
+from .examples import free_port
 from .target import MIB, SECRET, Target, aio, call, s3_service
 
 BUCKET = "bucket"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def service(*bdev_names):

@@ -1,15 +1,12 @@
 """The stand-ins for a ConnectX and for CUDA in tests/stand_ins, and NVIDIA's libraries that run on them."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
-from .target import PROGRAMS, ROOT
+from .target import CACHE, PROGRAMS, ROOT
 
 BUILT = PROGRAMS / "stand-ins"
 # scripts/lib/test-tools.sh installs these two.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kantele"
 CUOBJECT = CACHE / "cuobject"
 MULTI_STORAGE_CLIENT = CACHE / "multi-storage-client"
 

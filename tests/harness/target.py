@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(
     os.environ.get("KANTELE_PROGRAMS") or Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 )
+# Where the scripts install what the tests need.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kantele"
 SECRET = "a-secret-for-tests"
 MIB = 1 << 20
 

@@ -7,7 +7,8 @@ import kantele
 import pytest
 from harness import Target, call, malloc
 from harness.batch_cases import POOL_BYTES, BatchCases
-from harness.python import BUCKET, FilePool, check_gpu_round_trip, client_of, free_port, moved_by, service
+from harness.examples import free_port
+from harness.python import BUCKET, FilePool, check_gpu_round_trip, client_of, moved_by, service
 from harness.target import MIB
 
 TRANSPORTS = ["rc", "dc", "shim"]
