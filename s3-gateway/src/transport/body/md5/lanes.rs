@@ -1,13 +1,16 @@
-//! MD5's compression function (RFC 1321) on eight streams at once.
+//! MD5's compression function (RFC 1321) on up to sixteen streams at once.
 //!
 //! MD5 folds each 64-byte block into a state of four 32-bit words, in 64 steps. Every step needs the result of the step
 //! before it, so one stream cannot use a processor's width. Independent streams can: a 256-bit vector holds eight
 //! 32-bit words, its *lanes*, and each stream gets one lane. The code below is then the RFC's own algorithm, with every
-//! word replaced by a vector of that word from eight streams.
+//! word replaced by a vector of that word from eight streams. Even then most of the processor waits, so a second *group*
+//! of eight takes little more time.
 #![expect(unsafe_code)]
 
 /// How many streams are hashed at once.
-pub const LANES: usize = 8;
+pub const LANES: usize = GROUPS * GROUP_LANES;
+const GROUPS: usize = 2;
+const GROUP_LANES: usize = 8;
 /// The RFC's words A, B, C and D of one stream.
 pub type State = [u32; 4];
 pub type Block = [u8; 64];
@@ -19,15 +22,15 @@ pub fn compress_many(states: &mut [State; LANES], inputs: [&[Block]; LANES], lan
     debug_assert!(inputs.iter().all(|input| input.len() == inputs[0].len()));
     // For one stream, plain instructions are faster than vectors.
     #[cfg(target_arch = "x86_64")]
-    if lanes_used > 1 {
-        if is_x86_feature_detected!("avx512vl") {
-            // SAFETY: the processor has AVX-512VL, and with it AVX2.
-            return unsafe { x86::with_avx512(states, inputs) };
-        }
-        if is_x86_feature_detected!("avx2") {
+    if lanes_used > 1 && is_x86_feature_detected!("avx2") {
+        let (states, _) = states.as_chunks_mut();
+        let (inputs, _) = inputs.as_chunks();
+        if lanes_used <= GROUP_LANES {
             // SAFETY: the processor has AVX2.
-            return unsafe { x86::with_avx2(states, inputs) };
+            return unsafe { x86::with_best::<1>(states, inputs) };
         }
+        // SAFETY: the same.
+        return unsafe { x86::with_best::<GROUPS>(states, inputs) };
     }
     for (state, blocks) in states.iter_mut().zip(inputs).take(lanes_used) {
         md5::block_api::compress(state, blocks);
@@ -41,7 +44,10 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::{Block, LANES, State};
+    use super::{Block, GROUP_LANES, State};
+
+    type States = [State; GROUP_LANES];
+    type Inputs<'a> = [&'a [Block]; GROUP_LANES];
 
     /// One 32-bit word from each of the eight streams.
     type Words = __m256i;
@@ -88,51 +94,82 @@ mod x86 {
         Round { first_word: 0, word_stride: 7, rotations: [6, 10, 15, 21] },
     ];
 
-    /// The same source as [`with_avx2`]. With AVX-512 the compiler makes one instruction of each rotation, and one of
-    /// each mixing function.
-    #[target_feature(enable = "avx2,avx512vl")]
-    pub fn with_avx512(states: &mut [State; LANES], inputs: [&[Block]; LANES]) {
-        // SAFETY: this function is compiled for AVX2, and its caller has vouched for that.
-        unsafe { compress(states, inputs) }
-    }
-
-    #[target_feature(enable = "avx2")]
-    pub fn with_avx2(states: &mut [State; LANES], inputs: [&[Block]; LANES]) {
-        // SAFETY: this function is compiled for AVX2, and its caller has vouched for that.
-        unsafe { compress(states, inputs) }
-    }
-
-    /// Folds all blocks of the inputs into the states.
+    /// Folds all blocks of the first `GROUPS` inputs into their states, with the best instructions that there are.
     ///
     /// # Safety
     /// The processor has AVX2.
+    pub unsafe fn with_best<const GROUPS: usize>(states: &mut [States], inputs: &[Inputs]) {
+        if is_x86_feature_detected!("avx512vl") {
+            // SAFETY: the processor has AVX-512VL.
+            unsafe { with_avx512::<GROUPS>(states, inputs) }
+        } else {
+            // SAFETY: the caller vouches for AVX2.
+            unsafe { with_avx2::<GROUPS>(states, inputs) }
+        }
+    }
+
+    /// The same source as [`with_avx2`]. With AVX-512 the compiler makes one instruction of each rotation, and one of
+    /// each mixing function.
+    #[target_feature(enable = "avx2,avx512vl")]
+    fn with_avx512<const GROUPS: usize>(states: &mut [States], inputs: &[Inputs]) {
+        // SAFETY: this function is compiled for AVX2, and its caller has vouched for that.
+        unsafe { compress::<GROUPS>(states, inputs) }
+    }
+
+    #[target_feature(enable = "avx2")]
+    fn with_avx2<const GROUPS: usize>(states: &mut [States], inputs: &[Inputs]) {
+        // SAFETY: this function is compiled for AVX2, and its caller has vouched for that.
+        unsafe { compress::<GROUPS>(states, inputs) }
+    }
+
+    /// # Safety
+    /// The processor has AVX2.
     #[inline(always)]
-    unsafe fn compress(states: &mut [State; LANES], inputs: [&[Block]; LANES]) {
+    unsafe fn compress<const GROUPS: usize>(states: &mut [States], inputs: &[Inputs]) {
         // The compiler adds last any constant that it can see. That would lengthen the chain of instructions that each
         // step waits for, so the table is hidden from it.
         let sines = std::hint::black_box(&SINES);
-        // SAFETY: the caller vouches for the instructions, and the conversions are between plain bits of one size.
+        let mut vectors: [[Words; 4]; GROUPS] = std::array::from_fn(|group| to_vectors(&states[group]));
+        // SAFETY: the caller vouches for the instructions.
         unsafe {
-            // From a state for each stream to a vector for each of A, B, C and D.
-            let by_word = [0, 1, 2, 3].map(|word| states.map(|state| state[word]));
-            let mut state = transmute::<[[u32; LANES]; 4], [Words; 4]>(by_word);
-
-            for index in 0..inputs[0].len() {
-                let state_before = state;
-                let block = load_block(&inputs, index);
+            let mut blocks = [[[_mm256_setzero_si256(); 8]; 2]; GROUPS];
+            for index in 0..inputs[0][0].len() {
+                let vectors_before = vectors;
+                for (block, group_inputs) in blocks.iter_mut().zip(inputs) {
+                    *block = load_block(group_inputs, index);
+                }
                 // Written out, so that each call has its step number as a constant.
                 macro_rules! steps_from {
-                    ($($first:literal)*) => { $(four_steps::<$first>(&mut state, &block, sines);)* };
+                    ($($first:literal)*) => { $(
+                        for (state, block) in vectors.iter_mut().zip(&blocks) {
+                            four_steps::<$first>(state, block, sines);
+                        }
+                    )* };
                 }
                 steps_from!(0 4 8 12 16 20 24 28 32 36 40 44 48 52 56 60);
-                for (word, word_before) in state.iter_mut().zip(state_before) {
-                    *word = _mm256_add_epi32(*word, word_before);
+                for (word, word_before) in vectors.as_flattened_mut().iter_mut().zip(vectors_before.as_flattened()) {
+                    *word = _mm256_add_epi32(*word, *word_before);
                 }
             }
-
-            let by_word = transmute::<[Words; 4], [[u32; LANES]; 4]>(state);
-            *states = std::array::from_fn(|lane| by_word.map(|word| word[lane]));
         }
+        for (group_states, state) in states.iter_mut().zip(vectors) {
+            *group_states = from_vectors(state);
+        }
+    }
+
+    /// From a state for each stream to a vector for each of A, B, C and D.
+    #[inline(always)]
+    fn to_vectors(states: &States) -> [Words; 4] {
+        let by_word = [0, 1, 2, 3].map(|word| states.map(|state| state[word]));
+        // SAFETY: the conversion is between plain bits of one size.
+        unsafe { transmute::<[[u32; GROUP_LANES]; 4], [Words; 4]>(by_word) }
+    }
+
+    #[inline(always)]
+    fn from_vectors(vectors: [Words; 4]) -> States {
+        // SAFETY: the conversion is between plain bits of one size.
+        let by_word = unsafe { transmute::<[Words; 4], [[u32; GROUP_LANES]; 4]>(vectors) };
+        std::array::from_fn(|lane| by_word.map(|word| word[lane]))
     }
 
     /// The sixteen words of each stream's block number `index`: the first eight, and the last eight.
@@ -140,11 +177,11 @@ mod x86 {
     /// # Safety
     /// The processor has AVX2.
     #[inline(always)]
-    unsafe fn load_block(inputs: &[&[Block]; LANES], index: usize) -> [[Words; 8]; 2] {
+    unsafe fn load_block(inputs: &Inputs, index: usize) -> [[Words; 8]; 2] {
         // SAFETY: the caller vouches for the instructions, and the conversion is between plain bits of one size.
         unsafe {
             // As it is loaded, a vector holds eight words of one stream.
-            let mut halves = [[_mm256_setzero_si256(); LANES]; 2];
+            let mut halves = [[_mm256_setzero_si256(); GROUP_LANES]; 2];
             for (lane, input) in inputs.iter().enumerate() {
                 [halves[0][lane], halves[1][lane]] = transmute::<Block, [__m256i; 2]>(input[index]);
             }
@@ -226,6 +263,8 @@ mod x86 {
     /// On a processor that has AVX-512, no other test reaches the code for AVX2.
     #[test]
     fn avx2_agrees_with_the_crate() {
+        use super::{GROUPS, LANES};
+
         assert!(is_x86_feature_detected!("avx2"), "this test needs AVX2");
         let mut random = fastrand::Rng::with_seed(7);
         let mut inputs = [[[0; size_of::<Block>()]; 3]; LANES];
@@ -237,8 +276,9 @@ mod x86 {
         for (state, blocks) in expected.iter_mut().zip(&inputs) {
             md5::block_api::compress(state, blocks);
         }
+        let inputs = inputs.each_ref().map(|blocks| &blocks[..]);
         // SAFETY: the processor has AVX2, as the test has checked.
-        unsafe { with_avx2(&mut states, inputs.each_ref().map(|blocks| &blocks[..])) };
+        unsafe { with_avx2::<GROUPS>(states.as_chunks_mut().0, inputs.as_chunks().0) };
         assert_eq!(states, expected);
     }
 }

@@ -1,4 +1,4 @@
-//! MD5 of many uploads at once. One stream cannot be made faster, but eight take little longer than one (`lanes`). So a
+//! MD5 of many uploads at once. One stream cannot be made faster, but sixteen take little longer than one (`lanes`). So a
 //! thread's uploads put their buffers in a `queue`, from which one task hashes several at a time.
 //!
 //! Invariants:
@@ -25,6 +25,7 @@ pub struct Md5 {
     bytes: u64,
     /// The bytes behind the last whole block.
     tail: Vec<u8>,
+    _open: queue::OpenStream,
 }
 
 impl Md5 {
@@ -33,6 +34,7 @@ impl Md5 {
             state: INITIAL_STATE,
             bytes: 0,
             tail: Vec::new(),
+            _open: queue::OpenStream::new(),
         }
     }
 
@@ -112,7 +114,7 @@ mod tests {
         Executor::new().unwrap().block_on(async {
             let pool = BufferPool::new(Region::heap(BUFFERS * BUFFER_BYTES).unwrap(), BUFFER_BYTES);
             let mut random = fastrand::Rng::with_seed(6);
-            for stream_count in [1, 2, 7, 8, 9, 130] {
+            for stream_count in [1, 2, 7, 8, 9, 16, 17, 130] {
                 let dropped_in_the_queue = compare_with_the_crate(pool.clone(), vec![0; 5000]);
                 assert!(dropped_in_the_queue.now_or_never().is_none());
 

@@ -4,9 +4,11 @@
 //! - The hashing task runs exactly while the queue has jobs.
 //! - A job owns its buffer, so the queue is no longer than the pool has buffers, and the buffer of an upload that has
 //!   gone is freed when its job ends.
+//! - Waiting for empty lanes to fill costs a job no more turns than it has steps.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use futures_channel::oneshot;
@@ -14,14 +16,30 @@ use kantele_runtime::{Buffer, spawn, yield_now};
 
 use super::lanes::{self, Block, LANES, State};
 
-/// How many blocks of each job one step hashes, which takes about 15 us. With steps this short, most uploads are in the
-/// queue most of the time, and so the lanes are full.
+/// How many blocks of each job one step hashes, which takes 15 to 25 us.
 const STEP_BLOCKS: usize = 128;
 /// The most steps that the task takes before it lets other tasks run.
 const STEPS_PER_TURN_MAX: usize = 4;
 
 thread_local! {
     static JOBS: RefCell<VecDeque<Job>> = const { RefCell::new(VecDeque::new()) };
+    static OPEN_STREAMS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Counts a stream among those from which this thread can expect jobs.
+pub struct OpenStream(PhantomData<*const ()>);
+
+impl OpenStream {
+    pub fn new() -> Self {
+        OPEN_STREAMS.set(OPEN_STREAMS.get() + 1);
+        Self(PhantomData)
+    }
+}
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        OPEN_STREAMS.set(OPEN_STREAMS.get() - 1);
+    }
 }
 
 /// What a job gives back when its blocks have been hashed.
@@ -35,6 +53,8 @@ struct Job {
     buffer: Buffer,
     /// The blocks of the buffer that have not been hashed yet.
     remaining: Range<usize>,
+    /// For how many more turns the job may wait for others to join it.
+    patience: usize,
     done: oneshot::Sender<Hashed>,
 }
 
@@ -61,6 +81,7 @@ pub async fn hash(state: State, buffer: Buffer, blocks: usize) -> Hashed {
         state,
         buffer,
         remaining: 0..blocks,
+        patience: blocks / STEP_BLOCKS,
         done,
     };
     let is_task_running = !JOBS.with_borrow(VecDeque::is_empty);
@@ -83,8 +104,16 @@ async fn hash_until_queue_is_empty() {
 
 fn take_turn(jobs: &mut VecDeque<Job>) {
     debug_assert!(!jobs.is_empty(), "the task runs only while there are jobs");
+    // A step takes as long with empty lanes. While other streams fill their buffers, the thread loses nothing by waiting.
+    let expects_more = jobs.len() < OPEN_STREAMS.get().min(LANES);
+    if expects_more && jobs.iter().all(|job| job.patience > 0) {
+        for job in jobs {
+            job.patience -= 1;
+        }
+        return;
+    }
     // More uploads take more turns to fill their buffers, so they get more steps in each turn.
-    let steps = jobs.len().div_ceil(LANES).min(STEPS_PER_TURN_MAX);
+    let steps = jobs.len().div_ceil(LANES / 4).min(STEPS_PER_TURN_MAX);
     for _ in 0..steps {
         step(jobs);
     }
