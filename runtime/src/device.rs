@@ -174,6 +174,10 @@ pub unsafe trait Operation: 'static {
 pub trait Channel: 'static {
     /// Starts an operation. Every outcome, even a refusal, arrives through [`Operation::complete`].
     fn submit<O: Operation>(&self, operation: Box<O>);
+
+    /// A hint that an operation at this offset comes soon. The offset need not have been checked.
+    #[inline]
+    fn expect(&self, _offset: u64) {}
 }
 
 /// How much of another process's memory a device can use without a copy.

@@ -1,4 +1,4 @@
-/* Claims on bdevs, NVMe commands past those claims, and the options of the bdev layer. */
+/* Claims on bdevs, NVMe commands past those claims, the options of the bdev layer, and a malloc bdev's memory. */
 #include "versions.h"
 
 #include <spdk/bdev_module.h>
@@ -72,4 +72,26 @@ uint32_t kantele_bdev_io_pool_size(void)
 	spdk_bdev_get_opts(&options, sizeof(options));
 #endif
 	return options.bdev_io_pool_size;
+}
+
+/* The module has no header for this. In every version, the address of the blocks comes right behind the bdev. */
+uint64_t kantele_malloc_bdev_address(struct spdk_bdev *bdev)
+{
+	struct malloc_disk_start {
+		struct spdk_bdev bdev;
+		void *blocks;
+	} *disk = bdev->ctxt;
+
+	return (void *)disk == bdev ? (uintptr_t)disk->blocks : 0;
+}
+
+/* After these lines, the processor fetches the rest of the page by itself. */
+void kantele_prefetch(uint64_t address)
+{
+	const uint64_t line_bytes = 64;
+	const uint64_t lines = 8;
+
+	for (uint64_t line = 0; line < lines; line++) {
+		__builtin_prefetch((const void *)(address + line * line_bytes));
+	}
 }

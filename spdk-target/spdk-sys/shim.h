@@ -102,6 +102,10 @@ bool kantele_nvme_sends_flushes(void);
 
 /* How many I/Os all bdevs together can have. */
 uint32_t kantele_bdev_io_pool_size(void);
+/* Where a malloc bdev has its blocks, or 0. It is only good for kantele_prefetch. */
+uint64_t kantele_malloc_bdev_address(struct spdk_bdev *bdev);
+/* Has the processor fetch the first bytes at any address into its cache. */
+void kantele_prefetch(uint64_t address);
 
 /* ---- examine.c ---- */
 

@@ -53,6 +53,12 @@ impl<C: Channel> DeviceQueue<C> {
         !self.recalls.is_empty()
     }
 
+    /// Tells the device of a transfer that comes soon.
+    #[inline]
+    pub fn expect(&self, device_offset: u64) {
+        self.channel.expect(device_offset);
+    }
+
     #[inline(always)]
     pub fn submit(&mut self, work: Work) {
         debug_assert!(self.in_flight <= TRANSFERS_IN_FLIGHT_MAX);
@@ -71,17 +77,18 @@ impl<C: Channel> DeviceQueue<C> {
         self.in_flight -= finished.len();
         for transfer in finished.iter_mut() {
             let outcome = transfer.result.map_err(|_| Failure::DeviceFault);
-            match std::mem::take(&mut transfer.work) {
+            match &transfer.work {
                 Work::Data(piece) => {
                     if piece.bounce.is_some() {
                         self.bounce.note_released();
                     }
-                    let outcome = deliver(&piece, outcome, standing);
+                    let outcome = deliver(piece, outcome, standing);
                     ledger.finish_step(piece.request, outcome);
                 }
-                Work::Unmap { request, .. } => ledger.finish_step(request, outcome),
+                Work::Unmap { request, .. } => ledger.finish_step(*request, outcome),
                 Work::Flush => ledger.end_flush(outcome),
             }
+            transfer.work = Work::default();
         }
         !finished.is_empty()
     }

@@ -26,6 +26,8 @@ const STEPS_PER_POLL: usize = 64;
 const BYTES_PER_POLL: usize = 1 << 20;
 /// Checking one range of a scatter list counts as much as moving this many bytes.
 const BYTES_PER_RANGE_CHECKED: usize = 64;
+/// The device is told of a transfer this many steps ahead.
+const STEPS_FORETOLD: usize = 2;
 
 // Every block size that an export may have divides a bounce buffer, and so divides both kinds of piece.
 const _: () = assert!(DIRECT_BYTES_MAX.is_multiple_of(BOUNCE_BUFFER_BYTES));
@@ -72,6 +74,14 @@ impl Feeder {
                 break;
             }
             if self.plan.is_empty() {
+                if let Some(later) = self.waiting.get(STEPS_FORETOLD) {
+                    device.expect(later.range.device_offset);
+                }
+                if let Some(request_bytes) = self.start_usual_request(buffers, device, ledger, standing) {
+                    bytes += request_bytes;
+                    steps += 1;
+                    continue;
+                }
                 let Some(submission) = self.waiting.pop_front() else {
                     break;
                 };
@@ -80,6 +90,9 @@ impl Feeder {
                 bytes += self.plan.discard_list() * BYTES_PER_RANGE_CHECKED;
             }
             if !self.plan.is_empty() {
+                if let Some(later) = self.plan.later_span(STEPS_FORETOLD) {
+                    device.expect(later.device_offset);
+                }
                 let Some(piece_bytes) = self.start_piece(device, ledger, standing) else {
                     break;
                 };
@@ -88,6 +101,33 @@ impl Feeder {
             steps += 1;
         }
         steps > 0
+    }
+
+    /// Starts the next submission if it is one direct transfer, and returns its bytes. Any other is left for the plan.
+    #[inline(always)]
+    fn start_usual_request<C: Channel>(
+        &mut self,
+        buffers: &ClientBuffers,
+        device: &mut DeviceQueue<C>,
+        ledger: &mut Ledger,
+        standing: &Standing,
+    ) -> Option<usize> {
+        let submission = self.waiting.front()?;
+        let span = self.plan.lone_span(submission, buffers)?;
+        let bytes = span.bytes;
+        let is_one_transfer = bytes <= DIRECT_BYTES_MAX && span.is_direct(self.memory_alignment);
+        if !is_one_transfer || !standing.takes_requests() || device.has_recalls() {
+            return None;
+        }
+        ledger.count_direct(bytes);
+        device.submit(Work::Data(Piece {
+            span,
+            bounce: None,
+            is_write: submission.opcode == Opcode::Write,
+            request: ledger.start(submission, bytes as u64),
+        }));
+        self.waiting.pop_front();
+        Some(bytes)
     }
 
     /// Checks a submission, and enters it in the ledger. A read or a write leaves its spans in the plan.

@@ -38,7 +38,7 @@ impl ExportLimits {
     }
 
     /// Checks a range against the device and against the client's buffers.
-    #[inline]
+    #[inline(always)]
     fn span_of(self, range: Range, buffers: &ClientBuffers) -> Result<Span, Failure> {
         self.check_on_device(range)?;
         let (memory, offset) = buffers.resolve(range.address, range.bytes)?;
@@ -100,6 +100,20 @@ impl Plan {
         }
     }
 
+    /// The span of a read or a write that has one range and passes every check. The plan stays empty.
+    #[inline(always)]
+    pub fn lone_span(&self, submission: &Submission, buffers: &ClientBuffers) -> Option<Span> {
+        let is_allowed = match submission.opcode {
+            Opcode::Read => true,
+            Opcode::Write => !self.limits.read_only,
+            _ => false,
+        };
+        if !is_allowed || submission.is_scatter {
+            return None;
+        }
+        self.limits.span_of(submission.range, buffers).ok()
+    }
+
     fn load_list(&mut self, place: Range, buffers: &ClientBuffers) -> Result<u64, Failure> {
         self.copy_list(place, buffers)?;
         // This cannot overflow: there are at most 2^16 ranges, each inside a mapping of at most 2^44 bytes.
@@ -148,6 +162,12 @@ impl Plan {
     #[inline]
     pub fn next_span(&self) -> &Span {
         self.spans.last().expect("the plan is not empty")
+    }
+
+    /// The span that comes so many places behind the next.
+    #[inline]
+    pub fn later_span(&self, places: usize) -> Option<&Span> {
+        self.spans.iter().nth_back(places)
     }
 
     /// Takes the next span, or as much of its front as `bytes_max` allows.

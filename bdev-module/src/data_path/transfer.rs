@@ -156,7 +156,7 @@ unsafe impl Operation for BlockTransfer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(mut self: Box<Self>, result: Result<(), IoError>) {
         self.result = result;
         let mailbox = self.mailbox.take().expect("the transfer is in flight");

@@ -36,6 +36,14 @@ thread_local! {
     static IS_WATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// This thread's loans. Work inside `LocalKey::with` would not be inlined.
+#[inline(always)]
+fn loans() -> &'static Loans<OpenChannel> {
+    let loans = LOANS.with(|loans| &raw const **loans);
+    // SAFETY: the table is never dropped, and is not `Sync`. So only this thread has the reference, and only for a call.
+    unsafe { &*loans }
+}
+
 /// One thread's way into a bdev.
 pub struct BdevChannel(Rc<OpenChannel>);
 
@@ -67,7 +75,7 @@ impl BdevChannel {
 }
 
 impl Channel for BdevChannel {
-    #[inline]
+    #[inline(always)]
     fn submit<O: Operation>(&self, operation: Box<O>) {
         let channel = &self.0;
         let bdev = &*channel.bdev;
@@ -90,6 +98,11 @@ impl Channel for BdevChannel {
             (Command::Flush | Command::Unmap { .. } | Command::Provision { .. }, None) => operation.complete(Ok(())),
         }
     }
+
+    #[inline]
+    fn expect(&self, offset: u64) {
+        self.0.bdev.ram_contents.prefetch(offset);
+    }
 }
 
 impl Lender for OpenChannel {
@@ -100,7 +113,7 @@ impl Lender for OpenChannel {
 
 /// Submitting to SPDK.
 impl OpenChannel {
-    #[inline]
+    #[inline(always)]
     fn submit_or_wait<O: Operation>(self: &Rc<Self>, operation: Box<O>) {
         if self.is_retrying.get() {
             self.wait_for_room(operation);
@@ -110,7 +123,7 @@ impl OpenChannel {
     }
 
     /// Hands an operation to SPDK, or fails it. It gives the operation back only if there is no room for it just now.
-    #[inline]
+    #[inline(always)]
     fn try_submit<O: Operation>(self: &Rc<Self>, operation: Box<O>) -> Result<(), Box<O>> {
         if thread::ios_in_flight() >= self.bdev.in_flight_max {
             return Err(operation);
@@ -138,7 +151,7 @@ impl OpenChannel {
     ///
     /// # Safety
     /// The ticket is of a loan of an `O` by this channel, and the command is that operation's.
-    #[inline]
+    #[inline(always)]
     unsafe fn start<O: Operation>(&self, command: Command, ticket: Ticket) -> c_int {
         let descriptor = self.bdev.descriptor.raw();
         let channel = self.raw.raw();
@@ -176,7 +189,7 @@ impl OpenChannel {
         if !IS_WATCHING.get() {
             watch_deadlines();
         }
-        LOANS.with(|loans| loans.lend(self.clone(), operation))
+        loans().lend(self.clone(), operation)
     }
 }
 
@@ -185,7 +198,7 @@ impl OpenChannel {
 #[inline]
 unsafe fn take_back<O>(ticket: Ticket) -> Returned<OpenChannel, O> {
     // SAFETY: as the caller promises.
-    LOANS.with(|loans| unsafe { loans.take_back(ticket) })
+    unsafe { loans().take_back(ticket) }
 }
 
 /// SPDK calls this once for each submission that it has accepted, on that submission's thread.
@@ -215,8 +228,8 @@ fn watch_deadlines() {
     spawn(async {
         loop {
             let elapsed = vitals::tick().await;
-            LOANS.with(|loans| loans.check(elapsed));
-            if LOANS.with(|loans| loans.is_empty()) {
+            loans().check(elapsed);
+            if loans().is_empty() {
                 break;
             }
         }

@@ -29,12 +29,12 @@ pub trait Lender {
 pub struct Ticket(usize);
 
 impl Ticket {
-    #[inline]
+    #[inline(always)]
     pub fn into_argument(self) -> *mut c_void {
         std::ptr::without_provenance_mut(self.0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn from_argument(argument: *mut c_void) -> Self {
         Self(argument.addr())
     }
@@ -72,7 +72,7 @@ impl<L: Lender> Loans<L> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lend<O: Operation>(&self, lender: Rc<L>, operation: Box<O>) -> Ticket {
         let loan = Loan {
             operation: Box::into_raw(operation),
@@ -87,7 +87,7 @@ impl<L: Lender> Loans<L> {
     ///
     /// # Safety
     /// The ticket is from this table's `lend` for an `O`, and this is the one time that it is used.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn take_back<O>(&self, ticket: Ticket) -> Returned<L, O> {
         let loan = self.table.borrow_mut().remove(ticket.0);
         Returned {

@@ -17,6 +17,7 @@ mod loans;
 mod namespace;
 mod nvme_status;
 mod open;
+mod ram_contents;
 pub mod reservation;
 
 pub use descriptor::RawChannel;

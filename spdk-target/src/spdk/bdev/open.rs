@@ -15,6 +15,7 @@ use super::describe;
 use super::descriptor::{Access, Descriptor};
 use super::facts::Facts;
 use super::foreign_memory::ForeignMemory;
+use super::ram_contents::RamContents;
 use crate::backing_file::{BackingFile, FileUser};
 use crate::spdk::thread::AppThread;
 use crate::vitals::Vitals;
@@ -71,6 +72,7 @@ pub struct OpenBdev {
     /// A thread that has this many I/Os in flight starts none on this bdev.
     pub in_flight_max: usize,
     pub foreign_memory: ForeignMemory,
+    pub ram_contents: RamContents,
     pub vitals: Arc<Vitals>,
     /// The NVMe namespaces under this bdev that have turned out to have no reservations.
     pub unfenced: Mutex<BTreeSet<String>>,
@@ -118,6 +120,7 @@ impl OpenBdev {
             durability,
         };
         Ok(Self {
+            ram_contents: RamContents::of(&descriptor, &facts),
             descriptor,
             info,
             start: 0,
