@@ -9,8 +9,10 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use hyper::rt::ReadBufCursor;
+use rustix::net::RecvFlags;
 
 use crate::executor::Direction;
+use crate::executor::local::Local;
 use crate::readiness::Async;
 use crate::timer::{Sleep, sleep, sleep_until};
 
@@ -25,21 +27,32 @@ impl hyper::rt::Timer for HyperTimer {
     fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn hyper::rt::Sleep>> {
         Box::pin(sleep_until(deadline))
     }
+
+    /// hyper asks before every request, for a time-out of seconds.
+    fn now(&self) -> Instant {
+        Local::current().timers.last_fired()
+    }
+
+    fn reset(&self, sleep: &mut Pin<Box<dyn hyper::rt::Sleep>>, deadline: Instant) {
+        let ours = sleep.as_mut().downcast_mut_pin::<Sleep>();
+        ours.expect("this timer has made the sleep").reset(deadline);
+    }
 }
 
 impl hyper::rt::Sleep for Sleep {}
 
 impl<T: AsFd> Async<T> {
-    /// Reads into hyper's buffer without zeroing it first. A task that is past its turn yields before the read.
+    /// Reads from a socket into hyper's buffer without zeroing it first.
     pub fn poll_read_into(&self, context: &mut Context<'_>, mut cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_turn(context));
         // SAFETY: a read only initialises bytes.
         let space = unsafe { cursor.as_mut() };
-        let read = |source: &T| {
-            let (filled, _) = rustix::io::read(source, &mut *space)?;
+        let room = space.len();
+        let read = |socket: &T| {
+            // `recv` goes past the kernel's layer for files.
+            let ((filled, _), _) = rustix::net::recv(socket, &mut *space, RecvFlags::empty())?;
             Ok(filled.len())
         };
-        let count = ready!(self.poll_io(context, Direction::Read, read))?;
+        let count = ready!(self.poll_read_stream(context, room, read))?;
         // SAFETY: the read has initialised this many.
         unsafe { cursor.advance(count) };
         Poll::Ready(Ok(()))

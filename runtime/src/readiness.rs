@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use mio::Token;
@@ -73,8 +73,24 @@ impl<T: AsFd> Async<T> {
                 result => return Poll::Ready(result),
             }
         }
-        epoll.block(self.token, direction, context.waker().clone());
+        epoll.block(self.token, direction, context.waker());
         Poll::Pending
+    }
+
+    /// Reads from a stream by `read`, which has room for `room` bytes and returns a count.
+    /// A task that is past its turn yields before the read.
+    pub fn poll_read_stream(
+        &self,
+        context: &mut Context<'_>,
+        room: usize,
+        read: impl FnMut(&T) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(context));
+        let count = ready!(self.poll_io(context, Direction::Read, read))?;
+        if 0 < count && count < room {
+            self.local.epoll.note_drained(self.token);
+        }
+        Poll::Ready(Ok(count))
     }
 
     /// Repeats `attempt` whenever the descriptor is ready, until the attempt no longer would block.

@@ -2,8 +2,10 @@
 //!
 //! Invariants:
 //! - Each registered descriptor has one entry, whose key is its token in the epoll set.
-//! - Events are edge-triggered. So a direction counts as blocked only from an attempt that would have blocked until the
-//!   next event, and a stray event costs no more than one attempt.
+//! - Events are edge-triggered. So a direction counts as blocked only until the next event, and a stray event costs no
+//!   more than one attempt.
+//! - A direction is blocked by an attempt that would have blocked, or by a read that has drained a stream.
+//! - A stream whose end has been announced is never taken for drained, since no further event would come.
 
 use std::cell::RefCell;
 use std::io;
@@ -17,7 +19,9 @@ use slab::Slab;
 
 /// The token of the inbox's alarm, which is no entry's key.
 const ALARM: Token = Token(usize::MAX);
-const EVENTS_PER_TURN: usize = 256;
+/// The other events wait in the kernel, in order. So the requests that have begun finish while they are in the
+/// processor's cache, however many connections there are.
+const EVENTS_AT_ONCE: usize = 32;
 
 /// The two ways in which a task can wait for a descriptor.
 #[derive(Clone, Copy)]
@@ -26,25 +30,38 @@ pub enum Direction {
     Write,
 }
 
-/// The tasks that wait for one descriptor. A direction is blocked exactly while it has a waker.
+/// One direction of a descriptor.
+#[derive(Default)]
+struct Gate {
+    is_blocked: bool,
+    /// The task that waits for the next event. There is none unless the direction is blocked.
+    waiter: Option<Waker>,
+}
+
+impl Gate {
+    fn unblock(&mut self) {
+        self.is_blocked = false;
+        if let Some(waker) = self.waiter.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// The tasks that wait for one descriptor.
 #[derive(Default)]
 struct Waiters {
-    reader: Option<Waker>,
-    writer: Option<Waker>,
+    read: Gate,
+    write: Gate,
+    /// Whether an event has announced the end of the input, or an error.
+    is_ending: bool,
 }
 
 impl Waiters {
     #[inline]
-    fn of(&mut self, direction: Direction) -> &mut Option<Waker> {
+    fn of(&mut self, direction: Direction) -> &mut Gate {
         match direction {
-            Direction::Read => &mut self.reader,
-            Direction::Write => &mut self.writer,
-        }
-    }
-
-    fn unblock(&mut self, direction: Direction) {
-        if let Some(waker) = self.of(direction).take() {
-            waker.wake();
+            Direction::Read => &mut self.read,
+            Direction::Write => &mut self.write,
         }
     }
 }
@@ -59,7 +76,7 @@ impl Epoll {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             set: RefCell::new(mio::Poll::new()?),
-            events: RefCell::new(Events::with_capacity(EVENTS_PER_TURN)),
+            events: RefCell::new(Events::with_capacity(EVENTS_AT_ONCE)),
             waiters: RefCell::default(),
         })
     }
@@ -89,17 +106,31 @@ impl Epoll {
         drop(waiters);
     }
 
-    /// Whether the last attempt in this direction would have blocked, and no event has come since.
+    /// Whether an attempt in this direction is known to block, since no event has come.
     #[inline]
     pub fn is_blocked(&self, token: Token, direction: Direction) -> bool {
-        self.waiters.borrow_mut()[token.0].of(direction).is_some()
+        self.waiters.borrow_mut()[token.0].of(direction).is_blocked
     }
 
-    /// Notes that an attempt would have blocked. The next event in this direction wakes `waker`.
+    /// Notes that an attempt would block. The next event in this direction wakes `waker`.
     #[inline]
-    pub fn block(&self, token: Token, direction: Direction, waker: Waker) {
-        let previous = self.waiters.borrow_mut()[token.0].of(direction).replace(waker);
+    pub fn block(&self, token: Token, direction: Direction, waker: &Waker) {
+        let mut table = self.waiters.borrow_mut();
+        let gate = table[token.0].of(direction);
+        gate.is_blocked = true;
+        if gate.waiter.as_ref().is_some_and(|waiter| waiter.will_wake(waker)) {
+            return;
+        }
+        let previous = gate.waiter.replace(waker.clone());
+        drop(table);
         drop(previous);
+    }
+
+    /// Notes that a read has taken all that a stream had. That spares the next read its system call.
+    #[inline]
+    pub fn note_drained(&self, token: Token) {
+        let waiters = &mut self.waiters.borrow_mut()[token.0];
+        waiters.read.is_blocked = !waiters.is_ending;
     }
 
     /// Waits up to `limit` for events, and wakes the tasks that wait for them.
@@ -115,11 +146,12 @@ impl Epoll {
                 debug_assert_eq!(event.token(), ALARM);
                 continue;
             };
-            if event.is_readable() || event.is_read_closed() || event.is_error() {
-                waiters.unblock(Direction::Read);
+            waiters.is_ending |= event.is_read_closed() || event.is_error();
+            if event.is_readable() || waiters.is_ending {
+                waiters.read.unblock();
             }
             if event.is_writable() || event.is_write_closed() || event.is_error() {
-                waiters.unblock(Direction::Write);
+                waiters.write.unblock();
             }
         }
     }

@@ -38,7 +38,7 @@ impl Local {
             inbox: Arc::new(Inbox::new(epoll.new_alarm()?)),
             pollers: Pollers::default(),
             busy_time: Cell::default(),
-            timers: TimerQueue::default(),
+            timers: TimerQueue::new(),
             epoll,
         });
         let previous = CURRENT.replace(Some(local.clone()));

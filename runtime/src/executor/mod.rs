@@ -3,10 +3,11 @@
 //! From the ground up:
 //! 1. `run_queue`, `inbox`, `timer_queue`, `epoll` and `pollers` each keep one kind of work.
 //! 2. `local` holds one of each, and is found through the current thread.
-//! 3. `task` and `remote` add work, and `turn` does it.
+//! 3. `task` and `remote` add work, and `turn` does it. Without work, a turn shows `courtesy`.
 //!
 //! The futures for timers and sockets are built on `local`, in the crate's `timer` and `readiness`.
 
+mod courtesy;
 pub(crate) mod epoll;
 mod inbox;
 pub(crate) mod local;

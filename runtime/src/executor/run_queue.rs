@@ -32,6 +32,8 @@ pub struct RunQueue {
     ordinary_goes_first: Cell<bool>,
     /// When the current round has used up its budget.
     deadline: Cell<Instant>,
+    /// How many of the ordinary tasks that were ready at the last `begin_pass` have not run yet.
+    left_in_pass: Cell<usize>,
 }
 
 impl RunQueue {
@@ -41,20 +43,34 @@ impl RunQueue {
             ordinary: Queue::default(),
             ordinary_goes_first: Cell::new(false),
             deadline: Cell::new(Instant::now()),
+            left_in_pass: Cell::new(0),
+        }
+    }
+
+    #[inline]
+    fn queue(&self, priority: Priority) -> &Queue {
+        match priority {
+            Priority::Ahead => &self.ahead,
+            Priority::Ordinary => &self.ordinary,
         }
     }
 
     #[inline]
     pub fn push(&self, task: Runnable, priority: Priority) {
-        let queue = match priority {
-            Priority::Ahead => &self.ahead,
-            Priority::Ordinary => &self.ordinary,
-        };
-        queue.borrow_mut().push_back(task);
+        self.queue(priority).borrow_mut().push_back(task);
     }
 
     pub fn is_empty(&self) -> bool {
         self.ahead.borrow().is_empty() && self.ordinary.borrow().is_empty()
+    }
+
+    /// Begins a pass, which ends when each ordinary task that is ready now has run.
+    pub fn begin_pass(&self) {
+        self.left_in_pass.set(self.ordinary.borrow().len());
+    }
+
+    pub fn has_pass_ended(&self) -> bool {
+        self.left_in_pass.get() == 0
     }
 
     /// Whether the current round has used up its budget.
@@ -72,14 +88,14 @@ impl RunQueue {
         self.deadline.set(Instant::now() + TASK_BUDGET);
 
         if self.ordinary_goes_first.take() {
-            let has_time_left = self.run_from(&self.ordinary, ordinary_count);
+            let has_time_left = self.run_from(Priority::Ordinary, ordinary_count);
             if has_time_left {
-                self.run_from(&self.ahead, ahead_count);
+                self.run_from(Priority::Ahead, ahead_count);
             }
         } else {
-            let has_time_left = self.run_from(&self.ahead, ahead_count);
+            let has_time_left = self.run_from(Priority::Ahead, ahead_count);
             if has_time_left {
-                self.run_from(&self.ordinary, ordinary_count);
+                self.run_from(Priority::Ordinary, ordinary_count);
             } else {
                 self.ordinary_goes_first.set(true);
             }
@@ -88,9 +104,12 @@ impl RunQueue {
     }
 
     /// Runs up to `count` tasks from the front of a queue. Returns whether some of the budget is left.
-    fn run_from(&self, queue: &Queue, count: usize) -> bool {
+    fn run_from(&self, priority: Priority, count: usize) -> bool {
         for _ in 0..count {
-            let task = queue.borrow_mut().pop_front();
+            let task = self.queue(priority).borrow_mut().pop_front();
+            if matches!(priority, Priority::Ordinary) {
+                self.left_in_pass.update(|left| left.saturating_sub(1));
+            }
             task.expect("only a round takes tasks, and rounds do not nest").run();
             if self.is_over_budget() {
                 return false;

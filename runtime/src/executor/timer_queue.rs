@@ -19,20 +19,34 @@ pub struct TimerKey {
     pub id: TimerId,
 }
 
-#[derive(Default)]
 pub struct TimerQueue {
     waiting: RefCell<BTreeMap<TimerKey, Waker>>,
     next_id: Cell<u64>,
+    last_fired: Cell<Instant>,
 }
 
 impl TimerQueue {
+    pub fn new() -> Self {
+        Self {
+            waiting: RefCell::default(),
+            next_id: Cell::new(0),
+            last_fired: Cell::new(Instant::now()),
+        }
+    }
+
+    /// When the due timers were last fired. A timer with a later deadline has not fired.
+    #[inline]
+    pub fn last_fired(&self) -> Instant {
+        self.last_fired.get()
+    }
+
     pub fn new_id(&self) -> TimerId {
         let id = self.next_id.get();
         self.next_id.set(id + 1);
         TimerId(id)
     }
 
-    /// Starts a timer, or gives a running one another waker.
+    /// Starts a timer.
     pub fn set(&self, key: TimerKey, waker: Waker) {
         let previous = self.waiting.borrow_mut().insert(key, waker);
         drop(previous);
@@ -45,6 +59,7 @@ impl TimerQueue {
 
     /// Wakes the tasks whose timers are due.
     pub fn fire(&self, now: Instant) {
+        self.last_fired.set(now);
         while let Some(waker) = self.pop_due(now) {
             waker.wake();
         }

@@ -3,6 +3,7 @@
 //! Invariants:
 //! - Pollers run on every turn. While they find work, tasks run on every other turn.
 //! - The thread sleeps only while no task is ready and no message waits, and never for longer than `SLEEP_MAX`.
+//! - Sockets are asked about once for each pass over the ready tasks, so work that has begun goes before new work.
 //! - Turns do not nest.
 
 use std::cell::Cell;
@@ -13,14 +14,20 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 
+use super::courtesy::{Courtesy, yield_core};
 use super::inbox::Message;
 use super::local::Local;
 use super::task::spawn;
 
 /// Asking about sockets is a system call, which busy pollers should not pay on every turn.
 const SOCKET_INTERVAL: Duration = Duration::from_micros(20);
+/// Sockets are asked about after this long even in the middle of a pass, so that many long tasks cannot starve them.
+const SOCKET_INTERVAL_MAX: Duration = Duration::from_micros(500);
 /// Waking up costs tens of microseconds, so the thread keeps polling for this long after its last work.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(2);
+/// A thread that has been without work for this long offers its core to others, again and again. The kernel puts a
+/// client or a helper on a core that a sleeping reactor has left free, and they would wait for the whole spin.
+const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// The host has timers and messages of its own, which cannot end a sleep.
 const SLEEP_MAX: Duration = Duration::from_millis(2);
 
@@ -29,9 +36,11 @@ pub struct Executor {
     local: Rc<Local>,
     last_work: Cell<Instant>,
     last_socket_check: Cell<Instant>,
+    last_yield: Cell<Instant>,
     /// When the last turn began or woke up, if it found work. The next turn adds the time since to the busy time.
     busy_since: Cell<Option<Instant>>,
     last_turn_ran_tasks: Cell<bool>,
+    courtesy: Courtesy,
 }
 
 impl Executor {
@@ -42,21 +51,26 @@ impl Executor {
             local: Local::install()?,
             last_work: Cell::new(now),
             last_socket_check: Cell::new(now),
+            last_yield: Cell::new(now),
             busy_since: Cell::new(None),
             last_turn_ran_tasks: Cell::new(false),
+            courtesy: Courtesy::new(now),
         })
     }
 
     /// Does what is ready, and returns whether anything was. With `may_sleep`, an idle thread sleeps for a moment.
     pub fn turn(&self, may_sleep: bool) -> bool {
         let mut now = Instant::now();
-        if let Some(since) = self.busy_since.take() {
+        let was_busy_since = self.busy_since.take();
+        if let Some(since) = was_busy_since {
             self.local.busy_time.update(|busy_time| busy_time + (now - since));
         }
 
         let pollers_worked = self.local.pollers.poll_all(now);
 
-        if now - self.last_socket_check.get() >= SOCKET_INTERVAL {
+        // With no ring to watch and nothing to do, the system call holds nobody up.
+        let is_unoccupied = was_busy_since.is_none() && self.local.pollers.is_empty();
+        if is_unoccupied || self.are_sockets_due(now) {
             let is_idle = !pollers_worked && now - self.last_work.get() >= SPIN_BEFORE_SLEEP;
             if may_sleep && is_idle && self.local.tasks.is_empty() {
                 self.sleep();
@@ -68,6 +82,7 @@ impl Executor {
             }
             self.local.timers.fire(now);
             self.last_socket_check.set(now);
+            self.local.tasks.begin_pass();
         }
 
         let had_messages = self.read_inbox();
@@ -81,6 +96,9 @@ impl Executor {
         if worked {
             self.last_work.set(now);
             self.busy_since.set(Some(now));
+        } else if now - self.last_work.get().max(self.last_yield.get()) >= YIELD_INTERVAL {
+            self.last_yield.set(now);
+            std::thread::yield_now();
         }
         worked
     }
@@ -92,6 +110,15 @@ impl Executor {
             self.turn(true);
         }
         task.now_or_never().expect("the task has finished")
+    }
+
+    fn are_sockets_due(&self, now: Instant) -> bool {
+        let interval = if self.local.tasks.has_pass_ended() {
+            SOCKET_INTERVAL
+        } else {
+            SOCKET_INTERVAL_MAX
+        };
+        now - self.last_socket_check.get() >= interval
     }
 
     /// Waits for a socket, for a message, or for `SLEEP_MAX` to pass.
