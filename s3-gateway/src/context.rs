@@ -19,9 +19,9 @@ use crate::stats::WindowUse;
 pub struct Context<'a, D: Device> {
     pub request: &'a Request,
     /// The user who signed the request.
-    pub user: Arc<User>,
+    pub user: &'a User,
     /// The settings as they were when the request began.
-    pub settings: Arc<Settings>,
+    pub settings: &'a Settings,
     /// This thread's way to the data of the store.
     pub local: LocalStore<D>,
     pub shard: &'a Shard<D>,

@@ -31,7 +31,9 @@ pub fn request_head(input: &[u8]) -> bool {
     assert!(request.key.is_empty() || !request.bucket.is_empty());
 
     let now_ms = time::parse_amz_date(NOW).expect("the date is valid");
-    let Err(refusal) = auth::verify(&request, &Terms::usual(&one_user(), now_ms)) else {
+    let users = one_user();
+    let signing_keys = auth::SigningKeys::default();
+    let Err(refusal) = auth::verify(&request, &Terms::usual(&users, &signing_keys, now_ms)) else {
         panic!("a request was accepted although it was not signed with the secret");
     };
     // A signed request would go on to these. Here they must only not panic.

@@ -3,10 +3,13 @@
 //! Invariants:
 //! - There is at least one worker.
 //! - [`Settings`] are replaced whole and never changed in place, so a request sees one version of them.
+//! - A request sees every replacement that ended before the request began, on whichever worker it runs.
+//! - A request writes to nothing in [`GatewayState`], but for one in [`REQUEST_IDS_AT_ONCE`].
 //! - The budget's limit is that of the current settings.
 //! - A [`Shard`] is used only on the thread that made it.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
@@ -21,7 +24,7 @@ use crate::access_log::AccessLog;
 use crate::budget::Budget;
 use crate::config::Options;
 use crate::http::Strangers;
-use crate::protocol::auth::Users;
+use crate::protocol::auth::{SigningKeys, Users};
 use crate::protocol::lifecycle::Day;
 use crate::protocol::time;
 use crate::stats::Stats;
@@ -34,6 +37,8 @@ const BUFFERS_PER_WORKER: usize = 256;
 const WRITE_BUFFERS_MAX: usize = BUFFERS_PER_WORKER / 8 * 5;
 /// Request ids start at the time in milliseconds, shifted by this many bits, so that a restart repeats none.
 const REQUEST_ID_COUNTER_BITS: u32 = 20;
+/// How many request ids a worker takes from the common counter.
+const REQUEST_IDS_AT_ONCE: u64 = 4096;
 
 const _: () = assert!(
     WRITE_BUFFERS_MAX < BUFFERS_PER_WORKER / 4 * 3,
@@ -68,9 +73,18 @@ impl Settings {
     }
 }
 
+/// One worker's hold on one version of the settings. Requests count their references here, where no other thread looks.
+pub struct WorkerSettings {
+    version: u64,
+    pub settings: Arc<Settings>,
+    pub signing_keys: SigningKeys,
+}
+
 /// The state that all threads of the gateway share.
 pub struct GatewayState<D: Device> {
     settings: RwLock<Arc<Settings>>,
+    /// Counts the replacements of `settings`. It is raised after each.
+    settings_version: AtomicU64,
     pub budget: Arc<Budget>,
     pub strangers: Strangers,
     /// The threads that serve connections.
@@ -85,6 +99,7 @@ impl<D: Device> GatewayState<D> {
         assert!(!workers.is_empty());
         let state = Self {
             settings: RwLock::default(),
+            settings_version: AtomicU64::new(0),
             budget: Arc::default(),
             strangers: Strangers::default(),
             workers,
@@ -92,7 +107,7 @@ impl<D: Device> GatewayState<D> {
             rdma: kantele_rdma::Engine::default(),
             next_request_id: AtomicU64::new(time::now_ms() << REQUEST_ID_COUNTER_BITS),
         };
-        state.replace_settings(Settings::default());
+        state.limit_budget(&Settings::default());
         state
     }
 
@@ -101,14 +116,53 @@ impl<D: Device> GatewayState<D> {
     }
 
     /// Makes new settings current. Requests that are running keep the old ones.
-    pub fn replace_settings(&self, settings: Settings) {
-        let budget_bytes = (settings.options.connection_memory_mib as usize) << 20;
-        self.budget.set_limit(budget_bytes);
+    pub fn replace_settings(self: &Arc<Self>, settings: Settings) {
+        self.limit_budget(&settings);
         *self.settings.write().unwrap() = Arc::new(settings);
+        self.settings_version.fetch_add(1, Ordering::Release);
+
+        // An idle worker would otherwise keep an old access log open, and the secrets of removed users.
+        for worker in &self.workers {
+            let state = self.clone();
+            worker.call(move || {
+                if let Some(shard) = state.shards.get() {
+                    state.settings_for(&shard);
+                }
+            });
+        }
     }
 
-    pub fn new_request_id(&self) -> u64 {
-        self.next_request_id.fetch_add(1, Ordering::Relaxed)
+    fn limit_budget(&self, settings: &Settings) {
+        let budget_bytes = (settings.options.connection_memory_mib as usize) << 20;
+        self.budget.set_limit(budget_bytes);
+    }
+
+    /// The current settings, as the shard's worker holds them.
+    pub fn settings_for(&self, shard: &Shard<D>) -> Rc<WorkerSettings> {
+        let mut held = shard.settings.borrow_mut();
+        if held.version != self.settings_version.load(Ordering::Acquire) {
+            *held = self.hold_settings();
+        }
+        held.clone()
+    }
+
+    fn hold_settings(&self) -> Rc<WorkerSettings> {
+        // The version is read first. If the settings are newer than it says, they are only fetched once more.
+        let version = self.settings_version.load(Ordering::Acquire);
+        Rc::new(WorkerSettings {
+            version,
+            settings: self.settings(),
+            signing_keys: SigningKeys::default(),
+        })
+    }
+
+    pub fn new_request_id(&self, shard: &Shard<D>) -> u64 {
+        let mut ids = shard.request_ids.borrow_mut();
+        ids.next().unwrap_or_else(|| {
+            let first = self.next_request_id.fetch_add(REQUEST_IDS_AT_ONCE, Ordering::Relaxed);
+            *ids = first + 1..first + REQUEST_IDS_AT_ONCE;
+            first
+        })
     }
 
     /// Gives the calling worker its shard, with its I/O buffers, unless it has one.
@@ -125,6 +179,8 @@ impl<D: Device> GatewayState<D> {
             write_buffers,
             store: RefCell::default(),
             stats: RefCell::default(),
+            settings: RefCell::new(self.hold_settings()),
+            request_ids: RefCell::default(),
         }));
         Ok(())
     }
@@ -178,6 +234,9 @@ pub struct Shard<D: Device> {
     store: RefCell<Option<LocalStore<D>>>,
     pub rdma: kantele_rdma::Shard,
     pub stats: RefCell<Stats>,
+    settings: RefCell<Rc<WorkerSettings>>,
+    /// The request ids that this worker has taken and not used.
+    request_ids: RefCell<Range<u64>>,
 }
 
 impl<D: Device> Shard<D> {

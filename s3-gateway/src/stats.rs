@@ -169,14 +169,18 @@ pub struct RequestRecord<'a> {
     peer: IpAddr,
     started: Instant,
     stats: &'a RefCell<Stats>,
-    log: Option<Arc<AccessLog>>,
+    log: Option<&'a Arc<AccessLog>>,
+}
+
+fn request_id_text(id: u64) -> String {
+    // With the letter, no client's XML parser takes the id for a number.
+    ["R", hex::Buffer::<8>::new().format_upper(&id.to_be_bytes())].concat()
 }
 
 impl<'a> RequestRecord<'a> {
-    pub fn begin(id: u64, peer: IpAddr, stats: &'a RefCell<Stats>, log: Option<Arc<AccessLog>>) -> Self {
+    pub fn begin(id: u64, peer: IpAddr, stats: &'a RefCell<Stats>, log: Option<&'a Arc<AccessLog>>) -> Self {
         Self {
-            // With the letter, no client's XML parser takes the id for a number.
-            request_id: format!("R{id:016X}"),
+            request_id: request_id_text(id),
             operation: OTHER_OPERATION,
             names: log.is_some().then(Names::default),
             status: HUNG_UP,
@@ -218,7 +222,7 @@ impl Drop for RequestRecord<'_> {
         let mut stats = self.stats.borrow_mut();
         stats.count(&outcome, elapsed);
 
-        let Some(log) = &self.log else { return };
+        let Some(log) = self.log else { return };
         let line = LogLine {
             time: format!("{:.3}", jiff::Timestamp::now()),
             request_id: &self.request_id,

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use futures_rustls::TlsAcceptor;
 use kantele_runtime::{Async, Stop, StopToken, spawn, tcp_listener};
+use socket2::SockRef;
 
 use super::handler::Server;
 use super::serve::{Accepted, serve, turn_away};
@@ -20,6 +21,9 @@ use crate::config::ListenerConfig;
 
 /// The length of the kernel's queue of new connections. The kernel lowers it to `net.core.somaxconn`.
 const ACCEPT_QUEUE_LENGTH: i32 = 8192;
+/// What a socket takes beyond the bytes that it can send at once. With megabytes queued, the kernel sends from timers,
+/// and from pages that have left the processor's cache.
+const UNSENT_BYTES_MAX: u32 = 128 << 10;
 /// On a busy thread the accepting task's turn comes seldom, and one connection a turn would starve newcomers.
 const ACCEPTS_PER_TURN: usize = 64;
 
@@ -77,6 +81,8 @@ impl Listener {
 fn bind(address: SocketAddr) -> io::Result<(Async<Arc<TcpListener>>, SocketAddr)> {
     let socket = tcp_listener::listen(address)?;
     rustix::net::listen(&socket, ACCEPT_QUEUE_LENGTH)?;
+    // Connections inherit this.
+    SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES_MAX)?;
     let address = socket.local_addr()?;
     Ok((Async::new(socket)?, address))
 }

@@ -178,6 +178,18 @@ impl Response {
         self
     }
 
+    /// As [`Response::with`], at less cost, for the headers that most responses have.
+    pub fn with_text(mut self, name: HeaderName, text: &str) -> Self {
+        let value = HeaderValue::from_str(text).expect("our own values have no control characters");
+        self.set_header(name, value);
+        self
+    }
+
+    pub fn with_value(mut self, name: HeaderName, value: HeaderValue) -> Self {
+        self.set_header(name, value);
+        self
+    }
+
     pub fn with_optional(self, name: &'static str, value: Option<impl Display>) -> Self {
         match value {
             Some(value) => self.with(name, value),

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_rustls::TlsAcceptor;
-use futures_util::FutureExt;
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -108,9 +107,11 @@ async fn answer_requests(handler: &impl Handler, wire: Wire, connection: Rc<Conn
         if expects_continue_without_body(&request) {
             connection.send_continue();
         }
-        let response = handler.respond(&connection, request);
         // Boxed, so that an idle connection does not carry the largest request's state.
-        Box::pin(response.map(|response| Ok::<_, Infallible>(response.into_inner())))
+        Box::pin(async {
+            let response = handler.respond(&connection, request).await;
+            Ok::<_, Infallible>(response.into_inner())
+        })
     });
     let serving = http1::Builder::new()
         .timer(HyperTimer)
@@ -136,7 +137,7 @@ async fn answer_requests(handler: &impl Handler, wire: Wire, connection: Rc<Conn
 }
 
 fn expects_continue_without_body(request: &http::Request<Incoming>) -> bool {
-    let Some(expectation) = request.headers().get("expect") else {
+    let Some(expectation) = request.headers().get(http::header::EXPECT) else {
         return false;
     };
     expectation.as_bytes().eq_ignore_ascii_case(b"100-continue")

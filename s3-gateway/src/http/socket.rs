@@ -1,16 +1,17 @@
 //! A TCP connection on this thread's executor.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Read};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, TcpStream};
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::{AsyncRead, AsyncWrite};
 use hyper::rt::ReadBufCursor;
 use kantele_runtime::{Async, Direction, timeout, yield_now};
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 /// How long a client may go on sending a body that has been refused.
 const LINGER_MAX: Duration = Duration::from_secs(30);
@@ -60,9 +61,8 @@ fn discard(stream: &TcpStream) -> io::Result<usize> {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        ready!(self.0.poll_turn(context));
-        let read = |mut stream: &TcpStream| stream.read(buffer);
-        self.0.poll_io(context, Direction::Read, read)
+        let room = buffer.len();
+        self.0.poll_read_stream(context, room, |mut stream| stream.read(buffer))
     }
 }
 
@@ -76,7 +76,11 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let write = |mut stream: &TcpStream| stream.write_vectored(slices);
+        // `sendmsg` goes past the kernel's layer for files.
+        let write = |stream: &TcpStream| {
+            let mut nothing_ancillary = SendAncillaryBuffer::default();
+            Ok(sendmsg(stream, slices, &mut nothing_ancillary, SendFlags::NOSIGNAL)?)
+        };
         self.0.poll_io(context, Direction::Write, write)
     }
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderName;
 use hyper::body::{Body, Incoming};
 use kantele_runtime::{BufferPool, Device, Remote};
 use kantele_store::LocalStore;
@@ -16,10 +17,12 @@ use crate::http::{Connection, Handler, Response, Server, Strangers};
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::request::Request;
 use crate::protocol::{auth, time};
-use crate::state::{GatewayState, Settings, Shard};
+use crate::state::{GatewayState, Settings, Shard, WorkerSettings};
 use crate::stats::RequestRecord;
 use crate::transport::body::{RequestBody, error_response};
 use crate::transport::window::{Failure, PairingCall};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-amz-request-id");
 
 impl<D: Device> Server for GatewayState<D> {
     type Handler = S3Handler<D>;
@@ -58,16 +61,16 @@ impl<D: Device> Handler for S3Handler<D> {
     }
 
     async fn respond(&self, connection: &Rc<Connection>, request: http::Request<Incoming>) -> Response {
-        let settings = self.state.settings();
+        let held = self.state.settings_for(&self.shard);
         let mut record = RequestRecord::begin(
-            self.state.new_request_id(),
+            self.state.new_request_id(&self.shard),
             connection.peer,
             &self.shard.stats,
-            settings.access_log.clone(),
+            held.settings.access_log.as_ref(),
         );
         let (head, mut incoming) = request.into_parts();
 
-        let result = match self.serve(connection, settings, head, &mut incoming, &mut record).await {
+        let result = match self.serve(connection, &held, head, &mut incoming, &mut record).await {
             Ok(response) => Ok(response),
             Err(Failure::Declined(declined)) => declined.answer(&record.window_use),
             Err(Failure::Error(error)) => Err(error),
@@ -81,7 +84,7 @@ impl<D: Device> Handler for S3Handler<D> {
         };
         record.status = response.status().as_u16();
         record.body_traffic.sent_bytes = response.body_bytes();
-        response.with("x-amz-request-id", &record.request_id)
+        response.with_text(REQUEST_ID, &record.request_id)
     }
 }
 
@@ -90,11 +93,12 @@ impl<D: Device> S3Handler<D> {
     async fn serve(
         &self,
         connection: &Rc<Connection>,
-        settings: Arc<Settings>,
+        held: &WorkerSettings,
         head: http::request::Parts,
         incoming: &mut Incoming,
         record: &mut RequestRecord<'_>,
     ) -> Result<Response, Failure> {
+        let settings = &*held.settings;
         let mut request = Request::parse(head, &settings.options.domain)?;
         if let Some(names) = &mut record.names {
             names.bucket.clone_from(&request.bucket);
@@ -105,7 +109,7 @@ impl<D: Device> S3Handler<D> {
         }
 
         browser::refuse_preflight(&request)?;
-        let terms = signature_terms(&settings);
+        let terms = signature_terms(held);
         if let Some(boundary) = browser::form_boundary(&request) {
             let refusal = browser::form_refusal(&request, boundary, incoming, &terms, settings.idle_timeout());
             return Err(Box::pin(refusal).await.into());
@@ -118,11 +122,11 @@ impl<D: Device> S3Handler<D> {
         request.adopt_parameters_as_headers()?;
         let mut body = RequestBody::new(&request, incoming, signed.payload, settings.idle_timeout())?;
 
-        let local = self.open_store(&settings)?;
+        let local = self.open_store(settings)?;
         // What the index says is current only while this target still owns the store.
         local.store().lease().confirm().await?;
 
-        let operation = route(&request).map_err(|error| explain(error, &request, &settings))?;
+        let operation = route(&request).map_err(|error| explain(error, &request, settings))?;
         // The name is noted before the operation runs, since a request that is dropped is counted too.
         record.operation = operation.name;
         let context = Context {
@@ -139,7 +143,7 @@ impl<D: Device> S3Handler<D> {
         record.body_traffic.received_bytes = body.received;
 
         let mut response = match result {
-            Err(Failure::Error(error)) => return Err(explain(error, &request, &context.settings).into()),
+            Err(Failure::Error(error)) => return Err(explain(error, &request, settings).into()),
             result => result?,
         };
         response.charge_long_text(connection.budget()).map_err(S3Error::from)?;
@@ -155,9 +159,11 @@ impl<D: Device> S3Handler<D> {
     }
 }
 
-fn signature_terms(settings: &Settings) -> auth::Terms<'_> {
+fn signature_terms(held: &WorkerSettings) -> auth::Terms<'_> {
+    let settings = &held.settings;
     auth::Terms {
         users: &settings.users,
+        signing_keys: &held.signing_keys,
         region: &settings.options.region,
         domain: &settings.options.domain,
         allows_sigv2: settings.options.allow_sigv2,

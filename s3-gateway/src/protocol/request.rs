@@ -49,7 +49,9 @@ pub struct Request {
     pub method: Method,
     /// The URI as it was sent.
     pub uri: Uri,
+    /// Only this module adds to them.
     pub headers: HeaderMap,
+    header_filter: NameFilter,
     /// The URI's path, without its escapes.
     pub path: String,
     /// The names and values of the URI's parameters, without their escapes, in the order in which they were sent.
@@ -58,6 +60,27 @@ pub struct Request {
     pub bucket: String,
     /// The object's key. It is empty in a request to the service or to a bucket.
     pub key: String,
+}
+
+/// Tells at little cost that a name is not among a request's headers. Most names that are asked for are absent.
+#[derive(Clone, Copy, Default)]
+struct NameFilter(u128);
+
+impl NameFilter {
+    #[inline]
+    fn bit_of(name: &str) -> u128 {
+        let last_byte = name.bytes().next_back().unwrap_or_default();
+        1 << ((name.len() * 7 + usize::from(last_byte)) % 128)
+    }
+
+    fn with(self, name: &HeaderName) -> Self {
+        Self(self.0 | Self::bit_of(name.as_str()))
+    }
+
+    #[inline]
+    fn may_have(self, name: &str) -> bool {
+        self.0 & Self::bit_of(name) != 0
+    }
 }
 
 impl Request {
@@ -90,6 +113,7 @@ impl Request {
         Ok(Self {
             method: head.method,
             uri: head.uri,
+            header_filter: head.headers.keys().fold(NameFilter::default(), NameFilter::with),
             headers: head.headers,
             path,
             query,
@@ -121,6 +145,7 @@ impl Request {
             // SigV2 signs a value without the white space around it.
             let value = if is_sigv2 { value.trim_ascii() } else { value };
             let header_value = HeaderValue::try_from(value).map_err(|_| invalid())?;
+            self.header_filter = self.header_filter.with(&header_name);
             self.headers.entry(header_name).or_insert(header_value);
         }
         Ok(())
@@ -146,12 +171,14 @@ impl Request {
     }
 
     /// The value of the first parameter with this name.
+    #[inline]
     pub fn parameter(&self, name: &str) -> Option<&str> {
         let (_, value) = self.query.iter().find(|(sent, _)| sent == name)?;
         Some(value)
     }
 
     /// Whether the URI has a parameter with this name, with or without a value.
+    #[inline]
     pub fn has(&self, parameter: &str) -> bool {
         self.parameter(parameter).is_some()
     }
@@ -164,8 +191,16 @@ impl Request {
     /// The value of the first header with this name, which is given in lower case.
     ///
     /// A value that is not UTF-8 reads as a replacement character, which means nothing and so is refused.
+    #[inline]
     pub fn header(&self, name: &str) -> Option<&str> {
-        // Most names are absent, and comparing lengths is much cheaper than parsing and hashing a name.
+        if !self.header_filter.may_have(name) {
+            return None;
+        }
+        self.find_header(name)
+    }
+
+    fn find_header(&self, name: &str) -> Option<&str> {
+        // Comparing lengths is much cheaper than parsing and hashing a name.
         let (_, value) = self.headers.iter().find(|(sent, _)| sent.as_str() == name)?;
         Some(str::from_utf8(value.as_bytes()).unwrap_or("\u{fffd}"))
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use http::header::CONTENT_LENGTH;
 use kantele_runtime::Device;
 use kantele_store::Object;
 
@@ -77,7 +78,7 @@ impl Delivery {
                 if let Some(declined) = declined {
                     response = declined.mark_fallback(context.window_use, response);
                 }
-                response.with("content-length", body.bytes()).with_body(body)
+                response.with_value(CONTENT_LENGTH, body.bytes().into()).with_body(body)
             }
         }
     }

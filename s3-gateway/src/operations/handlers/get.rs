@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use http::StatusCode;
+use http::header::{ACCEPT_RANGES, LAST_MODIFIED};
+use http::{HeaderValue, StatusCode};
 use kantele_runtime::Device;
 use kantele_store::Object;
 
@@ -72,7 +73,7 @@ fn not_modified(request: &Request, object: &Object, metadata: &Metadata) -> Resu
 fn with_validators(status: StatusCode, object: &Object, metadata: &Metadata) -> Response {
     Response::new(status)
         .with_optional("etag", metadata.etag)
-        .with("last-modified", time::http_date(object.modified_ms()))
+        .with_text(LAST_MODIFIED, &time::http_date(object.modified_ms()))
 }
 
 /// The response's status, and the headers that do not depend on how the payload travels.
@@ -95,7 +96,7 @@ fn describe<D: Device>(
         }
         _ => with_validators(StatusCode::OK, object, metadata),
     };
-    response = response.with("accept-ranges", "bytes");
+    response = response.with_value(ACCEPT_RANGES, const { HeaderValue::from_static("bytes") });
     if metadata.is_multipart() && request.has("partNumber") {
         response = response.with("x-amz-mp-parts-count", object.content.part_count());
     }

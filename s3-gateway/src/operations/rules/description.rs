@@ -1,5 +1,6 @@
 //! The headers that are stored with an object, and given back with it.
 
+use http::header::CONTENT_TYPE;
 use http::{HeaderName, HeaderValue};
 use kantele_store::Object;
 
@@ -24,7 +25,7 @@ const USER_PREFIX: &str = "x-amz-meta-";
 const REDIRECT: &str = "x-amz-website-redirect-location";
 const USER_BYTES_MAX: usize = 2 << 10;
 const STORED_BYTES_MAX: usize = 8 << 10;
-const DEFAULT_TYPE: &str = "binary/octet-stream";
+const DEFAULT_TYPE: HeaderValue = HeaderValue::from_static("binary/octet-stream");
 
 /// The names and values of stored headers.
 type StoredHeaders = Vec<(String, Vec<u8>)>;
@@ -95,7 +96,7 @@ fn check_sizes(headers: &StoredHeaders) -> Result<()> {
 
 /// Adds an object's stored headers to a response, as far as the request does not override them.
 pub fn with_stored_headers(response: Response, metadata: &Metadata, request: &Request) -> Result<Response> {
-    let mut response = response.with("content-type", DEFAULT_TYPE);
+    let mut response = response.with_value(CONTENT_TYPE, DEFAULT_TYPE);
     for (name, value) in &metadata.headers {
         if name.starts_with(USER_PREFIX) {
             set_header(&mut response, name, &encoded_words::encode(value))?;

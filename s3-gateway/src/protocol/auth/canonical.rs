@@ -47,8 +47,9 @@ fn value_in<'a>(replacements: &'a [(&str, String)], name: &str) -> Option<&'a st
 }
 
 /// The SHA-256 of the canonical request, in hex.
-pub(super) fn hash(request: &Request, claim: &Claim, spelling: &Spelling) -> String {
-    hex::encode(Sha256::digest(text(request, claim, spelling)))
+pub(super) fn hash(request: &Request, claim: &Claim, spelling: &Spelling) -> hex::Buffer<32> {
+    let digest: [u8; 32] = Sha256::digest(text(request, claim, spelling)).into();
+    hex::Buffer::new().const_format(&digest)
 }
 
 pub(super) fn text(request: &Request, claim: &Claim, spelling: &Spelling) -> Vec<u8> {
@@ -56,7 +57,7 @@ pub(super) fn text(request: &Request, claim: &Claim, spelling: &Spelling) -> Vec
     push_line(&mut text, request.method.as_str());
     push_line(&mut text, spelling.escaped_path);
     push_query_line(&mut text, request, claim, spelling);
-    for name in claim.signed_headers.split(';') {
+    for &name in &claim.signed_names {
         match value_in(spelling.headers, name) {
             Some(value) => push_line(&mut text, &format!("{name}:{value}")),
             None => push_header_line(&mut text, &request.headers, name),

@@ -1,6 +1,9 @@
 //! What a request says about its own signature, in its `Authorization` header or in a presigned URL.
 
+use std::borrow::Cow;
+
 use http::HeaderName;
+use smallvec::SmallVec;
 
 use crate::protocol::error::{Code, Result};
 use crate::protocol::request::{Request, STATUS_ONLY_HEADER, is_amz};
@@ -15,6 +18,8 @@ pub(super) const LIFETIME_MAX_SECONDS: i64 = 7 * 24 * 3600;
 pub(super) const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
 /// A date starts with its day, as `YYYYMMDD`.
 const DAY_DIGITS: usize = 8;
+/// So many signed headers take no allocation.
+const SIGNED_HEADERS_USUAL: usize = 12;
 
 /// The fields of a request's signature. The date has been checked against the clock, and nothing else has been checked.
 pub(super) struct Claim<'a> {
@@ -22,10 +27,12 @@ pub(super) struct Claim<'a> {
     credential: &'a str,
     /// The names of the headers that the signature covers, with semicolons between them.
     pub signed_headers: &'a str,
+    /// The same names, one by one.
+    pub signed_names: SmallVec<[&'a str; SIGNED_HEADERS_USUAL]>,
     /// In hex.
     pub signature: &'a str,
     /// `YYYYMMDDTHHMMSSZ`.
-    pub date: String,
+    pub date: Cow<'a, str>,
     /// The body's SHA-256 in hex, or the name of another payload mode.
     pub payload: &'a str,
     pub is_presigned: bool,
@@ -56,15 +63,15 @@ impl<'a> Claim<'a> {
         };
         let date = date_in_headers(request).unwrap_or_default();
         check_skew(time::parse_amz_date(&date), now_ms)?;
-        let credential = authorization_field(fields, "Credential")?;
-        let signed_headers = authorization_field(fields, "SignedHeaders")?;
-        let signature = authorization_field(fields, "Signature")?;
+        let [credential, signed_headers, signature] =
+            authorization_fields(fields, ["Credential", "SignedHeaders", "Signature"])?;
         let Some(payload) = request.header(PAYLOAD_HEADER) else {
             return Code::InvalidRequest.fail("Missing required header for this request: x-amz-content-sha256");
         };
         Ok(Self {
             credential,
             signed_headers,
+            signed_names: signed_headers.split(';').collect(),
             signature,
             date,
             payload,
@@ -87,9 +94,12 @@ impl<'a> Claim<'a> {
         let payload = request
             .parameter("X-Amz-Content-Sha256")
             .or(request.header(PAYLOAD_HEADER));
+        let credential = query_field(request, "X-Amz-Credential")?;
+        let signed_headers = query_field(request, "X-Amz-SignedHeaders")?;
         Ok(Self {
-            credential: query_field(request, "X-Amz-Credential")?,
-            signed_headers: query_field(request, "X-Amz-SignedHeaders")?,
+            credential,
+            signed_headers,
+            signed_names: signed_headers.split(';').collect(),
             signature: query_field(request, "X-Amz-Signature")?,
             date: date.into(),
             payload: payload.unwrap_or(UNSIGNED_PAYLOAD),
@@ -105,15 +115,10 @@ impl<'a> Claim<'a> {
             Code::AuthorizationHeaderMalformed
         };
         let (access_key, scope) = self.credential.split_once('/').unwrap_or_default();
-        let steps: Vec<&str> = scope.split('/').collect();
-        let region = match steps[..] {
-            [day, region, "s3", "aws4_request"] if day == &self.date[..DAY_DIGITS] => region,
-            _ => {
-                return code.fail(
-                    "The credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request, \
-                     for the day of the request",
-                );
-            }
+        let Some(region) = region_in(scope, &self.date[..DAY_DIGITS]) else {
+            return code.fail(
+                "The credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request, for the day of the request",
+            );
         };
         if !required_region.is_empty() && region != required_region {
             let error = code
@@ -127,14 +132,13 @@ impl<'a> Claim<'a> {
 
     /// Refuses a list of signed headers that is out of order, or that leaves out a header that matters.
     pub fn check_signed_headers(&self, request: &Request) -> Result<()> {
-        let signed_names = self.signed_headers.split(';');
         // Each name is looked up and hashed, so a long list of repeats would cost far more than it takes to send.
-        if !signed_names.clone().is_sorted_by(|before, after| before < after) {
+        if !self.signed_names.is_sorted_by(|before, after| before < after) {
             return Code::AuthorizationHeaderMalformed.fail("The signed headers must be sorted, and none repeated");
         }
         let sent_names = request.headers.keys().map(HeaderName::as_str);
         for name in sent_names.filter(|name| must_be_signed(name)).chain(["host"]) {
-            if !signed_names.clone().any(|signed| signed == name) {
+            if !self.signed_names.contains(&name) {
                 return Code::AccessDenied.fail(format!(
                     "There were headers present in the request which were not signed: {name}"
                 ));
@@ -142,6 +146,13 @@ impl<'a> Claim<'a> {
         }
         Ok(())
     }
+}
+
+/// The region in a scope, if that has the form `DAY/REGION/s3/aws4_request` for this day.
+fn region_in<'a>(scope: &'a str, day: &str) -> Option<&'a str> {
+    let after_day = scope.strip_prefix(day)?.strip_prefix('/')?;
+    let region = after_day.strip_suffix("/s3/aws4_request")?;
+    (!region.contains('/')).then_some(region)
 }
 
 /// Whether the signature must cover a header. Whoever could add one of these to a signed request could turn the request
@@ -152,12 +163,12 @@ fn must_be_signed(header: &str) -> bool {
 }
 
 /// The time of a request that is signed in a header, as `YYYYMMDDTHHMMSSZ`.
-fn date_in_headers(request: &Request) -> Option<String> {
+fn date_in_headers(request: &Request) -> Option<Cow<'_, str>> {
     if let Some(date) = request.header("x-amz-date") {
-        return Some(date.to_owned());
+        return Some(date.into());
     }
     let ms = time::parse_http_date(request.header("date")?)?;
-    Some(time::amz_date(ms))
+    Some(time::amz_date(ms).into())
 }
 
 /// Refuses a request that is signed in a header, unless its date is close to `now_ms`.
@@ -188,13 +199,18 @@ fn check_lifetime(signed_ms: u64, lifetime_seconds: i64, now_ms: u64) -> Result<
     Ok(())
 }
 
-/// The value of one of the `NAME=VALUE` fields of an `Authorization` header.
-fn authorization_field<'a>(fields: &'a str, name: &str) -> Result<&'a str> {
-    let value_of = |field: &'a str| field.trim().strip_prefix(name)?.strip_prefix('=');
-    match fields.split(',').find_map(value_of) {
-        Some(value) => Ok(value),
-        None => Code::AuthorizationHeaderMalformed.fail(format!("The authorization header has no {name}")),
+/// The first value for each of these names among the `NAME=VALUE` fields of an `Authorization` header.
+fn authorization_fields<'a, const N: usize>(fields: &'a str, names: [&str; N]) -> Result<[&'a str; N]> {
+    let mut values = [None; N];
+    for field in fields.split(',').map(str::trim) {
+        for (name, value) in names.iter().zip(&mut values) {
+            *value = value.or_else(|| field.strip_prefix(name)?.strip_prefix('='));
+        }
     }
+    if let Some(missing) = values.iter().position(Option::is_none) {
+        return Code::AuthorizationHeaderMalformed.fail(format!("The authorization header has no {}", names[missing]));
+    }
+    Ok(values.map(Option::unwrap_or_default))
 }
 
 /// The value of a parameter that every presigned URL has.

@@ -55,10 +55,8 @@ fn check_signature(fields: &Fields, policy: &str, terms: &Terms) -> Result<()> {
             return Code::InvalidArgument
                 .fail("x-amz-credential must be of the form ACCESS-KEY/DAY/REGION/s3/aws4_request");
         }
-        terms
-            .user(access_key)?
-            .signing_key(scope)
-            .has_signed(&[policy], signature)
+        let key = terms.signing_keys.of(terms.user(access_key)?, scope);
+        key.has_signed(&[policy], signature)
     } else if let (Some(access_key), Some(signature)) = (field("awsaccesskeyid"), field("signature")) {
         sigv2::require_allowed(terms)?;
         sigv2::has_signed(terms.user(access_key)?, policy.as_bytes(), signature)

@@ -46,13 +46,19 @@ pub(super) fn may_be_secret(name: &str) -> bool {
 
 pub(super) fn of_sigv4(request: &Request, claim: &Claim, scope: &str, escaped_path: &str) -> S3Error {
     let mut error = wrong_signature();
-    let signed_names = claim.signed_headers.split(';');
+    let signed_names = claim.signed_names.iter().copied();
     if let Some(name) = signed_names.clone().find(|name| !request.headers.contains_key(*name)) {
         let name = cut(name, NAME_BYTES_MAX);
         error = error.and(format_args!("The header {name} is signed, and has not arrived"));
     }
     let request_hash = canonical::hash(request, claim, &Spelling::new(escaped_path, &[]));
-    let string_to_sign = [ALGORITHM, &claim.date, cut(scope, NAME_BYTES_MAX), &request_hash].join("\n");
+    let string_to_sign = [
+        ALGORITHM,
+        &claim.date,
+        cut(scope, NAME_BYTES_MAX),
+        request_hash.as_str(),
+    ]
+    .join("\n");
     error = error.with_detail("StringToSign", string_to_sign);
 
     let amz_parameters = request

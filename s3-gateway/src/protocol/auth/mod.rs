@@ -22,5 +22,6 @@ mod verification;
 pub use form::verify_form;
 pub use payload::{ChunkVerifier, PayloadMode};
 pub use signed::Terms;
+pub use signing_key::SigningKeys;
 pub use users::{Access, Grant, KeyConfig, User, UserConfig, UserError, Users};
 pub use verification::verify;

@@ -33,7 +33,7 @@ impl PayloadMode {
         let signed_chunks = |has_trailer| {
             let verifier = ChunkVerifier {
                 key,
-                date: claim.date.clone(),
+                date: claim.date.to_string(),
                 scope: scope.into(),
                 previous_signature: claim.signature.into(),
             };

@@ -1,8 +1,7 @@
 //! What every kind of signature is checked against, and what a valid one tells.
 
-use std::sync::Arc;
-
 use super::payload::PayloadMode;
+use super::signing_key::SigningKeys;
 use super::users::{User, Users};
 use crate::protocol::error::{Code, Result};
 
@@ -10,6 +9,7 @@ use crate::protocol::error::{Code, Result};
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub users: &'a Users,
+    pub signing_keys: &'a SigningKeys,
     /// The only region that may be signed for. Empty for any.
     pub region: &'a str,
     /// The host name under which buckets are virtual hosts. Empty for none.
@@ -21,9 +21,10 @@ pub struct Terms<'a> {
 impl<'a> Terms<'a> {
     /// The terms of a target whose options have their defaults.
     #[cfg(any(test, feature = "fuzzing"))]
-    pub fn usual(users: &'a Users, now_ms: u64) -> Self {
+    pub fn usual(users: &'a Users, signing_keys: &'a SigningKeys, now_ms: u64) -> Self {
         Self {
             users,
+            signing_keys,
             region: "",
             domain: "",
             allows_sigv2: true,
@@ -31,7 +32,7 @@ impl<'a> Terms<'a> {
         }
     }
 
-    pub(super) fn user(&self, access_key: &str) -> Result<&'a Arc<User>> {
+    pub(super) fn user(&self, access_key: &str) -> Result<&'a User> {
         match self.users.with_access_key(access_key) {
             Some(user) => Ok(user),
             None => Code::InvalidAccessKeyId.fail("The access key does not exist"),
@@ -40,8 +41,8 @@ impl<'a> Terms<'a> {
 }
 
 /// What a valid signature tells about its request.
-pub struct Signed {
-    pub user: Arc<User>,
+pub struct Signed<'a> {
+    pub user: &'a User,
     /// How the body is to be checked. None of the body has been seen yet.
     pub payload: PayloadMode,
 }

@@ -1,8 +1,12 @@
-//! The key that SigV4 derives from a user's secret.
+//! The key that SigV4 derives from a user's secret, and a worker's cache of such keys.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::users::User;
 use crate::protocol::error::{Code, S3Error};
 
 const SIGNATURE_BYTES: usize = 32;
@@ -32,8 +36,47 @@ impl SigningKey {
         if hex::decode_to_slice(signature, &mut claimed).is_err() {
             return false;
         }
-        let hmac = self.0.clone().chain_update(lines.join("\n"));
+        let mut hmac = self.0.clone();
+        for (index, line) in lines.iter().enumerate() {
+            if index > 0 {
+                hmac.update(b"\n");
+            }
+            hmac.update(line.as_bytes());
+        }
         hmac.verify_slice(&claimed).is_ok()
+    }
+}
+
+/// The key of each user's last request. Deriving a key takes four HMACs, and the scope changes only once a day.
+///
+/// A cache serves one version of the users, in which an access key has one secret.
+#[derive(Default)]
+pub struct SigningKeys {
+    by_access_key: RefCell<BTreeMap<String, ScopedKey>>,
+}
+
+struct ScopedKey {
+    scope: String,
+    key: SigningKey,
+}
+
+impl SigningKeys {
+    /// The key with which the user signs for a scope.
+    pub(super) fn of(&self, user: &User, scope: &str) -> SigningKey {
+        let access_key = &user.config.access_key;
+        let mut keys = self.by_access_key.borrow_mut();
+        if let Some(last) = keys.get(access_key)
+            && last.scope == scope
+        {
+            return last.key.clone();
+        }
+        let key = SigningKey::derive(user.secret(), scope);
+        let scoped = ScopedKey {
+            scope: scope.into(),
+            key: key.clone(),
+        };
+        keys.insert(access_key.clone(), scoped);
+        key
     }
 }
 

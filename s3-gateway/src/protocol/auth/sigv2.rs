@@ -111,7 +111,7 @@ struct Claim<'a> {
     date_line: &'a str,
 }
 
-pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
+pub(super) fn verify<'a>(request: &Request, terms: &Terms<'a>) -> Result<Signed<'a>> {
     require_allowed(terms)?;
     let claim = match request.header("authorization") {
         Some(authorization) => Claim::from_header(request, authorization, terms.now_ms)?,
@@ -132,7 +132,7 @@ pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
         )));
     }
     Ok(Signed {
-        user: user.clone(),
+        user,
         payload: payload_mode(&headers)?,
     })
 }
@@ -340,7 +340,7 @@ mod tests {
         let user: UserConfig =
             serde_json::from_str(r#"{"name":"one","access_key":"key","secret_key":"secret"}"#).unwrap();
         users.add(user).unwrap();
-        verify(&request, &Terms::usual(&users, now_ms))
+        verify(&request, &Terms::usual(&users, &Default::default(), now_ms))
             .map(drop)
             .map_err(|error| error.code)
     }

@@ -1,5 +1,7 @@
 //! Checking AWS Signature Version 4, in a header or in a presigned URL.
 
+use std::borrow::Cow;
+
 use percent_encoding::utf8_percent_encode;
 
 use super::canonical::{self, Spelling};
@@ -10,18 +12,18 @@ use super::{mismatch, proxies};
 use crate::protocol::error::Result;
 use crate::protocol::request::{ESCAPED_IN_PATH, Request};
 
-pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
+pub(super) fn verify<'a>(request: &Request, terms: &Terms<'a>) -> Result<Signed<'a>> {
     let claim = Claim::of(request, terms.now_ms)?;
     let Credential { access_key, scope } = claim.credential(terms.region)?;
     let user = terms.user(access_key)?;
     claim.check_signed_headers(request)?;
 
-    let key = user.signing_key(scope);
+    let key = terms.signing_keys.of(user, scope);
     let is_signed = |spelling: &Spelling| {
         let request_hash = canonical::hash(request, &claim, spelling);
-        key.has_signed(&[ALGORITHM, &claim.date, scope, &request_hash], claim.signature)
+        key.has_signed(&[ALGORITHM, &claim.date, scope, request_hash.as_str()], claim.signature)
     };
-    let standard_path = utf8_percent_encode(&request.path, ESCAPED_IN_PATH).to_string();
+    let standard_path = Cow::from(utf8_percent_encode(&request.path, ESCAPED_IN_PATH));
     // Some clients sign the path as they send it, with other characters escaped. It names the same key.
     let sent_path = request.uri.path();
     let is_signed_with = |headers: &[(&str, String)]| {
@@ -36,7 +38,7 @@ pub(super) fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
         return Err(mismatch::of_sigv4(request, &claim, scope, &standard_path));
     }
     Ok(Signed {
-        user: user.clone(),
+        user,
         payload: PayloadMode::of(&claim, key, scope)?,
     })
 }
@@ -55,7 +57,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::auth::claim::SKEW_MAX_MS;
-    use crate::protocol::auth::{UserConfig, Users};
+    use crate::protocol::auth::{SigningKeys, UserConfig, Users};
     use crate::protocol::error::Code;
     use crate::protocol::request::ESCAPED;
 
@@ -120,9 +122,10 @@ mod tests {
     fn verdict(head: &Parts, region: &str, now_ms: u64) -> Result<(), Code> {
         let request = Request::parse(head.clone(), "").unwrap();
         let users = users();
+        let signing_keys = SigningKeys::default();
         let terms = Terms {
             region,
-            ..Terms::usual(&users, now_ms)
+            ..Terms::usual(&users, &signing_keys, now_ms)
         };
         match verify(&request, &terms) {
             Ok(_) => Ok(()),

@@ -8,11 +8,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::signing_key::SigningKey;
 use crate::protocol::request::is_bucket_name;
 
 /// The limit on a user's name, and on an access key.
@@ -105,13 +104,6 @@ pub enum UserError {
 pub struct User {
     pub config: UserConfig,
     secret: String,
-    /// The key of the user's last request. Deriving a key takes four HMACs, and the scope changes only once a day.
-    last_key: Mutex<Option<ScopedKey>>,
-}
-
-struct ScopedKey {
-    scope: String,
-    key: SigningKey,
 }
 
 impl User {
@@ -125,22 +117,6 @@ impl User {
 
     pub fn secret(&self) -> &str {
         &self.secret
-    }
-
-    /// The key with which the user signs for a scope.
-    pub(super) fn signing_key(&self, scope: &str) -> SigningKey {
-        let mut last_key = self.last_key.lock().unwrap();
-        if let Some(last) = &*last_key
-            && last.scope == scope
-        {
-            return last.key.clone();
-        }
-        let key = SigningKey::derive(&self.secret, scope);
-        *last_key = Some(ScopedKey {
-            scope: scope.into(),
-            key: key.clone(),
-        });
-        key
     }
 }
 
@@ -229,11 +205,7 @@ impl Users {
         if keys.len() == KEYS_PER_USER_MAX {
             return Err(UserError::TooManyKeys(config.name));
         }
-        let user = Arc::new(User {
-            config,
-            secret,
-            last_key: Mutex::default(),
-        });
+        let user = Arc::new(User { config, secret });
         keys.push(user.clone());
         self.by_access_key.insert(user.config.access_key.clone(), user);
         Ok(())

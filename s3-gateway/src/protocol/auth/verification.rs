@@ -6,7 +6,7 @@ use crate::protocol::error::Result;
 use crate::protocol::request::Request;
 
 /// Checks that one of the users has signed the request's head.
-pub fn verify(request: &Request, terms: &Terms) -> Result<Signed> {
+pub fn verify<'a>(request: &Request, terms: &Terms<'a>) -> Result<Signed<'a>> {
     if request.uses_sigv2() {
         sigv2::verify(request, terms)
     } else {
