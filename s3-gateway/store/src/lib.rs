@@ -45,7 +45,7 @@ mod tenure;
 #[cfg(test)]
 mod tests;
 
-pub use commit::{Change, Description, Owner, Precondition};
+pub use commit::{Change, Description, Duty, Owner, Precondition};
 pub use disks::members::probe;
 pub use disks::{Chunk, Reader};
 pub use error::{Error, OpenError};

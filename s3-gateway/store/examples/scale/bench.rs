@@ -4,16 +4,19 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use kantele_runtime::{BufferPool, Executor, Region, Task, spawn};
+use kantele_runtime::{BufferPool, Executor, Region, Task, spawn_ahead};
 use kantele_store::limits::{CHUNK_BYTES, PARTS_MAX};
 use kantele_store::{Bucket, Change, Content, Description, Error, LocalStore, Mode, Options, Store, Upload};
 
 use crate::disk::FileDisk;
+use crate::duties::counted;
 use crate::polls::watched;
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const OBJECT_BYTES: usize = 4096;
+/// Enough that the writes of data to a device with latency do not bound the rate.
+const BUFFERS: usize = 16;
 /// The PUTs that are under way at once.
 pub const CLIENTS: u64 = 64;
 /// The attributes are as long as what the gateway stores for an ETag and a CRC32.
@@ -57,13 +60,13 @@ impl Bench {
         let began = Instant::now();
         let (store, owner) = executor.block_on(watched(open))?;
         let open_time = began.elapsed();
-        let pool = BufferPool::new(Region::heap(4 * CHUNK_BYTES)?, CHUNK_BYTES);
+        let pool = BufferPool::new(Region::heap(BUFFERS * CHUNK_BYTES)?, CHUNK_BYTES);
         Ok(Self {
             executor,
             local: store.local(pool)?,
             store,
             open_time,
-            owner: spawn(watched(owner.run())),
+            owner: owner.spawn_with(|duty, task| spawn_ahead(watched(counted(duty, task)))),
         })
     }
 

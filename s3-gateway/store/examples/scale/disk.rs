@@ -6,8 +6,11 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use kantele_runtime::{Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region};
+use kantele_runtime::{
+    Channel, Command, Device, DeviceInfo, Durability, IoError, Operation, OutOfMemory, Region, spawn, yield_now,
+};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 
@@ -18,6 +21,16 @@ const BLOCK_BYTES: u32 = 4096;
 thread_local! {
     /// The bytes of all writes that were not zeros. Objects are zeros, so these are the store's metadata.
     pub static METADATA_BYTES: Cell<u64> = const { Cell::new(0) };
+    pub static FLUSHES: Cell<u64> = const { Cell::new(0) };
+    /// Without a latency, each operation completes as it is submitted.
+    pub static LATENCY: Cell<Option<Latency>> = const { Cell::new(None) };
+}
+
+/// How long operations take, however many are under way.
+#[derive(Clone, Copy)]
+pub struct Latency {
+    pub write: Duration,
+    pub flush: Duration,
 }
 
 #[derive(Clone)]
@@ -80,7 +93,11 @@ impl FileDisk {
                 let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                 Ok(fallocate(&*self.file, punch, offset, bytes)?)
             }
-            Command::Flush | Command::Provision { .. } => Ok(()),
+            Command::Flush => {
+                FLUSHES.set(FLUSHES.get() + 1);
+                Ok(())
+            }
+            Command::Provision { .. } => Ok(()),
         }
     }
 }
@@ -104,6 +121,20 @@ impl Device for FileDisk {
 impl Channel for FileDisk {
     fn submit<O: Operation>(&self, operation: Box<O>) {
         let result = clock::as_device(|| self.execute(&*operation));
-        operation.complete(result.map_err(|_| IoError::Failed));
+        let result = result.map_err(|_| IoError::Failed);
+        let delay = match (LATENCY.get(), operation.command()) {
+            (Some(latency), Command::Write { .. }) => latency.write,
+            (Some(latency), Command::Flush) => latency.flush,
+            _ => return operation.complete(result),
+        };
+        let due = Instant::now() + delay;
+        let completion = async move {
+            // Timers are too coarse for a write's latency.
+            while Instant::now() < due {
+                yield_now().await;
+            }
+            operation.complete(result);
+        };
+        spawn(completion).detach();
     }
 }

@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kantele_runtime::{spawn, to_usize};
 
 use crate::bench::{Bench, CLIENTS, Result, key, scrambled};
 use crate::disk::METADATA_BYTES;
-use crate::{clock, polls};
+use crate::{clock, duties, polls};
 
 /// What the checkpoint and the log hold for each object.
 const RECORD_BYTES: u64 = 127;
@@ -21,23 +21,49 @@ const LOOKUPS: usize = 200_000;
 const PAGES: usize = 2000;
 const PAGE_OBJECTS: usize = 1000;
 
+/// Puts new objects, and prints the CPU time that the owner's tasks take for each.
+fn put_new(bench: &Bench, objects: u64, number_at: impl Fn(u64) -> u64, kind_of_key: &str) -> Result {
+    let (outcome, spent) = duties::time(|| -> Result {
+        for start in (0..objects).step_by(PUTS_BETWEEN_UNMAPS) {
+            let places = start..objects.min(start + PUTS_BETWEEN_UNMAPS as u64);
+            let numbers: Vec<u64> = places.map(&number_at).collect();
+            bench.put_all(CLIENTS, numbers.into_iter())?;
+            bench.unmap_freed_space()?;
+        }
+        Ok(())
+    });
+    outcome?;
+    let for_each_put = |time: Duration| time.as_secs_f64() * 1e6 / objects as f64;
+    println!(
+        "  committer, {kind_of_key}: {:.2} us for each PUT",
+        for_each_put(spent.committing)
+    );
+    println!(
+        "  checkpoints and spills, {kind_of_key}: {:.2} us for each PUT",
+        for_each_put(spent.housekeeping)
+    );
+    Ok(())
+}
+
+/// Fills a new store in no order, only to time the committer.
+pub fn time_commits(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    bench.create_bucket()?;
+    put_new(&bench, objects, |place| place, "new keys")?;
+    std::process::exit(0)
+}
+
 /// Fills a new store, and closes it with a checkpoint.
 pub fn fill(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
     bench.create_bucket()?;
-    let mut sorted = Vec::new();
     if objects > THOROUGH_OBJECTS_MAX {
-        sorted.extend(0..objects);
+        let mut sorted: Vec<u64> = (0..objects).collect();
         sorted.sort_unstable_by_key(|&number| scrambled(number));
+        put_new(&bench, objects, |place| sorted[to_usize(place)], "keys in order")?;
+    } else {
+        put_new(&bench, objects, |place| place, "new keys")?;
     }
-    for start in (0..objects).step_by(PUTS_BETWEEN_UNMAPS) {
-        let places = start..objects.min(start + PUTS_BETWEEN_UNMAPS as u64);
-        let number_at = |place| sorted.get(to_usize(place)).copied().unwrap_or(place);
-        let numbers: Vec<u64> = places.map(number_at).collect();
-        bench.put_all(CLIENTS, numbers.into_iter())?;
-        bench.unmap_freed_space()?;
-    }
-    drop(sorted);
     bench.checkpoint()?;
     report_memory("after filling", objects)?;
     report_lookups(&bench, objects)?;

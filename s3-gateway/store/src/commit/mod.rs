@@ -27,7 +27,7 @@ mod store_state;
 pub use admission::IndexLimits;
 pub use change::{Change, Description};
 pub use group::GROUP_COMMITS_MAX;
-pub use owner::{Durable, Owner};
+pub use owner::{Durable, Duty, Owner};
 pub use precondition::Precondition;
 pub use queue::{Outcomes, Queued, QueuedChanges, Queues};
 pub use store_state::StoreState;

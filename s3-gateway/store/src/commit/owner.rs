@@ -4,7 +4,8 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_util::future::{join, join3, select};
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, join, join3, select};
 use kantele_runtime::{Device, Task, spawn_ahead};
 
 use super::checkpointer::Checkpointer;
@@ -30,6 +31,15 @@ pub struct Durable {
     pub checkpoint: Checkpoint,
     pub spill: Option<Spill>,
     pub journal: Journal,
+}
+
+/// What one of the owner's tasks does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// The work that callers wait for: commits, and adding devices.
+    Committing,
+    /// The bulk work: checkpoints, spills, and freeing.
+    Housekeeping,
 }
 
 /// Commits for a store, writes its checkpoints, and adds its devices. It must run for as long as the store is open,
@@ -85,8 +95,13 @@ impl<D: Device> Owner<D> {
     /// Every write waits for the committer. Every write waits for a spill too, if that falls behind until the log is
     /// full, or while it has the turn to flush.
     pub fn spawn(self) -> Task<()> {
-        let foreground = spawn_ahead(self.foreground.run());
-        spawn_ahead(self.background.run_beside(foreground))
+        self.spawn_with(|_, task| spawn_ahead(task))
+    }
+
+    /// As [`Owner::spawn`], for a caller that starts each of the owner's two tasks itself, such as to time them.
+    pub fn spawn_with(self, spawn: impl Fn(Duty, LocalBoxFuture<'static, ()>) -> Task<()>) -> Task<()> {
+        let foreground = spawn(Duty::Committing, self.foreground.run().boxed_local());
+        spawn(Duty::Housekeeping, self.background.run_beside(foreground).boxed_local())
     }
 
     /// Runs the owner as one future, on any executor.
