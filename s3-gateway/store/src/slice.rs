@@ -26,9 +26,9 @@ impl Work {
     pub const UPDATE: Self = Self(16);
     /// Removing one of many neighbouring entries. The simulator's uploads have few parts, and should take slices too.
     pub const REMOVAL_IN_A_ROW: Self = Self(if cfg!(test) { 512 } else { 8 });
-    /// Deciding and applying a change. That takes longest during a checkpoint, when it copies nodes of the index.
+    /// Deciding and applying a change. The nodes that it copies have usually been fetched.
     /// The simulator's groups are small, and should be interrupted too.
-    pub const CHANGE: Self = Self(if cfg!(test) { 512 } else { 112 });
+    pub const CHANGE: Self = Self(if cfg!(test) { 512 } else { 32 });
 
     /// Encoding, copying or checksumming so many bytes.
     pub fn bytes(bytes: usize) -> Self {

@@ -42,6 +42,27 @@ async fn write_zeros(local: &LocalStore<FileDisk>) -> Result<Content> {
     Ok(writer.finish().await?)
 }
 
+fn local_of(store: &Store<FileDisk>) -> Result<LocalStore<FileDisk>> {
+    let pool = BufferPool::new(Region::heap(BUFFERS * CHUNK_BYTES)?, CHUNK_BYTES);
+    Ok(store.local(pool)?)
+}
+
+async fn put(local: LocalStore<FileDisk>, clients: u64, next_number: impl Fn() -> Option<u64>) -> Result {
+    let store = local.store();
+    let bucket = store.snapshot().bucket("bucket").ok_or("the bucket is missing")?;
+    let client = async |_| -> Result {
+        while let Some(number) = next_number() {
+            let content = write_zeros(&local).await?;
+            store
+                .put_object(&bucket, &key(number), DESCRIPTION, content, None)
+                .await?;
+        }
+        Ok(())
+    };
+    try_join_all((0..clients).map(client)).await?;
+    Ok(())
+}
+
 pub struct Bench {
     pub executor: Executor,
     pub store: Store<FileDisk>,
@@ -60,10 +81,9 @@ impl Bench {
         let began = Instant::now();
         let (store, owner) = executor.block_on(watched(open))?;
         let open_time = began.elapsed();
-        let pool = BufferPool::new(Region::heap(BUFFERS * CHUNK_BYTES)?, CHUNK_BYTES);
         Ok(Self {
             executor,
-            local: store.local(pool)?,
+            local: local_of(&store)?,
             store,
             open_time,
             owner: owner.spawn_with(|duty, task| spawn_ahead(watched(counted(duty, task)))),
@@ -112,22 +132,22 @@ impl Bench {
 
     /// Puts objects, so many at once, for as long as `next_number` gives their numbers.
     pub fn put(&self, clients: u64, next_number: impl Fn() -> Option<u64> + 'static) -> Result {
-        let local = self.local.clone();
-        let bucket = self.bucket()?;
-        self.executor.block_on(async move {
-            let client = async |_| -> Result {
-                while let Some(number) = next_number() {
-                    let content = write_zeros(&local).await?;
-                    let store = local.store();
-                    store
-                        .put_object(&bucket, &key(number), DESCRIPTION, content, None)
-                        .await?;
-                }
-                Ok(())
-            };
-            try_join_all((0..clients).map(client)).await?;
-            Ok(())
-        })
+        self.executor.block_on(put(self.local.clone(), clients, next_number))
+    }
+
+    /// As [`Bench::put_all`], on a thread of its own, as a target's other reactors do.
+    pub fn put_all_from_afar(&self, clients: u64, numbers: Vec<u64>) -> Result {
+        let store = self.store.clone();
+        let work = move || -> Result {
+            let executor = Executor::new()?;
+            let numbers = RefCell::new(numbers.into_iter());
+            executor.block_on(put(local_of(&store)?, clients, move || numbers.borrow_mut().next()))
+        };
+        let worker = std::thread::spawn(|| work().map_err(|error| error.to_string()));
+        while !worker.is_finished() {
+            self.executor.turn(true);
+        }
+        Ok(worker.join().expect("the worker does not panic")?)
     }
 
     /// Puts the objects with these numbers, so many at once.

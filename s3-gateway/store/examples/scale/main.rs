@@ -7,6 +7,7 @@
 //!     cargo run --release -p kantele-store --example scale commits [OBJECTS]...
 //!
 //! The second form only times the committer, while a store grows to that size: a million objects by default.
+//! It does so twice: with the clients on the committer's thread, and on another.
 //! Restarts and PUT rates are by the wall clock, and other times are the thread's CPU time.
 //! The device is a sparse file in the temporary directory, read from the page cache.
 //! Each phase is a process of its own, so that a restart starts from an empty heap as a real one does.
@@ -41,6 +42,7 @@ fn run_phase(phase: &str, path: &str, case: &str) -> Result {
         "crash" => objects::restart_after_crash(path, case.parse()?),
         "watched" => objects::restart_watched(path),
         "commits" => objects::time_commits(path, case.parse()?),
+        "afar" => objects::time_commits_from_afar(path, case.parse()?),
         "parts" => parts::run(path),
         "latency" => latency::run(path),
         _ => Err(format!("there is no phase {phase:?}").into()),
@@ -63,7 +65,8 @@ fn run_case(case: &str) -> Result {
 
 fn time_commits(objects: &str) -> Result {
     println!("{objects} objects");
-    run_phases(&["commits"], objects)
+    run_phases(&["commits"], objects)?;
+    run_phases(&["afar"], objects)
 }
 
 /// Runs the phases of a case, one after the other, on a new device.

@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Instant;
 
 use kantele_runtime::{spawn, to_usize};
 
@@ -21,27 +22,23 @@ const LOOKUPS: usize = 200_000;
 const PAGES: usize = 2000;
 const PAGE_OBJECTS: usize = 1000;
 
-/// Puts new objects, and prints the CPU time that the owner's tasks take for each.
-fn put_new(bench: &Bench, objects: u64, number_at: impl Fn(u64) -> u64, kind_of_key: &str) -> Result {
+/// Has `put` store so many new objects, by their places in its order. Prints the owner's CPU time for each.
+fn time_puts(bench: &Bench, objects: u64, how: &str, put: impl Fn(Range<u64>) -> Result) -> Result {
     let (outcome, spent) = duties::time(|| -> Result {
         for start in (0..objects).step_by(PUTS_BETWEEN_UNMAPS) {
-            let places = start..objects.min(start + PUTS_BETWEEN_UNMAPS as u64);
-            let numbers: Vec<u64> = places.map(&number_at).collect();
-            bench.put_all(CLIENTS, numbers.into_iter())?;
+            put(start..objects.min(start + PUTS_BETWEEN_UNMAPS as u64))?;
             bench.unmap_freed_space()?;
         }
         Ok(())
     });
     outcome?;
-    let for_each_put = |time: Duration| time.as_secs_f64() * 1e6 / objects as f64;
-    println!(
-        "  committer, {kind_of_key}: {:.2} us for each PUT",
-        for_each_put(spent.committing)
-    );
-    println!(
-        "  checkpoints and spills, {kind_of_key}: {:.2} us for each PUT",
-        for_each_put(spent.housekeeping)
-    );
+    for (task, time) in [
+        ("committer", spent.committing),
+        ("checkpoints and spills", spent.housekeeping),
+    ] {
+        let micros = time.as_secs_f64() * 1e6 / objects as f64;
+        println!("  {task}, {how}: {micros:.2} us for each PUT");
+    }
     Ok(())
 }
 
@@ -49,7 +46,17 @@ fn put_new(bench: &Bench, objects: u64, number_at: impl Fn(u64) -> u64, kind_of_
 pub fn time_commits(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
     bench.create_bucket()?;
-    put_new(&bench, objects, |place| place, "new keys")?;
+    time_puts(&bench, objects, "new keys", |numbers| bench.put_all(CLIENTS, numbers))?;
+    std::process::exit(0)
+}
+
+/// As [`time_commits`], with the clients on another thread. They are enough to keep the groups full.
+pub fn time_commits_from_afar(path: &str, objects: u64) -> Result {
+    let bench = Bench::open(path)?;
+    bench.create_bucket()?;
+    time_puts(&bench, objects, "from another thread", |numbers| {
+        bench.put_all_from_afar(4 * CLIENTS, numbers.collect())
+    })?;
     std::process::exit(0)
 }
 
@@ -60,9 +67,12 @@ pub fn fill(path: &str, objects: u64) -> Result {
     if objects > THOROUGH_OBJECTS_MAX {
         let mut sorted: Vec<u64> = (0..objects).collect();
         sorted.sort_unstable_by_key(|&number| scrambled(number));
-        put_new(&bench, objects, |place| sorted[to_usize(place)], "keys in order")?;
+        time_puts(&bench, objects, "keys in order", |places| {
+            let numbers: Vec<u64> = places.map(|place| sorted[to_usize(place)]).collect();
+            bench.put_all(CLIENTS, numbers.into_iter())
+        })?;
     } else {
-        put_new(&bench, objects, |place| place, "new keys")?;
+        time_puts(&bench, objects, "new keys", |numbers| bench.put_all(CLIENTS, numbers))?;
     }
     bench.checkpoint()?;
     report_memory("after filling", objects)?;

@@ -349,6 +349,23 @@ impl Change {
         }
     }
 
+    /// The key of the object or the part that this change sets or removes, if it is of a kind that comes in numbers.
+    pub(super) fn frequent_key(&self) -> Option<&[u8]> {
+        match self {
+            Self::PutObject { head, .. } | Self::PutPart { head, .. } => Some(head.head().key()),
+            Self::DeleteObject { index_key, .. } => Some(index_key),
+            Self::ExpireObject { object, .. } => Some(object.key()),
+            _ => None,
+        }
+    }
+
+    /// Lets go of what a decided change has thousands of, so that whoever drops it is not the last to hold those.
+    pub(super) fn shed_bulk(&mut self) {
+        if let Self::CompleteUpload { parts, .. } = self {
+            parts.clear();
+        }
+    }
+
     /// What the format must have for this change's records.
     pub(super) fn features(&self) -> Features {
         match self {

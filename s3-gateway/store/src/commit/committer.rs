@@ -13,25 +13,23 @@
 use std::rc::Rc;
 
 use futures_channel::mpsc::UnboundedReceiver;
-use futures_util::StreamExt;
 use kantele_runtime::{Device, yield_now};
 
 use super::change::Change;
-use super::group::Group;
+use super::group::{GROUP_COMMITS_MAX, Group};
+use super::inbox::Inbox;
 use super::log_keeper::LogKeeper;
 use super::owner_state::OwnerState;
-use super::queue::{Answer, CommitterRequest, Submission};
+use super::queue::{Answer, CommitterRequest, Outcomes, Submission};
 use super::stager::{NotStaged, Stager};
 use crate::error::Error;
-use crate::index::Retirement;
 use crate::slice::Work;
 
 pub struct Committer<D: Device> {
     owner: Rc<OwnerState<D>>,
-    inbox: UnboundedReceiver<CommitterRequest>,
+    inbox: Inbox,
     log: LogKeeper<D>,
     stager: Stager<D>,
-    retirement: Retirement,
 }
 
 impl<D: Device> Committer<D> {
@@ -39,9 +37,8 @@ impl<D: Device> Committer<D> {
         Self {
             owner: log.owner.clone(),
             stager: Stager::new(log.owner.clone()),
-            inbox,
+            inbox: Inbox::new(inbox),
             log,
-            retirement: Retirement::default(),
         }
     }
 
@@ -49,30 +46,21 @@ impl<D: Device> Committer<D> {
     pub async fn serve(&mut self) {
         self.stager.log_shortage = self.log.top_up_reserve().await.err();
         self.log.seal().await;
-        let mut next = self.next_request().await;
-        while let Some(request) = next.take() {
+        while let Some(request) = self.next_request().await {
             match request {
-                CommitterRequest::Commit(submission) => next = self.commit_group(submission).await,
+                CommitterRequest::Commit(submission) => self.commit_group(submission).await,
                 CommitterRequest::Checkpoint(reply) => {
                     // The caller may have given up.
                     let _ = reply.send(self.log.start_checkpoint());
                 }
             }
             yield_now().await;
-            if next.is_none() {
-                next = self.next_request().await;
-            }
         }
     }
 
     /// Waits for a request, and meanwhile brings caches down to their quotas.
     async fn next_request(&mut self) -> Option<CommitterRequest> {
-        while self.stager.is_trimming {
-            match self.inbox.try_recv() {
-                Ok(request) => return Some(request),
-                Err(error) if error.is_closed() => return None,
-                Err(_) => {}
-            }
+        while self.stager.is_trimming && self.inbox.is_idle() {
             let group = self.begin_group().await;
             if self.end_group(group).await.is_err() {
                 self.stager.is_trimming = false;
@@ -87,22 +75,28 @@ impl<D: Device> Committer<D> {
         self.log.close().await;
     }
 
-    /// Commits a submission together with those that wait behind it. If a request of another kind ends the group,
-    /// that request is returned, to be served next.
-    async fn commit_group(&mut self, first: Submission) -> Option<CommitterRequest> {
+    /// Commits a submission together with those that wait behind it, up to a request of another kind.
+    async fn commit_group(&mut self, first: Submission) {
         let mut group = self.begin_group().await;
+        self.inbox.take_ahead();
+        let work = self.prepare_index(&first);
+        group.slice.spend(work).await;
         self.stage_submission(&mut group, first).await;
-        let mut other_request = None;
-        while other_request.is_none() && !group.is_full() {
-            match self.inbox.try_recv() {
-                Ok(CommitterRequest::Commit(submission)) => self.stage_submission(&mut group, submission).await,
-                Ok(request) => other_request = Some(request),
-                Err(_) => break,
-            }
+        while !group.is_full()
+            && let Some(submission) = self.inbox.next_submission()
+        {
+            self.stage_submission(&mut group, submission).await;
         }
         // The callers have been told.
         let _ = self.end_group(group).await;
-        other_request
+    }
+
+    /// Searches for the keys of a whole group together, since each search by itself would mostly wait for memory.
+    fn prepare_index(&mut self, first: &Submission) -> Work {
+        let others = self.inbox.submissions().flat_map(|submission| &submission.changes);
+        let changes = first.changes.iter().chain(others).take(GROUP_COMMITS_MAX);
+        let keys: Vec<&[u8]> = changes.filter_map(|queued| queued.change.frequent_key()).collect();
+        self.stager.index.prepare_for(&keys)
     }
 
     async fn begin_group(&mut self) -> Group {
@@ -124,31 +118,35 @@ impl<D: Device> Committer<D> {
         outcome
     }
 
-    /// Stages a caller's changes in their order, until the group is full or one of them lacks space. The others are
-    /// handed back, so a long list takes turns with other callers' changes.
+    /// Stages a caller's changes in their order, until the group is full or one of them lacks space. The others get
+    /// no outcome, so a long list takes turns with other callers' changes.
     async fn stage_submission(&mut self, group: &mut Group, submission: Submission) {
-        let mut answer = Answer::default();
-        for mut queued in submission.changes {
-            if group.is_full() || answer.shortage.is_some() {
-                answer.handed_back.push(queued);
-                continue;
+        let mut answer = Answer {
+            outcomes: Outcomes::new(),
+            changes: submission.changes,
+            shortage: None,
+        };
+        for queued in &mut answer.changes {
+            if group.is_full() {
+                break;
             }
             let staged = if answer.outcomes.is_empty() {
                 self.stage_across_groups(group, &mut queued.change).await
             } else {
                 self.stager.stage(group, &mut queued.change).await
             };
+            group.changes_decided += 1;
+            group.slice.spend(Work::CHANGE).await;
             match staged {
                 Ok(()) => answer.outcomes.push(Ok(())),
                 Err(NotStaged::Refused(error)) => answer.outcomes.push(Err(error)),
-                Err(NotStaged::GroupFull) => answer.handed_back.push(queued),
+                Err(NotStaged::GroupFull) => break,
                 Err(NotStaged::Short(shortage)) => {
                     answer.shortage = Some(shortage);
-                    answer.handed_back.push(queued);
+                    break;
                 }
             }
-            group.changes_decided += 1;
-            group.slice.spend(Work::CHANGE).await;
+            queued.change.shed_bulk();
         }
         group.hold_answer(submission.reply, answer);
     }
@@ -175,14 +173,13 @@ impl<D: Device> Committer<D> {
         let outcome = self.log.append(&mut group.batch, group.devices_with_data).await;
         let store = &self.owner.store;
         let index = &mut self.stager.index;
-        let trail = std::mem::take(&mut group.trail);
         if outcome.is_ok() {
-            let replaced = store.publish(index.clone());
             // The group is durable, so its replaced extents may be freed once readers finish.
-            self.retirement.retire(replaced, trail, &store.space.litter);
-        } else {
+            drop(store.publish(index.clone()));
+        }
+        index.settle(&store.space.litter, &mut group.slice).await;
+        if outcome.is_err() {
             *index = store.published();
-            trail.drop_newest_first().await;
         }
         store.space.shrink_index(index.checkpoint_bytes());
         store.space.set_evictable(index.ledger().cached().as_evictable());

@@ -250,7 +250,7 @@ mod tests {
     fn make(index: &mut Index, change: &Change) {
         in_slices(async {
             for record in decide(index, change).await.unwrap() {
-                index.apply(record, &mut Slice::default(), None, None).await.unwrap();
+                index.apply(record, &mut Slice::default(), None).await.unwrap();
             }
         });
     }

@@ -13,9 +13,10 @@ use futures_channel::oneshot;
 use super::device_set::DeviceSet;
 use super::queue::Answer;
 use crate::error::Error;
-use crate::index::{CacheState, Trail};
+use crate::index::CacheState;
 use crate::metadata::Batch;
 use crate::slice::Slice;
+use crate::space::Blocks;
 
 /// The changes in one group. The comparison of a mirror's legs relies on this limit.
 pub const GROUP_COMMITS_MAX: usize = 64;
@@ -26,8 +27,6 @@ pub struct Group {
     pub batch: Batch,
     /// The devices that hold data which the batch's records name.
     pub devices_with_data: DeviceSet,
-    /// Spreads the cost of freeing what the group removes from the index.
-    pub trail: Trail,
     pub slice: Slice,
     /// The changes that have been decided, whether they were accepted or not.
     pub changes_decided: usize,
@@ -37,6 +36,8 @@ pub struct Group {
     pub began: u64,
     /// The room that the group's changes take, on the devices and in checkpoints.
     pub room_taken_bytes: u64,
+    /// The room that a checkpoint has been granted for this group's changes so far.
+    pub checkpoint_blocks: Blocks,
     /// The cache of each object that the group evicts.
     evictions: Vec<Arc<CacheState>>,
     answers: Vec<(oneshot::Sender<Answer>, Answer)>,
@@ -48,14 +49,14 @@ impl Group {
         Self {
             batch: Batch::default(),
             devices_with_data: DeviceSet::default(),
-            trail: Trail::default(),
             slice: Slice::default(),
             changes_decided: 0,
             change_bytes_max: payload_bytes_max / 2,
             began,
             room_taken_bytes: 0,
+            checkpoint_blocks: Blocks(0),
             evictions: Vec::new(),
-            answers: Vec::new(),
+            answers: Vec::with_capacity(GROUP_COMMITS_MAX),
         }
     }
 

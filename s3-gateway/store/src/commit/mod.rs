@@ -13,6 +13,7 @@ mod device_set;
 mod eviction;
 mod group;
 mod grower;
+mod inbox;
 mod jobs;
 mod log_keeper;
 mod owner;

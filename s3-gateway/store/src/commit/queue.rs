@@ -3,7 +3,7 @@
 //! Invariants:
 //! - Each change in the committer's queue holds a place, so the queue has at most `CHANGES_QUEUED_MAX` of them.
 //!   Beside them it has a request to evict for each write that waits for room.
-//! - Each change that is submitted either gets an outcome or is handed back, and the outcomes are of the first ones.
+//! - Each change that is submitted comes back with the answer, and the outcomes are of the first ones.
 
 use std::sync::Arc;
 
@@ -46,13 +46,13 @@ pub type QueuedChanges = SmallVec<[Queued; 1]>;
 pub type Outcomes = SmallVec<[Result<(), Error>; 1]>;
 
 /// The committer's answer to a list of changes.
-#[derive(Default)]
 pub struct Answer {
     /// The outcomes of the list's first changes.
     pub outcomes: Outcomes,
-    /// The other changes, which the caller may submit again. The group was full, or there is a shortage.
-    pub handed_back: Vec<Queued>,
-    /// What the first of the changes that are handed back lacks, if it lacks space.
+    /// The whole list. The caller's thread made the changes, and frees them faster than the committer's could.
+    /// Those without an outcome may be submitted again: the group was full, or there is a shortage.
+    pub changes: QueuedChanges,
+    /// What the first change without an outcome lacks, if it lacks space.
     pub shortage: Option<Shortage>,
 }
 
@@ -141,7 +141,7 @@ impl<D> Queues<D> {
             _place: None,
         };
         let mut answer = self.submit(smallvec![request]).await?;
-        answer.outcomes.pop().expect("an eviction is never handed back")
+        answer.outcomes.pop().expect("an eviction always has an outcome")
     }
 
     pub async fn start_checkpoint(&self) -> Result<CheckpointUnderWay, Error> {

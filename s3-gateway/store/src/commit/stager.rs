@@ -19,7 +19,7 @@ use crate::error::{Error, require_within};
 use crate::format::{PlainBlob, Record, key};
 use crate::index::{CacheState, Entry, Footprint, Holdings, Index};
 use crate::slice::Work;
-use crate::space::Shortage;
+use crate::space::{Blocks, Shortage};
 
 /// Why a change has not joined a group.
 pub enum NotStaged {
@@ -137,7 +137,7 @@ impl<D: Device> Stager<D> {
                 change_bytes as u64,
                 group.change_bytes_max as u64,
             )?;
-            self.take_checkpoint_space(checkpoint_growth)?;
+            self.take_checkpoint_space(group, checkpoint_growth)?;
             // A checkpoint may show a change as soon as it is applied, so the format must have moved by then.
             Ok(self.owner.require_features(change.features()).await?)
         };
@@ -157,9 +157,7 @@ impl<D: Device> Stager<D> {
         }
         for record in records {
             let now = self.owner.store.use_clock.now();
-            let applying = self
-                .index
-                .apply(record, &mut group.slice, Some(&mut group.trail), Some(now));
+            let applying = self.index.apply(record, &mut group.slice, Some(now));
             applying.await.expect("the records were decided against this index");
         }
         match change {
@@ -170,7 +168,7 @@ impl<D: Device> Stager<D> {
         Ok(())
     }
 
-    fn take_checkpoint_space(&self, checkpoint_growth: u64) -> Result<(), NotStaged> {
+    fn take_checkpoint_space(&self, group: &mut Group, checkpoint_growth: u64) -> Result<(), NotStaged> {
         if checkpoint_growth == 0 {
             return Ok(());
         }
@@ -178,8 +176,14 @@ impl<D: Device> Stager<D> {
             return Err(shortage.clone().into());
         }
         let checkpoint_bytes = self.index.checkpoint_bytes() + checkpoint_growth;
-        let space = &self.owner.store.space;
-        space.grow_index(checkpoint_bytes).map_err(NotStaged::Short)
+        let blocks = Blocks::of_checkpoint(checkpoint_bytes);
+        // A block holds dozens of records, and asking takes the allocator's lock.
+        if blocks > group.checkpoint_blocks {
+            let space = &self.owner.store.space;
+            space.grow_index(checkpoint_bytes).map_err(NotStaged::Short)?;
+            group.checkpoint_blocks = blocks;
+        }
+        Ok(())
     }
 }
 
@@ -225,7 +229,6 @@ impl<D: Device> Stager<D> {
         group.batch.push(&Record::<PlainBlob>::Remove(victim.key()));
         group.count_eviction(self.cache_of(victim.key()));
         self.index.remove(victim.key());
-        group.trail.note_removal(&self.index);
         let room_bytes = Holdings::of(&victim, Footprint::of_entry(&victim)).room_bytes();
         group.slice.spend(Work::CHANGE).await;
         room_bytes

@@ -72,13 +72,18 @@ impl Entry {
         self.content().identity() == other.content().identity() && self.head() == other.head()
     }
 
-    /// Reads the entry's first word, and returns a number of no meaning. Doing so for many entries in a row lets the
-    /// processor fetch them side by side, which it cannot do for changes to their reference counts.
-    pub fn prefetch(&self) -> usize {
+    /// A number that all clones of this entry have, and no other entry while they live.
+    pub fn identity(&self) -> usize {
+        self.0.heap_ptr().addr()
+    }
+
+    /// Reads the entry's reference count. Doing so for many entries in a row lets the processor fetch them side by
+    /// side, which it cannot do for changes to their counts.
+    pub fn count(&self) -> usize {
         ThinArc::strong_count(&self.0)
     }
 
-    /// As [`Entry::prefetch`], for the bytes that a comparison of keys reads.
+    /// As [`Entry::count`], for the bytes that a comparison of keys reads. It returns a number of no meaning.
     pub fn prefetch_key(&self) -> usize {
         const INTO_KEY: usize = 32;
         self.0.slice.get(INTO_KEY).copied().map_or(0, usize::from)

@@ -59,7 +59,7 @@ impl RecordSink for Rebuild {
                 (head, content)
             }
             record => {
-                self.index.apply(record, slice, None, None).await?;
+                self.index.apply(record, slice, None).await?;
                 self.space.litter.sweep(slice).await;
                 return Ok(());
             }
@@ -190,6 +190,9 @@ async fn read_maps<D: Device>(
             }
         }
     }
+    drop(index);
+    let Rebuild { index, space, .. } = &mut recovery.sink;
+    index.settle(&space.litter, slice).await;
     Ok(())
 }
 

@@ -7,20 +7,18 @@
 //!   `Join` and the removal of its sources in the same commit.
 //! - The pieces of a joined content are not joined themselves.
 
-use std::collections::LinkedList;
-
-use kantele_runtime::yield_now;
-
 use super::entry::Entry;
 use super::footprint::Footprint;
 use super::ledger::Ledger;
-use super::tree::{Insertion, Leaves, Oldest, Tree, Walk};
+use super::tree::{Insertion, Leaves, Oldest, Settled, Tree, Walk};
 use super::uses::UseClock;
 use crate::format::{Fingerprint, Head, KeyList, Malformed, Record, key};
 use crate::slice::{Slice, Work};
-use crate::space::{Content, Joiner, Space, Sweeper};
+use crate::space::{Content, Joiner, Litter, Space, Sweeper};
 
 const NO_SUCH_ENTRY: Malformed = Malformed("a record names an entry that is not there");
+/// Once settling has freed so many entries, it leaves the others to the litter. The simulator's should get there too.
+const FREED_BY_SETTLING_MAX: usize = if cfg!(test) { 4 } else { 128 };
 
 #[cfg(test)]
 thread_local! {
@@ -68,8 +66,35 @@ impl Index {
         self.tree.get(key)
     }
 
-    pub fn get_many(&self, keys: &[Vec<u8>]) -> impl Iterator<Item = Option<&Entry>> + use<'_> {
+    pub fn get_many<K: AsRef<[u8]>>(&self, keys: &[K]) -> impl Iterator<Item = Option<&Entry>> + use<'_, K> {
         self.tree.get_many(keys)
+    }
+
+    /// Brings into the processor's cache what changes to a few dozen keys will need, and returns the work of that.
+    pub fn prepare_for(&self, keys: &[&[u8]]) -> Work {
+        let replaced: Vec<&Entry> = self.tree.get_many(keys).flatten().collect();
+        let sizes = replaced.iter().map(|entry| entry.content().bytes());
+        std::hint::black_box(sizes.fold(0, u64::wrapping_add));
+        Work::LOOKUP.times(keys.len())
+    }
+
+    /// Lets go of what changes have replaced since this index was last copied. Call it once that copy is gone, or else
+    /// it takes longer. Many entries are left to the litter, so that nobody waits for their freeing.
+    pub async fn settle(&mut self, litter: &Litter, slice: &mut Slice) {
+        let mut freed = 0;
+        let mut left_over = Vec::new();
+        while let Some(Settled { mut work, removed }) = self.tree.settle_some() {
+            if freed < FREED_BY_SETTLING_MAX {
+                freed += removed.len();
+                work = work.plus(free(removed));
+            } else if !removed.is_empty() {
+                left_over.push(removed);
+            }
+            slice.spend(work).await;
+        }
+        if !left_over.is_empty() {
+            litter.leave(left_over.into_iter().map(free));
+        }
     }
 
     /// How often this thread has called [`Index::get`].
@@ -99,13 +124,11 @@ impl Index {
 
     /// Applies a record of the log, in slices if it is large. A record that fails changes nothing.
     ///
-    /// The committer gives a trail, which it later retires with its earlier copy of this index, and the moment of use
-    /// for new entries. A mount gives neither.
+    /// The committer gives the moment of use for new entries, and a mount does not.
     pub async fn apply(
         &mut self,
         record: Record<'_, Content>,
         slice: &mut Slice,
-        trail: Option<&mut Trail>,
         now: Option<u64>,
     ) -> Result<(), Malformed> {
         let (head, content) = match record {
@@ -116,7 +139,7 @@ impl Index {
                 return Ok(());
             }
             Record::RemovePrefix(prefix) => {
-                self.remove_prefix(&prefix, slice, trail).await;
+                self.remove_prefix(&prefix, slice).await;
                 return Ok(());
             }
             Record::Join(head, fingerprint, sources) => {
@@ -172,13 +195,10 @@ impl Index {
         Ok(joiner.finish())
     }
 
-    async fn remove_prefix(&mut self, prefix: &[u8], slice: &mut Slice, mut trail: Option<&mut Trail>) {
+    async fn remove_prefix(&mut self, prefix: &[u8], slice: &mut Slice) {
         let first_of = |tree: &Tree| tree.walk_from(prefix).next().cloned();
         while let Some(first) = first_of(&self.tree).filter(|first| first.key().starts_with(prefix)) {
             self.remove(first.key());
-            if let Some(trail) = &mut trail {
-                trail.note_removal(self);
-            }
             slice.spend(Work::REMOVAL_IN_A_ROW).await;
         }
         slice.spend(Work::LOOKUP).await;
@@ -240,42 +260,14 @@ pub async fn drop_leaves_in_slices(leaves: Leaves, space: &Space) {
     }
 }
 
+/// Drops entries, and returns the most work that this can have been.
+fn free(entries: Vec<Entry>) -> Work {
+    Work::UPDATE.times(entries.len())
+}
+
 fn require_fingerprint(content: &Content, fingerprint: Fingerprint) -> Result<(), Malformed> {
     if content.fingerprint() != fingerprint {
         return Err(Malformed("a record names a version that is not there"));
     }
     Ok(())
-}
-
-/// The copies that an index went through in a large removal, a slice's worth of entries apart.
-///
-/// Dropping the copy from before the removal would free all that was removed, at once. While the trail exists it frees
-/// only the first slice's entries, since the trail's first copy holds the rest; and so on along the trail.
-#[derive(Default)]
-pub struct Trail {
-    /// The oldest comes first. A vector would be moved as it grows, which takes long when it is large.
-    pub(super) copies: LinkedList<Index>,
-    removals_since_last_copy: usize,
-}
-
-impl Trail {
-    /// The simulator's uploads have few parts, and should leave a trail too.
-    const REMOVALS_PER_COPY: usize = if cfg!(test) { 2 } else { 128 };
-
-    /// Takes note that an entry has been removed, which has left this index.
-    pub fn note_removal(&mut self, index: &Index) {
-        self.removals_since_last_copy += 1;
-        if self.removals_since_last_copy == Self::REMOVALS_PER_COPY {
-            self.removals_since_last_copy = 0;
-            self.copies.push_back(index.clone());
-        }
-    }
-
-    /// Undoes the removal, a slice at a time. The copy from after the removal has been dropped.
-    pub async fn drop_newest_first(mut self) {
-        while !self.copies.is_empty() {
-            yield_now().await;
-            self.copies.pop_back();
-        }
-    }
 }

@@ -46,7 +46,7 @@ impl<D: Device> Store<D> {
         outcomes.pop().expect("each change has an outcome")
     }
 
-    /// Submits changes again and again, until the committer has handed none of them back.
+    /// Submits changes again and again, until each has an outcome.
     async fn submit(&self, mut changes: QueuedChanges) -> Outcomes {
         let change_count = changes.len();
         let mut outcomes = Outcomes::new();
@@ -60,6 +60,8 @@ impl<D: Device> Store<D> {
                     break;
                 }
             };
+            changes = answer.changes;
+            changes.drain(..answer.outcomes.len());
             if !answer.outcomes.is_empty() {
                 outcomes.append(&mut answer.outcomes);
                 waits = Waits::default();
@@ -67,11 +69,10 @@ impl<D: Device> Store<D> {
             if let Some(shortage) = answer.shortage
                 && let Err(error) = self.wait_out(shortage, &mut waits).await
             {
-                answer.handed_back.remove(0);
+                changes.remove(0);
                 outcomes.push(Err(error));
                 waits = Waits::default();
             }
-            changes = answer.handed_back.into();
         }
         debug_assert_eq!(outcomes.len(), change_count);
         outcomes

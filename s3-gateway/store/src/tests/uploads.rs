@@ -301,7 +301,7 @@ fn a_full_index_takes_an_overwrite_that_is_larger_only_by_its_extents() {
 
     let mut index = Index::default();
     let put = |content| Record::Put(striped.entry.head(), content);
-    block_on(index.apply(put(whole), &mut Slice::default(), None, None)).unwrap();
+    block_on(index.apply(put(whole), &mut Slice::default(), None)).unwrap();
     let limits = IndexLimits::new(u64::MAX, index.memory_bytes(), &index);
     limits.admit(&index, &[put(striped.content.clone())]).unwrap();
 }

@@ -4,7 +4,8 @@
 //! oldest use under it. The search goes to the child with the lowest bound, corrects that bound from what it finds
 //! there, and ends when no bound is below the oldest use that it has seen. So a use costs the search one leaf at most.
 
-use super::node::{self, Leaf, Node};
+use super::debts::{Debts, Owned};
+use super::shape::{Branch, Leaf, Node};
 use crate::index::entry::Entry;
 
 /// The leaves that one search looks at. The simulator's searches should be interrupted too.
@@ -34,13 +35,16 @@ struct Search {
     is_unfinished: bool,
 }
 
-pub(super) fn find(root: &mut Node, start: &[u8], end: &[u8]) -> Oldest {
+pub(super) fn find(root: &mut Node, debts: &mut Debts, start: &[u8], end: &[u8]) -> Oldest {
     let mut search = Search::default();
     let span = Span {
         start: Some(start),
         end: Some(end),
     };
-    search.visit(root, span);
+    match root {
+        Node::Leaf(leaf) => search.visit_leaf(leaf, span),
+        Node::Branch(_) => search.visit(debts.own_detached(root), span, debts),
+    };
     match search.best {
         _ if search.is_unfinished => Oldest::Unfinished,
         Some((_, entry)) => Oldest::Found(entry),
@@ -54,11 +58,14 @@ impl Search {
     }
 
     /// Searches a node, and returns a new bound for all of it.
-    fn visit(&mut self, node: &mut Node, span: Span<'_>) -> u64 {
-        let branch = match node {
-            Node::Leaf(leaf) => return self.visit_leaf(leaf, span),
-            Node::Branch(branch) => node::own(branch),
-        };
+    fn visit(&mut self, node: Owned<'_>, span: Span<'_>, debts: &mut Debts) -> u64 {
+        match node {
+            Owned::Leaf(leaf) => self.visit_leaf(leaf, span),
+            Owned::Branch(branch) => self.visit_branch(branch, span, debts),
+        }
+    }
+
+    fn visit_branch(&mut self, branch: &mut Branch, span: Span<'_>, debts: &mut Debts) -> u64 {
         let last_child = branch.children.len() - 1;
         let first = span.start.map_or(0, |start| branch.separators.child_for(start));
         let last = span.end.map_or(last_child, |end| branch.separators.child_for(end));
@@ -69,7 +76,7 @@ impl Search {
             let Some(index) = unvisited.min_by_key(|&index| branch.children[index].oldest_use) else {
                 break;
             };
-            let child = &mut branch.children[index];
+            let child = &branch.children[index];
             if !self.could_beat_best(child.oldest_use) {
                 break;
             }
@@ -81,7 +88,11 @@ impl Search {
                 start: span.start.filter(|_| index == first),
                 end: span.end.filter(|_| index == last),
             };
-            child.oldest_use = self.visit(&mut child.node, within_child);
+            branch.children[index].oldest_use = match &child.node {
+                // A leaf has no bounds to correct, and need not be copied.
+                Node::Leaf(leaf) => self.visit_leaf(leaf, within_child),
+                Node::Branch(_) => self.visit(debts.own_child(branch, index), within_child, debts),
+            };
             visited |= 1 << index;
         }
         let bounds = branch.children.iter().map(|child| child.oldest_use);
@@ -103,5 +114,3 @@ impl Search {
         leaf.iter().map(Entry::last_use).min().unwrap_or(u64::MAX)
     }
 }
-
-const _: () = assert!(super::separators::CHILDREN_MAX <= u32::BITS as usize);

@@ -4,7 +4,7 @@ use std::slice;
 
 use triomphe::Arc;
 
-use super::node::{self, Child, Leaf, Node};
+use super::shape::{self, Child, Leaf, Node};
 use crate::index::entry::Entry;
 
 /// The entries of a tree from some key on.
@@ -29,7 +29,7 @@ impl<'a> Walk<'a> {
                     next = Some(&branch.children[index].node);
                 }
                 Node::Leaf(leaf) => {
-                    let (Ok(index) | Err(index)) = node::search(leaf, start);
+                    let (Ok(index) | Err(index)) = shape::search(leaf, start);
                     walk.leaf = leaf[index..].iter();
                 }
             }
@@ -49,7 +49,7 @@ impl<'a> Iterator for Walk<'a> {
             match self.branches.last_mut()?.next().map(|child| &child.node) {
                 Some(Node::Branch(branch)) => self.branches.push(branch.children.iter()),
                 Some(Node::Leaf(leaf)) => {
-                    node::prefetch(leaf);
+                    shape::prefetch_keys(leaf);
                     self.leaf = leaf.iter();
                 }
                 None => drop(self.branches.pop()),
@@ -79,11 +79,12 @@ impl Iterator for Leaves {
         loop {
             match self.nodes.pop()? {
                 Node::Leaf(leaf) => {
-                    node::prefetch(&leaf);
+                    shape::prefetch_keys(&leaf);
                     return Some(leaf);
                 }
-                Node::Branch(mut branch) => {
-                    let children = node::own(&mut branch).children.drain(..);
+                Node::Branch(branch) => {
+                    shape::prefetch_children(&branch);
+                    let children = Arc::unwrap_or_clone(branch).children.into_iter();
                     self.nodes.extend(children.rev().map(|child| child.node));
                 }
             }
