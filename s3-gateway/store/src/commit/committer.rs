@@ -1,12 +1,15 @@
 //! The one task that commits. It takes whatever changes are waiting as a group, and then:
 //!
 //! 1. has the stager decide each change, and apply its records to the committer's own copy of the index;
-//! 2. flushes the devices with the group's data;
-//! 3. appends the records to the log as one batch, and flushes that;
+//! 2. flushes the devices with the group's data, unless the group before it has done that;
+//! 3. appends the records to the log as one batch, and flushes that together with the data of the next group;
 //! 4. publishes the index, which frees what the group has overwritten or deleted, or leaves that to the sweeper;
 //! 5. answers the callers.
 //!
+//! So while changes keep coming, a group waits for one flush and not for two.
+//!
 //! Invariants:
+//! - A batch is written only after a flush that began when all its data had been written.
 //! - Readers see all of a group or none of it, however many slices it takes.
 //! - The published index pins what a group removes until the group is durable, so no extent is reused before that.
 
@@ -81,9 +84,12 @@ impl<D: Device> Committer<D> {
         self.inbox.take_ahead();
         let work = self.prepare_index(&first);
         group.slice.spend(work).await;
+        // Data that came too late for the last flush would cost this group one more, and can share the log's instead.
+        let flushes_data = !first.unflushed.is_empty();
+        let may_join = |submission: &Submission| flushes_data || submission.unflushed.is_empty();
         self.stage_submission(&mut group, first).await;
         while !group.is_full()
-            && let Some(submission) = self.inbox.next_submission()
+            && let Some(submission) = self.inbox.next_submission(may_join)
         {
             self.stage_submission(&mut group, submission).await;
         }
@@ -148,6 +154,7 @@ impl<D: Device> Committer<D> {
             }
             queued.change.shed_bulk();
         }
+        group.devices_with_data.add_all(submission.unflushed);
         group.hold_answer(submission.reply, answer);
     }
 
@@ -170,7 +177,11 @@ impl<D: Device> Committer<D> {
         if group.batch.payload_bytes() == 0 {
             return Ok(());
         }
-        let outcome = self.log.append(&mut group.batch, group.devices_with_data).await;
+        let next_data = || self.inbox.hand_over_flushes();
+        let outcome = self
+            .log
+            .append(&mut group.batch, group.devices_with_data, next_data)
+            .await;
         let store = &self.owner.store;
         let index = &mut self.stager.index;
         if outcome.is_ok() {

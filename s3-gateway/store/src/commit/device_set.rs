@@ -16,6 +16,14 @@ impl DeviceSet {
         self.0 |= 1 << extent.start.device();
     }
 
+    pub fn add_all(&mut self, others: Self) {
+        self.0 |= others.0;
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
     /// The devices' indexes, in ascending order.
     pub fn iter(self) -> impl Iterator<Item = usize> {
         let end = (u64::BITS - self.0.leading_zeros()) as usize;

@@ -1,4 +1,4 @@
-//! A group: the changes that share one batch of the log, and so both its flushes.
+//! A group: the changes that share one batch of the log, and so its flushes.
 //!
 //! Invariants:
 //! - The batch holds all the records of each change that was accepted, and no record of any other.
@@ -25,7 +25,7 @@ const EVICTIONS_MAX: usize = if cfg!(test) { 2 } else { 512 };
 
 pub struct Group {
     pub batch: Batch,
-    /// The devices that hold data which the batch's records name.
+    /// The devices that hold data of the group's changes which may not be durable yet.
     pub devices_with_data: DeviceSet,
     pub slice: Slice,
     /// The changes that have been decided, whether they were accepted or not.

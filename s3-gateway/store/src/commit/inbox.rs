@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::StreamExt;
 
+use super::device_set::DeviceSet;
 use super::group::GROUP_COMMITS_MAX;
 use super::queue::{CommitterRequest, Submission};
 
@@ -65,10 +66,20 @@ impl Inbox {
         self.ahead.pop_front()
     }
 
-    /// The next request, if it has been taken ahead and is a submission.
-    pub fn next_submission(&mut self) -> Option<Submission> {
+    /// Returns the devices with the data of the next group. The caller must flush them, or else halt the store.
+    pub fn hand_over_flushes(&mut self) -> DeviceSet {
+        self.take_ahead();
+        let mut devices = DeviceSet::default();
+        for submission in self.submissions() {
+            devices.add_all(std::mem::take(&mut submission.unflushed));
+        }
+        devices
+    }
+
+    /// The next request, if it has been taken ahead and is a submission which `may_join`.
+    pub fn next_submission(&mut self, may_join: impl FnOnce(&Submission) -> bool) -> Option<Submission> {
         match self.ahead.pop_front()? {
-            CommitterRequest::Commit(submission) => Some(submission),
+            CommitterRequest::Commit(submission) if may_join(&submission) => Some(submission),
             other => {
                 self.ahead.push_front(other);
                 None

@@ -37,13 +37,21 @@ pub struct LogKeeper<D: Device> {
 
 impl<D: Device> LogKeeper<D> {
     /// Makes the data and then the batch durable. It halts the store if it fails after its first write or flush.
-    pub async fn append(&mut self, batch: &mut Batch, devices_with_data: DeviceSet) -> Result<(), Error> {
+    ///
+    /// If it calls `next_data`, then the writes that had completed on those devices are durable when it returns, or
+    /// else the store has halted.
+    pub async fn append(
+        &mut self,
+        batch: &mut Batch,
+        devices_with_data: DeviceSet,
+        next_data: impl FnOnce() -> DeviceSet,
+    ) -> Result<(), Error> {
         self.wait_for_room(batch.payload_bytes()).await?;
         let disks = &self.owner.disks;
         self.journal.provision_batch(disks, batch.payload_bytes()).await?;
         let write = async {
             disks.flush(Barrier::Data, devices_with_data.iter()).await?;
-            self.journal.append(disks, batch).await?;
+            self.journal.append(disks, batch, || next_data().iter()).await?;
             // If this process was paused, a new owner may have missed this batch: acknowledge only under the lease.
             disks.lease.confirm().await
         };
@@ -83,7 +91,9 @@ impl<D: Device> LogKeeper<D> {
             return;
         }
         // A failure has halted the store, or else the host is full and the log stays as a crash would leave it.
-        let _ = self.append(&mut Batch::default(), DeviceSet::default()).await;
+        let _ = self
+            .append(&mut Batch::default(), DeviceSet::default(), DeviceSet::default)
+            .await;
     }
 
     /// Leaves the disk as a clean close does, and refuses all further writes.

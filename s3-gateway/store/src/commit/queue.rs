@@ -13,8 +13,10 @@ use futures_util::future;
 use smallvec::{SmallVec, smallvec};
 
 use super::change::Change;
+use super::device_set::DeviceSet;
 use crate::error::{Error, OpenError};
-use crate::space::Shortage;
+use crate::slice::{Slice, Work};
+use crate::space::{Shortage, Space};
 
 /// Callers with further changes wait for a place.
 const CHANGES_QUEUED_MAX: usize = 16_384;
@@ -58,6 +60,8 @@ pub struct Answer {
 
 pub struct Submission {
     pub changes: QueuedChanges,
+    /// The devices that hold data of these changes which may not be durable yet. Its writes have all completed.
+    pub unflushed: DeviceSet,
     pub reply: oneshot::Sender<Answer>,
 }
 
@@ -124,9 +128,22 @@ impl<D> Queues<D> {
         self.spare_places.try_acquire_arc()
     }
 
-    pub async fn submit(&self, changes: QueuedChanges) -> Result<Answer, Error> {
+    /// Has the committer of the store with this space decide some changes.
+    pub async fn submit(&self, changes: QueuedChanges, space: &Arc<Space>) -> Result<Answer, Error> {
+        let unflushed = devices_with_data(&changes, space).await;
+        self.exchange(changes, unflushed).await
+    }
+
+    async fn exchange(&self, changes: QueuedChanges, unflushed: DeviceSet) -> Result<Answer, Error> {
         let (reply, answer) = oneshot::channel();
-        send(&self.committer, CommitterRequest::Commit(Submission { changes, reply }))?;
+        send(
+            &self.committer,
+            CommitterRequest::Commit(Submission {
+                changes,
+                unflushed,
+                reply,
+            }),
+        )?;
         answer.await.map_err(|_| Error::Closed)
     }
 
@@ -140,7 +157,7 @@ impl<D> Queues<D> {
             },
             _place: None,
         };
-        let mut answer = self.submit(smallvec![request]).await?;
+        let mut answer = self.exchange(smallvec![request], DeviceSet::default()).await?;
         answer.outcomes.pop().expect("an eviction always has an outcome")
     }
 
@@ -161,6 +178,20 @@ impl<D> Queues<D> {
         self.committer.close_channel();
         self.grower.close_channel();
     }
+}
+
+/// Content of another mount is left out. The committer refuses it, and it may name a device that this store lacks.
+async fn devices_with_data(changes: &[Queued], space: &Arc<Space>) -> DeviceSet {
+    let mut devices = DeviceSet::default();
+    let mut slice = Slice::default();
+    let contents = changes.iter().filter_map(|queued| queued.change.written_content());
+    for content in contents.filter(|content| content.belongs_to(space)) {
+        for extent in content.held_extents() {
+            devices.add_device_of(extent);
+            slice.spend(Work::VISIT).await;
+        }
+    }
+    devices
 }
 
 fn send<T>(queue: &mpsc::UnboundedSender<T>, request: T) -> Result<(), Error> {

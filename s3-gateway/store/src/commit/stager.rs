@@ -150,7 +150,6 @@ impl<D: Device> Stager<D> {
         group.room_taken_bytes += 2 * checkpoint_growth;
         if let Some(content) = change.written_content() {
             for extent in content.held_extents() {
-                group.devices_with_data.add_device_of(extent);
                 group.room_taken_bytes += extent.bytes() as u64;
                 group.slice.spend(Work::VISIT).await;
             }

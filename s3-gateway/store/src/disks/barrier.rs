@@ -13,6 +13,8 @@ pub enum Barrier {
     Data,
     /// After a batch, before its commits are published and answered.
     Log,
+    /// Together with `Log`, on the devices that have the data of waiting changes. It takes the place of their `Data`.
+    NextData,
     /// Before the superblock names a checkpoint.
     Checkpoint,
     /// Before the superblock names a spill.
@@ -28,12 +30,13 @@ pub enum Barrier {
 #[cfg(test)]
 impl Barrier {
     /// Every flush that something rests on.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::BeforeMount,
         Self::TailCopy,
         Self::Tail,
         Self::Data,
         Self::Log,
+        Self::NextData,
         Self::Checkpoint,
         Self::Spill,
         Self::FirstSuperblock,

@@ -300,16 +300,26 @@ impl<D: Device> Disks<D> {
 
     /// Makes durable every write to these devices that has completed.
     pub async fn flush(&self, barrier: Barrier, devices: impl IntoIterator<Item = usize>) -> Result<(), Error> {
+        self.flush_together(devices.into_iter().map(|device| (barrier, device)))
+            .await
+    }
+
+    /// As [`Disks::flush`] for several barriers in one turn. A device that several of them name is flushed once.
+    pub async fn flush_together(&self, wanted: impl Iterator<Item = (Barrier, usize)>) -> Result<(), Error> {
         #[cfg(test)]
-        if crate::simulator::is_taken_out(barrier) {
-            return Ok(());
-        }
+        let wanted = wanted.filter(|(barrier, _)| !crate::simulator::is_taken_out(*barrier));
         let mut flush_failure = self.flush_failure.lock().await;
         if let Some(earlier) = &*flush_failure {
             return Err(earlier.clone());
         }
         self.lease.confirm().await?;
-        log::trace!("flushing for {barrier:?}");
+        let mut devices = SmallVec::<[usize; 4]>::new();
+        for (barrier, device) in wanted {
+            log::trace!("flushing device {device} for {barrier:?}");
+            if !devices.contains(&device) {
+                devices.push(device);
+            }
+        }
         let flushes = devices.into_iter().map(|device| self.flush_device(device));
         for outcome in join_all(flushes).await {
             if let Err(failure) = outcome {

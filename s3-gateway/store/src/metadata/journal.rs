@@ -171,13 +171,21 @@ impl Journal {
     }
 
     /// Appends a batch, and returns once it is durable. The caller has seen to its room, in the ring and on the host.
-    pub async fn append<D: Device>(&mut self, disks: &Disks<D>, batch: &mut Batch) -> Result<(), Error> {
+    ///
+    /// `next_data` names further devices to flush. It is asked when the batch has been written, before any flush begins.
+    pub async fn append<D: Device, I: Iterator<Item = usize>>(
+        &mut self,
+        disks: &Disks<D>,
+        batch: &mut Batch,
+        next_data: impl FnOnce() -> I,
+    ) -> Result<(), Error> {
         let payload_bytes = batch.payload_bytes();
         assert!(payload_bytes <= self.payload_bytes_max());
         assert!(blocks_with_settling(payload_bytes) <= self.provisioned_blocks);
         let bytes = batch.finish(self.store_id, self.end.sequence, self.epoch).await;
         self.ring.write(disks, self.end.block, bytes).await?;
-        disks.flush(Barrier::Log, [0]).await?;
+        let beside = next_data().map(|device| (Barrier::NextData, device));
+        disks.flush_together(beside.chain([(Barrier::Log, 0)])).await?;
         self.advance(batch.payload(), &mut Slice::default()).await;
         Ok(())
     }

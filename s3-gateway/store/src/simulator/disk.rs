@@ -49,6 +49,7 @@ pub struct DiskState {
     pub faults_struck: u64,
     pub writes: u64,
     pub superblock_writes: u64,
+    pub flushes: u64,
     pub blocks_written: u64,
     pub blocks_read: u64,
     pub blocks_unmapped: u64,
@@ -169,6 +170,7 @@ impl DiskState {
     }
 
     fn flush(&mut self, submitted: u64) -> Result<(), IoError> {
+        self.flushes += 1;
         if self.strikes(Fault::FailedFlush) {
             self.medium.fail_flush();
             return Err(IoError::Failed);
@@ -207,6 +209,7 @@ impl Disk {
             faults_struck: 0,
             writes: 0,
             superblock_writes: 0,
+            flushes: 0,
             blocks_written: 0,
             blocks_read: 0,
             blocks_unmapped: 0,

@@ -53,7 +53,7 @@ impl<D: Device> Store<D> {
         // These are the waits of the first change that has no outcome yet.
         let mut waits = Waits::default();
         while !changes.is_empty() {
-            let mut answer = match self.shared.queues.submit(changes).await {
+            let mut answer = match self.shared.queues.submit(changes, &self.shared.space).await {
                 Ok(answer) => answer,
                 Err(closed) => {
                     outcomes.resize(change_count, Err(closed));
@@ -81,7 +81,10 @@ impl<D: Device> Store<D> {
     /// Returns once the changes that are queued now have been answered. Fails if the store refuses writes by then.
     #[cfg(test)]
     pub(crate) async fn wait_for_queued_commits(&self) -> Result<(), Error> {
-        self.shared.queues.submit(QueuedChanges::new()).await?;
+        self.shared
+            .queues
+            .submit(QueuedChanges::new(), &self.shared.space)
+            .await?;
         self.shared.health.require_writable()
     }
 

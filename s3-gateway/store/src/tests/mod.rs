@@ -5,6 +5,7 @@ mod capacity;
 mod damage;
 mod decoders;
 mod devices;
+mod flushes;
 mod forgeries;
 mod format_2;
 mod objects;
