@@ -1,4 +1,18 @@
-//! What an allocation really takes in RAM.
+//! What an allocation really takes in RAM, and how it lies there.
+
+/// A value with cache lines of its own, so that writing to it does not slow down threads that read its neighbours.
+/// Processors fetch lines of 64 bytes in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct OwnLines<T>(pub T);
+
+impl<T> std::ops::Deref for OwnLines<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
 
 /// The bytes that mimalloc, the target's allocator, sets aside when it is asked for so many.
 ///

@@ -4,7 +4,7 @@
 use super::precondition::Precondition;
 use crate::error::{Error, require_within};
 use crate::format::{BlobFields, Features, HeadBuf, SettingsFields};
-use crate::index::{Bucket, Entry, Object, Part, Settings, Upload};
+use crate::index::{Bucket, Entry, Handle, Object, Part, Settings, Upload};
 use crate::limits::{ATTRIBUTE_BYTES_MAX, KEY_BYTES_MAX, OBJECT_BYTES_MAX, PARTS_MAX};
 use crate::slice::{Slice, Work};
 use crate::space::Content;
@@ -293,7 +293,8 @@ impl Change {
                 time_ms: 0,
                 attributes: &fields.encode(),
             };
-            new.entry = Some(Entry::new(description.head(&bucket.settings_key())?.head(), empty, 0));
+            let head = description.head(&bucket.settings_key())?;
+            new.entry = Some(Handle::new(Entry::new(head.head(), empty, 0)));
         }
         Ok(Self::ConfigureBucket {
             bucket: bucket.clone(),

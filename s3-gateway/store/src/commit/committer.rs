@@ -186,11 +186,11 @@ impl<D: Device> Committer<D> {
         let index = &mut self.stager.index;
         if outcome.is_ok() {
             // The group is durable, so its replaced extents may be freed once readers finish.
-            drop(store.publish(index.clone()));
+            drop(store.published.publish(index.clone()));
         }
         index.settle(&store.space.litter, &mut group.slice).await;
         if outcome.is_err() {
-            *index = store.published();
+            *index = store.published.index();
         }
         store.space.shrink_index(index.checkpoint_bytes());
         store.space.set_evictable(index.ledger().cached().as_evictable());

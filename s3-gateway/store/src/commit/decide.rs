@@ -6,7 +6,7 @@ use super::change::Change;
 use super::precondition::Precondition;
 use crate::error::{Error, require_within};
 use crate::format::{Fingerprinter, Head, KeyList, Record, key};
-use crate::index::{Bucket, Entry, Index, Object, Settings, Upload};
+use crate::index::{Bucket, Entry, Handle, Index, Object, Settings, Upload};
 use crate::limits::CACHES_MAX;
 use crate::slice::{Slice, Work};
 use crate::space::Content;
@@ -187,15 +187,18 @@ fn content_of_current<'a>(index: &'a Index, entry: &Entry) -> Result<&'a Content
 
 /// Fails if the bucket has been deleted, even if another has been made under its name.
 fn require_bucket(index: &Index, bucket: &Bucket) -> Result<(), Error> {
-    match index.get(bucket.entry.key()).map(Bucket::of_entry) {
-        Some(current) if current.id() == bucket.id() => Ok(()),
+    match index.get(bucket.entry.key()) {
+        Some(current) if Bucket::id_in(current) == bucket.id() => Ok(()),
         _ => Err(Error::NoSuchBucket),
     }
 }
 
 /// Fails unless a bucket's settings are still these.
 fn require_settings(index: &Index, bucket_id: u64, settings: &Settings) -> Result<(), Error> {
-    let entry = index.get(&key::scope(key::SETTINGS, bucket_id)).cloned();
+    let entry = index
+        .get(&key::scope(key::SETTINGS, bucket_id))
+        .cloned()
+        .map(Handle::new);
     if !settings.is_same_version(&Settings { entry }) {
         return Err(Error::Changed);
     }
@@ -269,12 +272,12 @@ mod tests {
             make(&mut index, &Change::put_part(&upload, number, PLAIN, empty()).unwrap());
         }
 
-        let parts: Vec<_> = Snapshot(index.clone()).parts(&upload, 0).collect();
+        let parts: Vec<_> = Snapshot::of(index.clone()).parts(&upload, 0).collect();
         let lookups_before = Index::lookups_on_this_thread();
         let change = in_slices(Change::complete_upload(&upload, &parts, PLAIN, None)).unwrap();
         make(&mut index, &change);
         assert!(Index::lookups_on_this_thread() - lookups_before >= 2 * parts.len());
-        let object = Snapshot(index).object(&bucket, "key").unwrap();
+        let object = Snapshot::of(index).object(&bucket, "key").unwrap();
         assert_eq!(object.content.part_count(), parts.len());
     }
 }

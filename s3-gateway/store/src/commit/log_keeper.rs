@@ -138,7 +138,7 @@ impl<D: Device> LogKeeper<D> {
         }
         let store = &self.owner.store;
         let job = store.health.is_writable().then(|| {
-            let index = store.published();
+            let index = store.published.index();
             store.space.begin_checkpoint(index.checkpoint_bytes());
             let log_start = self.journal.begin_checkpoint();
             CheckpointJob { index, log_start }
@@ -160,7 +160,7 @@ impl<D: Device> LogKeeper<D> {
             return Some(end);
         }
         let store = &self.owner.store;
-        let is_small = store.published().checkpoint_bytes() <= self.journal.ring_bytes() / SMALL_INDEX_FRACTION;
+        let is_small = store.published.index().checkpoint_bytes() <= self.journal.ring_bytes() / SMALL_INDEX_FRACTION;
         if is_small || !store.health.is_writable() || store.health.is_host_full() {
             return None;
         }

@@ -141,7 +141,7 @@ impl<D: Device> Background<D> {
 
         self.owner.disks.close().await;
         store.devices.write().unwrap().clear();
-        let index = store.publish(Index::default());
+        let index = store.published.publish(Index::default());
         index.drop_in_slices(&store.space).await;
     }
 }

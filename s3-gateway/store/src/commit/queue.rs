@@ -129,7 +129,7 @@ impl<D> Queues<D> {
     }
 
     /// Has the committer of the store with this space decide some changes.
-    pub async fn submit(&self, changes: QueuedChanges, space: &Arc<Space>) -> Result<Answer, Error> {
+    pub async fn submit(&self, changes: QueuedChanges, space: &Space) -> Result<Answer, Error> {
         let unflushed = devices_with_data(&changes, space).await;
         self.exchange(changes, unflushed).await
     }
@@ -181,7 +181,7 @@ impl<D> Queues<D> {
 }
 
 /// Content of another mount is left out. The committer refuses it, and it may name a device that this store lacks.
-async fn devices_with_data(changes: &[Queued], space: &Arc<Space>) -> DeviceSet {
+async fn devices_with_data(changes: &[Queued], space: &Space) -> DeviceSet {
     let mut devices = DeviceSet::default();
     let mut slice = Slice::default();
     let contents = changes.iter().filter_map(|queued| queued.change.written_content());

@@ -58,7 +58,7 @@ pub struct Stager<D: Device> {
 
 impl<D: Device> Stager<D> {
     pub fn new(owner: Rc<OwnerState<D>>) -> Self {
-        let index = owner.store.published();
+        let index = owner.store.published.index();
         Self {
             owner,
             is_trimming: index.ledger().cache_count() > 0,

@@ -4,16 +4,17 @@
 //! - The published index holds only what is durable.
 //! - Only the committer publishes, so the published index is that of the log's end whenever no batch is in flight.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, RwLock};
 
 use super::admission::IndexLimits;
+use super::published::Published;
 use super::queue::Queues;
 use crate::disks::Devices;
 use crate::format::StoreId;
 use crate::health::Health;
 use crate::health::lease::Lease;
-use crate::index::{Index, Keeps, UseClock};
+use crate::index::{Keeps, UseClock};
 use crate::space::Space;
 
 pub struct StoreState<D> {
@@ -22,8 +23,7 @@ pub struct StoreState<D> {
     pub health: Arc<Health>,
     pub space: Arc<Space>,
     pub lease: Arc<Lease>,
-    /// The index that readers see. The lock is held only to copy or swap it, which takes one reference count.
-    pub published: RwLock<Index>,
+    pub published: Published,
     pub limits: IndexLimits,
     /// The id of the next bucket or upload.
     pub next_id: AtomicU64,
@@ -41,17 +41,6 @@ pub struct StoreState<D> {
 }
 
 impl<D> StoreState<D> {
-    /// A copy of the index as readers see it.
-    pub fn published(&self) -> Index {
-        self.published.read().unwrap().clone()
-    }
-
-    /// Shows readers a new index. The old one is returned, so that it is not freed under the lock.
-    #[must_use]
-    pub(super) fn publish(&self, index: Index) -> Index {
-        std::mem::replace(&mut self.published.write().unwrap(), index)
-    }
-
     /// An id for a bucket or an upload, which this store has never used.
     pub fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Ordering::Relaxed)

@@ -25,6 +25,8 @@ pub(crate) fn now() -> Duration {
     since_boot.try_into().expect("the time since the boot is not negative")
 }
 
+/// Every request asks it, so it shares no cache line with what is written often.
+#[repr(align(128))]
 pub struct Lease {
     /// When the lease ends, in milliseconds as [`now`] counts them.
     until_ms: AtomicU64,

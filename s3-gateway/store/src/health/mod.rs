@@ -14,7 +14,9 @@ use crate::error::Error;
 const HOST_FULL_ROUNDS: u32 = 60;
 
 /// The failures that one mount of a store has met. All threads share it, and asking it takes no lock.
+/// Every write asks, so it shares no cache line with what is written often.
 #[derive(Default)]
+#[repr(align(128))]
 pub struct Health {
     /// Why nothing may be written any more.
     refusal: OnceLock<Error>,

@@ -3,6 +3,7 @@
 use bytes::Buf;
 
 use super::entry::Entry;
+use super::handles::Handle;
 use super::ledger::settings_in;
 use crate::format::key::{self, BUCKET, ID_BYTES, KIND_BYTES, OBJECT, PART, SCOPE_BYTES, UPLOAD, UPLOAD_SUFFIX_BYTES};
 use crate::format::{HeadBuf, SettingsFields};
@@ -17,7 +18,7 @@ fn text(bytes: &[u8]) -> &str {
 #[derive(Clone)]
 pub struct Bucket {
     /// Its attributes are the bucket's id, and then those that the caller gave.
-    pub(crate) entry: Entry,
+    pub(crate) entry: Handle,
 }
 
 impl Bucket {
@@ -25,12 +26,14 @@ impl Bucket {
         let id_and_attributes = [&id.to_le_bytes(), attributes].concat();
         let head = HeadBuf::new(&Self::index_key(name), created_ms, &id_and_attributes);
         Self {
-            entry: Entry::new(head.head(), empty, 0),
+            entry: Handle::new(Entry::new(head.head(), empty, 0)),
         }
     }
 
-    pub(crate) fn of_entry(entry: &Entry) -> Self {
-        Self { entry: entry.clone() }
+    pub(super) fn of_entry(entry: &Entry) -> Self {
+        Self {
+            entry: Handle::new(entry.clone()),
+        }
     }
 
     pub(super) fn index_key(name: &str) -> Vec<u8> {
@@ -51,7 +54,12 @@ impl Bucket {
 
     /// The bucket's id, which is never used twice in a store.
     pub(crate) fn id(&self) -> u64 {
-        self.entry.head().attributes().get_u64_le()
+        Self::id_in(&self.entry)
+    }
+
+    /// The id of the bucket that has this entry.
+    pub(crate) fn id_in(entry: &Entry) -> u64 {
+        entry.head().attributes().get_u64_le()
     }
 
     /// The index key of an entry of this kind within the bucket.
@@ -206,12 +214,12 @@ impl Part {
 #[derive(Clone, Default)]
 pub struct Settings {
     /// A bucket with the default settings has no entry for them.
-    pub(crate) entry: Option<Entry>,
+    pub(crate) entry: Option<Handle>,
 }
 
 impl Settings {
     pub fn fields(&self) -> SettingsFields<'_> {
-        self.entry.as_ref().map(settings_in).unwrap_or_default()
+        self.entry.as_deref().map(settings_in).unwrap_or_default()
     }
 
     /// Whether both are one version of the settings. It compares none of their bytes.

@@ -6,6 +6,7 @@
 mod catalog;
 mod entry;
 mod footprint;
+mod handles;
 mod ledger;
 mod rebuild;
 mod root;
@@ -18,6 +19,7 @@ mod uses;
 pub use catalog::{Bucket, Object, Part, Settings, Upload};
 pub use entry::Entry;
 pub use footprint::Footprint;
+pub use handles::Handle;
 pub use ledger::{CacheState, Holdings};
 pub use rebuild::Rebuild;
 pub use root::{Index, drop_leaves_in_slices};

@@ -240,7 +240,7 @@ async fn claim(space: &Space, runs: Vec<Extent>, slice: &mut Slice) -> Result<()
 async fn lost_buckets(index: &Index, slice: &mut Slice) -> Vec<u64> {
     let mut known = BTreeSet::new();
     for entry in index.within(vec![key::BUCKET], &[]) {
-        known.insert(Bucket::of_entry(entry).id());
+        known.insert(Bucket::id_in(entry));
         slice.spend(Work::LOOKUP).await;
     }
 

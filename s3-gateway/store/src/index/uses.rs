@@ -2,6 +2,7 @@
 //!
 //! A moment is a count of ticks and, below that, a count of uses. So moments order all uses, and no use reads a clock.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -16,6 +17,8 @@ const SHIELD: u64 = 4 * TICK;
 /// The entries that a mount loads are older than this, in the order of their times.
 const FIRST_MOMENT: u64 = 1 << 48;
 
+/// Every use of a cached object writes to it, so it has its cache lines to itself.
+#[repr(align(128))]
 pub struct UseClock(AtomicU64);
 
 impl Default for UseClock {
@@ -32,12 +35,23 @@ impl UseClock {
 
     /// A moment that is later than all that this has returned.
     pub fn now(&self) -> u64 {
-        self.0.fetch_add(1, Ordering::Relaxed)
+        self.moments(1).start
+    }
+
+    /// As [`UseClock::now`], so many times.
+    pub fn moments(&self, count: u64) -> Range<u64> {
+        let first = self.0.fetch_add(count, Ordering::Relaxed);
+        first..first + count
+    }
+
+    /// The moment at which a lookup that was made at this one stops shielding its entry.
+    pub fn shielded_from(moment: u64) -> u64 {
+        moment + SHIELD
     }
 
     /// The moment at which a lookup that is made now stops shielding its entry.
     pub fn end_of_shield(&self) -> u64 {
-        self.now() + SHIELD
+        Self::shielded_from(self.now())
     }
 
     /// A moment that no shield reaches for the next few ticks.

@@ -122,11 +122,11 @@ impl Evictable {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Accounts {
     /// All blocks of all devices, but for the superblocks and the log.
     pub total: Blocks,
-    /// What contents and uploads hold.
+    /// What contents, uploads and the threads' stocks hold.
     pub data: Blocks,
     /// What a checkpoint of the index would take now.
     pub index: Blocks,

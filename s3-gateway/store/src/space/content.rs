@@ -468,7 +468,7 @@ impl Content {
     }
 
     /// Whether the content is one blob that was written in the mount that has this space.
-    pub(crate) fn belongs_to(&self, space: &Arc<Space>) -> bool {
-        !self.is_joined() && Arc::ptr_eq(self.space(), space)
+    pub(crate) fn belongs_to(&self, space: &Space) -> bool {
+        !self.is_joined() && self.space().is_same(space)
     }
 }

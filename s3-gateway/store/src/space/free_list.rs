@@ -146,19 +146,25 @@ impl FreeList {
         }
     }
 
-    /// Takes up to `wanted` blocks from the smallest run that has `room` blocks beside what uploads are expected to
-    /// grow into. Failing that, they are from the start of the smallest run with `room` blocks, or of the largest run.
-    pub fn take_best_fit(&mut self, wanted: u64, room: u64) -> Option<Range<u64>> {
-        debug_assert!(wanted <= room);
+    /// The smallest run that has `room` blocks beside what uploads are expected to grow into, without that part.
+    pub fn best_fit(&self, room: u64) -> Option<Range<u64>> {
         let smallest_fit = FreeRun { blocks: room, start: 0 };
         let small_runs = self.by_size.range(smallest_fit..).take(RUNS_PASSED_MAX);
         let mut parts = small_runs
             .chain(self.by_size.last())
             .map(|&run| self.unexpected_part(run));
-        if let Some(part) = parts.find(|part| part.end - part.start >= room) {
+        parts.find(|part| part.end - part.start >= room)
+    }
+
+    /// Takes up to `wanted` blocks from the [best fit](Self::best_fit) for `room` blocks. Failing that, they are from
+    /// the start of the smallest run with `room` blocks, or of the largest run.
+    pub fn take_best_fit(&mut self, wanted: u64, room: u64) -> Option<Range<u64>> {
+        debug_assert!(wanted <= room);
+        if let Some(part) = self.best_fit(room) {
             return self.take_exactly(part.start..part.start + wanted);
         }
 
+        let smallest_fit = FreeRun { blocks: room, start: 0 };
         let run = match self.by_size.range(smallest_fit..).next() {
             Some(fitting) => *fitting,
             None => *self.by_size.last()?,
@@ -201,6 +207,13 @@ impl FreeList {
             self.due = std::mem::take(&mut self.aging);
             self.aging = std::mem::take(&mut self.fresh);
         }
+    }
+
+    /// Whether the device has been told about these free blocks.
+    pub fn is_unmapped(&self, blocks: &Range<u64>) -> bool {
+        [&self.fresh, &self.aging, &self.due]
+            .iter()
+            .all(|waiting| !waiting.overlaps(blocks))
     }
 
     /// Whether the device has been told about all its free blocks.

@@ -29,6 +29,13 @@ fn blocks_of(extent: Extent) -> Range<u64> {
     start..start + u64::from(extent.blocks)
 }
 
+/// Free blocks that have been taken ahead of need, and may come back unused.
+pub struct Lot {
+    pub extent: Extent,
+    /// Whether the device had been told that they are free.
+    is_unmapped: bool,
+}
+
 #[derive(Default)]
 pub struct Placement {
     /// In the order of the devices' indexes.
@@ -104,6 +111,31 @@ impl Placement {
     pub fn take(&mut self, wanted: u32) -> Extent {
         let wanted = u64::from(wanted);
         self.take_from_any_device(self.next_device, |free| free.take_best_fit(wanted, wanted))
+    }
+
+    pub fn device_count(&self) -> u32 {
+        narrow(self.devices.len())
+    }
+
+    /// Takes as much as it may of the best fit for `blocks_min`, on the next device that has one.
+    pub fn take_lot(&mut self, blocks_min: u32, blocks_max: u32) -> Option<Lot> {
+        let mut in_turn = (0..self.devices.len()).map(|step| (self.next_device + step) % self.devices.len());
+        let (device, fit) =
+            in_turn.find_map(|device| Some((device, self.devices[device].best_fit(blocks_min.into())?)))?;
+        self.next_device = device + 1;
+        let wanted = fit.start..fit.end.min(fit.start + u64::from(blocks_max));
+        let is_unmapped = self.devices[device].is_unmapped(&wanted);
+        let extent = extent_of(device, self.devices[device].take_exactly(wanted)?);
+        Some(Lot { extent, is_unmapped })
+    }
+
+    /// Frees what is left of a lot.
+    pub fn give_lot(&mut self, lot: Lot) {
+        if lot.is_unmapped {
+            self.give_unmapped(lot.extent);
+        } else {
+            self.give(lot.extent);
+        }
     }
 
     /// Takes two blocks that one bad spot is unlikely to take together: a device's first free block, and the next

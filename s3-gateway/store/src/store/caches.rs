@@ -7,7 +7,7 @@ use kantele_runtime::Device;
 use super::handle::Store;
 use crate::commit::Change;
 use crate::format::key;
-use crate::index::{Bucket, Keep, Object, Snapshot};
+use crate::index::{Bucket, Keep, Object, Snapshot, UseClock};
 
 /// Why a client asks for an object.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,19 +40,23 @@ impl<D: Device> Store<D> {
     }
 
     fn note_uses(&self, snapshot: &Snapshot, bucket: &Bucket, found: &[Option<Object>], purpose: Use) {
-        let Some(cache) = snapshot.0.ledger().cache(bucket.id()) else {
+        let Some(cache) = snapshot.index().ledger().cache(bucket.id()) else {
             return;
         };
-        let clock = &self.shared.use_clock;
-        for object in found {
-            let Some(object) = object else {
-                cache.misses.fetch_add(1, Relaxed);
-                continue;
-            };
-            cache.hits.fetch_add(1, Relaxed);
+        // All threads share the counts and the clock, so a list of keys changes each of them once.
+        let hits = found.iter().flatten().count() as u64;
+        let misses = found.len() as u64 - hits;
+        if misses > 0 {
+            cache.misses.fetch_add(misses, Relaxed);
+        }
+        if hits == 0 {
+            return;
+        }
+        cache.hits.fetch_add(hits, Relaxed);
+        for (object, moment) in found.iter().flatten().zip(self.shared.use_clock.moments(hits)) {
             object.entry.set_last_use(match purpose {
-                Use::Lookup => clock.end_of_shield(),
-                Use::Load => clock.now(),
+                Use::Lookup => UseClock::shielded_from(moment),
+                Use::Load => moment,
             });
         }
     }
@@ -72,7 +76,7 @@ impl<D: Device> Store<D> {
         let bucket_id = key::bucket_id(object.entry.key());
         let snapshot = self.snapshot();
         let settings = snapshot.settings_of(bucket_id);
-        let Some(cache) = snapshot.0.ledger().cache(bucket_id).cloned() else {
+        let Some(cache) = snapshot.index().ledger().cache(bucket_id).cloned() else {
             return false;
         };
         drop(snapshot);

@@ -34,19 +34,19 @@ impl<D: Device> Store<D> {
         if self.is_cached_object(destination) {
             return Ok(());
         }
-        let index = self.shared.published();
+        let snapshot = self.snapshot();
         let limits = self.shared.limits;
-        limits.require_room_for_key(&index, &destination.index_key, attribute_bytes)
+        limits.require_room_for_key(snapshot.index(), &destination.index_key, attribute_bytes)
     }
 
     pub(super) fn require_room_in_quota(&self, destination: &Destination, bytes: u64) -> Result<(), Error> {
-        quota::check(&self.shared.published(), &destination.index_key, bytes).map(drop)
+        quota::check(self.snapshot().index(), &destination.index_key, bytes).map(drop)
     }
 
     /// Whether the destination is an object of a cache, which is never refused for lack of room.
     pub fn is_cached_object(&self, destination: &Destination) -> bool {
         let index_key = &destination.index_key;
-        let index = self.shared.published();
-        index_key[0] == key::OBJECT && index.ledger().cache(key::bucket_id(index_key)).is_some()
+        let snapshot = self.snapshot();
+        index_key[0] == key::OBJECT && snapshot.index().ledger().cache(key::bucket_id(index_key)).is_some()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use kantele_runtime::Device;
 
-use crate::commit::StoreState;
+use crate::commit::{Outlet, StoreState};
 use crate::disks::members;
 use crate::error::{Error, OpenError};
 use crate::format::{BLOCK_BYTES, Features};
@@ -16,6 +16,8 @@ use crate::index::Snapshot;
 #[derive(Clone)]
 pub struct Store<D> {
     pub(crate) shared: Arc<StoreState<D>>,
+    /// Present in the handle of a [`LocalStore`](crate::LocalStore).
+    pub(super) outlet: Option<Arc<Outlet>>,
 }
 
 /// How a store is doing at one moment.
@@ -47,12 +49,15 @@ pub struct Status {
 impl<D: Device> Store<D> {
     /// Everything that has been committed so far.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot(self.shared.published())
+        match &self.outlet {
+            Some(outlet) => self.shared.published.snapshot(outlet),
+            None => Snapshot::of(self.shared.published.index()),
+        }
     }
 
     pub fn status(&self) -> Status {
         let (total, free) = self.shared.space.blocks();
-        let index = self.shared.published();
+        let index = self.shared.published.index();
         Status {
             id: self.shared.id,
             capacity_bytes: total * BLOCK_BYTES as u64,

@@ -33,7 +33,11 @@ impl<D: Device> Store<D> {
         assert_eq!(write_share.buffer_bytes(), pool.buffer_bytes());
         let disks = Disks::new(self.shared.devices.clone(), pool, self.shared.lease.clone())?;
         let path = DataPath {
-            store: self.clone(),
+            store: Self {
+                shared: self.shared.clone(),
+                outlet: Some(self.shared.published.open_outlet()),
+            },
+            space: self.shared.space.for_thread(),
             disks: Rc::new(disks),
             write_share,
         };
@@ -42,6 +46,7 @@ impl<D: Device> Store<D> {
 }
 
 impl<D: Device> LocalStore<D> {
+    /// The store, through a handle whose snapshots come from this thread's own copy of the index.
     pub fn store(&self) -> &Store<D> {
         &self.path.store
     }

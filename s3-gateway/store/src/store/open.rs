@@ -6,7 +6,7 @@ use std::sync::{Arc, RwLock};
 use kantele_runtime::Device;
 
 use super::handle::Store;
-use crate::commit::{Durable, IndexLimits, Owner, Queues, StoreState};
+use crate::commit::{Durable, IndexLimits, Owner, Published, Queues, StoreState};
 use crate::disks::members::{self, name};
 use crate::error::{Error, OpenError};
 use crate::mount::{Loaded, Mode, Options, Survey};
@@ -61,7 +61,7 @@ impl<D: Device> Store<D> {
             space: loaded.space,
             lease: options.lease,
             limits: IndexLimits::new(options.entries_max, options.index_memory_bytes_max, &loaded.index),
-            published: RwLock::new(loaded.index),
+            published: Published::new(loaded.index),
             next_id: AtomicU64::new(u64::from(loaded.superblock.epoch) << ID_COUNTER_BITS),
             queues,
             use_clock: Default::default(),
@@ -81,6 +81,6 @@ impl<D: Device> Store<D> {
         for device in survey.blank {
             owner.add_device(device).await?;
         }
-        Ok((Self { shared }, owner))
+        Ok((Self { shared, outlet: None }, owner))
     }
 }

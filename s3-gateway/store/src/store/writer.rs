@@ -10,6 +10,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use kantele_runtime::{Buffer, BufferPool, Device, yield_now};
@@ -22,7 +23,7 @@ use crate::format::blob::{self, CHUNKS_PER_TABLE};
 use crate::format::extent_map::{self, EXTENTS_PER_BLOCK, LISTED_EXTENTS_MAX, MapSummary};
 use crate::format::{BLOCK_BYTES, Extent, checksum, narrow};
 use crate::limits::{CHUNK_BYTES, PART_BYTES_MAX};
-use crate::space::{Allocation, Blob, Content, MappedBlob};
+use crate::space::{Allocation, Blob, Content, MappedBlob, Space};
 
 const WRITES_IN_FLIGHT_MAX: usize = 8;
 
@@ -30,6 +31,8 @@ const WRITES_IN_FLIGHT_MAX: usize = 8;
 pub(super) struct DataPath<D: Device> {
     pub store: Store<D>,
     pub disks: Rc<Disks<D>>,
+    /// This thread's handle on the free space.
+    pub space: Arc<Space>,
     /// The buffers that writes may hold. The rest of the pool is left to reads, even if every write hangs.
     pub write_share: BufferPool,
 }
@@ -38,7 +41,7 @@ type SharedAllocation = Rc<RefCell<Allocation>>;
 
 impl<D: Device> DataPath<D> {
     fn empty_allocation(&self) -> SharedAllocation {
-        Rc::new(RefCell::new(Allocation::empty(self.store.shared.space.clone())))
+        Rc::new(RefCell::new(Allocation::empty(self.space.clone())))
     }
 }
 
@@ -69,7 +72,7 @@ impl<D: Device> Writer<D> {
     /// Fails if the upload would not fit now, so that a full store says so before any data has moved.
     pub(super) async fn begin(path: Rc<DataPath<D>>, bytes: u64, without_room: WithoutRoom) -> Result<Self, Error> {
         require_within("bytes in one upload", bytes, PART_BYTES_MAX)?;
-        let space = &path.store.shared.space;
+        let space = &path.space;
         unmap::all_if_host_is_full(&path.disks, space).await;
         let require_room = async || space.require_room(blob::blocks(bytes));
         let room = path.store.with_room(require_room).await;
@@ -200,7 +203,7 @@ impl<D: Device> Writer<D> {
             self.finish_oldest().await?;
         }
         assert_eq!(Rc::strong_count(&self.allocation), 1, "finished writes hold no pin");
-        let empty = Allocation::empty(self.path.store.shared.space.clone());
+        let empty = Allocation::empty(self.path.space.clone());
         Ok(self.allocation.replace(empty))
     }
 

@@ -11,6 +11,7 @@ mod format_2;
 mod objects;
 mod reads;
 mod rig;
+mod threads;
 mod uploads;
 
 use kantele_runtime::Device;
