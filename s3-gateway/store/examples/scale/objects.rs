@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::hint::black_box;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kantele_runtime::{spawn, to_usize};
 
 use crate::bench::{Bench, CLIENTS, Result, key, scrambled};
-use crate::disk::METADATA_BYTES;
+use crate::disk::{LATENCY, Latency, METADATA_BYTES};
 use crate::{clock, duties, polls};
 
 /// What the checkpoint and the log hold for each object.
@@ -50,10 +50,15 @@ pub fn time_commits(path: &str, objects: u64) -> Result {
     std::process::exit(0)
 }
 
-/// As [`time_commits`], with the clients on another thread. They are enough to keep the groups full.
+/// As [`time_commits`], with the clients on another thread.
 pub fn time_commits_from_afar(path: &str, objects: u64) -> Result {
     let bench = Bench::open(path)?;
     bench.create_bucket()?;
+    // One thread of clients cannot outrun the committer. Its flushes take time, so that groups are full all the same.
+    LATENCY.set(Some(Latency {
+        write: Duration::ZERO,
+        flush: Duration::from_micros(200),
+    }));
     time_puts(&bench, objects, "from another thread", |numbers| {
         bench.put_all_from_afar(4 * CLIENTS, numbers.collect())
     })?;
