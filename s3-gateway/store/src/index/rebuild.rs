@@ -72,6 +72,10 @@ impl RecordSink for Rebuild {
         Ok(())
     }
 
+    fn prepare_for(&self, keys: &[&[u8]]) -> Work {
+        self.index.prepare_for(keys)
+    }
+
     fn note_gap(&mut self) {
         self.pieces = Joiner::default();
     }

@@ -11,11 +11,20 @@ use crate::slice::{Slice, Work};
 
 /// A salvage lists this many damaged places, and passes over further ones in silence.
 const LOSSES_LISTED_MAX: usize = 100;
+/// The sink gets ready for so many records of the log at a time.
+const RECORDS_AHEAD: usize = 32;
+/// Looking ahead decodes no more than this, so that it takes little time also where records are large.
+const BYTES_AHEAD_MAX: usize = 64 << 10;
 
 /// Takes the records of a checkpoint and then those of the log, in their order.
 pub trait RecordSink {
     /// Takes the next record, and counts its work in `slice`.
     async fn take(&mut self, record: Record<'_>, slice: &mut Slice) -> Result<(), Malformed>;
+
+    /// Gets ready for the records with these keys, which come next and are in no order. Returns the work of that.
+    fn prepare_for(&self, _keys: &[&[u8]]) -> Work {
+        Work::VISIT
+    }
 
     /// Takes note that records are missing between the last one and the next.
     fn note_gap(&mut self);
@@ -61,6 +70,8 @@ pub struct Recovery<S = Discard> {
     pub policy: Policy,
     /// One slice spans all the steps of the reading, so that many short steps yield as a long one does.
     pub(super) slice: Slice,
+    /// Set once the checkpoint has been read. Its keys are in order, and need no search.
+    pub(super) is_in_log: bool,
 }
 
 impl Recovery {
@@ -85,6 +96,7 @@ impl<S: RecordSink> Recovery<S> {
             sink,
             policy,
             slice: Slice::default(),
+            is_in_log: false,
         }
     }
 
@@ -148,7 +160,13 @@ impl<S: RecordSink> Recovery<S> {
         if matches!(self.policy, Policy::Skim { .. }) {
             return Ok(());
         }
+        let mut taken = 0;
         while !records.is_empty() {
+            if self.is_in_log && taken % RECORDS_AHEAD == 0 {
+                let work = self.sink.prepare_for(&keys_ahead(records));
+                self.slice.spend(work).await;
+            }
+            taken += 1;
             let bytes_before = records.len();
             let record = match Record::decode(&mut records) {
                 Ok(record) => record,
@@ -162,6 +180,18 @@ impl<S: RecordSink> Recovery<S> {
         }
         Ok(())
     }
+}
+
+/// The keys that the next few records set or remove. It stops at a record that does not decode.
+fn keys_ahead(records: &[u8]) -> Vec<&[u8]> {
+    let mut records = &records[..records.len().min(BYTES_AHEAD_MAX)];
+    let ahead = std::iter::from_fn(|| Record::decode(&mut records).ok()).take(RECORDS_AHEAD);
+    let key_of = |record| match record {
+        Record::Put(head, _) => Some(head.key()),
+        Record::Remove(key) => Some(key),
+        _ => None,
+    };
+    ahead.filter_map(key_of).collect()
 }
 
 /// An error as a salvage lists it: without the advice to try a salvage.

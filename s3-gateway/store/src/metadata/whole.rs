@@ -28,6 +28,7 @@ impl Metadata {
     ) -> Result<Self, OpenError> {
         let read = async {
             let checkpoint = Checkpoint::load(disks, superblock.checkpoint, recovery).await?;
+            recovery.is_in_log = true;
             let spill = Spill::load(disks, superblock, recovery).await?;
             let (journal, tail) = Journal::replay(disks, superblock, spill.as_ref(), recovery).await?;
             Ok(Self {
