@@ -29,6 +29,8 @@ impl Work {
     /// Deciding and applying a change. The nodes that it copies have usually been fetched.
     /// The simulator's groups are small, and should be interrupted too.
     pub const CHANGE: Self = Self(if cfg!(test) { 512 } else { 32 });
+    /// Finding the oldest object of a cache, and removing it. Nothing has been fetched for that.
+    pub const EVICTION: Self = Self(if cfg!(test) { 512 } else { 112 });
 
     /// Encoding, copying or checksumming so many bytes.
     pub fn bytes(bytes: usize) -> Self {

@@ -3,7 +3,7 @@
 //! 1. has the stager decide each change, and apply its records to the committer's own copy of the index;
 //! 2. flushes the devices with the group's data, unless the group before it has done that;
 //! 3. appends the records to the log as one batch, and flushes that together with the data of the next group;
-//! 4. publishes the index, which frees what the group has overwritten or deleted, or leaves that to the sweeper;
+//! 4. publishes the index, and frees what the group has overwritten or deleted, or leaves that to the sweeper;
 //! 5. answers the callers.
 //!
 //! So while changes keep coming, a group waits for one flush and not for two.

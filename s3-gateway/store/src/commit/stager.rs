@@ -229,7 +229,7 @@ impl<D: Device> Stager<D> {
         group.count_eviction(self.cache_of(victim.key()));
         self.index.remove(victim.key());
         let room_bytes = Holdings::of(&victim, Footprint::of_entry(&victim)).room_bytes();
-        group.slice.spend(Work::CHANGE).await;
+        group.slice.spend(Work::EVICTION).await;
         room_bytes
     }
 

@@ -1,4 +1,7 @@
 //! A persistent B+tree of entries. A copy costs one reference count, and never changes.
+//!
+//! `shape` and `separators` say what a node is. `change` and `oldest` change nodes, which `debts` first makes this
+//! tree's alone. `many` and `walk` only read.
 
 mod change;
 mod debts;
