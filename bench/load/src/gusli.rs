@@ -89,7 +89,7 @@ impl<'a> OtherWork<'a> {
         matches!(self, Self::Exchange(exchange) if exchange.awaits_only_answer())
     }
 
-    /// Waits for what is in flight, and returns the number of all answers.
+    /// Waits for what is in flight, and returns the number of all answers, with those to RPCs.
     fn finish(self) -> anyhow::Result<usize> {
         match self {
             Self::Nothing => Ok(0),
@@ -164,7 +164,7 @@ pub fn measure(arguments: &GusliArguments) -> anyhow::Result<Value> {
     Ok(json!({
         "requests": reads,
         "seconds": seconds,
-        "other_requests": other_work.finish()?,
+        "http_requests": other_work.finish()?,
         "latency_us": latencies.into_json(arguments.samples),
     }))
 }

@@ -81,7 +81,7 @@ fn puts_repeat_no_key_and_no_body_even_between_runs() {
     for _ in 0..2 {
         let (address, thread) = server(usize::MAX, |_| EMPTY_SUCCESS.into());
         let figures = load(&address, "put --connections 1 --requests-max 200 --seconds 60").unwrap();
-        assert_eq!(figures["warming_requests"], 1);
+        assert_eq!(figures["http_requests"], 200);
         assert_eq!(figures["requests"], 199);
         requests.extend(thread.join().unwrap());
     }

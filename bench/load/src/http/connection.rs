@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use mio::net::TcpStream;
+use rustix::net::sockopt::set_tcp_quickack;
 
 use super::requests::{Request, Requests};
 
@@ -86,7 +87,7 @@ impl Connection {
         self.sent_bytes = 0;
     }
 
-    /// Makes at most one system call, which moves no more of a body than `scratch` holds.
+    /// Sends or receives at most once, and no more of a body than `scratch` holds.
     pub fn step(&mut self, body_bytes: &[u8], scratch: &mut [u8]) -> anyhow::Result<Progress> {
         let Some(due) = self.due else {
             return Ok(Progress::Blocked);
@@ -141,8 +142,13 @@ impl Connection {
             Err(error) => return Err(error).context("an answer was cut short"),
         };
         ensure!(count > 0, "an answer was cut short: the server has hung up");
+        let is_start = self.awaited_bytes.is_none();
         self.take(&scratch[..count])?;
         if self.awaited_bytes != Some(0) {
+            if is_start {
+                // A server with Nagle's algorithm would hold the rest back for the 40 ms of a delayed acknowledgement.
+                set_tcp_quickack(&self.stream, true)?;
+            }
             return Ok(Progress::Moved);
         }
         ensure!(

@@ -87,7 +87,8 @@ pub fn measure(arguments: &HttpArguments) -> anyhow::Result<Value> {
     let requests = pool.answers - warming_requests;
     let mut figures = json!({
         "requests": requests,
-        "warming_requests": warming_requests,
+        // With those that warmed the connections.
+        "http_requests": pool.answers,
         "seconds": seconds,
         "requests_per_second": requests as f64 / seconds,
         "bytes_per_second": (requests * traffic.size) as f64 / seconds,
