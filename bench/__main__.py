@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import time
 from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import caches, compare, folders, growth, gusli, isolation, python, rdma, s3, store
-from .machine import LOAD_CORE
-from .report import Report
+from . import caches, compare, disk, folders, growth, gusli, isolation, latency, python, rdma, reactors, s3, store
+from .machine import LOAD_CORE, raise_descriptor_limit
+from .report import Report, write_table_and_chart
 from .settings import Settings
 
 RESULTS: Path = PROGRAMS.parent / "bench"
@@ -17,10 +18,13 @@ RESULTS: Path = PROGRAMS.parent / "bench"
 USUAL_PARTS = {
     "gusli": gusli.against_bdevperf,
     "one-copy": gusli.one_copy,
-    "s3": s3.in_memory,
-    "disk": s3.on_disk,
+    "s3": s3.run,
+    "disk": disk.run,
+    "latency": latency.run,
     "folders": folders.run,
     "growth": growth.run,
+    "reactors": reactors.run,
+    "committer": store.run_committer,
     "store": store.run,
     "caches": caches.run,
     "rdma": rdma.run,
@@ -64,12 +68,17 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_parts(names: list[str], settings: Settings) -> None:
-    report = Report()
     for name in names:
+        began = time.monotonic()
+        report = Report(name)
         PARTS[name](settings, report)
-        # A later part that fails does not lose the results so far.
-        report.write(RESULTS)
-    print(f"\n{report.table()}\nThe table and the chart are in {RESULTS}")
+        # The table may join parts from different runs, so each says when and how it ran.
+        moment = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
+        flags = f"--seconds {settings.seconds} --repeats {settings.repeats}"
+        report.note(f"Measured at {moment} with `{flags}`, in {time.monotonic() - began:.0f} s.")
+        report.save(RESULTS)
+        write_table_and_chart(RESULTS, PARTS)
+    print(f"\nThe table and the chart of every part that has been run are in {RESULTS}")
 
 
 def run_comparisons(names: list[str], settings: Settings, other: Path) -> None:
@@ -85,6 +94,7 @@ def main() -> None:
     arguments = parse_arguments()
     settings = Settings(arguments.seconds, arguments.repeats, has_peers=not arguments.no_peers, scale=arguments.scale)
     os.sched_setaffinity(0, {LOAD_CORE})
+    raise_descriptor_limit()
     if arguments.against:
         run_comparisons(arguments.parts or ["speed"], settings, arguments.against)
     else:

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import statistics
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from harness import call, malloc, raw_s3, s3_service
 
 from . import bulk
 from .machine import KIB, MIB
-from .report import Report, Row
+from .report import Report
+from .results import Role, Row, Series, ours
 from .server import Server, kantele
 from .settings import Settings
 
@@ -38,7 +38,6 @@ OPEN_CONVERSATIONS = 300
 TURNS = 6000
 # After each turn, a conversation ends with this chance.
 ENDING_CHANCE = 0.15
-HIT_RATE_BOUND_POINTS = 2
 
 
 @contextmanager
@@ -165,17 +164,18 @@ def prefix_trace(cache: Cache) -> float:
 def add_hit_rate(work: str, trace: Callable[[Cache], float], quota_bytes: int, report: Report) -> None:
     with cache_server(TRACE_STORE_MIB, quota_bytes) as server, raw_s3.connect(server.target.address) as connection:
         room = quota_bytes or server.rpc("s3_get_store")["free_bytes"]
-        ours = 100 * trace(CacheBucket(connection))
+        own = 100 * trace(CacheBucket(connection))
     exact = 100 * trace(ExactLru(room // len(TRACE_BODY)))
-    least_ratio = round((exact - HIT_RATE_BOUND_POINTS) / exact, 3)
-    report.add(Row(work, ours, "%", "exact LRU", exact, least_ratio))
+    report.add(Row(work, "%", ours(own), [Series("exact LRU", [exact], Role.LIMIT)]))
 
 
 def run(settings: Settings, report: Report) -> None:
     for object_bytes, store_mib in PUT_CASES.items():
         rounds = [put_rates(object_bytes, store_mib) for _ in range(settings.repeats)]
-        empty, full = map(statistics.median, zip(*rounds, strict=True))
-        report.add(Row(f"Full cache: PUT, {object_bytes // KIB} KiB", full, "/s", "empty", empty, target=0.9))
+        empty, full = zip(*rounds, strict=True)
+        report.add(
+            Row(f"Full cache: PUT, {object_bytes // KIB} KiB", "/s", ours(*full), [Series("empty", list(empty))])
+        )
 
     for trace_name, trace in {"Zipf": zipf_trace, "shared prefixes": prefix_trace}.items():
         for limit_name, quota_bytes in {"a quota": TRACE_QUOTA_BYTES, "spare room": 0}.items():

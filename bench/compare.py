@@ -4,7 +4,6 @@ Each round starts both targets anew, since where a process's pages happen to lie
 two builds then take turns, and the target that waits is frozen. Each target is measured with its own kantele-client.
 """
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,19 +12,21 @@ from pathlib import Path
 
 from harness import PROGRAMS, malloc
 
-from . import gusli, s3
+from . import gusli
 from .machine import MIB
-from .report import figure_text, table_text
+from .s3_target import LARGE_STORE_MIB, S3Target, SmallPuts, service
 from .server import Server, kantele
 from .settings import Measure, Settings
+from .tables import median_and_range, table_text
+from .traffic import LARGE, SMALL
 
-# It holds 32 large objects for each HTTP row, 64 for shared memory, and those that are being replaced.
-STORE_MIB = 1536
+# The objects of shared memory take 512 MiB, and more while they are being replaced.
+STORE_MIB = LARGE_STORE_MIB + 768
 SHM_BUCKET = "shm"
 
 
 @dataclass
-class Contestant:
+class Build:
     """One build's target, set up for every row."""
 
     server: Server
@@ -48,8 +49,20 @@ def gusli_measures(server: Server, settings: Settings) -> dict[str, Measure]:
 
 
 def http_measures(server: Server, settings: Settings) -> dict[str, Measure]:
-    bucket = s3.Bucket(server.endpoint, settings)
-    return {f"{work.name}, HTTP ({work.unit})": bucket.prepare(work) for work in s3.WORKS}
+    target = S3Target(server)
+    target.http.fill(SMALL)
+    target.http.fill(LARGE)
+
+    def small_puts() -> float:
+        return SmallPuts(target, settings.seconds, turns=1).contestant.measure()
+
+    # The small PUTs come last, since their objects stay.
+    return {
+        "S3 GET, 4 KiB, HTTP (/s)": target.http.gets(SMALL, settings.seconds).measure,
+        "S3 GET, 8 MiB, HTTP (GB/s)": target.http.gets(LARGE, settings.seconds).measure,
+        "S3 PUT, 8 MiB, HTTP (GB/s)": target.large_puts(settings.seconds).measure,
+        "S3 PUT, 4 KiB, HTTP (/s)": small_puts,
+    }
 
 
 def shm_measures(server: Server, settings: Settings) -> dict[str, Measure]:
@@ -66,19 +79,19 @@ def shm_measures(server: Server, settings: Settings) -> dict[str, Measure]:
 
 
 @contextmanager
-def contestant(programs: Path, settings: Settings) -> Iterator[Contestant]:
-    store = [*s3.service(malloc("Ram1", STORE_MIB)), gusli.SHM_LISTENER]
-    with kantele(*gusli.EXPORTED_RAM, *gusli.EXPORTED_NULL, *store, programs=programs) as server:
+def running(programs: Path, settings: Settings) -> Iterator[Build]:
+    store = [*service(malloc("Ram1", STORE_MIB)), gusli.SHM_LISTENER]
+    with kantele(*gusli.EXPORTED_RAM, *gusli.EXPORTED_NULL, *store, programs=programs, memory_mb=6144) as server:
         measures = gusli_measures(server, settings)
-        measures |= http_measures(server, settings)
         measures |= shm_measures(server, settings)
-        yield Contestant(server, measures)
+        measures |= http_measures(server, settings)
+        yield Build(server, measures)
 
 
 def run_round(first_build: Path, second_build: Path, settings: Settings) -> dict[str, tuple[float, float]]:
     """Measures each row once for each build, and returns the two figures in the builds' order."""
     figures = {}
-    with contestant(first_build, settings) as first, contestant(second_build, settings) as second:
+    with running(first_build, settings) as first, running(second_build, settings) as second:
         for row in first.measures:
             with second.server.target.frozen():
                 first_figure = first.measures[row]()
@@ -86,12 +99,6 @@ def run_round(first_build: Path, second_build: Path, settings: Settings) -> dict
                 second_figure = second.measures[row]()
             figures[row] = (first_figure, second_figure)
     return figures
-
-
-def median_and_range(figures: list[float]) -> str:
-    """The figures as "MEDIAN (LEAST to MOST)"."""
-    median = figure_text(statistics.median(figures))
-    return f"{median} ({figure_text(min(figures))} to {figure_text(max(figures))})"
 
 
 def speed(settings: Settings, other_build: Path) -> str:

@@ -12,7 +12,8 @@ from harness import aio, malloc, s3_service
 
 from .gusli import SHM_LISTENER
 from .machine import IN_RAM, KIB, ON_DISK, new_folder
-from .report import Report, Row
+from .report import Report
+from .results import Role, Row, Series
 from .server import Entry, Server, kantele
 from .settings import Settings
 
@@ -80,17 +81,16 @@ def compare(settings: Settings, report: Report, place: str, store: Entry, source
         (source / f"{number:05}.bin").write_bytes(os.urandom(FILE_BYTES))
     with kantele(store, *s3_service("Store"), SHM_LISTENER) as server:
         server.client("mb", BUCKET)
-        ours = [our_tool(server.programs, transport) for transport in ("shm", "http")]
+        own_tools = [our_tool(server.programs, transport) for transport in ("shm", "http")]
         others = other_tools(server.endpoint)
+        tools = [*own_tools, *others]
         for direction, measure in (("up", upload), ("down", download)):
-            tools = [*ours, *others]
-            medians = settings.medians(*(partial(measure, server, tool, source) for tool in tools))
-            rates = {tool.name: rate for tool, rate in zip(tools, medians, strict=True)}
-            print(f"{place}, {direction}: {rates}")
-            best = max((tool.name for tool in others), key=rates.__getitem__)
-            for tool in ours:
+            rounds = settings.rounds(*(partial(measure, server, tool, source) for tool in tools))
+            rates = {tool.name: own_rounds for tool, own_rounds in zip(tools, rounds, strict=True)}
+            references = [Series(tool.name, rates[tool.name], Role.PEER) for tool in others]
+            for tool in own_tools:
                 work = f"A folder of 8 KiB files {direction}, {place}, by {tool.name}"
-                report.add(Row(work, rates[tool.name], "files/s", best, rates[best], target=3))
+                report.add(Row(work, "files/s", Series("Kantele", rates[tool.name]), references))
 
 
 def run(settings: Settings, report: Report) -> None:

@@ -1,23 +1,23 @@
 """How long the heaviest single requests hold up a Gusli reader on the same reactor."""
 
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import PROGRAMS, call, export, malloc, s3_service
 
 from . import bulk, gusli
-from .compare import median_and_range
+from .gusli_latency import CLOSE, Exchange, GusliReader
+from .load import samples
 from .machine import KIB, MIB
-from .report import Report, Row, table_text
+from .report import Report
+from .results import LatencyRow
 from .server import Entry, Server, kantele
 from .settings import Settings
-from .stall import Stall, StallMeter
+from .tables import median_and_range, table_text
 
-STALL_BOUND_US = 1000
 BUCKET_PARTS = 500_000
 UPLOAD_PARTS = 10_000
 STORE_OBJECTS = 2_000_000
@@ -29,6 +29,16 @@ REPEATS_MAX = 3
 READER_EXPORT: list[Entry] = [malloc("Ram0"), export("Ram0")]
 STRIP_MIB = 512
 STRIPS = 128
+
+
+@dataclass
+class Stall:
+    """The latencies of one measurement's reads, in microseconds."""
+
+    busy_us: list[float]
+    # The machine's own noise: the reads of an equally long time afterwards, with nothing else to do.
+    idle_us: list[float]
+
 
 # The measurements of each row, by the row's name.
 Stalls = dict[str, list[Stall]]
@@ -61,8 +71,15 @@ class Cases:
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.settings.scale))
 
-    def meter(self, server: Server) -> StallMeter:
-        return StallMeter(server, tail_seconds=self.settings.seconds)
+    def during(self, server: Server, exchange: Exchange) -> Stall:
+        """A target may answer first and finish the work afterwards, so the reads go on after the answer."""
+        reader = GusliReader(server, self.settings.seconds)
+        busy = reader.run_beside(exchange, "--once")
+        idle_us = replace(reader, seconds=busy["seconds"]).alone().measure()
+        return Stall(samples(busy), idle_us)
+
+    def during_s3(self, server: Server, method: str, uri: str, body: bytes = b"") -> Stall:
+        return self.during(server, Exchange.http(server.target.address, bulk.signed(method, uri, body, CLOSE)))
 
     def delete_bucket(self, server: Server) -> Iterator[tuple[str, Stall]]:
         """The bucket has no objects, only open uploads with parts of one byte."""
@@ -76,7 +93,7 @@ class Cases:
                     yield bulk.signed("PUT", f"{upload}&partNumber={number}", b"x")
 
         bulk.put_all(server, requests())
-        stall = self.meter(server).during_s3(bulk.signed("DELETE", "/parts"), status=204)
+        stall = self.during_s3(server, "DELETE", "/parts")
         yield f"DeleteBucket with {part_count:,} parts", stall
 
     def complete_and_delete(self, server: Server) -> Iterator[tuple[str, Stall]]:
@@ -92,9 +109,8 @@ class Cases:
         listed = "".join(f"<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag></Part>" for number in numbers)
         manifest = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>".encode()
 
-        meter = self.meter(server)
-        yield f"Complete of {part_count:,} parts", meter.during_s3(bulk.signed("POST", upload, manifest), status=200)
-        yield "Deleting that object", meter.during_s3(bulk.signed("DELETE", "/large/object"), status=204)
+        yield f"Complete of {part_count:,} parts", self.during_s3(server, "POST", upload, manifest)
+        yield "Deleting that object", self.during_s3(server, "DELETE", "/large/object")
 
     def with_parts(self) -> Iterator[tuple[str, Stall]]:
         """One measurement of each case that needs parts, on a new target."""
@@ -110,7 +126,7 @@ class Cases:
             bulk.put_all(server, (bulk.signed("PUT", f"/many/{index:040}") for index in range(object_count)))
             for _ in range(self.settings.repeats):
                 server.rpc("s3_close_store")
-                stall = self.meter(server).during_rpc("s3_open_store", bdev_names=["Disk"])
+                stall = self.during(server, Exchange.rpc(server, "s3_open_store", bdev_names=["Disk"]))
                 found = server.rpc("s3_get_store")["objects"]
                 if found != object_count:
                     raise OSError(f"the store has opened with {found} of its {object_count} objects")
@@ -124,7 +140,8 @@ def measure(builds: list[Path], settings: Settings) -> list[Stalls]:
     for step in steps:
         for programs, stalls in zip(builds, results, strict=True):
             for row, stall in step(Cases(programs, settings)):
-                print(f"{programs}: {row}: {stall.busy_us:.0f} us, and idle {stall.idle_us:.0f} us", flush=True)
+                longest = f"{max(stall.busy_us):.0f} us, and idle {max(stall.idle_us):.0f} us"
+                print(f"{programs}: {row}: {longest}", flush=True)
                 stalls[row].append(stall)
     return results
 
@@ -132,10 +149,9 @@ def measure(builds: list[Path], settings: Settings) -> list[Stalls]:
 def run(settings: Settings, report: Report) -> None:
     (measured,) = measure([PROGRAMS], settings)
     for row, stalls in measured.items():
-        busy_us = statistics.median(stall.busy_us for stall in stalls)
-        idle_us = statistics.median(stall.idle_us for stall in stalls)
-        report.add(Row.bounded(f"Gusli's longest read: {row}", busy_us, "us", STALL_BOUND_US))
-        report.add(Row("The same", busy_us, "us", "an idle target", idle_us))
+        work = f"Gusli read: {row}"
+        report.add_latency(LatencyRow.of(work, "beside it", [stall.busy_us for stall in stalls]))
+        report.add_latency(LatencyRow.of(work, "alone: the machine's noise", [stall.idle_us for stall in stalls]))
 
 
 def compare(settings: Settings, other_build: Path) -> str:
@@ -145,7 +161,7 @@ def compare(settings: Settings, other_build: Path) -> str:
     for row in own:
         cells = [row]
         for stalls in (own[row], other[row]):
-            cells.append(median_and_range([stall.busy_us for stall in stalls]))
-            cells.append(median_and_range([stall.idle_us for stall in stalls]))
+            cells.append(median_and_range([max(stall.busy_us) for stall in stalls]))
+            cells.append(median_and_range([max(stall.idle_us) for stall in stalls]))
         rows.append(cells)
     return table_text(["Gusli's longest read (us)", "This build", "Idle", "The other", "Idle"], rows)

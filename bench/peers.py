@@ -1,52 +1,58 @@
-"""Other servers, each on loopback and on the server's core, with nothing that calls home. Each yields its endpoint."""
+"""Other S3 servers, each on loopback and on the server's core, with nothing that calls home."""
 
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from harness import wait_until
 from harness.examples import free_port
 
-from . import http_load
-from .machine import move_to_server_core
+from .load import run_load
+from .machine import ON_DISK, move_to_server_core, new_folder
+from .results import Role
+from .settings import Settings
+from .traffic import LARGE, PEER_ACCESS_KEY, PEER_SECRET_KEY, HttpServer
+from .turns import with_second_chance
 
-# Every S3 server gets this user. Garage insists on keys of this shape.
-ACCESS_KEY = "GK" + "1" * 24
-SECRET_KEY = "2" * 64
 START_SECONDS_MAX = 120
+SHOWN_LOG_BYTES = 3000
 
 
 @contextmanager
-def running(folder: Path, command: str, port: int, **variables: str) -> Iterator[str]:
-    """Runs a server in the folder, and yields its endpoint once it listens on the port."""
+def running(
+    name: str, role: Role, folder: Path, command: list[str], port: int, **variables: str
+) -> Iterator[HttpServer]:
+    """Runs a server in the folder, and yields it once it listens on the port."""
     log_path = folder / "log"
     environment = os.environ | variables
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            command.split(), cwd=folder, env=environment, stdout=log, stderr=log, preexec_fn=move_to_server_core
+            command, cwd=folder, env=environment, stdout=log, stderr=log, preexec_fn=move_to_server_core
         )
 
     def listens() -> bool:
         if process.poll() is not None:
-            raise OSError(f"{command} has ended: {log_path.read_text()}")
+            raise OSError(f"{name} has ended: {log_path.read_text()}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     try:
-        wait_until(listens, command, START_SECONDS_MAX)
-        yield f"http://127.0.0.1:{port}"
+        wait_until(listens, name, START_SECONDS_MAX)
+        yield HttpServer(name, f"127.0.0.1:{port}", process.pid, role)
+    except subprocess.CalledProcessError as error:
+        error.add_note(f"The log of {name} ends: {log_path.read_text()[-SHOWN_LOG_BYTES:]}")
+        raise
     finally:
         process.kill()
         process.wait()
 
 
 @contextmanager
-def minio(folder: Path, is_durable: bool) -> Iterator[str]:
+def minio(folder: Path, is_durable: bool) -> Iterator[HttpServer]:
     """MinIO syncs whether or not it is asked to be durable."""
     port = free_port()
     command = "minio --certs-dir certs server data"
@@ -55,11 +61,11 @@ def minio(folder: Path, is_durable: bool) -> Iterator[str]:
         "HOME": str(folder),
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
-        "MINIO_ROOT_USER": ACCESS_KEY,
-        "MINIO_ROOT_PASSWORD": SECRET_KEY,
+        "MINIO_ROOT_USER": PEER_ACCESS_KEY,
+        "MINIO_ROOT_PASSWORD": PEER_SECRET_KEY,
     }
-    with running(folder, command, port, **variables) as endpoint:
-        yield endpoint
+    with running("MinIO", Role.PEER, folder, command.split(), port, **variables) as server:
+        yield server
 
 
 def make_seaweedfs_sync(folder: Path, ports: dict[str, int]) -> None:
@@ -75,8 +81,8 @@ def make_seaweedfs_sync(folder: Path, ports: dict[str, int]) -> None:
 
 
 @contextmanager
-def seaweedfs(folder: Path, is_durable: bool) -> Iterator[str]:
-    keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
+def seaweedfs(folder: Path, is_durable: bool) -> Iterator[HttpServer]:
+    keys = {"accessKey": PEER_ACCESS_KEY, "secretKey": PEER_SECRET_KEY}
     user = {"name": "bench", "credentials": [keys], "actions": ["Admin"]}
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     ports = {}
@@ -88,14 +94,14 @@ def seaweedfs(folder: Path, is_durable: bool) -> Iterator[str]:
     command += " -s3 -s3.config=users.json -s3.port.iceberg=0 -volume.max=100"
     for flag, port in ports.items():
         command += f" -{flag}={port}"
-    with running(folder, command, ports["s3.port"], HOME=str(folder)) as endpoint:
+    with running("SeaweedFS", Role.PEER, folder, command.split(), ports["s3.port"], HOME=str(folder)) as server:
         if is_durable:
             make_seaweedfs_sync(folder, ports)
-        yield endpoint
+        yield server
 
 
 @contextmanager
-def garage(folder: Path, is_durable: bool) -> Iterator[str]:
+def garage(folder: Path, is_durable: bool) -> Iterator[HttpServer]:
     port = free_port()
     rpc_address = f"127.0.0.1:{free_port()}"
     settings = {
@@ -105,7 +111,7 @@ def garage(folder: Path, is_durable: bool) -> Iterator[str]:
         "compression_level": "none",
         "rpc_bind_addr": rpc_address,
         "rpc_public_addr": rpc_address,
-        "rpc_secret": SECRET_KEY,
+        "rpc_secret": PEER_SECRET_KEY,
         "data_fsync": is_durable,
         "metadata_fsync": is_durable,
         "s3_api.s3_region": "us-east-1",
@@ -119,47 +125,32 @@ def garage(folder: Path, is_durable: bool) -> Iterator[str]:
         command = ["garage", "-c", "garage.toml", *arguments.split()]
         return subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL, text=True)
 
-    with running(folder, "garage -c garage.toml server", port, RUST_LOG="error") as endpoint:
+    command = ["garage", "-c", "garage.toml", "server"]
+    with running("Garage", Role.PEER, folder, command, port, RUST_LOG="error") as server:
         node_id, _, _address = manage("node id -q").partition("@")
         manage(f"layout assign -z here -c 100G {node_id}")
         manage("layout apply --version 1")
-        manage(f"key import --yes {ACCESS_KEY} {SECRET_KEY}")
-        manage(f"key allow --create-bucket {ACCESS_KEY}")
-        yield endpoint
+        manage(f"key import --yes {PEER_ACCESS_KEY} {PEER_SECRET_KEY}")
+        manage(f"key allow --create-bucket {PEER_ACCESS_KEY}")
+        yield server
 
 
-S3_PEERS = {"MinIO": minio, "SeaweedFS": seaweedfs, "Garage": garage}
-
-
-@contextmanager
-def nginx(folder: Path) -> Iterator[str]:
-    """nginx, which serves a file of 4 KiB as /small."""
-    port = free_port()
-    (folder / "small").write_bytes(bytes(http_load.SMALL_BYTES))
-    http_settings = "access_log off; keepalive_requests 1000000000;"
-    # By default these lie in folders of the system's.
-    for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"):
-        http_settings += f" {kind}_temp_path {folder};"
-    http_settings += f" server {{ listen 127.0.0.1:{port}; root {folder}; }}"
-    config = f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ {http_settings} }}"
-    (folder / "nginx.conf").write_text(config)
-    with running(folder, f"nginx -p {folder} -c nginx.conf -e stderr", port) as endpoint:
-        yield endpoint
+def take_first_burst(server: HttpServer) -> None:
+    """SeaweedFS often fails the first uploads that come at once. Those are made here, where nothing is timed."""
+    burst = server.traffic("put", LARGE, requests_max=LARGE.connections)
+    with_second_chance(server.name, lambda: run_load(*burst))
 
 
 @contextmanager
-def bare_socket(objects: int) -> Iterator[str]:
-    """A server that only moves bytes, with this many large objects in its memory."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-
-        def serve() -> None:
-            move_to_server_core()
-            http_load.serve_bare(listener, objects)
-
-        process = multiprocessing.get_context("fork").Process(target=serve)
-        process.start()
-        try:
-            _host, port = listener.getsockname()
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
+def all_running(settings: Settings, parent: str) -> Iterator[list[HttpServer]]:
+    """Runs the peers with their files under `parent`, and a bucket each. On disk they sync before they answer."""
+    starters = [minio, seaweedfs, garage] if settings.has_peers else []
+    with ExitStack() as stack:
+        servers = []
+        for start in starters:
+            folder = stack.enter_context(new_folder(parent))
+            server = stack.enter_context(start(folder, is_durable=parent == ON_DISK))
+            server.create_bucket()
+            take_first_burst(server)
+            servers.append(server)
+        yield servers

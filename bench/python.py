@@ -2,7 +2,6 @@
 
 import json
 import socket
-import statistics
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,14 +11,15 @@ from harness import ROOT, call, malloc, s3_service, wait_until
 from harness.engines import ENGINES, engine_environment
 
 from .machine import MIB, SERVER_CORE, move_to_server_core
-from .report import Report, Row
+from .report import Report
+from .results import Role, Row, Series
 from .server import Server, kantele
 from .settings import Settings
 
 Figures = dict[str, float]
 GB = 1e9
 STORE_MIB = 2560
-VALUE_TARGETS = {"get 2 MiB": 6, "put 2 MiB": 4, "get 16 KiB": 10, "put 16 KiB": 8}
+VALUE_WORKS = ["get 2 MiB", "put 2 MiB", "get 16 KiB", "put 16 KiB"]
 ONLY_LOOPBACK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LMCACHE_KEYS = 64
 LMCACHE_ROUNDS = 12
@@ -47,25 +47,29 @@ def run_load(server: Server, name: str, *arguments: object, wrapper: list[str] |
     return figures
 
 
-def medians(settings: Settings, *measures: Callable[[], Figures]) -> list[Figures]:
-    """The median of each figure of each measure. The measures take turns."""
-    runs = [[measure() for measure in measures] for _ in range(settings.repeats)]
-    return [{name: statistics.median(run[name] for run in own) for name in own[0]} for own in zip(*runs, strict=True)]
+def series(name: str, rounds: list[Figures], figure: str, role: Role = Role.PEER, divisor: float = GB) -> Series:
+    """One of the figures of each round. Bytes a second become GB/s."""
+    return Series(name, [figures[figure] / divisor for figures in rounds], role)
+
+
+def own_series(rounds: list[Figures], figure: str, divisor: float = GB) -> Series:
+    return series("Kantele", rounds, figure, Role.KANTELE, divisor)
 
 
 def values(settings: Settings, report: Report) -> None:
     with target_with("values") as server:
-        ours, theirs = medians(
-            settings,
+        ours, theirs = settings.rounds(
             lambda: run_load(server, "values", "kantele", settings.seconds, SERVER_CORE),
             lambda: run_load(server, "values", "mooncake", settings.seconds, SERVER_CORE, wrapper=ONLY_LOOPBACK),
         )
     peer = "Mooncake Store, TCP"
-    for work, target in VALUE_TARGETS.items():
-        report.add(Row(f"Python, batches, {work}", ours[work] / GB, "GB/s", peer, theirs[work] / GB, target))
-    get_rate = ours["get 2 MiB"] / GB
-    report.add(Row("Python, batches, get 2 MiB", get_rate, "GB/s", "memcpy on one core", ours["copy"] / GB))
-    report.add(Row("Python, batches, lookups", ours["lookup"], "/s", peer, theirs["lookup"], 2))
+    for work in VALUE_WORKS:
+        references = [series(peer, theirs, work)]
+        if work == "get 2 MiB":
+            references.append(series("memcpy on one core", ours, "copy", Role.LIMIT))
+        report.add(Row(f"Python, batches, {work}", "GB/s", own_series(ours, work), references))
+    their_lookups = series(peer, theirs, "lookup", divisor=1)
+    report.add(Row("Python, batches, lookups", "/s", own_series(ours, "lookup", divisor=1), [their_lookups]))
 
 
 @contextmanager
@@ -114,9 +118,11 @@ def lmcache(settings: Settings, report: Report) -> None:
             return lmcache_bench(server, {"type": "resp", "host": "127.0.0.1", "port": port})
 
     with target_with("cache") as server:
-        ours, theirs = medians(settings, with_kantele, with_valkey)
+        ours, theirs = settings.rounds(with_kantele, with_valkey)
     for work in ("store", "load"):
-        report.add(Row(f"lmcache bench l2, 2 MiB, {work}", ours[work] / GB, "GB/s", "Valkey", theirs[work] / GB, 2))
+        report.add(
+            Row(f"lmcache bench l2, 2 MiB, {work}", "GB/s", own_series(ours, work), [series("Valkey", theirs, work)])
+        )
 
 
 def model(settings: Settings, report: Report) -> None:
@@ -129,22 +135,23 @@ def model(settings: Settings, report: Report) -> None:
         def loading_by(system: str) -> Callable[[], Figures]:
             return lambda: run_load(server, "model", system, file, url)
 
-        ours, runai, local = medians(settings, *map(loading_by, ("kantele", "runai", "safetensors")))
-    work = "Python, a model of 500 MB into torch"
-    report.add(Row(work, ours["load"] / GB, "GB/s", "runai-model-streamer", runai["load"] / GB, 5))
-    report.add(Row(work, ours["load"] / GB, "GB/s", "safetensors from the page cache", local["load"] / GB, 1))
+        ours, runai, local = settings.rounds(*map(loading_by, ("kantele", "runai", "safetensors")))
+    references = [
+        series("runai-model-streamer", runai, "load"),
+        series("safetensors from the page cache", local, "load"),
+    ]
+    report.add(Row("Python, a model of 500 MB into torch", "GB/s", own_series(ours, "load"), references))
 
 
 def checkpoint(settings: Settings, report: Report) -> None:
     with target_with("checkpoints") as server:
-        ours, theirs = medians(
-            settings,
+        ours, theirs = settings.rounds(
             lambda: run_load(server, "checkpoint", "kantele", "s3://checkpoints/ours"),
             lambda: run_load(server, "checkpoint", "s3torchconnector", "s3://checkpoints/theirs"),
         )
     for work in ("save", "load"):
         name = f"Python, a checkpoint of 500 MB, {work}"
-        report.add(Row(name, ours[work] / GB, "GB/s", "s3torchconnector", theirs[work] / GB, 3))
+        report.add(Row(name, "GB/s", own_series(ours, work), [series("s3torchconnector", theirs, work)]))
 
 
 PARTS = {"python-values": values, "python-lmcache": lmcache, "python-model": model, "python-checkpoint": checkpoint}

@@ -9,7 +9,8 @@ from typing import Any
 from harness import ROOT
 
 from .machine import LOAD_CORE, SERVER_CORE
-from .report import Report, Row
+from .report import Report
+from .results import Role, Row, Series, ours
 from .settings import Settings
 
 # The program of perftest that is the limit of each work. A GET is an RDMA WRITE by the server.
@@ -29,11 +30,13 @@ def measure_in_vm(settings: Settings) -> Any:
 
 def run(settings: Settings, report: Report) -> None:
     measured = measure_in_vm(settings)
-    for layout, figures in measured["layouts"].items():
+    for layout, rounds in measured["layouts"].items():
         prefix = f"RDMA, {layout}, 8 MiB"
-        for work, limit in LIMITS.items():
-            report.add(Row(f"{prefix} {work}", figures[work], "MB/s", limit, figures[limit], target=0.8))
-        report.add(Row(f"{prefix} {CHECKED_GET}", figures[CHECKED_GET], "MB/s", "unchecked", figures["GET"]))
-    slow = measured["one download"]["slow"]
-    quick = measured["one download"]["quick"]
-    report.add(Row("RDMA, one GET of 128 MiB, drive latency 50 ms", slow, "MB/s", "no latency", quick, target=0.8))
+        for work, program in LIMITS.items():
+            limit = Series(program, rounds[program], Role.LIMIT)
+            report.add(Row(f"{prefix} {work}", "MB/s", ours(*rounds[work]), [limit]))
+        unchecked = Series("unchecked", rounds["GET"])
+        report.add(Row(f"{prefix} {CHECKED_GET}", "MB/s", ours(*rounds[CHECKED_GET]), [unchecked]))
+    slow = ours(*measured["one download"]["slow"])
+    quick = Series("no latency", measured["one download"]["quick"])
+    report.add(Row("RDMA, one GET of 128 MiB, drive latency 50 ms", "MB/s", slow, [quick]))

@@ -1,11 +1,12 @@
 """How long and how often things are measured."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 # Makes one measurement, and returns its figure.
 Measure = Callable[[], float]
+Outcome = TypeVar("Outcome")
 
 
 @dataclass
@@ -18,13 +19,10 @@ class Settings:
     # A factor on the numbers of parts and objects that the isolation rows set up.
     scale: float = 1
 
-    def medians(self, *measures: Measure) -> list[float]:
-        """The median of each measure. They take turns, so that a change in the machine's speed meets all of them."""
-        figures: list[list[float]] = [[] for _ in measures]
+    def rounds(self, *measures: Callable[[], Outcome]) -> list[list[Outcome]]:
+        """Each measure's outcome in each round. They take turns, so that a change in the machine's speed meets all."""
+        outcomes: list[list[Outcome]] = [[] for _ in measures]
         for _ in range(self.repeats):
-            for measure, own_figures in zip(measures, figures, strict=True):
-                own_figures.append(measure())
-        return [statistics.median(own_figures) for own_figures in figures]
-
-    def median(self, measure: Measure) -> float:
-        return self.medians(measure)[0]
+            for measure, own_outcomes in zip(measures, outcomes, strict=True):
+                own_outcomes.append(measure())
+        return outcomes

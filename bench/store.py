@@ -10,13 +10,14 @@ from harness import PROGRAMS, aio, call, s3_service
 
 from . import bulk
 from .machine import KIB, find_number, new_folder
-from .report import Report, Row
+from .report import Report
+from .results import Row, Series, ours
 from .server import kantele
 from .settings import Settings
 
 SCALE = PROGRAMS / "examples/scale"
 SECONDS_PER_UNIT = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}
-SLICE_BOUND_US = 1000
+COMMITTED_OBJECTS = 10**6
 # At 10 million objects, so many PUTs span two checkpoints.
 SUSTAINED_PUTS = 1_400_000
 # The most keys that those PUTs go round.
@@ -37,9 +38,9 @@ SLICES_OF_PARTS = {
 }
 
 
-def run_scale(case: str) -> str:
-    """Runs the example for a number of objects, or for "parts", and returns its output."""
-    output = subprocess.check_output([SCALE, case], text=True)
+def run_scale(*arguments: str) -> str:
+    """Runs the example, such as for a number of objects or for "parts", and returns its output."""
+    output = subprocess.check_output([SCALE, *arguments], text=True)
     print(output, flush=True)
     return output
 
@@ -56,22 +57,22 @@ def seconds_after(label: str, output: str) -> float:
 def add_longest_slices(store_name: str, works: dict[str, str], output: str, report: Report) -> None:
     for work, when in works.items():
         seconds = seconds_after(f"polls {when}: .*longest ", output)
-        report.add(Row.bounded(f"{store_name}: longest slice, {work}", seconds * 1e6, "us", SLICE_BOUND_US))
+        report.add(Row(f"{store_name}: longest slice, {work}", "us", ours(seconds * 1e6)))
 
 
 def add_costs(store_name: str, output: str, report: Report) -> None:
     memory = max(float(count) for count in re.findall(r"(\d+) bytes per object", output))
-    report.add(Row.bounded(f"{store_name}: RAM for an object", memory, "B", bound=200))
+    report.add(Row(f"{store_name}: RAM for an object", "B", ours(memory)))
 
     for kind in ("clean", "after a crash"):
         seconds = seconds_after(f"restart {kind}: .*, ", output)
-        report.add(Row.bounded(f"{store_name}: restart, {kind}", seconds, "s per million", bound=0.4))
+        report.add(Row(f"{store_name}: restart, {kind}", "s per million", ours(seconds)))
 
     for clients in (64, 1):
         written = find_number(rf"metadata, {clients} at a time: (\d+)", output)
-        report.add(Row(f"{store_name}: metadata for a PUT, {clients} at a time", written, "B"))
+        report.add(Row(f"{store_name}: metadata for a PUT, {clients} at a time", "B", ours(written)))
     waits = find_number(r"waits for a checkpoint: (\d+)", output)
-    report.add(Row(f"{store_name}: waits for a checkpoint", waits, "times"))
+    report.add(Row(f"{store_name}: waits for a checkpoint", "times", ours(waits)))
 
     add_longest_slices(store_name, SLICES_OF_OBJECTS, output, report)
 
@@ -115,12 +116,21 @@ def run(_: Settings, report: Report) -> None:
     for work, label in [("lookup", "lookup: "), ("listing page", r"listing page of \d+: ")]:
         small_us = seconds_after(label, small) * 1e6
         large_us = seconds_after(label, large) * 1e6
-        report.add(Row(f"Store of 10 M: {work}", large_us, "us", "1 M", small_us))
+        report.add(Row(f"Store of 10 M: {work}", "us", ours(large_us), [Series("1 M", [small_us])]))
     add_longest_slices("Store", SLICES_OF_PARTS, run_scale("parts"), report)
 
-    report.add(Row("Store of 10 M: PUTs, the store alone", steady_puts(large), "/s", "100,000", steady_puts(tiny)))
-    tiny_rate, large_rate = sustained_s3_puts(10**5), sustained_s3_puts(10**7)
-    report.add(Row("Store of 10 M: S3 PUT, 4 KiB, sustained", large_rate, "/s", "100,000", tiny_rate, target=0.8))
+    in_tiny_store = Series("100,000", [steady_puts(tiny)])
+    report.add(Row("Store of 10 M: PUTs, the store alone", "/s", ours(steady_puts(large)), [in_tiny_store]))
+    in_tiny_store = Series("100,000", [sustained_s3_puts(10**5)])
+    report.add(Row("Store of 10 M: S3 PUT, 4 KiB, sustained", "/s", ours(sustained_s3_puts(10**7)), [in_tiny_store]))
+
+
+def run_committer(settings: Settings, report: Report) -> None:
+    """One thread commits for all reactors, so its time for each PUT bounds a whole target."""
+    (outputs,) = settings.rounds(lambda: run_scale("commits", str(COMMITTED_OBJECTS)))
+    for work, label in [("The committer's CPU time", "committer"), ("That of checkpoints", "checkpoints and spills")]:
+        times_us = [find_number(rf"{label}, new keys: ([\d.]+) us", output) for output in outputs]
+        report.add(Row(f"{work} for a small PUT, up to 1 M objects", "us", ours(*times_us)))
 
 
 def run_huge(_: Settings, report: Report) -> None:

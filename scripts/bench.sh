@@ -57,7 +57,6 @@ done
 
 scripts/setup.sh
 install_test_tools
-install_packages wrk
 if [ "$needs_s3_peers" = yes ]; then
     install_s3_peers
 fi
@@ -67,7 +66,7 @@ install_wheel
 step "Building"
 cargo build --release --locked --workspace --lib --bins --example scale
 if [ "$needs_limits" = yes ]; then
-    install_packages nginx-light
+    install_packages nginx-light fio
     install_copy_tools
     find_bdevperf
 fi
