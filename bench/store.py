@@ -23,11 +23,16 @@ SUSTAINED_PUTS = 1_400_000
 # The most keys that those PUTs go round.
 SUSTAINED_KEYS = 350_000
 DEVICE_MIB = 64 * 1024
-# The rows about the longest slice, each with the words by which the output names its work.
+# The rows about CPU time, each with the words by which the output names its work.
 SLICES_OF_OBJECTS = {
     "checkpoint": "in a checkpoint",
     "checkpoint and PUTs": "in a checkpoint under load",
     "opening": "in opening the store",
+}
+COMMITTER_TIMES = {
+    "the committer": "committer, new keys",
+    "the committer, with clients on another thread": "committer, from another thread",
+    "checkpoints and spills": "checkpoints and spills, new keys",
 }
 SLICES_OF_PARTS = {
     "completing 10,000 parts": "in completing 10,000 parts",
@@ -128,9 +133,9 @@ def run(_: Settings, report: Report) -> None:
 def run_committer(settings: Settings, report: Report) -> None:
     """One thread commits for all reactors, so its time for each PUT bounds a whole target."""
     (outputs,) = settings.rounds(lambda: run_scale("commits", str(COMMITTED_OBJECTS)))
-    for work, label in [("The committer's CPU time", "committer"), ("That of checkpoints", "checkpoints and spills")]:
-        times_us = [find_number(rf"{label}, new keys: ([\d.]+) us", output) for output in outputs]
-        report.add(Row(f"{work} for a small PUT, up to 1 M objects", "us", ours(*times_us)))
+    for work, label in COMMITTER_TIMES.items():
+        times_us = [find_number(rf"{label}: ([\d.]+) us", output) for output in outputs]
+        report.add(Row(f"CPU time for a small PUT, up to 1 M objects: {work}", "us", ours(*times_us)))
 
 
 def run_huge(_: Settings, report: Report) -> None:
