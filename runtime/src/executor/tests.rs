@@ -1,11 +1,14 @@
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
+use futures_util::FutureExt;
 
 use super::run_queue::TASK_BUDGET;
 use super::*;
@@ -163,5 +166,85 @@ fn a_task_that_yields_for_ever_starves_no_timer() {
         let moment = Duration::from_millis(1);
         assert_eq!(timeout(moment, spinner).await, Err::<(), _>(TimedOut));
         assert_eq!(timeout(Duration::from_secs(3600), sleep(moment)).await, Ok(()));
+    });
+}
+
+/// Reads once from a stream, and counts the system calls.
+async fn read_stream(stream: &Async<UnixStream>, calls: &Cell<u32>) -> usize {
+    let mut space = [0; 8];
+    let room = space.len();
+    let mut read = |mut stream: &UnixStream| {
+        calls.update(|calls| calls + 1);
+        stream.read(&mut space)
+    };
+    let reading = poll_fn(|context| stream.poll_read_stream(context, room, &mut read));
+    timeout(Duration::from_secs(10), reading).await.unwrap().unwrap()
+}
+
+#[test]
+fn a_drained_stream_is_not_read_again_until_it_has_news() {
+    Executor::new().unwrap().block_on(async {
+        let (reader, mut writer) = UnixStream::pair().unwrap();
+        let reader = Async::new(reader).unwrap();
+        let calls = Cell::new(0);
+        writer.write_all(b"ten bytes.").unwrap();
+        assert_eq!(read_stream(&reader, &calls).await, 8);
+        assert_eq!(read_stream(&reader, &calls).await, 2);
+        assert!(read_stream(&reader, &calls).now_or_never().is_none());
+        assert_eq!(calls.get(), 2);
+
+        writer.write_all(b"x").unwrap();
+        assert_eq!(read_stream(&reader, &calls).await, 1);
+        drop(writer);
+        assert_eq!(read_stream(&reader, &calls).await, 0);
+    });
+}
+
+#[test]
+fn an_end_that_comes_with_the_last_bytes_is_seen() {
+    Executor::new().unwrap().block_on(async {
+        let (reader, mut writer) = UnixStream::pair().unwrap();
+        let reader = Async::new(reader).unwrap();
+        writer.write_all(b"x").unwrap();
+        drop(writer);
+        // The one event for both is taken before the first read.
+        sleep(Duration::from_millis(1)).await;
+        let calls = Cell::new(0);
+        assert_eq!(read_stream(&reader, &calls).await, 1);
+        assert_eq!(read_stream(&reader, &calls).await, 0);
+    });
+}
+
+#[test]
+fn a_socket_is_served_beside_many_tasks_that_never_rest() {
+    Executor::new().unwrap().block_on(async {
+        let trace = Trace::default();
+        let _busy: Vec<_> = (0..100)
+            .map(|_| spawn(work_in_slices("busy", Duration::from_micros(10), trace.clone())))
+            .collect();
+        let (reader, mut writer) = UnixStream::pair().unwrap();
+        let reader = Async::new(reader).unwrap();
+        let reading = spawn(async move { read_stream(&reader, &Cell::new(0)).await });
+        yield_now().await;
+        writer.write_all(b"x").unwrap();
+        trace.take();
+        assert_eq!(reading.await, 1);
+        assert!(trace.take().len() <= 400, "it has waited for more than four passes");
+    });
+}
+
+#[test]
+fn a_sleep_that_is_reset_ends_at_its_new_deadline() {
+    Executor::new().unwrap().block_on(async {
+        let hour = Duration::from_secs(3600);
+        let moment = Duration::from_millis(5);
+        for (first, second) in [(moment, 4 * moment), (hour, moment)] {
+            let mut nap = sleep(first);
+            let _ = poll_fn(|context| std::task::Poll::Ready(Pin::new(&mut nap).poll(context))).await;
+            let deadline = Instant::now() + second;
+            nap.reset(deadline);
+            timeout(Duration::from_secs(10), nap).await.unwrap();
+            assert!(Instant::now() >= deadline);
+        }
     });
 }

@@ -25,9 +25,6 @@ const SOCKET_INTERVAL: Duration = Duration::from_micros(20);
 const SOCKET_INTERVAL_MAX: Duration = Duration::from_micros(500);
 /// Waking up costs tens of microseconds, so the thread keeps polling for this long after its last work.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(2);
-/// A thread that has been without work for this long offers its core to others, again and again. The kernel puts a
-/// client or a helper on a core that a sleeping reactor has left free, and they would wait for the whole spin.
-const YIELD_INTERVAL: Duration = Duration::from_micros(10);
 /// The host has timers and messages of its own, which cannot end a sleep.
 const SLEEP_MAX: Duration = Duration::from_millis(2);
 
@@ -36,7 +33,6 @@ pub struct Executor {
     local: Rc<Local>,
     last_work: Cell<Instant>,
     last_socket_check: Cell<Instant>,
-    last_yield: Cell<Instant>,
     /// When the last turn began or woke up, if it found work. The next turn adds the time since to the busy time.
     busy_since: Cell<Option<Instant>>,
     last_turn_ran_tasks: Cell<bool>,
@@ -51,7 +47,6 @@ impl Executor {
             local: Local::install()?,
             last_work: Cell::new(now),
             last_socket_check: Cell::new(now),
-            last_yield: Cell::new(now),
             busy_since: Cell::new(None),
             last_turn_ran_tasks: Cell::new(false),
             courtesy: Courtesy::new(now),
@@ -96,9 +91,8 @@ impl Executor {
         if worked {
             self.last_work.set(now);
             self.busy_since.set(Some(now));
-        } else if now - self.last_work.get().max(self.last_yield.get()) >= YIELD_INTERVAL {
-            self.last_yield.set(now);
-            std::thread::yield_now();
+        } else {
+            self.courtesy.offer(now, self.last_work.get(), yield_core);
         }
         worked
     }
