@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness import PROGRAMS, call, export, malloc, s3_service
+from harness import PROGRAMS, aio, call, export, malloc, s3_service
 
 from . import bulk, gusli
 from .gusli_latency import CLOSE, Exchange, GusliReader
 from .load import samples
-from .machine import KIB, MIB
+from .machine import KIB, MIB, ON_DISK, new_folder
 from .report import Report
 from .results import LatencyRow
 from .server import Entry, Server, kantele
@@ -118,6 +118,25 @@ class Cases:
             yield from self.delete_bucket(server)
             yield from self.complete_and_delete(server)
 
+    def set_up_and_close(self) -> Iterator[tuple[str, Stall]]:
+        """One measurement of each call that takes memory or gives a file back, on a new target."""
+        with (
+            new_folder(ON_DISK) as folder,
+            kantele(*READER_EXPORT, aio(folder, "Disk"), programs=self.programs) as server,
+        ):
+            calls = {
+                "The first s3_open_store": Exchange.rpc(
+                    server, "s3_open_store", bdev_names=["Disk"], create_if_blank=True
+                ),
+                "s3_close_store on a file": Exchange.rpc(server, "s3_close_store"),
+                "bdev_malloc_create of 256 MiB": Exchange.rpc(
+                    server, "bdev_malloc_create", **malloc("New", 256)["params"]
+                ),
+                "bdev_malloc_delete of that": Exchange.rpc(server, "bdev_malloc_delete", name="New"),
+            }
+            for row, exchange in calls.items():
+                yield row, self.during(server, exchange)
+
     def open_store(self) -> Iterator[tuple[str, Stall]]:
         """All measurements of opening a store, which is filled once. Its objects are empty, with keys of 40 bytes."""
         object_count = self.scaled(STORE_OBJECTS)
@@ -136,7 +155,7 @@ class Cases:
 def measure(builds: list[Path], settings: Settings) -> list[Stalls]:
     """The measurements of each build. The builds take turns."""
     results: list[Stalls] = [defaultdict(list) for _ in builds]
-    steps = [Cases.with_parts] * min(settings.repeats, REPEATS_MAX) + [Cases.open_store]
+    steps = [Cases.with_parts, Cases.set_up_and_close] * min(settings.repeats, REPEATS_MAX) + [Cases.open_store]
     for step in steps:
         for programs, stalls in zip(builds, results, strict=True):
             for row, stall in step(Cases(programs, settings)):

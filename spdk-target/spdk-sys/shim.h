@@ -25,7 +25,7 @@
 void spdk_subsystem_init_next(int rc);
 void spdk_subsystem_fini_next(void);
 
-/* ---- app.c and log.c ---- */
+/* ---- app.c, background.c and log.c ---- */
 
 /* One line of the log. SPDK would print the three strings one after the other. */
 struct kantele_log_line {
@@ -52,11 +52,15 @@ struct kantele_app {
 	void (*on_sigbus_handler_changed)(void);
 	/* Called for each line of the log, on any thread. */
 	void (*on_log_line)(const struct kantele_log_line *line);
+	/* Has a helper thread call `work` with these arguments. Returns false if no thread could be started. */
+	bool (*run_in_background)(void (*work)(void *start, size_t bytes), void *start, size_t bytes);
 };
 
 enum kantele_app_result { KANTELE_APP_STOPPED, KANTELE_APP_BAD_FLAGS, KANTELE_APP_FAILED };
 
 const char *kantele_spdk_version(void);
+/* Says that the config has been applied, so that there may be clients to hold up. */
+void kantele_note_serving(void);
 /* Runs SPDK, and returns when the application has stopped. */
 enum kantele_app_result kantele_app_run(const struct kantele_app *app);
 

@@ -140,5 +140,6 @@ fn announce_readiness() {
     for address in tcp_listener::unused() {
         log::warn!("systemd listens on {address}, but no listener has that address, so its clients get no answer");
     }
+    framework::note_serving();
     log::info!("Kantele is ready");
 }

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use crate::locate::Spdk;
 
-/// The functions that the shim replaces in SPDK 20.07. `app.c` says why.
-const WRAPPED_IN_FALLBACK: [&str; 4] = [
+/// The functions that the shim replaces in SPDK 20.07. `app.c` and `background.c` say why.
+const WRAPPED_IN_FALLBACK: [&str; 5] = [
     "rte_eal_init",
     "sigaction",
     "spdk_thread_set_cpumask",
     "spdk_nvme_ctrlr_get_regs_csts",
+    "spdk_zmalloc",
 ];
 
 pub fn arguments(spdk: &Spdk) -> Vec<String> {

@@ -5,8 +5,9 @@ mod locate;
 
 use std::path::PathBuf;
 
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     "app.c",
+    "background.c",
     "bdev.c",
     "examine.c",
     "log.c",

@@ -1,10 +1,11 @@
 //! SPDK's application framework: starting, stopping, and subsystems.
 #![expect(unsafe_code)]
 
-use std::ffi::{CStr, CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use kantele_runtime::Helper;
 use serde_json::Value;
 use spdk_sys as sys;
 
@@ -47,6 +48,28 @@ extern "C" fn on_sigbus_handler_changed() {
     gusli_server::install_sigbus_handler();
 }
 
+/// Each piece of work gets a thread, since it mostly waits, and holds what the kernel has little of until it has run.
+unsafe extern "C" fn run_in_background(
+    work: Option<unsafe extern "C" fn(*mut c_void, usize)>,
+    start: *mut c_void,
+    bytes: usize,
+) -> bool {
+    let work = work.expect("the shim passes a function");
+    let Ok(helper) = Helper::new("background") else {
+        return false;
+    };
+    let address = start.expose_provenance();
+    // SAFETY: the shim passes work that any thread may do with these arguments, at any later time.
+    helper.detach(move || unsafe { work(std::ptr::with_exposed_provenance_mut(address), bytes) });
+    true
+}
+
+/// Tells the shim that the config has been applied. From now on it keeps SPDK's slow calls off the reactors.
+pub fn note_serving() {
+    // SAFETY: it only sets a flag.
+    unsafe { sys::kantele_note_serving() };
+}
+
 /// Runs SPDK, and blocks until the application has stopped. A process can do this once.
 pub fn run<A: Application>(options: &Options) -> Ending {
     // SPDK and the shim keep pointers to all of this, so it is leaked.
@@ -64,6 +87,7 @@ pub fn run<A: Application>(options: &Options) -> Ending {
         on_shutdown: Some(on_shutdown::<A>),
         on_sigbus_handler_changed: Some(on_sigbus_handler_changed),
         on_log_line: Some(logger::on_line),
+        run_in_background: Some(run_in_background),
     }));
     // SAFETY: everything that it points to lives for ever.
     match unsafe { sys::kantele_app_run(app) } {
