@@ -12,7 +12,7 @@ from .results import Row, ours
 from .s3_target import LARGE_PUTS_MAX, LARGE_STORE_MIB, S3Target, SmallPuts, service
 from .server import kantele
 from .settings import Settings
-from .traffic import CROWDED, LARGE, SMALL, HttpServer
+from .traffic import CROWDED, LARGE, MANY_LARGE, SMALL, HttpServer, Shape
 from .turns import Contestant, rates
 
 # It holds 1.5 million small objects.
@@ -20,7 +20,7 @@ SMALL_STORE_MIB = 6656
 # No peer frees memory soon after a deletion, so each takes only so many large objects in all its turns together.
 PEER_LARGE_PUTS = 320
 # However many turns there are, each has a few requests for each connection.
-PEER_LARGE_PUTS_MIN = 3 * LARGE.connections
+PEER_PUTS_PER_CONNECTION_MIN = 3
 
 
 def small_gets(target: S3Target, others: list[HttpServer], settings: Settings, report: Report) -> None:
@@ -55,15 +55,15 @@ def large_gets(target: S3Target, others: list[HttpServer], settings: Settings, r
     report.add(Row("S3 GET, 8 MiB", LARGE.unit, own, [*of_peers, limit], is_charted=True))
 
 
-def large_puts_to_peer(peer: HttpServer, settings: Settings) -> Contestant[float]:
-    requests_max = max(PEER_LARGE_PUTS_MIN, PEER_LARGE_PUTS // settings.repeats)
+def large_puts_to_peer(peer: HttpServer, settings: Settings, shape: Shape) -> Contestant[float]:
+    requests_max = max(PEER_PUTS_PER_CONNECTION_MIN * shape.connections, PEER_LARGE_PUTS // settings.repeats)
 
     def run_turn() -> Any:
         # Kantele's bdev has its memory from the start. A peer's files take theirs during the turn.
-        warm_free_memory(2 * requests_max * LARGE.object_bytes)
-        return run_load(*peer.traffic("put", LARGE, requests_max), "--seconds", settings.seconds)
+        warm_free_memory(2 * requests_max * shape.object_bytes)
+        return run_load(*peer.traffic("put", shape, requests_max), "--seconds", settings.seconds)
 
-    return peer.closed_loop(LARGE, run_turn)
+    return peer.closed_loop(shape, run_turn)
 
 
 def large_puts(target: S3Target, others: list[HttpServer], settings: Settings, report: Report) -> None:
@@ -73,10 +73,22 @@ def large_puts(target: S3Target, others: list[HttpServer], settings: Settings, r
             bare.puts(LARGE, settings.seconds),
             target.large_puts(settings.seconds, etag="fast"),
             target.large_puts(settings.seconds),
-            *(large_puts_to_peer(peer, settings) for peer in others),
+            *(large_puts_to_peer(peer, settings, LARGE) for peer in others),
         )
-    report.add(Row("S3 PUT, 8 MiB, MD5", LARGE.unit, with_md5, of_peers, is_charted=True))
+    report.add(Row("S3 PUT, 8 MiB, MD5, 8 connections", LARGE.unit, with_md5, of_peers, is_charted=True))
     report.add(Row("S3 PUT, 8 MiB, fast ETag", LARGE.unit, with_fast_etag, [limit], is_charted=True))
+
+
+def many_large_puts(settings: Settings, report: Report) -> None:
+    """The peers start anew, which frees the memory of their earlier uploads."""
+    store = service(malloc("Ram0", LARGE_STORE_MIB))
+    with peers.all_running(settings, IN_RAM) as others, kantele(*store) as server:
+        own, *of_peers = rates(
+            settings,
+            S3Target(server).large_puts(settings.seconds, shape=MANY_LARGE),
+            *(large_puts_to_peer(peer, settings, MANY_LARGE) for peer in others),
+        )
+    report.add(Row("S3 PUT, 8 MiB, MD5, 16 connections", LARGE.unit, own, of_peers, is_charted=True))
 
 
 def run(settings: Settings, report: Report) -> None:
@@ -92,3 +104,4 @@ def run(settings: Settings, report: Report) -> None:
             large_puts(target, others, settings, report)
             own_memory = peak_memory_mib(server.pid) - LARGE_STORE_MIB
             report.add(Row("Peak memory with large objects, less the bdev", "MiB", ours(own_memory)))
+    many_large_puts(settings, report)

@@ -60,20 +60,20 @@ class S3Target:
         added = self.store_figure("objects") - objects_before
         if added != figures["http_requests"]:
             raise ValueError(f"{figures['http_requests']} PUTs have added {added} objects")
-        if shape == LARGE:
+        if shape.object_bytes == LARGE.object_bytes:
             self.server.client("rm", "-r", "--quiet", f"s3://{BUCKET}/{shape.new_folder}/")
             enough_bytes = free_bytes_before - shape.object_bytes
             wait_until(lambda: self.store_figure("free_bytes") >= enough_bytes, "the room of deleted objects")
         return figures
 
-    def large_puts(self, seconds: float, etag: str = "md5") -> Contestant[float]:
+    def large_puts(self, seconds: float, etag: str = "md5", shape: Shape = LARGE) -> Contestant[float]:
         def run() -> Any:
             self.server.rpc("s3_set_options", etag=etag)
-            figures = self.put_new_keys(LARGE, *self.http.traffic("put", LARGE, LARGE_PUTS_MAX), "--seconds", seconds)
+            figures = self.put_new_keys(shape, *self.http.traffic("put", shape, LARGE_PUTS_MAX), "--seconds", seconds)
             self.server.rpc("s3_set_options", etag="md5")
             return figures
 
-        return self.http.closed_loop(LARGE, run)
+        return self.http.closed_loop(shape, run)
 
     @contextmanager
     def store_reader(self) -> Iterator[Any]:

@@ -41,6 +41,8 @@ class Shape:
 SMALL = Shape("small", 4 * KIB, keys=256, connections=32, unit="/s", request_worth=1)
 CROWDED = replace(SMALL, connections=3200)
 LARGE = Shape("large", 8 * MIB, keys=32, connections=8, unit="GB/s", request_worth=8 * MIB / 1e9)
+# Enough uploads to fill all lanes of Kantele's MD5.
+MANY_LARGE = replace(LARGE, connections=16)
 
 
 @dataclass(frozen=True)
