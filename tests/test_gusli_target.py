@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from harness import Target, aio, call, delayed, export, malloc, random_bytes, wait_until
@@ -62,6 +63,33 @@ def test_each_bdev_takes_its_path_with_requests_of_any_size(launch, folder):
         assert (moved["reads"], moved["writes"], moved["errors"]) == (4, 4, 0)
     assert 'lose completed writes to Gusli export "Raid"' in target.log
     assert 'writes to Gusli export "Ram"' not in target.log
+
+
+def test_a_file_that_nobody_uses_keeps_no_aio_context(launch, folder):
+    target = launch(aio(folder, "File"), export("File"))
+    maps = Path(f"/proc/{target.process.pid}/maps")
+    for _ in range(20):
+        with Client(config_line(target.gusli_socket)) as client:
+            client.round_trip()
+            assert "[aio]" in maps.read_text()
+    wait_until(lambda: "[aio]" not in maps.read_text(), "the contexts to be destroyed")
+
+
+def test_a_ram_disk_that_is_made_while_serving_reads_as_zeros(launch):
+    target = launch()
+    size = 8 * MIB
+    for _ in range(3):
+        # Each gets the memory of the one before.
+        target.rpc("bdev_malloc_create", **malloc("Ram", size // MIB)["params"])
+        target.rpc("gusli_create_export", **export("Ram")["params"])
+        with Client(config_line(target.gusli_socket), size) as client:
+            client.bytes[:size] = random_bytes(size)
+            assert client.run(READ, (0, size, 0)) == 0
+            assert client.bytes[:size].tobytes() == bytes(size)
+            client.bytes[:size] = random_bytes(size)
+            assert client.run(WRITE, (0, size, 0)) == 0
+        target.rpc("gusli_delete_export", id="11")
+        target.rpc("bdev_malloc_delete", name="Ram")
 
 
 def test_unaligned_memory_is_bounced_and_unmap_reaches_the_bdev(launch, folder):

@@ -175,6 +175,20 @@ def test_a_removed_user_is_refused_at_once_and_its_buckets_wait_for_its_name(tar
     assert Bucket(target.s3("new", "new"), bucket.name).get("key") == b"data"
 
 
+def test_every_reactor_heeds_a_new_secret_at_once_and_no_request_id_repeats(launch):
+    target = launch(malloc("Ram"), *s3_service("Ram"), flags=["-m", "0x3"])
+    request_ids = []
+    # Connections are dealt out in turn, so each reactor has two of these.
+    clients = {secret: [target.s3("key", secret) for _ in range(4)] for secret in ("first", "second")}
+    for valid, invalid in [("first", "second"), ("second", "first")] * 3:
+        target.rpc("s3_add_user", name="changer", access_key="key", secret_key=valid)
+        request_ids += [client.list_buckets()["ResponseMetadata"]["RequestId"] for client in clients[valid]]
+        for client in clients[invalid]:
+            assert error_code(client.list_buckets) == "SignatureDoesNotMatch"
+        target.rpc("s3_remove_user", name="changer")
+    assert len(set(request_ids)) == len(request_ids) == 24
+
+
 def test_a_certificate_is_replaced_while_connections_stay_open(target):
     endpoint, certificate = add_tls_listener(target)
 

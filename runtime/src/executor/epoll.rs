@@ -6,6 +6,7 @@
 //!   more than one attempt.
 //! - A direction is blocked by an attempt that would have blocked, or by a read that has drained a stream.
 //! - A stream whose end has been announced is never taken for drained, since no further event would come.
+//! - A read also stops at TCP's urgent mark. A peer that sends one holds up its own connection until it sends more.
 
 use std::cell::RefCell;
 use std::io;

@@ -63,8 +63,8 @@ impl Executor {
 
         let pollers_worked = self.local.pollers.poll_all(now);
 
-        // With no ring to watch and nothing to do, the system call holds nobody up.
-        let is_unoccupied = was_busy_since.is_none() && self.local.pollers.is_empty();
+        // With no ring to watch, and nothing to do for the host either, the system call holds nobody up.
+        let is_unoccupied = may_sleep && was_busy_since.is_none() && self.local.pollers.is_empty();
         if is_unoccupied || self.are_sockets_due(now) {
             let is_idle = !pollers_worked && now - self.last_work.get() >= SPIN_BEFORE_SLEEP;
             if may_sleep && is_idle && self.local.tasks.is_empty() {
@@ -91,7 +91,7 @@ impl Executor {
         if worked {
             self.last_work.set(now);
             self.busy_since.set(Some(now));
-        } else {
+        } else if may_sleep {
             self.courtesy.offer(now, self.last_work.get(), yield_core);
         }
         worked

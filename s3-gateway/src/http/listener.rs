@@ -82,7 +82,9 @@ fn bind(address: SocketAddr) -> io::Result<(Async<Arc<TcpListener>>, SocketAddr)
     let socket = tcp_listener::listen(address)?;
     rustix::net::listen(&socket, ACCEPT_QUEUE_LENGTH)?;
     // Connections inherit this.
-    SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES_MAX)?;
+    if let Err(error) = SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES_MAX) {
+        log::warn!("large downloads from {address} may be slower, since TCP_NOTSENT_LOWAT is refused: {error}");
+    }
     let address = socket.local_addr()?;
     Ok((Async::new(socket)?, address))
 }

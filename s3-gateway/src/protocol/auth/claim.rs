@@ -20,6 +20,8 @@ pub(super) const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
 const DAY_DIGITS: usize = 8;
 /// So many signed headers take no allocation.
 const SIGNED_HEADERS_USUAL: usize = 12;
+/// Twice the headers that a request may have. The rest of a longer list is taken for one name, and so fails to match.
+const SIGNED_HEADERS_MAX: usize = 512;
 
 /// The fields of a request's signature. The date has been checked against the clock, and nothing else has been checked.
 pub(super) struct Claim<'a> {
@@ -71,7 +73,7 @@ impl<'a> Claim<'a> {
         Ok(Self {
             credential,
             signed_headers,
-            signed_names: signed_headers.split(';').collect(),
+            signed_names: signed_headers.splitn(SIGNED_HEADERS_MAX, ';').collect(),
             signature,
             date,
             payload,
@@ -99,7 +101,7 @@ impl<'a> Claim<'a> {
         Ok(Self {
             credential,
             signed_headers,
-            signed_names: signed_headers.split(';').collect(),
+            signed_names: signed_headers.splitn(SIGNED_HEADERS_MAX, ';').collect(),
             signature: query_field(request, "X-Amz-Signature")?,
             date: date.into(),
             payload: payload.unwrap_or(UNSIGNED_PAYLOAD),

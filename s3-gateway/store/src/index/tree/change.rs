@@ -1,4 +1,6 @@
 //! Setting and removing entries. Each step keeps the invariants of `shape.rs`, and those of `debts.rs`.
+//!
+//! The entries and children of an owned node may be borrowed, so none may be dropped here: that would free it twice.
 
 use triomphe::Arc;
 

@@ -11,6 +11,7 @@
 //!   changes, and comes after the lender that has lent it.
 //! - A branch that is made of other branches' children marks them as borrowed if any of them was.
 //! - What is taken out of a node goes into another node or to [`Debts::drop_later`], and is never dropped.
+//! - A panic in a change ends the process, since unwinding would drop borrowed references. The target is built so.
 //! - Debts are settled in their order, and before their tree lets go of its root.
 #![expect(unsafe_code)]
 
