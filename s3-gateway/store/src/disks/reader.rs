@@ -27,6 +27,9 @@ use crate::space::{BlobView, Content};
 const READS_IN_FLIGHT_DEFAULT: usize = 4;
 /// On some devices each submission is a system call.
 const SUBMITS_PER_TURN: usize = 8;
+/// The most that one read moves from memory into a window. Smaller reads take more turns, and larger ones have left
+/// the processor's cache before they are verified.
+const RAM_DIRECT_BYTES_MAX: usize = 8 * CHUNK_BYTES;
 const CHUNK: u64 = CHUNK_BYTES as u64;
 /// The data that one table block has the checksums of.
 const BYTES_PER_TABLE: u64 = CHUNKS_PER_TABLE as u64 * CHUNK;
@@ -316,12 +319,10 @@ impl<D: Device> Reader<D> {
         if self.needs_table(piece) {
             return Ok(false);
         }
-        let Plan { span, wanted, extents } = self.plan(piece, piece_start);
-        let bytes = to_usize(span.end - span.start);
-        // The device writes whole blocks, and must write nothing that was not asked for.
-        if wanted != span || !bytes.is_multiple_of(BLOCK_BYTES) {
+        let Some(Plan { span, extents, .. }) = self.plan_direct(piece, piece_start) else {
             return Ok(false);
-        }
+        };
+        let bytes = to_usize(span.end - span.start);
         let Some(alignment) = self.disks.foreign_alignment(&extents)? else {
             return Ok(false);
         };
@@ -351,12 +352,21 @@ impl<D: Device> Reader<D> {
         Ok(())
     }
 
-    fn plan(&self, piece: &Content, piece_start: u64) -> Plan {
+    /// The next read, if it can go straight into the window.
+    fn plan_direct(&self, piece: &Content, piece_start: u64) -> Option<Plan> {
+        let larger = self.disks.are_memory().then_some(RAM_DIRECT_BYTES_MAX);
+        let sizes = larger.into_iter().chain([self.disks.pool.buffer_bytes()]);
+        let mut plans = sizes.map(|bytes_max| self.plan(piece, piece_start, bytes_max));
+        // The device writes whole blocks, and must write nothing that was not asked for.
+        plans.find(|plan| plan.wanted == plan.span && to_usize(plan.span.end).is_multiple_of(BLOCK_BYTES))
+    }
+
+    fn plan(&self, piece: &Content, piece_start: u64, bytes_max: usize) -> Plan {
         // These offsets are all counted from the start of the piece.
         let wanted_start = self.unread.start - piece_start;
         let range_end = self.unread.end - piece_start;
         let start = wanted_start / CHUNK * CHUNK;
-        let buffer_end = start + self.disks.pool.buffer_bytes().min(self.read_bytes_max) as u64;
+        let buffer_end = start + bytes_max.min(self.read_bytes_max) as u64;
         let table_end = table_span(piece.blob(), start).end;
         let end = range_end.next_multiple_of(CHUNK).min(buffer_end).min(table_end);
         let wanted_end = range_end.min(end);
@@ -371,7 +381,7 @@ impl<D: Device> Reader<D> {
     }
 
     fn submit_data(&mut self, buffer: Buffer, piece: Content, piece_start: u64) -> Result<(), Error> {
-        let Plan { span, wanted, extents } = self.plan(&piece, piece_start);
+        let Plan { span, wanted, extents } = self.plan(&piece, piece_start, buffer.bytes());
         let io = self.disks.start_read(buffer, &extents, piece.clone())?;
 
         let kind = ReadKind::Data {
