@@ -79,29 +79,28 @@ def large_puts(target: S3Target, others: list[HttpServer], settings: Settings, r
     report.add(Row("S3 PUT, 8 MiB, fast ETag", LARGE.unit, with_fast_etag, [limit], is_charted=True))
 
 
-def many_large_puts(settings: Settings, report: Report) -> None:
-    """The peers start anew, which frees the memory of their earlier uploads."""
-    store = service(malloc("Ram0", LARGE_STORE_MIB))
-    with peers.all_running(settings, IN_RAM) as others, kantele(*store) as server:
-        own, *of_peers = rates(
-            settings,
-            S3Target(server).large_puts(settings.seconds, shape=MANY_LARGE),
-            *(large_puts_to_peer(peer, settings, MANY_LARGE) for peer in others),
-        )
+def many_large_puts(target: S3Target, others: list[HttpServer], settings: Settings, report: Report) -> None:
+    own, *of_peers = rates(
+        settings,
+        target.large_puts(settings.seconds, shape=MANY_LARGE),
+        *(large_puts_to_peer(peer, settings, MANY_LARGE) for peer in others),
+    )
     report.add(Row("S3 PUT, 8 MiB, MD5, 16 connections", LARGE.unit, own, of_peers, is_charted=True))
 
 
 def run(settings: Settings, report: Report) -> None:
-    """Small and large objects get a target each, since the peers need the memory that the small ones take."""
-    with peers.all_running(settings, IN_RAM) as others:
-        with kantele(*service(malloc("Ram0", SMALL_STORE_MIB)), memory_mb=8192) as server:
-            target = S3Target(server)
-            small_gets(target, others, settings, report)
-            small_puts("S3 PUT, 4 KiB", target, others, settings, report)
-        with kantele(*service(malloc("Ram0", LARGE_STORE_MIB))) as server:
-            target = S3Target(server)
-            large_gets(target, others, settings, report)
-            large_puts(target, others, settings, report)
-            own_memory = peak_memory_mib(server.pid) - LARGE_STORE_MIB
-            report.add(Row("Peak memory with large objects, less the bdev", "MiB", ours(own_memory)))
-    many_large_puts(settings, report)
+    """The servers start anew between groups of rows, since all their objects together would not fit in memory."""
+    with (
+        peers.all_running(settings, IN_RAM) as others,
+        kantele(*service(malloc("Ram0", SMALL_STORE_MIB)), memory_mb=8192) as server,
+    ):
+        target = S3Target(server)
+        small_gets(target, others, settings, report)
+        small_puts("S3 PUT, 4 KiB", target, others, settings, report)
+    with kantele(*service(malloc("Ram0", LARGE_STORE_MIB))) as server:
+        target = S3Target(server)
+        for large_rows in (large_gets, large_puts, many_large_puts):
+            with peers.all_running(settings, IN_RAM) as others:
+                large_rows(target, others, settings, report)
+        own_memory = peak_memory_mib(server.pid) - LARGE_STORE_MIB
+        report.add(Row("Peak memory with large objects, less the bdev", "MiB", ours(own_memory)))
