@@ -47,6 +47,12 @@ impl<C: Channel> DeviceQueue<C> {
         self.in_flight < TRANSFERS_IN_FLIGHT_MAX
     }
 
+    /// Whether no transfer is with the device.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.in_flight == 0
+    }
+
     /// Whether client memory has been taken back from the device. No I/O may start until it has been put back.
     #[inline]
     pub fn has_recalls(&self) -> bool {

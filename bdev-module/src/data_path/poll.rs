@@ -24,6 +24,11 @@ use crate::export::Export;
 use crate::peer::ProcessId;
 use crate::shm::ClientBuffers;
 
+/// SPDK hands a thread this many deferred completions in one turn. A turn that brings as many has more behind it.
+const BURST_MIN: usize = 8;
+/// Completions of a burst are posted once there are this many. Each post takes cache lines from the client's core.
+const GATHERED_MAX: usize = 32;
+
 /// Everything between one session's rings and its device.
 pub struct DataPath<D: Device> {
     /// `None` until the client has registered its rings.
@@ -90,11 +95,15 @@ impl<D: Device> DataPath<D> {
         }
         self.ledger.set_time(now);
 
+        let unposted = self.ledger.completed.len();
         let mut has_reaped = self.device.reap(&mut self.ledger, &mut self.standing);
         if self.device.is_overdue() {
             has_reaped |= self.device.fail_overdue(&mut self.ledger);
         }
-        if has_reaped {
+        if self.expects_more_of_burst(unposted) {
+            return true;
+        }
+        if has_reaped || unposted > 0 {
             // These go first, so that the client refills the ring while the device is fed.
             self.ledger.publish_counts();
             self.post_completions(now, &ring_doorbell);
@@ -119,6 +128,15 @@ impl<D: Device> DataPath<D> {
         );
         // Being deferred counts as work, so that the thread does not go to sleep.
         has_taken || has_reaped || is_deferred || has_fed || has_reaped_again || has_posted
+    }
+
+    /// Whether the completions should wait one turn for others. `unposted` is how many there were before this turn.
+    #[inline]
+    fn expects_more_of_burst(&self, unposted: usize) -> bool {
+        let gathered = self.ledger.completed.len();
+        let is_burst = gathered - unposted >= BURST_MIN && !self.device.is_empty();
+        // Feeding the device would make the wait a long one.
+        is_burst && gathered < GATHERED_MAX && !self.feeder.has_work()
     }
 
     /// Copies new submissions from the ring to the feeder, and returns whether there were any.

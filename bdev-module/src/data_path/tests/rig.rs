@@ -83,6 +83,13 @@ impl HandChannel {
         }
     }
 
+    /// Completes so many of the oldest operations.
+    pub fn finish(&self, count: usize) {
+        for operation in self.0.borrow_mut().drain(..count) {
+            operation.complete(Ok(()));
+        }
+    }
+
     pub fn pass_deadline(&self) {
         for operation in self.0.borrow().iter() {
             operation.give_up();

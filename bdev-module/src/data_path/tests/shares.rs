@@ -213,3 +213,28 @@ fn a_session_that_ends_gives_up_its_place_in_line() {
     last.poll();
     assert_eq!(last.device.held(), 1);
 }
+
+#[test]
+fn completions_are_gathered_only_while_a_burst_lasts() {
+    let mut session = Rig::new(Route::Direct).session(1);
+    for _ in 0..64 {
+        session.submit(Opcode::Read, BLOCK);
+    }
+    session.poll();
+    let finished_and_posted = [
+        (1, 1),
+        (8, 0),
+        (0, 8),
+        (8, 0),
+        (8, 0),
+        (8, 0),
+        (8, 32),
+        (8, 0),
+        (15, 23),
+    ];
+    for (finished, posted) in finished_and_posted {
+        session.device.finish(finished);
+        session.poll();
+        assert_eq!(session.results().len(), posted);
+    }
+}
