@@ -19,6 +19,8 @@ from .turns import Contestant, rates
 SMALL_STORE_MIB = 6656
 # No peer frees memory soon after a deletion, so each takes only so many large objects in all its turns together.
 PEER_LARGE_PUTS = 320
+# Several times what a turn takes, since the kernel does not hand out the warmed pages first.
+WARMED_BYTES = 5 << 30
 # However many turns there are, each has a few requests for each connection.
 PEER_PUTS_PER_CONNECTION_MIN = 3
 
@@ -60,7 +62,7 @@ def large_puts_to_peer(peer: HttpServer, settings: Settings, shape: Shape) -> Co
 
     def run_turn() -> Any:
         # Kantele's bdev has its memory from the start. A peer's files take theirs during the turn.
-        warm_free_memory(2 * requests_max * shape.object_bytes)
+        warm_free_memory(WARMED_BYTES)
         return run_load(*peer.traffic("put", shape, requests_max), "--seconds", settings.seconds)
 
     return peer.closed_loop(shape, run_turn)
