@@ -12,7 +12,7 @@ use crate::http::Connection;
 use crate::protocol::auth::User;
 use crate::protocol::error::{Result, S3Error};
 use crate::protocol::request::Request;
-use crate::state::{Settings, Shard};
+use crate::state::{Settings, Worker};
 use crate::stats::WindowUse;
 
 /// A request whose signature has been checked, and its surroundings. What it may do is decided apart from this.
@@ -24,7 +24,7 @@ pub struct Context<'a, D: Device> {
     pub settings: &'a Settings,
     /// This thread's way to the data of the store.
     pub local: LocalStore<D>,
-    pub shard: &'a Shard<D>,
+    pub worker: &'a Worker<D>,
     pub connection: &'a Rc<Connection>,
     /// Where the request's source or sink notes what the statistics are to say.
     pub window_use: &'a Cell<WindowUse>,

@@ -1,4 +1,4 @@
-//! What outlives a request: the state of the whole gateway, and each worker thread's shard of it.
+//! What outlives a request: the state of the whole gateway, and each worker thread's part of it.
 //!
 //! Invariants:
 //! - There is at least one worker.
@@ -6,7 +6,7 @@
 //! - A request sees every replacement that ended before the request began, on whichever worker it runs.
 //! - A request writes to nothing in [`GatewayState`], but for one in [`REQUEST_IDS_AT_ONCE`].
 //! - The budget's limit is that of the current settings.
-//! - A [`Shard`] is used only on the thread that made it.
+//! - A [`Worker`] is used only on the thread that made it.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -89,7 +89,7 @@ pub struct GatewayState<D: Device> {
     pub strangers: Strangers,
     /// The threads that serve connections.
     pub workers: Vec<Remote>,
-    pub shards: PerThread<Shard<D>>,
+    pub per_worker: PerThread<Worker<D>>,
     pub rdma: kantele_rdma::Engine,
     next_request_id: AtomicU64,
 }
@@ -103,7 +103,7 @@ impl<D: Device> GatewayState<D> {
             budget: Arc::default(),
             strangers: Strangers::default(),
             workers,
-            shards: PerThread::default(),
+            per_worker: PerThread::default(),
             rdma: kantele_rdma::Engine::default(),
             next_request_id: AtomicU64::new(time::now_ms() << REQUEST_ID_COUNTER_BITS),
         };
@@ -125,8 +125,8 @@ impl<D: Device> GatewayState<D> {
         for worker in &self.workers {
             let state = self.clone();
             worker.call(move || {
-                if let Some(shard) = state.shards.get() {
-                    state.settings_for(&shard);
+                if let Some(worker) = state.per_worker.get() {
+                    state.settings_for(&worker);
                 }
             });
         }
@@ -137,9 +137,9 @@ impl<D: Device> GatewayState<D> {
         self.budget.set_limit(budget_bytes);
     }
 
-    /// The current settings, as the shard's worker holds them.
-    pub fn settings_for(&self, shard: &Shard<D>) -> Rc<WorkerSettings> {
-        let mut held = shard.settings.borrow_mut();
+    /// The current settings, as this worker holds them.
+    pub fn settings_for(&self, worker: &Worker<D>) -> Rc<WorkerSettings> {
+        let mut held = worker.settings.borrow_mut();
         if held.version != self.settings_version.load(Ordering::Acquire) {
             *held = self.hold_settings();
         }
@@ -156,8 +156,8 @@ impl<D: Device> GatewayState<D> {
         })
     }
 
-    pub fn new_request_id(&self, shard: &Shard<D>) -> u64 {
-        let mut ids = shard.request_ids.borrow_mut();
+    pub fn new_request_id(&self, worker: &Worker<D>) -> u64 {
+        let mut ids = worker.request_ids.borrow_mut();
         ids.next().unwrap_or_else(|| {
             let first = self.next_request_id.fetch_add(REQUEST_IDS_AT_ONCE, Ordering::Relaxed);
             *ids = first + 1..first + REQUEST_IDS_AT_ONCE;
@@ -165,16 +165,16 @@ impl<D: Device> GatewayState<D> {
         })
     }
 
-    /// Gives the calling worker its shard, with its I/O buffers, unless it has one.
-    pub fn start_shard(&self) -> Result<(), OutOfMemory> {
-        if self.shards.get().is_some() {
+    /// Gives the calling worker its state, with its I/O buffers, unless it has that.
+    pub fn start_worker(&self) -> Result<(), OutOfMemory> {
+        if self.per_worker.get().is_some() {
             return Ok(());
         }
         let memory = D::allocate(BUFFERS_PER_WORKER * BUFFER_BYTES)?;
         let pool = BufferPool::new(memory, BUFFER_BYTES);
         let write_buffers = pool.share(WRITE_BUFFERS_MAX);
-        self.shards.set(Rc::new(Shard {
-            rdma: kantele_rdma::Shard::new(pool.clone(), write_buffers.clone(), &self.rdma),
+        self.per_worker.set(Rc::new(Worker {
+            rdma: kantele_rdma::LocalEngine::new(pool.clone(), write_buffers.clone(), &self.rdma),
             pool,
             write_buffers,
             store: RefCell::default(),
@@ -187,7 +187,7 @@ impl<D: Device> GatewayState<D> {
 
     /// The calling worker's way into the store, if a store is open.
     pub fn local_store(&self) -> Option<LocalStore<D>> {
-        self.shards.get()?.local_store()
+        self.per_worker.get()?.local_store()
     }
 
     /// Runs background work on the open store. The caller must stop that work before the store closes.
@@ -203,10 +203,10 @@ impl<D: Device> GatewayState<D> {
         drop(chore);
     }
 
-    /// Runs `work` on every worker that has a shard, all at once, and returns the results.
-    pub async fn on_each_shard<T, F>(
+    /// Runs `work` on every worker that has been started, all at once, and returns the results.
+    pub async fn on_each_worker<T, F>(
         self: &Arc<Self>,
-        work: impl FnOnce(Rc<Shard<D>>) -> F + Clone + Send + 'static,
+        work: impl FnOnce(Rc<Worker<D>>) -> F + Clone + Send + 'static,
     ) -> Vec<T>
     where
         T: Send + 'static,
@@ -216,8 +216,8 @@ impl<D: Device> GatewayState<D> {
             let state = self.clone();
             let work = work.clone();
             worker.run(async move || {
-                let shard = state.shards.get()?;
-                Some(work(shard).await)
+                let worker = state.per_worker.get()?;
+                Some(work(worker).await)
             })
         };
         let results = join_all(self.workers.iter().map(start_on)).await;
@@ -226,20 +226,20 @@ impl<D: Device> GatewayState<D> {
 }
 
 /// The part of the gateway's state that belongs to one worker thread.
-pub struct Shard<D: Device> {
+pub struct Worker<D: Device> {
     /// All of the thread's I/O buffers.
     pub pool: BufferPool,
     /// The writers' share of the pool. Every buffer whose bytes go to a device comes from it.
     pub write_buffers: BufferPool,
     store: RefCell<Option<LocalStore<D>>>,
-    pub rdma: kantele_rdma::Shard,
+    pub rdma: kantele_rdma::LocalEngine,
     pub stats: RefCell<Stats>,
     settings: RefCell<Rc<WorkerSettings>>,
     /// The request ids that this worker has taken and not used.
     request_ids: RefCell<Range<u64>>,
 }
 
-impl<D: Device> Shard<D> {
+impl<D: Device> Worker<D> {
     /// Lets this thread's requests find the store.
     pub fn attach_store(&self, store: &Store<D>) -> Result<(), StoreError> {
         let local = store.local_with_write_share(self.pool.clone(), self.write_buffers.clone())?;

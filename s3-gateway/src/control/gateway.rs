@@ -3,7 +3,7 @@
 //! Invariants:
 //! - A [`Gateway`] stays on the thread that made it. That thread also accepts connections, and commits to the store.
 //! - Only the [`Gateway`] replaces the settings, so no change to them is lost to another change.
-//! - Every worker has its shard before a listener, an RDMA device or a store is added.
+//! - Every worker has been started before a listener, an RDMA device or a store is added.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use kantele_runtime::{Device, OutOfMemory, Remote, Task, sleep, spawn};
 use super::open_store::OpenStore;
 use super::state_file::StateFile;
 use crate::http::Listener;
-use crate::state::{GatewayState, Settings, Shard};
+use crate::state::{GatewayState, Settings, Worker};
 use crate::stats::Stats;
 
 /// How often the RDMA engine is asked to let go of what has been idle for too long.
@@ -46,12 +46,12 @@ impl<D: Device> Gateway<D> {
         }
     }
 
-    /// Gives each worker its shard, unless it has one. This is left until a shard is needed, so that a target that
-    /// serves no S3 allocates no buffers for it.
-    pub(super) async fn start_shards(&self) -> Result<(), OutOfMemory> {
+    /// Gives each worker its state, unless it has that. This is left until it is needed, so that a target that serves
+    /// no S3 allocates no buffers for it.
+    pub(super) async fn start_workers(&self) -> Result<(), OutOfMemory> {
         let start_on = |worker: &Remote| {
             let state = self.state.clone();
-            worker.run(async move || state.start_shard())
+            worker.run(async move || state.start_worker())
         };
         try_join_all(self.state.workers.iter().map(start_on)).await?;
         Ok(())
@@ -64,13 +64,13 @@ impl<D: Device> Gateway<D> {
 
     /// The counters of all workers together, and the state of each RDMA device.
     pub async fn stats(&self) -> Stats {
-        let copy_stats = async |shard: Rc<Shard<D>>| shard.stats.borrow().clone();
-        let of_shards = self.state.on_each_shard(copy_stats).await;
+        let copy_stats = async |worker: Rc<Worker<D>>| worker.stats.borrow().clone();
+        let of_workers = self.state.on_each_worker(copy_stats).await;
         let of_devices = Stats {
             rdma_devices: self.state.rdma.statuses(),
             ..Stats::default()
         };
-        of_shards.into_iter().fold(of_devices, Stats::plus)
+        of_workers.into_iter().fold(of_devices, Stats::plus)
     }
 
     /// Lets running requests finish for a few seconds, and then closes everything.
@@ -85,11 +85,11 @@ impl<D: Device> Gateway<D> {
             log.drain().await;
         }
         let state = self.state.clone();
-        let end_shard = async move |shard: Rc<Shard<D>>| {
-            shard.rdma.drain().await;
-            state.shards.take();
+        let end_worker = async move |worker: Rc<Worker<D>>| {
+            worker.rdma.drain().await;
+            state.per_worker.take();
         };
-        self.state.on_each_shard(end_shard).await;
+        self.state.on_each_worker(end_worker).await;
     }
 }
 

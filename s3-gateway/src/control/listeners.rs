@@ -18,7 +18,7 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn add_listener(&mut self, config: ListenerConfig) -> Result<(), Error> {
-        self.start_shards().await?;
+        self.start_workers().await?;
         let listener = Listener::start(config, self.state.clone())?;
         self.listeners.push(listener);
         Ok(())

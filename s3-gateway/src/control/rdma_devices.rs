@@ -10,7 +10,7 @@ use kantele_runtime::Device;
 
 use super::error::Error;
 use super::gateway::Gateway;
-use crate::state::Shard;
+use crate::state::Worker;
 
 impl<D: Device> Gateway<D> {
     pub fn rdma_devices(&self) -> Vec<DeviceConfig> {
@@ -23,7 +23,7 @@ impl<D: Device> Gateway<D> {
         if self.rdma_devices().iter().any(|other| other.device == name) {
             return Err(Error::RdmaDeviceExists(name));
         }
-        self.start_shards().await?;
+        self.start_workers().await?;
         self.state.rdma.add(config).await?;
         if let Err(error) = self.update_registrations().await {
             self.remove_rdma_device(&name).await?;
@@ -43,8 +43,8 @@ impl<D: Device> Gateway<D> {
     /// Makes each worker register its buffers with the engine's devices, and with no others.
     async fn update_registrations(&self) -> Result<(), Error> {
         let state = self.state.clone();
-        let follow_engine = async move |shard: Rc<Shard<D>>| shard.rdma.follow(&state.rdma);
-        for outcome in self.state.on_each_shard(follow_engine).await {
+        let follow_engine = async move |worker: Rc<Worker<D>>| worker.rdma.follow(&state.rdma);
+        for outcome in self.state.on_each_worker(follow_engine).await {
             outcome?;
         }
         Ok(())

@@ -15,7 +15,7 @@ impl<D: Device> Gateway<D> {
         if self.store.is_some() {
             return Err(Error::StoreOpen);
         }
-        self.start_shards().await?;
+        self.start_workers().await?;
         let store = OpenStore::open(self.state.clone(), config, devices, host).await?;
         self.store = Some(store);
         self.set_outage(None);

@@ -63,7 +63,7 @@ async fn for_user<D: Device>(
     match handler {
         ForUser::ListBuckets => list_buckets::list(context).await,
         ForUser::CreateBucket => buckets::create(context, body).await,
-        ForUser::DescribeTransports => Ok(window::describe_transports(&context.shard.rdma)),
+        ForUser::DescribeTransports => Ok(window::describe_transports(&context.worker.rdma)),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::http::{Connection, Handler, Response, Server, Strangers};
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::request::Request;
 use crate::protocol::{auth, time};
-use crate::state::{GatewayState, Settings, Shard, WorkerSettings};
+use crate::state::{GatewayState, Settings, Worker, WorkerSettings};
 use crate::stats::RequestRecord;
 use crate::transport::body::{RequestBody, error_response};
 use crate::transport::window::{Failure, PairingCall};
@@ -40,20 +40,20 @@ impl<D: Device> Server for GatewayState<D> {
     }
 
     fn handler(self: Arc<Self>) -> Option<S3Handler<D>> {
-        let shard = self.shards.get()?;
-        Some(S3Handler { state: self, shard })
+        let worker = self.per_worker.get()?;
+        Some(S3Handler { state: self, worker })
     }
 }
 
 /// Answers the S3 requests of one connection.
 pub struct S3Handler<D: Device> {
     state: Arc<GatewayState<D>>,
-    shard: Rc<Shard<D>>,
+    worker: Rc<Worker<D>>,
 }
 
 impl<D: Device> Handler for S3Handler<D> {
     fn pool(&self) -> &BufferPool {
-        &self.shard.pool
+        &self.worker.pool
     }
 
     fn idle_timeout(&self) -> Duration {
@@ -61,11 +61,11 @@ impl<D: Device> Handler for S3Handler<D> {
     }
 
     async fn respond(&self, connection: &Rc<Connection>, request: http::Request<Incoming>) -> Response {
-        let held = self.state.settings_for(&self.shard);
+        let held = self.state.settings_for(&self.worker);
         let mut record = RequestRecord::begin(
-            self.state.new_request_id(&self.shard),
+            self.state.new_request_id(&self.worker),
             connection.peer,
-            &self.shard.stats,
+            &self.worker.stats,
             held.settings.access_log.as_ref(),
         );
         let (head, mut incoming) = request.into_parts();
@@ -105,7 +105,7 @@ impl<D: Device> S3Handler<D> {
             names.key.clone_from(&request.key);
         }
         if let Some(call) = PairingCall::of(&request) {
-            return Ok(call.answer(&request, &self.shard.rdma, connection.peer).await?);
+            return Ok(call.answer(&request, &self.worker.rdma, connection.peer).await?);
         }
 
         browser::refuse_preflight(&request)?;
@@ -134,7 +134,7 @@ impl<D: Device> S3Handler<D> {
             user: signed.user,
             settings,
             local,
-            shard: &self.shard,
+            worker: &self.worker,
             connection,
             window_use: &record.window_use,
         };
@@ -151,7 +151,7 @@ impl<D: Device> S3Handler<D> {
     }
 
     fn open_store(&self, settings: &Settings) -> Result<LocalStore<D>> {
-        match (self.shard.local_store(), &settings.store_outage) {
+        match (self.worker.local_store(), &settings.store_outage) {
             (Some(local), _) => Ok(local),
             (None, Some(cause)) => Code::ServiceUnavailable.fail(format!("No store is open: {cause}")),
             (None, None) => Code::ServiceUnavailable.fail("No store is open"),

@@ -34,7 +34,7 @@ impl Engine {
         self.adapters().iter().map(entry).collect()
     }
 
-    /// Opens a device. A shard uses it once it has followed the engine.
+    /// Opens a device. A worker uses it once it has followed the engine.
     pub async fn add(&self, config: DeviceConfig) -> Result<(), Error> {
         let workshop = Workshop::new()?;
         let maker = workshop.maker.clone();

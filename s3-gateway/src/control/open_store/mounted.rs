@@ -17,7 +17,7 @@ use super::scrub::Scrubber;
 use super::steady_clock::SteadyClock;
 use super::unmapping::unmap_freed_space;
 use crate::control::error::Error;
-use crate::state::{GatewayState, Shard};
+use crate::state::{GatewayState, Worker};
 
 /// A store whose index is in memory. End it with [`Mounted::close`].
 pub struct Mounted<D: Device> {
@@ -48,8 +48,8 @@ impl<D: Device> Mounted<D> {
     pub async fn serve(&mut self, clock: SteadyClock) -> Result<(), Error> {
         assert!(self.chores.is_empty(), "a mount begins to serve once");
         let store = self.store.clone();
-        let attach = async move |shard: Rc<Shard<D>>| shard.attach_store(&store);
-        for outcome in self.state.on_each_shard(attach).await {
+        let attach = async move |worker: Rc<Worker<D>>| worker.attach_store(&store);
+        for outcome in self.state.on_each_worker(attach).await {
             outcome?;
         }
         self.chores.push(spawn(tick(self.store.clone(), clock.clone())));
@@ -74,8 +74,8 @@ impl<D: Device> Mounted<D> {
         for chore in self.chores {
             chore.cancel().await;
         }
-        let detach = async |shard: Rc<Shard<D>>| shard.detach_store().await;
-        self.state.on_each_shard(detach).await;
+        let detach = async |worker: Rc<Worker<D>>| worker.detach_store().await;
+        self.state.on_each_worker(detach).await;
         self.store.close();
         self.committing.await;
     }

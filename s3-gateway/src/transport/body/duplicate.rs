@@ -72,7 +72,7 @@ impl<D: Device> Original<D> {
             };
             self.unwritten = Bytes::copy_from_slice(&chunk);
         }
-        if context.shard.write_buffers.is_short() {
+        if context.worker.write_buffers.is_short() {
             self.reader.release_buffers();
         }
         let slice_bytes = self.unwritten.len().min(CHUNK_BYTES);
@@ -80,7 +80,7 @@ impl<D: Device> Original<D> {
     }
 
     fn limit_reads(&mut self, context: &Context<'_, D>) {
-        let may_have_to_wait = context.shard.write_buffers.is_short();
+        let may_have_to_wait = context.worker.write_buffers.is_short();
         let depth = if may_have_to_wait { 1 } else { READS_IN_FLIGHT };
         self.reader.set_depth(depth);
 

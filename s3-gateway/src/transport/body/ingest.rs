@@ -67,7 +67,7 @@ pub async fn write_stream<D: Device>(
         let remaining = to_usize(writer.remaining());
         input.wait_for(remaining.min(CHUNK_BYTES)).await?;
 
-        let mut buffer = context.shard.write_buffers.acquire().await.map_err(StoreError::from)?;
+        let mut buffer = context.worker.write_buffers.acquire().await.map_err(StoreError::from)?;
         let wanted = remaining.min(buffer.len());
         let filled = input.fill(&mut buffer[..wanted]).await?;
         // The store takes whole chunks, except at the end.

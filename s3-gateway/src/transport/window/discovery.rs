@@ -13,7 +13,7 @@ pub fn is_discovery(request: &Request) -> bool {
     request.bucket == discovery::BUCKET && request.key == discovery::KEY
 }
 
-pub fn describe_transports(engine: &kantele_rdma::Shard) -> Response {
+pub fn describe_transports(engine: &kantele_rdma::LocalEngine) -> Response {
     let mut response = Response::ok()
         .with(
             discovery::FEATURES,

@@ -67,7 +67,7 @@ pub(super) async fn fill_window<D: Device>(
     receipt: Option<&mut Receipt>,
 ) -> Result<(), Failure> {
     let bytes = part.range.end - part.range.start;
-    let begun = context.shard.rdma.begin_download(token, bytes, caller(context)).await;
+    let begun = context.worker.rdma.begin_download(token, bytes, caller(context)).await;
     let download = begun.map_err(|refusal| failure_of(carrier, refusal))?;
     let mut reader = context.local.object_reader(part.object.clone(), part.range);
     if download.is_by_verbs() && !context.settings.options.verify_rdma_reads {

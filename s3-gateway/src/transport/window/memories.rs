@@ -106,7 +106,7 @@ impl Memories {
         };
         for piece in pieces.iter().filter(|piece| piece.bytes > 0) {
             let token = self.token_of(piece)?;
-            let begun = context.shard.rdma.begin_upload(token, caller(context)).await;
+            let begun = context.worker.rdma.begin_upload(token, caller(context)).await;
             let mut upload = begun.map_err(|refusal| failure_of(DECLINES_AS, refusal))?;
             let outcome = value.add_window(&mut upload).await;
             upload.finish().await;
@@ -114,7 +114,7 @@ impl Memories {
         }
         // The last bytes may not have fitted behind those that were carried.
         if value.writer.remaining() > 0 {
-            let buffer = context.shard.write_buffers.acquire().await.map_err(StoreError::from)?;
+            let buffer = context.worker.write_buffers.acquire().await.map_err(StoreError::from)?;
             value.add(buffer, 0).await?;
         }
         Ok(())

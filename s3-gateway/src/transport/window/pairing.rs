@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use http::Method;
-use kantele_rdma::{Refusal, Shard};
+use kantele_rdma::{LocalEngine, Refusal};
 use kantele_token::{Endpoint, HEADER, REPLY, hex_field};
 
 use super::errors::{malformed, unsupported};
@@ -39,7 +39,7 @@ impl PairingCall {
         }
     }
 
-    pub async fn answer(self, request: &Request, engine: &Shard, http_peer: IpAddr) -> Result<Response> {
+    pub async fn answer(self, request: &Request, engine: &LocalEngine, http_peer: IpAddr) -> Result<Response> {
         match self {
             Self::Connect => connect(request, engine, http_peer).await,
             Self::Disconnect => disconnect(request, engine, http_peer),
@@ -52,7 +52,7 @@ fn field<'a>(request: &'a Request, header: &str) -> &'a str {
     request.header(header).unwrap_or_default()
 }
 
-async fn connect(request: &Request, engine: &Shard, http_peer: IpAddr) -> Result<Response> {
+async fn connect(request: &Request, engine: &LocalEngine, http_peer: IpAddr) -> Result<Response> {
     let endpoint = Endpoint::parse(field(request, HEADER)).map_err(malformed)?;
     let sequence = hex_field(field(request, SEQUENCE_HEADER), SEQUENCE_DIGITS).map_err(malformed)?;
     let pairing = engine.pair(endpoint, sequence, http_peer).await.map_err(error_of)?;
@@ -71,7 +71,7 @@ fn error_of(refusal: Refusal) -> S3Error {
     }
 }
 
-fn disconnect(request: &Request, engine: &Shard, http_peer: IpAddr) -> Result<Response> {
+fn disconnect(request: &Request, engine: &LocalEngine, http_peer: IpAddr) -> Result<Response> {
     let session = hex_field(field(request, SESSION_HEADER), SESSION_DIGITS).map_err(malformed)?;
     engine.unpair(session, http_peer);
     Ok(Response::ok())

@@ -25,7 +25,7 @@ pub async fn receive<D: Device>(
 ) -> Result<(Stored, Moved), Failure> {
     let token = offer.token()?;
     let bytes = token.window.bytes;
-    let begun = context.shard.rdma.begin_upload(token, caller(context)).await;
+    let begun = context.worker.rdma.begin_upload(token, caller(context)).await;
     let mut upload = begun.map_err(|refusal| failure_of(offer.carrier(), refusal))?;
 
     let mut digests = Digests::new(expected, Etag::Fast);

@@ -6,7 +6,7 @@ use kantele_runtime::{Buffer, Lender};
 
 use crate::error::Error;
 
-/// Reads an object's bytes into buffers of the shard's pool.
+/// Reads an object's bytes into buffers of the worker's pool.
 pub trait ChunkSource {
     type Error: From<Error>;
 

@@ -22,7 +22,7 @@ use kantele_verbs::Dialled;
 use crate::device::{Adapter, Kept, Pairing, resolve_address};
 use crate::engine::Engine;
 use crate::error::{Error, Refusal};
-use crate::shard_devices::ShardDevices;
+use crate::local_devices::LocalDevices;
 use crate::transfer::{Lease, Link, Pacer, ShmTransfer, VerbsTransfer, WindowDownload, WindowUpload, Wire};
 use crate::turns::{ClientId, Limits, Turn, Turns};
 
@@ -79,10 +79,10 @@ enum Transfer {
 }
 
 /// One thread's part of the engine: its buffers, registered with each device, and its clients' turns.
-pub struct Shard {
+pub struct LocalEngine {
     pool: BufferPool,
     write_buffers: BufferPool,
-    devices: ShardDevices,
+    devices: LocalDevices,
     grants: Arc<Grants>,
     downloads: Lane,
     uploads: Lane,
@@ -91,7 +91,7 @@ pub struct Shard {
     pacer: Rc<Pacer>,
 }
 
-impl Shard {
+impl LocalEngine {
     /// `write_buffers` is the share of the pool that uploads fill.
     pub fn new(pool: BufferPool, write_buffers: BufferPool, engine: &Engine) -> Self {
         assert_eq!(pool.region().start(), write_buffers.region().start());
@@ -99,7 +99,7 @@ impl Shard {
             pacer: Pacer::new(&pool),
             pool,
             write_buffers,
-            devices: ShardDevices::default(),
+            devices: LocalDevices::default(),
             grants: engine.grants(),
             downloads: Lane::new(),
             uploads: Lane::new(),

@@ -19,11 +19,11 @@ struct Registration {
 }
 
 #[derive(Default)]
-pub struct ShardDevices {
+pub struct LocalDevices {
     registrations: RefCell<Vec<Registration>>,
 }
 
-impl ShardDevices {
+impl LocalDevices {
     /// Registers the pool with each of these devices, and with no other.
     pub fn follow(&self, adapters: Vec<Arc<Adapter>>, pool: &BufferPool) -> Result<(), Error> {
         let is_wanted = |own: &Registration| adapters.iter().any(|adapter| Arc::ptr_eq(&own.adapter, adapter));
