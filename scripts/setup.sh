@@ -19,7 +19,7 @@ esac
 
 command -v cargo >/dev/null || die "cargo is not installed. Install Rust 1.95 or newer (https://rustup.rs), then run this again"
 install_packages gcc libc6-dev pkg-config python3 libclang-dev libnuma-dev libaio-dev liburing-dev uuid-dev \
-    libssl-dev libibverbs-dev librdmacm-dev
+    libssl-dev libibverbs-dev librdmacm-dev protobuf-compiler
 
 if [ -n "${SPDK_DIR:-}" ]; then
     [ -e "$SPDK_DIR/include/spdk/version.h" ] || die "SPDK_DIR is $SPDK_DIR, which has no include/spdk/version.h"

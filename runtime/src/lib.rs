@@ -37,7 +37,7 @@ pub use helper::{Helper, reserve_helper_cpus};
 pub use hyper_adapter::{HyperStream, HyperTimer};
 pub use latency::Latencies;
 pub use per_thread::PerThread;
-pub use platform::{is_in_memory, to_usize};
+pub use platform::{is_in_memory, since_boot, to_usize};
 pub use ram_disk::RamDisk;
 pub use read_only_file::ReadOnlyFile;
 pub use readiness::Async;

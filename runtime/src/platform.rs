@@ -1,6 +1,9 @@
 //! What Kantele assumes of the machine, and asks of it.
 
 use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 const _: () = assert!(usize::BITS == 64, "Kantele needs a 64-bit processor");
 
@@ -17,4 +20,10 @@ pub fn is_in_memory(file: impl AsFd) -> bool {
         Ok(file_system) => u64::try_from(file_system.f_type) == Ok(TMPFS_MAGIC),
         Err(_) => false,
     }
+}
+
+/// The time since the machine booted. Unlike `Instant`, this clock goes on while the machine is suspended.
+pub fn since_boot() -> Duration {
+    let time = clock_gettime(ClockId::Boottime);
+    time.try_into().expect("the time since the boot is not negative")
 }

@@ -40,6 +40,57 @@ fn is_false(switch: &bool) -> bool {
     !switch
 }
 
+/// The parameters of `s3_join_cluster`.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterConfig {
+    /// The URLs of etcd's members.
+    pub etcd: Vec<String>,
+    pub cluster: String,
+    /// This target's S3 URL, as the others reach it.
+    pub address: String,
+    /// How long a target that falls silent keeps its shards.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease_seconds: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_password_file: Option<PathBuf>,
+    /// A file with the certificates to trust for etcd, in place of the system's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_ca_cert: Option<PathBuf>,
+    /// A file with this target's certificate towards etcd.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_cert: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_key: Option<PathBuf>,
+    /// A file with the certificates to trust for the targets' addresses, in place of the system's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address_ca_cert: Option<PathBuf>,
+}
+
+/// The parameters of `s3_add_shard`. Those that [`StoreConfig`] has too mean the same.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ShardConfig {
+    pub name: String,
+    pub bdev_names: Vec<String>,
+    #[serde(default)]
+    pub create_if_blank: bool,
+    /// Whether to leave the shard to other targets at first.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub standby: bool,
+    /// Whether to open the store although a former owner cannot be shut out.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub takeover: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_objects: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index_memory_mib: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub allow_unsafe_mirror: bool,
+}
+
 /// The parameters of `s3_set_bucket`. A setting that is left out stays as it is.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]

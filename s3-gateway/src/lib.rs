@@ -8,6 +8,7 @@
 //! | `protocol` | S3's language: requests, signatures, XML, checksums and errors |
 //! | `config`, `budget`, `access_log` | The operator's settings, the connections' memory, and the log file |
 //! | `http` | Listeners and connections. It takes a handler, and knows no store |
+//! | `cluster` | What a target knows of its cluster, and its ways to etcd and to the other targets |
 //! | `stats`, `state`, `context` | What is counted, what outlives a request, and what one request runs against |
 //! | `transport` | A payload's source or sink: an HTTP body, or a window reached by verbs or shared memory |
 //! | `operations` | Routing, authorisation, and a handler for each operation |
@@ -15,6 +16,7 @@
 
 mod access_log;
 mod budget;
+mod cluster;
 mod config;
 mod context;
 mod control;
@@ -28,10 +30,12 @@ mod stats;
 mod transport;
 
 pub use config::{
-    Access, BucketConfig, Etag, Grant, KeyConfig, ListenerConfig, Options, OptionsChange, StoreConfig, UserConfig,
+    Access, BucketConfig, ClusterConfig, Etag, Grant, KeyConfig, ListenerConfig, Options, OptionsChange, ShardConfig,
+    StoreConfig, UserConfig,
 };
 pub use control::{
-    BucketStatus, CacheCounts, Error, Fullness, Gateway, Host, PinnedObject, ScrubStatus, StateFile, StoreStatus,
+    BucketStatus, CacheCounts, ClusterStatus, Error, Fullness, Gateway, Host, PinnedObject, ScrubStatus, ShardState,
+    ShardStatus, StateFile, StoreStatus,
 };
 pub use kantele_rdma::DeviceConfig;
 pub use kantele_rdma::ShmListenerConfig;

@@ -9,6 +9,7 @@
 //! - A [`Worker`] is used only on the thread that made it.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,6 +23,7 @@ use kantele_store::{Bucket, Error as StoreError, LocalStore, Store};
 
 use crate::access_log::AccessLog;
 use crate::budget::Budget;
+use crate::cluster::{OpenShard, Peers, View};
 use crate::config::Options;
 use crate::http::Strangers;
 use crate::protocol::auth::{SigningKeys, Users};
@@ -52,10 +54,12 @@ pub struct Settings {
     pub options: Options,
     /// When the option `lifecycle_day_seconds` got its value.
     pub lifecycle_day_set_ms: u64,
-    pub users: Users,
+    pub users: Arc<Users>,
     pub access_log: Option<Arc<AccessLog>>,
     /// Why requests find no store, if that is not the operator's doing.
     pub store_outage: Option<String>,
+    /// Present while the target is in a cluster. The users are then those of its catalog.
+    pub cluster: Option<View>,
 }
 
 impl Settings {
@@ -178,6 +182,8 @@ impl<D: Device> GatewayState<D> {
             pool,
             write_buffers,
             store: RefCell::default(),
+            shards: RefCell::default(),
+            peers: Peers::new(self.budget.clone()),
             stats: RefCell::default(),
             settings: RefCell::new(self.hold_settings()),
             request_ids: RefCell::default(),
@@ -185,18 +191,18 @@ impl<D: Device> GatewayState<D> {
         Ok(())
     }
 
-    /// The calling worker's way into the store, if a store is open.
-    pub fn local_store(&self) -> Option<LocalStore<D>> {
-        self.per_worker.get()?.local_store()
+    /// The calling worker's way into a store, if that is open.
+    pub fn local_store(&self, role: &Role) -> Option<LocalStore<D>> {
+        self.per_worker.get()?.local_store(role)
     }
 
-    /// Runs background work on the open store. The caller must stop that work before the store closes.
-    pub fn start_chore(self: &Arc<Self>, work: impl AsyncFnOnce(LocalStore<D>) + Send + 'static) {
+    /// Runs background work on an open store. The caller must stop that work before the store closes.
+    pub fn start_chore(self: &Arc<Self>, role: Role, work: impl AsyncFnOnce(LocalStore<D>) + Send + 'static) {
         // The last worker is the least likely to be the one that commits.
         let worker = self.workers.last().expect("there is a worker");
         let state = self.clone();
         let chore = worker.run(async move || {
-            let local = state.local_store();
+            let local = state.local_store(&role);
             work(local.expect("the store stays open until its chores have stopped")).await;
         });
         // The chore runs to its end although nobody awaits it.
@@ -225,13 +231,31 @@ impl<D: Device> GatewayState<D> {
     }
 }
 
+/// What an open store is to the target.
+#[derive(Clone)]
+pub enum Role {
+    /// The one store of a target that is in no cluster.
+    Sole,
+    Shard(Arc<OpenShard>),
+}
+
+/// One worker's way into a shard. Each request to the shard holds a reference, so that a handover can wait for it.
+pub struct ServedShard<D: Device> {
+    pub local: LocalStore<D>,
+    pub open: Arc<OpenShard>,
+}
+
 /// The part of the gateway's state that belongs to one worker thread.
 pub struct Worker<D: Device> {
     /// All of the thread's I/O buffers.
     pub pool: BufferPool,
     /// The writers' share of the pool. Every buffer whose bytes go to a device comes from it.
     pub write_buffers: BufferPool,
+    /// The store of a target that is in no cluster.
     store: RefCell<Option<LocalStore<D>>>,
+    /// By their names.
+    shards: RefCell<BTreeMap<String, Rc<ServedShard<D>>>>,
+    pub peers: Rc<Peers>,
     pub rdma: kantele_rdma::LocalEngine,
     pub stats: RefCell<Stats>,
     settings: RefCell<Rc<WorkerSettings>>,
@@ -240,21 +264,44 @@ pub struct Worker<D: Device> {
 }
 
 impl<D: Device> Worker<D> {
-    /// Lets this thread's requests find the store.
-    pub fn attach_store(&self, store: &Store<D>) -> Result<(), StoreError> {
+    /// Lets this thread's requests find a store.
+    pub fn attach_store(&self, role: &Role, store: &Store<D>) -> Result<(), StoreError> {
         let local = store.local_with_write_share(self.pool.clone(), self.write_buffers.clone())?;
-        self.store.replace(Some(local));
+        match role {
+            Role::Sole => drop(self.store.replace(Some(local))),
+            Role::Shard(open) => {
+                let open = open.clone();
+                let mut shards = self.shards.borrow_mut();
+                shards.insert(open.name.clone(), Rc::new(ServedShard { local, open }));
+            }
+        }
         Ok(())
     }
 
-    /// Takes the store away from this thread's requests, and waits for their I/O.
-    pub async fn detach_store(&self) {
-        if let Some(local) = self.store.take() {
-            local.close().await;
+    /// Takes a store away from this thread's requests, and waits for their I/O.
+    pub async fn detach_store(&self, role: &Role) {
+        let Some(local) = self.local_store(role) else { return };
+        match role {
+            Role::Sole => drop(self.store.take()),
+            Role::Shard(open) => drop(self.shards.borrow_mut().remove(&open.name)),
+        }
+        local.close().await;
+    }
+
+    pub fn local_store(&self, role: &Role) -> Option<LocalStore<D>> {
+        match role {
+            Role::Sole => self.store.borrow().clone(),
+            Role::Shard(open) => Some(self.shard(&open.name)?.local.clone()),
         }
     }
 
-    pub fn local_store(&self) -> Option<LocalStore<D>> {
-        self.store.borrow().clone()
+    pub fn shard(&self, name: &str) -> Option<Rc<ServedShard<D>>> {
+        self.shards.borrow().get(name).cloned()
+    }
+
+    /// Whether a request to this shard is running on this thread.
+    pub fn is_serving(&self, shard: &str) -> bool {
+        let shards = self.shards.borrow();
+        shards.get(shard).is_some_and(|served| Rc::strong_count(served) > 1)
     }
 }

@@ -166,7 +166,7 @@ pub struct RequestRecord<'a> {
     /// The bytes in the HTTP bodies of the request and of its response.
     pub body_traffic: Traffic,
     pub window_use: Cell<WindowUse>,
-    peer: IpAddr,
+    pub peer: IpAddr,
     started: Instant,
     stats: &'a RefCell<Stats>,
     log: Option<&'a Arc<AccessLog>>,

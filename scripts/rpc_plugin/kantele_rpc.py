@@ -84,6 +84,14 @@ def optional_path(text: str) -> str:
 
 
 UNSAFE_MIRROR = switch("allow_unsafe_mirror", "format a raid1 although it has no superblock")
+SHARD = optional("shard", "in a cluster, which store is meant (default: the only one that is open here)")
+STORE = [
+    required("bdev_names", "all of the store's bdevs, in any order", nargs="+"),
+    switch("create_if_blank", "format the bdevs that are blank"),
+    UNSAFE_MIRROR,
+    optional("max_objects", "limit on objects, buckets, uploads and parts", type=int),
+    optional("index_memory_mib", "limit on the index's RAM (default: from the usable memory)", type=int),
+]
 KEY = [
     required("access_key", "the access key id"),
     optional("secret_key", "the secret; other local users can see a command line, so prefer the file"),
@@ -116,21 +124,52 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     "s3_open_store": (
         "Open the object store",
         [
-            required("bdev_names", "all of the store's bdevs, in any order", nargs="+"),
-            switch("create_if_blank", "format the bdevs that are blank"),
+            *STORE,
             switch("salvage", "open a damaged store read-only"),
             switch("takeover", "shut out another machine that has the store open"),
-            UNSAFE_MIRROR,
-            optional("max_objects", "limit on objects, buckets, uploads and parts", type=int),
-            optional("index_memory_mib", "limit on the index's RAM (default: from the usable memory)", type=int),
         ],
     ),
     "s3_close_store": ("Close the object store", []),
-    "s3_get_store": ("Show the store's space, objects and warnings", []),
-    "s3_grow_store": ("Add a blank bdev to the open store", [required("bdev_name", "the bdev"), UNSAFE_MIRROR]),
-    "s3_start_scrub": ("Start reading every object, to find damage", []),
-    "s3_stop_scrub": ("Stop the scrub", []),
-    "s3_get_scrub": ("Show the scrub's progress, and the damaged objects", []),
+    "s3_get_store": ("Show the store's space, objects and warnings", [SHARD]),
+    "s3_grow_store": ("Add a blank bdev to the open store", [required("bdev_name", "the bdev"), UNSAFE_MIRROR, SHARD]),
+    "s3_start_scrub": ("Start reading every object, to find damage", [SHARD]),
+    "s3_stop_scrub": ("Stop the scrub", [SHARD]),
+    "s3_get_scrub": ("Show the scrub's progress, and the damaged objects", [SHARD]),
+    "s3_join_cluster": (
+        "Join a cluster of targets, which is made if it does not exist",
+        [
+            required("etcd", "the URLs of etcd's members", nargs="+"),
+            required("cluster", "the cluster's name"),
+            required("address", "this target's S3 URL, as the others reach it"),
+            optional("lease_seconds", "how long a silent target keeps its shards (default: 8)", type=int),
+            optional("etcd_user", "the user to log in to etcd as"),
+            optional("etcd_password_file", "a file that holds that user's password", type=path),
+            optional("etcd_ca_cert", "certificates to trust for etcd (default: the system's)", type=path),
+            optional("etcd_cert", "this target's certificate towards etcd, in PEM form", type=path),
+            optional("etcd_key", "its private key in PEM form", type=path),
+            optional("address_ca_cert", "certificates to trust for targets (default: the system's)", type=path),
+        ],
+    ),
+    "s3_leave_cluster": ("Hand over or close this target's shards, and leave the cluster", []),
+    "s3_get_cluster": ("Show the cluster's targets and shards, and this target's lease", []),
+    "s3_add_shard": (
+        "Make this target ready to own a shard, and open the shard if it has no owner",
+        [
+            required("name", "the shard's name, which is the same on every target and never changes"),
+            *STORE,
+            switch("standby", "leave the shard to other targets for the first 30 s"),
+            switch("takeover", "open it although its last owner, which you have stopped, cannot be shut out"),
+        ],
+    ),
+    "s3_remove_shard": (
+        "Hand over or close a shard, and stop being ready to own it",
+        [required("name", "the shard"), switch("forget", "let another store take the name of one that is lost")],
+    ),
+    "s3_get_shards": ("List the cluster's shards, with their owners", []),
+    "s3_hand_over_shard": (
+        "Move a shard of this target's to another, and lose no request",
+        [required("name", "the shard"), optional("to", "that target's address (default: the least busy one)")],
+    ),
     "s3_set_bucket": (
         "Set a bucket's quota, or make it a cache; what is left out stays as it is",
         [

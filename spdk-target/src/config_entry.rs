@@ -14,19 +14,27 @@ pub struct ConfigEntry {
     pub params: Option<Value>,
 }
 
-/// When an entry is applied, in a start with a state.
+/// When an entry is applied, in a start with a state or a cluster.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
     Options,
     Main,
+    Cluster,
     Listeners,
+    Shards,
 }
 
 impl ConfigEntry {
-    pub(crate) fn stage(&self) -> Stage {
+    pub(crate) fn joins_cluster(&self) -> bool {
+        self.method == "s3_join_cluster"
+    }
+
+    pub(crate) fn stage(&self, is_in_cluster: bool) -> Stage {
         match self.method.as_str() {
             "s3_set_options" => Stage::Options,
+            "s3_join_cluster" => Stage::Cluster,
             "s3_add_listener" | "s3_remove_listener" => Stage::Listeners,
+            "s3_add_shard" | "s3_set_bucket" if is_in_cluster => Stage::Shards,
             _ => Stage::Main,
         }
     }

@@ -5,8 +5,10 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use http::Method;
+use kantele_token::discovery;
 
-use crate::s3::batch::{self, BatchCall, Get, Put};
+use crate::s3::batch::{self, BatchCall, Get, Put, Results};
+use crate::s3::cluster::Directory;
 use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
 use crate::s3::gpu::GpuMemory;
@@ -16,10 +18,11 @@ use crate::s3::memory::{Memory, SharedFile, Span, SpanMut};
 use crate::s3::transfer::{DownloadSink, ObjectCall, Report, StagingPool, UploadSource, download, upload};
 use crate::s3::transport::{ServerLink, UNREACHABLE_SOCKET, discover};
 
-/// A client of one S3 server. Any number of threads may share it. Its calls block, and each runs several requests at
+/// A client of one S3 server, or of the cluster that this server is in. Any number of threads may share it. Its calls block, and each runs several requests at
 /// once. A [`CallQueue`](super::CallQueue) runs them without blocking.
 pub struct Client {
     pub(super) link: Arc<ServerLink>,
+    directory: Arc<Directory>,
     staging: StagingPool,
 }
 
@@ -28,18 +31,21 @@ impl Client {
     /// which transports it has.
     pub fn new(config: Config) -> Result<Self, Error> {
         let link = Arc::new(ServerLink::open(config)?);
-        let staging = StagingPool::new(link.clone());
-        Ok(Self { link, staging })
+        Ok(Self {
+            directory: Directory::new(link.clone()),
+            staging: StagingPool::new(link.clone()),
+            link,
+        })
     }
 
     /// Finds the mistakes in a config that can be found without the server.
     #[doc(hidden)]
     pub fn check(config: &Config) -> Result<(), Error> {
         config.check_limits()?;
-        HttpClient::new(config).map(drop)
+        HttpClient::new(config, None).map(drop)
     }
 
-    /// The transport that was chosen, which is neither `Auto` nor `Rdma`.
+    /// The transport that was chosen, which is neither `Auto` nor `Rdma`. A cluster's other targets may get another.
     pub fn transport(&self) -> Transport {
         self.link.route.transport()
     }
@@ -106,41 +112,38 @@ impl Client {
     }
 
     pub fn create_bucket(&self, bucket: &str) -> Result<(), Error> {
-        self.link
-            .http
-            .call(&S3Request::new(Method::PUT, check_bucket(bucket)?, ""))?;
-        Ok(())
+        let request = S3Request::new(Method::PUT, check_bucket(bucket)?, "");
+        self.directory.on_any_target(|link| link.http.call(&request).map(drop))
     }
 
     /// Deletes a bucket, which must be empty.
     pub fn delete_bucket(&self, bucket: &str) -> Result<(), Error> {
-        self.link
-            .http
-            .call(&S3Request::new(Method::DELETE, check_bucket(bucket)?, ""))?;
-        Ok(())
+        let request = S3Request::new(Method::DELETE, check_bucket(bucket)?, "");
+        self.directory.on_any_target(|link| link.http.call(&request).map(drop))
     }
 
     /// For `mv`: whether a Kantele target says that the bucket evicts its objects.
     #[doc(hidden)]
     pub fn is_cache(&self, bucket: &str) -> Result<bool, Error> {
         let request = S3Request::new(Method::HEAD, check_bucket(bucket)?, "");
-        Ok(self.link.http.call(&request)?.header(kantele_token::discovery::CACHE) == Some("true"))
+        self.directory
+            .on_any_target(|link| Ok(link.http.call(&request)?.header(discovery::CACHE) == Some("true")))
     }
 
     /// Deletes an object.
     pub fn delete(&self, bucket: &str, key: &str) -> Result<(), Error> {
-        self.object(bucket, key)?.delete()
+        self.on_object(bucket, key, |call| call.delete())
     }
 
     /// For `mv`: deletes an object, unless it has another ETag by now.
     #[doc(hidden)]
     pub fn delete_version(&self, bucket: &str, key: &str, etag: &str) -> Result<(), Error> {
-        self.object(bucket, key)?.of_version(etag).delete()
+        self.on_object(bucket, key, |call| call.of_version(etag).delete())
     }
 
     /// Asks for an object's size and ETag.
     pub fn head(&self, bucket: &str, key: &str) -> Result<Report, Error> {
-        self.object(bucket, key)?.head()
+        self.on_object(bucket, key, |call| call.head())
     }
 
     /// Stores a range of the memory as an object, in parts if the range is large.
@@ -152,8 +155,10 @@ impl Client {
         range: impl RangeBounds<usize>,
     ) -> Result<Report, Error> {
         memory.check_usable_with(&self.link)?;
-        let source = UploadSource::memory(Span::new(memory, range)?);
-        upload(&self.object(bucket, key)?, source)
+        let span = Span::new(memory, range)?;
+        self.on_object(bucket, key, |call| {
+            upload(&call, UploadSource::memory(span.via(call.link)))
+        })
     }
 
     /// Fills a range of the memory with one version of an object, from `offset` on and as far as the object goes.
@@ -167,10 +172,16 @@ impl Client {
         range: impl RangeBounds<usize>,
     ) -> Result<Report, Error> {
         memory.check_usable_with(&self.link)?;
-        let sink = DownloadSink::memory(SpanMut::new(memory, range)?);
-        let result = download(&self.object(bucket, key)?, offset, sink);
-        memory.leave_doubtful_pages()?;
-        result
+        let range = (range.start_bound().cloned(), range.end_bound().cloned());
+        self.on_object(bucket, key, |call| {
+            let result = download(
+                &call,
+                offset,
+                DownloadSink::memory(SpanMut::new(memory, range)?.via(call.link)),
+            );
+            memory.leave_doubtful_pages()?;
+            result
+        })
     }
 
     /// Stores a whole file as an object. `progress` is told the size of each part that has been moved, and the size
@@ -182,9 +193,9 @@ impl Client {
         file: &File,
         progress: impl Fn(u64, u64) + Sync,
     ) -> Result<Report, Error> {
-        let source = UploadSource::file(file)?;
-        let call = self.object(bucket, key)?.with_progress(&progress);
-        upload(&call, source)
+        self.on_object(bucket, key, |call| {
+            upload(&call.with_progress(&progress), UploadSource::file(file)?)
+        })
     }
 
     /// Writes an object over the start of a file. `progress` is as for [`put_file`](Self::put_file).
@@ -195,18 +206,23 @@ impl Client {
         file: &File,
         progress: impl Fn(u64, u64) + Sync,
     ) -> Result<Report, Error> {
-        let call = self.object(bucket, key)?.with_progress(&progress);
-        download(&call, 0, DownloadSink::file(file))
+        self.on_object(bucket, key, |call| {
+            download(&call.with_progress(&progress), 0, DownloadSink::file(file))
+        })
     }
 
     /// Stores one value that may be in several pieces.
     pub fn put_pieces(&self, bucket: &str, put: Put<'_>) -> Result<Report, Error> {
-        batch::put_one(&self.batch(bucket), put)
+        self.directory.on_owner(bucket, put.key, |link| {
+            batch::put_one(&self.batch(link, bucket, None), put.via(link))
+        })
     }
 
     /// Gets one value into any number of pieces.
-    pub fn get_pieces(&self, bucket: &str, get: Get<'_>) -> Result<Report, Error> {
-        batch::get_one(&self.batch(bucket), get)
+    pub fn get_pieces(&self, bucket: &str, mut get: Get<'_>) -> Result<Report, Error> {
+        self.directory.on_owner(bucket, get.key, |link| {
+            batch::get_one(&self.batch(link, bucket, None), get.via(link))
+        })
     }
 
     /// Gives for each key the size of its object, or `None` if there is none.
@@ -214,33 +230,54 @@ impl Client {
     /// This and the other calls about many keys take up to 10,000. The outer error is one of the whole call, after which
     /// any part of it may have been done. An inner error is one key's alone.
     pub fn lookup_many(&self, bucket: &str, keys: &[&str]) -> Result<Vec<Result<Option<u64>, Error>>, Error> {
-        batch::lookup_many(&self.batch(bucket), keys)
+        self.on_keys(
+            bucket,
+            keys.to_vec(),
+            |key| key,
+            |call, keys| batch::lookup_many(call, keys),
+        )
     }
 
     /// Gets many values. A missing key gives `None`. What the pieces of a key hold that fails or is missing is undefined.
     pub fn get_many(&self, bucket: &str, gets: Vec<Get<'_>>) -> Result<Vec<Result<Option<Report>, Error>>, Error> {
-        batch::get_many(&self.batch(bucket), gets)
+        self.on_keys(
+            bucket,
+            gets,
+            |get| get.key,
+            |call, gets| batch::get_many(call, gets.iter_mut().map(|get| get.via(call.link)).collect()),
+        )
     }
 
     /// Stores many values. If a key occurs twice, either value may stay.
     pub fn put_many(&self, bucket: &str, puts: Vec<Put<'_>>) -> Result<Vec<Result<Report, Error>>, Error> {
-        batch::put_many(&self.batch(bucket), puts)
+        self.on_keys(
+            bucket,
+            puts,
+            |put| put.key,
+            |call, puts| batch::put_many(call, puts.iter().map(|put| put.via(call.link)).collect()),
+        )
     }
 
     /// Deletes many objects. It is no error if one does not exist.
     pub fn delete_many(&self, bucket: &str, keys: &[&str]) -> Result<Vec<Result<(), Error>>, Error> {
-        batch::delete_many(&self.batch(bucket), keys)
+        self.on_keys(
+            bucket,
+            keys.to_vec(),
+            |key| key,
+            |call, keys| batch::delete_many(call, keys),
+        )
     }
 
     /// Has the server copy an object.
     pub fn copy(&self, from_bucket: &str, from_key: &str, bucket: &str, key: &str) -> Result<(), Error> {
-        self.object(bucket, key)?
-            .copy_from(check_bucket(from_bucket)?, from_key)
+        self.on_object(bucket, key, |call| call.copy_from(check_bucket(from_bucket)?, from_key))
     }
 
     /// Lists one page of a bucket.
     pub fn list(&self, bucket: &str, listing: &Listing) -> Result<Page, Error> {
-        listing::list_objects(&self.link.http, check_bucket(bucket)?, listing)
+        let bucket = check_bucket(bucket)?;
+        self.directory
+            .on_any_target(|link| listing::list_objects(&link.http, bucket, listing))
     }
 
     /// The names of the buckets that the user may see.
@@ -251,18 +288,41 @@ impl Client {
     /// For `ls`.
     #[doc(hidden)]
     pub fn describe_buckets(&self) -> Result<Vec<ListedBucket>, Error> {
-        listing::list_buckets(&self.link.http)
+        self.directory.on_any_target(|link| listing::list_buckets(&link.http))
     }
 
-    fn batch<'a>(&'a self, bucket: &'a str) -> BatchCall<'a> {
+    fn batch<'a>(&'a self, link: &'a ServerLink, bucket: &'a str, shard: Option<&'a str>) -> BatchCall<'a> {
         BatchCall {
-            link: &self.link,
+            link,
             staging: &self.staging,
             bucket,
+            shard,
         }
     }
 
-    pub(super) fn object<'a>(&'a self, bucket: &'a str, key: &'a str) -> Result<ObjectCall<'a>, Error> {
-        ObjectCall::new(&self.link, &self.staging, bucket, key)
+    /// Runs a call about many keys: in a cluster once for each shard, and again for one that fails over.
+    fn on_keys<I: Send, T: Send>(
+        &self,
+        bucket: &str,
+        items: Vec<I>,
+        key_of: impl Fn(&I) -> &str,
+        work: impl Fn(&BatchCall<'_>, &mut [I]) -> Results<T> + Sync,
+    ) -> Results<T> {
+        batch::check_call(bucket, items.len())?;
+        self.directory.on_owners(bucket, items, key_of, |link, shard, items| {
+            work(&self.batch(link, bucket, shard), items)
+        })
+    }
+
+    /// Runs a call about one object: in a cluster on its owner, and from its start again if that fails over.
+    pub(super) fn on_object<T>(
+        &self,
+        bucket: &str,
+        key: &str,
+        mut work: impl FnMut(ObjectCall<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.directory.on_owner(bucket, key, |link| {
+            work(ObjectCall::new(link, &self.staging, bucket, key)?)
+        })
     }
 }

@@ -21,6 +21,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Control {
     is_cancelled: AtomicBool,
     deadline: Option<Instant>,
+    /// The control of the call that this one's work is a step of.
+    outer: Option<Arc<Control>>,
 }
 
 thread_local! {
@@ -32,6 +34,7 @@ impl Control {
         Arc::new(Self {
             is_cancelled: AtomicBool::new(false),
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            outer: None,
         })
     }
 
@@ -50,7 +53,7 @@ impl Control {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Err(Error::TimedOut);
         }
-        Ok(())
+        self.outer.as_deref().map_or(Ok(()), Self::check)
     }
 }
 
@@ -95,6 +98,16 @@ pub fn under<T>(control: Option<Arc<Control>>, work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Runs a step of this thread's call, which has a deadline of its own too.
+pub fn within<T>(time_max: Duration, step: impl FnOnce() -> T) -> T {
+    let control = Control {
+        is_cancelled: AtomicBool::new(false),
+        deadline: Some(Instant::now() + time_max),
+        outer: current(),
+    };
+    under(Some(Arc::new(control)), step)
+}
+
 /// Fails if this thread's call has been cancelled, or is past its deadline.
 pub fn check() -> Result<(), Error> {
     CURRENT.with_borrow(|control| control.as_deref().map_or(Ok(()), Control::check))
@@ -132,6 +145,10 @@ pub fn until_ready(descriptor: BorrowedFd<'_>, flags: PollFlags, timeout: Durati
             Err(error) => return Err(error.into()),
         }
     }
+    Err(no_progress(timeout))
+}
+
+pub fn no_progress(timeout: Duration) -> io::Error {
     let message = format!("timeout: nothing has moved for {timeout:?}");
-    Err(io::Error::new(io::ErrorKind::TimedOut, message))
+    io::Error::new(io::ErrorKind::TimedOut, message)
 }

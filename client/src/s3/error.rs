@@ -77,6 +77,12 @@ impl Error {
         }
     }
 
+    /// Whether a cluster may serve the request soon, by another of its targets or after a failover.
+    pub(super) fn may_pass_in_cluster(&self) -> bool {
+        const WRONG_SHARD: u16 = 421;
+        self.leaves_request_running() || self.has_status(WRONG_SHARD)
+    }
+
     /// Whether the server says that no object has the key. An answer to HEAD has no code, and may mean the bucket.
     pub fn is_missing_key(&self) -> bool {
         matches!(self, Self::Service { status: 404, code, .. } if code != "NoSuchBucket")

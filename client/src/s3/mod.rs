@@ -26,10 +26,12 @@
 // transfer/        uploads and downloads, in parts
 // batch/           calls about many keys
 // listing          listing objects and buckets
+// cluster/         which target of a cluster a call goes to, and following a failover
 // client           the public calls; `streamed_upload` builds on them
 
 mod batch;
 mod client;
+mod cluster;
 mod config;
 mod control;
 mod environment;

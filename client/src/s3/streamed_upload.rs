@@ -22,7 +22,7 @@ impl StreamedUpload {
         } else {
             UploadChecksum::None
         };
-        let id = Multipart::create(&client.object(&bucket, &key)?, checksum)?.id;
+        let id = client.on_object(&bucket, &key, |call| Ok(Multipart::create(&call, checksum)?.id))?;
         Ok(Self {
             bucket,
             key,
@@ -32,15 +32,10 @@ impl StreamedUpload {
         })
     }
 
-    fn with_multipart<T>(
-        &self,
-        client: &Client,
-        work: impl FnOnce(Multipart<'_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let call = &client.object(&self.bucket, &self.key)?;
-        work(Multipart {
-            call,
-            id: self.id.clone(),
+    fn with_multipart<T>(&self, client: &Client, work: impl Fn(Multipart<'_>) -> Result<T, Error>) -> Result<T, Error> {
+        client.on_object(&self.bucket, &self.key, |call| {
+            let id = self.id.clone();
+            work(Multipart { call: &call, id })
         })
     }
 
@@ -55,6 +50,7 @@ impl StreamedUpload {
         }
         let stored = self.with_multipart(client, |upload| {
             let request = upload.part_request(self.parts.len() + 1);
+            let spans = spans.iter().map(|span| span.via(upload.call.link)).collect();
             send_part(upload.call, UploadSource::pieces(spans), request, self.checksum)
         })?;
         self.parts.push(stored);

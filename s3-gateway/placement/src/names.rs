@@ -2,7 +2,7 @@
 
 /// In every answer of a target that has joined a cluster: the cluster's name.
 pub const CLUSTER_HEADER: &str = "x-kantele-cluster";
-/// In an answer that another target has made: the name of the shard.
+/// In an answer that another target has made: `true`.
 pub const FORWARDED_HEADER: &str = "x-kantele-forwarded";
 
 /// A signed GET of this key in the bucket `.kantele` lists the live targets, and the shards of one bucket.

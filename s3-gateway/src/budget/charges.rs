@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use kantele_runtime::timeout;
 
 use super::ledger::{Client, Ledger, Purpose, Ticket};
+use crate::protocol::error::S3Error;
 
 /// How long a request waits for a reservation.
 const WAIT_MAX: Duration = Duration::from_secs(30);
@@ -28,6 +29,12 @@ const _: () = assert!(
 /// The budget has no room for a charge.
 #[derive(Debug, PartialEq, Eq)]
 pub struct OverBudget;
+
+impl From<OverBudget> for S3Error {
+    fn from(_: OverBudget) -> Self {
+        Self::over_budget()
+    }
+}
 
 #[derive(Default)]
 pub struct Budget {

@@ -6,15 +6,16 @@ use kantele_runtime::{Device, yield_now};
 use kantele_store::{Bucket, Description, Error as StoreError, SettingsFields, Snapshot, Store};
 use serde::Serialize;
 
+use super::cluster::Usage;
 use super::error::Error;
 use super::gateway::Gateway;
+use crate::cluster::records::{BucketRecord, Key};
+use crate::cluster::{BucketUsage, Catalog, Cluster, Plan, describe_buckets};
 use crate::config::BucketConfig;
 use crate::protocol::auth::UserError;
 use crate::protocol::metadata::Metadata;
 use crate::protocol::request::is_bucket_name;
 use crate::protocol::time;
-
-const BUCKETS_PER_SLICE: usize = 64;
 
 /// One entry in the answer to `s3_get_buckets`.
 #[derive(Serialize)]
@@ -29,6 +30,12 @@ pub struct BucketStatus {
     pub cache: bool,
     #[serde(flatten)]
     pub counts: Option<CacheCounts>,
+    /// In a cluster, the shards that the bucket's keys are spread over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<Vec<String>>,
+    /// Those of them that are down, and so are not in the figures.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub uncounted_shards: Vec<String>,
 }
 
 /// What has happened in a cache since the store was opened.
@@ -55,8 +62,40 @@ impl BucketStatus {
                 misses: counts.misses,
                 evictions: counts.evictions,
             }),
+            shards: None,
+            uncounted_shards: Vec::new(),
         }
     }
+
+    fn in_cluster(catalog: &Catalog, bucket: &BucketRecord, usage: &Usage) -> Self {
+        let shards: Vec<String> = catalog.shards_of(bucket).iter().map(|name| name.text.clone()).collect();
+        let parts = || shards.iter().filter_map(|shard| usage.of(shard, bucket));
+        let sum = |field: fn(&BucketUsage) -> u64| parts().map(field).sum();
+        Self {
+            name: bucket.name.clone(),
+            owner: bucket.owner.clone(),
+            objects: sum(|part| part.objects),
+            bytes: sum(|part| part.bytes),
+            quota_bytes: bucket.quota_bytes,
+            cache: bucket.is_cache,
+            counts: bucket.is_cache.then(|| CacheCounts {
+                hits: sum(|part| part.hits),
+                misses: sum(|part| part.misses),
+                evictions: sum(|part| part.evictions),
+            }),
+            uncounted_shards: shards.iter().filter(|shard| !usage.has(shard)).cloned().collect(),
+            shards: Some(shards),
+        }
+    }
+}
+
+async fn statuses_in_cluster(catalog: &Catalog, usage: &Usage, count_max: usize) -> Vec<BucketStatus> {
+    let mut statuses = Vec::new();
+    for bucket in catalog.buckets.values().take(count_max) {
+        statuses.push(BucketStatus::in_cluster(catalog, bucket, usage));
+        yield_now().await;
+    }
+    statuses
 }
 
 /// A bucket that a salvage has made up has no owner.
@@ -65,28 +104,22 @@ fn owner_of(bucket: &Bucket) -> String {
 }
 
 impl<D: Device> Gateway<D> {
-    /// The first so many buckets, by name.
-    pub async fn buckets(&self, count_max: usize) -> Result<Vec<BucketStatus>, Error> {
-        let store = self.store()?.store()?;
-        let mut buckets: Vec<BucketStatus> = Vec::new();
-        loop {
-            // The lowest name that sorts after the last one so far.
-            let from = buckets
-                .last()
-                .map(|last| format!("{}\0", last.name))
-                .unwrap_or_default();
-            let count_before = buckets.len();
-            let snapshot = store.snapshot();
-            let slice = snapshot
-                .buckets(&from)
-                .take(BUCKETS_PER_SLICE.min(count_max - count_before));
-            buckets.extend(slice.map(|bucket| BucketStatus::of(&snapshot, &bucket)));
-            drop(snapshot);
-            if buckets.len() < count_before + BUCKETS_PER_SLICE {
-                return Ok(buckets);
-            }
-            yield_now().await;
-        }
+    /// All buckets, by name. In a cluster, every shard is asked what it holds.
+    pub async fn buckets(&self) -> Result<Vec<BucketStatus>, Error> {
+        let Some(member) = &self.member else {
+            return self.buckets_here(usize::MAX).await;
+        };
+        let usage = member.usage_everywhere().await;
+        Ok(statuses_in_cluster(&member.cluster.catalog(), &usage, usize::MAX).await)
+    }
+
+    /// The first so many buckets, with what this target's own stores hold of them.
+    pub async fn buckets_here(&self, count_max: usize) -> Result<Vec<BucketStatus>, Error> {
+        let Some(member) = &self.member else {
+            return Ok(describe_buckets(self.store()?.store()?, count_max, BucketStatus::of).await);
+        };
+        let usage = member.usage_here().await;
+        Ok(statuses_in_cluster(&member.cluster.catalog(), &usage, count_max).await)
     }
 
     /// The calls that give a store in memory its quotas and caches again. Any other store keeps them itself.
@@ -111,6 +144,10 @@ impl<D: Device> Gateway<D> {
 
     /// Changes the settings that the config names, and keeps the others.
     pub async fn set_bucket(&self, config: BucketConfig) -> Result<(), Error> {
+        if let Some(member) = &self.member {
+            let cluster = &member.cluster;
+            return cluster.change(|catalog| plan_settings(cluster, catalog, &config)).await;
+        }
         let store = self.store()?.store()?;
         if let Some(owner) = &config.owner {
             self.state.settings().users.named(owner)?;
@@ -124,6 +161,39 @@ impl<D: Device> Gateway<D> {
             }
         }
     }
+}
+
+fn plan_settings(cluster: &Cluster, catalog: &Catalog, config: &BucketConfig) -> Result<Plan, Error> {
+    let name = &config.bucket;
+    let old = catalog.buckets.get(name).map(|record| &**record);
+    let mut record = match (old, &config.owner) {
+        (Some(old), Some(wanted)) if *wanted != old.owner => {
+            return Err(Error::OtherOwner {
+                bucket: name.clone(),
+                owner: old.owner.clone(),
+            });
+        }
+        (Some(old), _) => old.clone(),
+        (None, None) => return Err(Error::NoSuchBucket(name.clone())),
+        (None, Some(_)) if !is_bucket_name(name) => return Err(UserError::BadBucket(name.clone()).into()),
+        (None, Some(owner)) => catalog.place(&BucketRecord {
+            name: name.clone(),
+            created_ms: time::now_ms(),
+            owner: catalog.users.named(owner)?.name().into(),
+            ..BucketRecord::default()
+        })?,
+    };
+    if record.is_cache && config.cache == Some(false) {
+        let consequence =
+            "where a cache's keys move between shards, so it cannot become ordinary; delete it, and make a new bucket";
+        return Err(Error::InCluster(cluster.name.clone(), consequence));
+    }
+    record.quota_bytes = config.quota_bytes.unwrap_or(record.quota_bytes);
+    record.is_cache = config.cache.unwrap_or(record.is_cache);
+    if old == Some(&record) {
+        return Ok(Plan::default());
+    }
+    Ok(cluster.put(Key::Bucket(name), &record, None).into())
 }
 
 async fn create_unless_present<D: Device>(store: &Store<D>, name: &str, owner: &str) -> Result<(), Error> {

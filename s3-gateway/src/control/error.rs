@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use kantele_runtime::OutOfMemory;
 
+use crate::cluster::{NoPlace, Unavailable};
 use crate::http::{ListenError, TlsError};
 use crate::protocol::auth::UserError;
 
@@ -47,6 +48,18 @@ pub enum Error {
     StateFile(PathBuf, std::io::Error),
     #[error("{0}")]
     BadState(String),
+    #[error("this target is in cluster {0:?}, {1}")]
+    InCluster(String, &'static str),
+    #[error("this target is in no cluster; call s3_join_cluster first")]
+    NoCluster,
+    #[error("shard {0:?} {1}")]
+    Shard(String, String),
+    #[error("{0}")]
+    Cluster(String),
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    #[error(transparent)]
+    NoPlace(#[from] NoPlace),
     #[error("cannot get random bytes: {0}")]
     Random(getrandom::Error),
     #[error(transparent)]
@@ -61,6 +74,13 @@ pub enum Error {
     Rdma(#[from] kantele_rdma::Error),
     #[error(transparent)]
     Memory(#[from] OutOfMemory),
+}
+
+impl Error {
+    /// `predicate` completes a sentence that starts with the shard.
+    pub(super) fn shard(name: &str, predicate: impl Into<String>) -> Self {
+        Self::Shard(name.into(), predicate.into())
+    }
 }
 
 impl From<ListenError> for Error {

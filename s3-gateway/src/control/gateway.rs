@@ -2,7 +2,8 @@
 //!
 //! Invariants:
 //! - A [`Gateway`] stays on the thread that made it. That thread also accepts connections, and commits to the store.
-//! - Only the [`Gateway`] replaces the settings, so no change to them is lost to another change.
+//! - Only that thread replaces the settings. In a cluster its member replaces the users and the view, and the
+//!   [`Gateway`] all else, so no change is lost to another.
 //! - Every worker has been started before a listener, an RDMA device or a store is added.
 
 use std::rc::Rc;
@@ -13,6 +14,7 @@ use futures_util::future::{join_all, try_join_all};
 use kantele_rdma::ShmListener;
 use kantele_runtime::{Device, OutOfMemory, Remote, Task, sleep, spawn};
 
+use super::cluster::Member;
 use super::open_store::OpenStore;
 use super::state_file::StateFile;
 use crate::http::Listener;
@@ -22,12 +24,17 @@ use crate::stats::Stats;
 /// How often the RDMA engine is asked to let go of what has been idle for too long.
 const RDMA_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How long a stop waits for a shard's running requests.
+const STOP_DRAIN_TIME: Duration = Duration::from_secs(5);
+
 /// An S3 gateway, as its operator sees it. It starts with no listener, no user and no store.
 pub struct Gateway<D: Device> {
     pub(super) state: Arc<GatewayState<D>>,
     pub(super) listeners: Vec<Listener>,
     pub(super) shm_listeners: Vec<ShmListener>,
     pub(super) store: Option<OpenStore<D>>,
+    /// A target in a cluster has shards, and no store of its own.
+    pub(super) member: Option<Member<D>>,
     pub(super) state_file: Option<StateFile>,
     rdma_sweeper: Task<()>,
 }
@@ -42,6 +49,7 @@ impl<D: Device> Gateway<D> {
             listeners: Vec::new(),
             shm_listeners: Vec::new(),
             store: None,
+            member: None,
             state_file: None,
         }
     }
@@ -75,8 +83,15 @@ impl<D: Device> Gateway<D> {
 
     /// Lets running requests finish for a few seconds, and then closes everything.
     pub async fn stop(self) {
+        // Requests that wait for a shard are forwarded to its next owner, so the listeners outlast the handovers.
+        if let Some(member) = &self.member {
+            member.resign_all(STOP_DRAIN_TIME).await;
+        }
         join_all(self.listeners.into_iter().map(Listener::stop)).await;
         join_all(self.shm_listeners.into_iter().map(ShmListener::stop)).await;
+        if let Some(member) = self.member {
+            member.leave().await;
+        }
         if let Some(store) = self.store {
             store.close().await;
         }

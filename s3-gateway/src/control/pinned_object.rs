@@ -13,7 +13,7 @@ use kantele_store::{Content, Error as StoreError, Keep, Lease, Location, Object,
 
 use super::error::Error;
 use crate::protocol::metadata::Etag;
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Role};
 
 /// A version of an object that stays readable when its key is overwritten or deleted. Drop it before the store closes.
 pub struct PinnedObject<D: Device> {
@@ -134,7 +134,7 @@ async fn read_verified<D: Device>(
     range: Range<u64>,
     mut deliver: impl FnMut(&[u8]),
 ) -> Result<(), StoreError> {
-    let local = state.local_store().ok_or(StoreError::Closed)?;
+    let local = state.local_store(&Role::Sole).ok_or(StoreError::Closed)?;
     let mut reader = local.reader(content, range);
     while let Some(chunk) = reader.next().await? {
         deliver(&chunk);

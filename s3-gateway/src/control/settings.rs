@@ -46,7 +46,11 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn add_user(&mut self, config: UserConfig) -> Result<(), Error> {
-        self.change_users(|users| users.add(config)).await
+        // A script that sets each target of a cluster up alike finds the user there from the second on.
+        if self.member.is_some() && self.state.settings().users.has_exactly(&config)? {
+            return Ok(());
+        }
+        self.change_users(|users| users.add(config.clone())).await
     }
 
     /// Removes a user with its keys and grants. The user's buckets stay.
@@ -60,7 +64,7 @@ impl<D: Device> Gateway<D> {
     }
 
     pub async fn add_key(&mut self, key: KeyConfig) -> Result<(), Error> {
-        self.change_users(|users| users.add_key(key)).await
+        self.change_users(|users| users.add_key(key.clone())).await
     }
 
     pub async fn remove_key(&mut self, access_key: &str) -> Result<(), Error> {
@@ -73,7 +77,7 @@ impl<D: Device> Gateway<D> {
 
     pub async fn add_grant(&mut self, grant: Grant) -> Result<(), Error> {
         let warning = self.warning_about(&grant);
-        self.change_users(|users| users.grant(grant)).await?;
+        self.change_users(|users| users.grant(grant.clone())).await?;
         if let Some(warning) = warning {
             log::warn!("{warning}");
         }
@@ -93,21 +97,30 @@ impl<D: Device> Gateway<D> {
     /// Lays the state's users, keys and grants over the config's. From here on, every change is kept in the file.
     pub async fn restore_users(&mut self, mut file: StateFile) -> Result<(), Error> {
         let mut settings = self.draft_settings();
-        settings.users = file.users_over(&settings.users).await?;
+        settings.users = Arc::new(file.users_over(&settings.users).await?);
         self.state.replace_settings(settings);
         self.state_file = Some(file);
         Ok(())
     }
 
-    async fn change_users(&mut self, change: impl FnOnce(&mut Users) -> Result<(), UserError>) -> Result<(), Error> {
+    async fn change_users(&mut self, change: impl Fn(&mut Users) -> Result<(), UserError>) -> Result<(), Error> {
+        if let Some(member) = &self.member {
+            return member.change_users(change).await;
+        }
         let mut settings = self.draft_settings();
-        change(&mut settings.users)?;
+        change(Arc::make_mut(&mut settings.users))?;
         self.publish(settings).await
     }
 
-    async fn publish(&mut self, settings: Settings) -> Result<(), Error> {
+    async fn publish(&mut self, mut settings: Settings) -> Result<(), Error> {
         if let Some(file) = &mut self.state_file {
             file.keep(&self.state.settings(), &settings).await?;
+        }
+        if self.member.is_some() {
+            // The catalog may have moved on while the file was written.
+            let latest = self.state.settings();
+            settings.users = latest.users.clone();
+            settings.cluster = latest.cluster.clone();
         }
         self.state.replace_settings(settings);
         Ok(())

@@ -1,13 +1,17 @@
 //! Managing the store: opening, closing and growing it, scrubbing it, and pinning its objects.
+//!
+//! In a cluster, `shard` says which store is meant. It may be left out while only one is open here.
 
 use kantele_runtime::Device;
+use kantele_store::Succession;
 
+use super::cluster::warn_of_partial_buckets;
 use super::error::Error;
 use super::gateway::Gateway;
 use super::open_store::{Host, OpenStore, ScrubStatus, StoreStatus};
 use super::pinned_object::PinnedObject;
 use crate::config::StoreConfig;
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Role};
 
 impl<D: Device> Gateway<D> {
     /// Opens the store on `devices`, which are the bdevs that the config names. A gateway has one store at most.
@@ -15,8 +19,18 @@ impl<D: Device> Gateway<D> {
         if self.store.is_some() {
             return Err(Error::StoreOpen);
         }
+        self.require_no_cluster("whose stores are opened by s3_add_shard")?;
         self.start_workers().await?;
-        let store = OpenStore::open(self.state.clone(), config, devices, host).await?;
+        let store = OpenStore::open(
+            self.state.clone(),
+            Role::Sole,
+            config,
+            devices,
+            host,
+            Succession::IfSilent,
+        )
+        .await?;
+        warn_of_partial_buckets(store.store()?).await;
         self.store = Some(store);
         self.set_outage(None);
         Ok(())
@@ -25,6 +39,7 @@ impl<D: Device> Gateway<D> {
     /// Closes the store. Requests that are running fail. When this returns the devices have been let go, except by I/O
     /// that is overdue.
     pub async fn close_store(&mut self) -> Result<(), Error> {
+        self.require_no_cluster("whose stores are closed by s3_remove_shard")?;
         let store = self.store.take().ok_or(Error::NoStore)?;
         self.set_outage(store.displacement().map(|cause| cause.to_string()));
         store.close().await;
@@ -53,17 +68,21 @@ impl<D: Device> Gateway<D> {
         self.store.as_ref().map(OpenStore::config)
     }
 
-    pub fn store_status(&self) -> Result<StoreStatus, Error> {
-        self.store()?.status()
+    pub fn store_status(&self, shard: Option<&str>) -> Result<StoreStatus, Error> {
+        self.look_at_store(shard, OpenStore::status)
     }
 
     /// Formats a blank device, and makes it part of the store.
-    pub async fn grow_store(&mut self, device: D, allow_unsafe_mirror: bool) -> Result<(), Error> {
-        self.store_mut()?.grow(device, allow_unsafe_mirror).await
+    pub async fn grow_store(&mut self, shard: Option<&str>, device: D, allow_unsafe_mirror: bool) -> Result<(), Error> {
+        match self.steward_for(shard)? {
+            Some(steward) => steward.grow(device, allow_unsafe_mirror).await,
+            None => self.store_mut()?.grow(device, allow_unsafe_mirror).await,
+        }
     }
 
     /// Holds the current version of an object, to be read outside S3.
     pub fn pin_object(&self, bucket: &str, key: &str) -> Result<PinnedObject<D>, Error> {
+        self.require_no_cluster("where an object can move to another target, and so cannot be a bdev")?;
         let store = self.store()?.store()?;
         PinnedObject::find(self.state.clone(), store, bucket, key)
     }
@@ -74,21 +93,35 @@ impl<D: Device> Gateway<D> {
         Ok(pinned.renew(store))
     }
 
-    /// Starts reading every object in the background, to find damage.
-    pub fn start_scrub(&mut self) -> Result<(), Error> {
-        let state = self.state.clone();
-        self.store_mut()?.scrubber()?.start(&state)
+    pub async fn start_scrub(&mut self, shard: Option<&str>) -> Result<(), Error> {
+        self.change_store(shard, async |store| store.start_scrub()).await
     }
 
-    /// Stops the scrub, if one is running. Its report stays.
-    pub async fn stop_scrub(&mut self) -> Result<(), Error> {
-        self.store_mut()?.scrubber()?.stop().await;
-        Ok(())
+    pub async fn stop_scrub(&mut self, shard: Option<&str>) -> Result<(), Error> {
+        self.change_store(shard, OpenStore::stop_scrub).await
     }
 
     /// The progress and the findings of the last scrub of this mount.
-    pub fn scrub_status(&self) -> Result<ScrubStatus, Error> {
-        self.store()?.scrub_status()
+    pub fn scrub_status(&self, shard: Option<&str>) -> Result<ScrubStatus, Error> {
+        self.look_at_store(shard, OpenStore::scrub_status)
+    }
+
+    fn look_at_store<T>(&self, shard: Option<&str>, look: fn(&OpenStore<D>) -> Result<T, Error>) -> Result<T, Error> {
+        match self.steward_for(shard)? {
+            Some(steward) => steward.look_at_store(look),
+            None => look(self.store()?),
+        }
+    }
+
+    async fn change_store(
+        &mut self,
+        shard: Option<&str>,
+        change: impl AsyncFnOnce(&mut OpenStore<D>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        match self.steward_for(shard)? {
+            Some(steward) => steward.change_store(change).await,
+            None => change(self.store_mut()?).await,
+        }
     }
 
     pub(super) fn store(&self) -> Result<&OpenStore<D>, Error> {

@@ -27,6 +27,11 @@ pub trait Server: Send + Sync + 'static {
     fn handler(self: Arc<Self>) -> Option<Self::Handler>;
 }
 
+/// A request is to get no answer: its connection is closed.
+#[derive(Debug, thiserror::Error)]
+#[error("the request gets no answer")]
+pub struct HangUp;
+
 /// Answers the requests of one connection, one at a time.
 pub trait Handler {
     /// The pool whose buffers response bodies are in. When it is short, slow readers give their buffers up.
@@ -36,5 +41,5 @@ pub trait Handler {
     fn idle_timeout(&self) -> Duration;
 
     /// Answers one request. The future is dropped if the client hangs up.
-    async fn respond(&self, connection: &Rc<Connection>, request: http::Request<Incoming>) -> Response;
+    async fn respond(&self, connection: &Rc<Connection>, request: http::Request<Incoming>) -> Result<Response, HangUp>;
 }

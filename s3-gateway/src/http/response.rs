@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use futures_util::stream::{LocalBoxStream, Stream, StreamExt};
 use http::{HeaderName, HeaderValue, StatusCode};
 use hyper::body::{Frame, SizeHint};
@@ -34,6 +34,8 @@ pub enum BodyPiece {
     },
     /// Bytes that go to the socket straight from an I/O buffer.
     Io { buffer: Buffer, unsent: Range<usize> },
+    /// Bytes of another server's answer, in the buffer of the connection to that server.
+    Relayed(Bytes),
 }
 
 impl BodyPiece {
@@ -55,6 +57,7 @@ impl Buf for BodyPiece {
         match self {
             Self::Heap { bytes, sent, .. } => &bytes[*sent..],
             Self::Io { buffer, unsent } => &buffer[unsent.clone()],
+            Self::Relayed(bytes) => bytes,
         }
     }
 
@@ -62,6 +65,7 @@ impl Buf for BodyPiece {
         match self {
             Self::Heap { sent, .. } => *sent += count,
             Self::Io { unsent, .. } => unsent.start += count,
+            Self::Relayed(bytes) => bytes.advance(count),
         }
     }
 }
@@ -153,6 +157,11 @@ impl Response {
         Self(response)
     }
 
+    /// Another server's answer, as it came.
+    pub fn relayed(head: http::response::Parts, body: ResponseBody) -> Self {
+        Self(http::Response::from_parts(head, body))
+    }
+
     pub fn ok() -> Self {
         Self::new(StatusCode::OK)
     }
@@ -165,24 +174,26 @@ impl Response {
         self.0.status()
     }
 
+    pub fn header_text(&self, name: &str) -> Option<&str> {
+        self.0.headers().get(name)?.to_str().ok()
+    }
+
     pub fn body_bytes(&self) -> u64 {
         self.0.body().bytes()
     }
 
     /// Sets a header to a value of our own making. A client's value goes through [`Response::set_header`].
-    pub fn with(mut self, name: &'static str, value: impl Display) -> Self {
+    pub fn with(self, name: &'static str, value: impl Display) -> Self {
         let mut text = String::with_capacity(HEADER_VALUE_BYTES_USUAL);
         write!(text, "{value}").expect("a string takes anything");
         let value = HeaderValue::try_from(text).expect("our own values have no control characters");
-        self.set_header(HeaderName::from_static(name), value);
-        self
+        self.with_value(HeaderName::from_static(name), value)
     }
 
     /// As [`Response::with`], at less cost, for the headers that most responses have.
-    pub fn with_text(mut self, name: HeaderName, text: &str) -> Self {
+    pub fn with_text(self, name: HeaderName, text: &str) -> Self {
         let value = HeaderValue::from_str(text).expect("our own values have no control characters");
-        self.set_header(name, value);
-        self
+        self.with_value(name, value)
     }
 
     pub fn with_value(mut self, name: HeaderName, value: HeaderValue) -> Self {
@@ -203,6 +214,18 @@ impl Response {
 
     pub fn with_body(mut self, body: ResponseBody) -> Self {
         *self.0.body_mut() = body;
+        self
+    }
+
+    /// Keeps a value for as long as pieces of the body are still to be made.
+    pub fn holding<T: 'static>(mut self, value: T) -> Self {
+        let rest = &mut self.0.body_mut().rest;
+        if let Some(pieces) = rest.take() {
+            let keep = move |_: &_| {
+                let _kept = &value;
+            };
+            *rest = Some(pieces.inspect(keep).boxed_local());
+        }
         self
     }
 

@@ -1,7 +1,6 @@
 //! One connection, from its admission to its close. Errors here are the client's doing, and there is nobody to tell.
 
 use std::cell::Cell;
-use std::convert::Infallible;
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::pin::pin;
@@ -17,6 +16,7 @@ use kantele_runtime::{HyperTimer, StopToken, timeout};
 
 use super::connection::Connection;
 use super::handler::{Handler, Server};
+use super::response::Response;
 use super::socket::Socket;
 use super::strangers::Stranger;
 use super::stream::{BACKLOG_BYTES_COVERED, Stream, Wire};
@@ -110,7 +110,7 @@ async fn answer_requests(handler: &impl Handler, wire: Wire, connection: Rc<Conn
         // Boxed, so that an idle connection does not carry the largest request's state.
         Box::pin(async {
             let response = handler.respond(&connection, request).await;
-            Ok::<_, Infallible>(response.into_inner())
+            response.map(Response::into_inner)
         })
     });
     let serving = http1::Builder::new()

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, Read};
 use std::mem::MaybeUninit;
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -11,13 +11,19 @@ use std::time::Duration;
 use futures_util::{AsyncRead, AsyncWrite};
 use hyper::rt::ReadBufCursor;
 use kantele_runtime::{Async, Direction, timeout, yield_now};
+use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use socket2::{Domain, TcpKeepalive, Type};
 
 /// How long a client may go on sending a body that has been refused.
 const LINGER_MAX: Duration = Duration::from_secs(30);
 /// A client that has been silent for this long is taken to have sent everything.
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const DISCARD_BYTES: usize = 64 << 10;
+/// A connection that we have opened is probed when it has been silent for this long.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// It fails when the other machine has taken nothing for this long. That is longer than a handover holds a request.
+const UNACKNOWLEDGED_TIME_MAX: Duration = Duration::from_secs(60);
 
 /// A clone is the same socket.
 #[derive(Clone)]
@@ -27,6 +33,22 @@ impl Socket {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Ok(Self(Rc::new(Async::new(stream)?)))
+    }
+
+    pub async fn connect(address: SocketAddr) -> io::Result<Self> {
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let probes = TcpKeepalive::new()
+            .with_time(PROBE_INTERVAL)
+            .with_interval(PROBE_INTERVAL);
+        socket.set_tcp_keepalive(&probes)?;
+        socket.set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIME_MAX))?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(Errno::INPROGRESS.raw_os_error()) => return Err(error),
+            _ => {}
+        }
+        let socket = Self::new(socket.into())?;
+        socket.0.io(Direction::Write, finish_connecting).await?;
+        Ok(socket)
     }
 
     /// Reads into hyper's buffer without zeroing it first.
@@ -49,6 +71,14 @@ impl Socket {
         while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.0.io(Direction::Read, discard)).await {
             yield_now().await;
         }
+    }
+}
+
+fn finish_connecting(stream: &TcpStream) -> io::Result<()> {
+    match (stream.take_error()?, stream.peer_addr()) {
+        (Some(error), _) => Err(error),
+        (None, Ok(_)) => Ok(()),
+        (None, Err(_)) => Err(io::ErrorKind::WouldBlock.into()),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Loading a certificate and its key.
+//! Loading a certificate and its key, and the certificates to trust.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_rustls::pki_types::pem::PemObject;
 use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use futures_rustls::{TlsAcceptor, rustls};
+use futures_rustls::{TlsAcceptor, TlsConnector, rustls};
 
 use crate::config::ListenerConfig;
 
@@ -34,13 +34,30 @@ pub fn load(config: &ListenerConfig) -> Result<Option<TlsAcceptor>, TlsError> {
     };
     let chain = load_chain(chain_path)?;
     let key = load_key(key_path)?;
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let mut server = rustls::ServerConfig::builder_with_provider(provider)
+    let mut server = rustls::ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key)?;
     server.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(Some(Arc::new(server).into()))
+}
+
+/// The client's side of TLS. It trusts the certificates in this file, or without one the system's.
+pub fn connector(authorities: Option<&Path>) -> Result<TlsConnector, TlsError> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(match authorities {
+        Some(path) => load_chain(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    let client = rustls::ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    Ok(Arc::new(client).into())
+}
+
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 fn load_chain(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
@@ -58,7 +75,7 @@ fn load_key(path: &Path) -> Result<PrivateKeyDer<'static>, TlsError> {
 }
 
 /// Reads a file's text, without the byte order mark that some editors put first.
-fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
+pub fn read_pem(path: &Path) -> Result<Vec<u8>, TlsError> {
     let bytes = read_small_file(path).map_err(|cause| TlsError::Unreadable(path.into(), cause))?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     Ok(text.to_vec())

@@ -1,4 +1,4 @@
-//! Authorisation: the one place that decides what a user may do, and that finds a bucket by its name.
+//! Authorisation: the one place that decides what a user may do.
 //!
 //! A handler gets its bucket, object, upload or copy source from here, so it cannot forget a check.
 //!
@@ -7,17 +7,20 @@
 //! - Everything that [`authorise`] finds comes from one snapshot, which it lets go before it returns.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use kantele_runtime::Device;
 use kantele_store::{Bucket, Error as StoreError, Object, Snapshot, Store, Upload, Use};
 
+use super::directory::{BucketFacts, Directory};
 use super::operation::{ForUser, Needs, OnBucket, OnObject, OnUpload};
 use super::rules::unsupported;
 use super::rules::uploads::UploadId;
-use crate::context::Context;
+use crate::cluster::View;
+use crate::cluster::records::BucketRecord;
+use crate::context::{Context, Errand};
 use crate::protocol::auth::Access;
 use crate::protocol::error::{Code, Result, S3Error};
-use crate::protocol::metadata::Metadata;
 use crate::protocol::request::{self, Request};
 
 /// In these headers a client can insist on who owns the request's bucket, and the bucket of a copy's source.
@@ -44,10 +47,14 @@ pub struct AuthorisedBucket {
 }
 
 /// The object that a copy reads, which the request's user may read.
-pub struct CopySource {
-    pub object: Object,
-    /// Whether the source has the bucket and the key that the copy goes to.
-    pub is_destination: bool,
+pub enum CopySource {
+    Here {
+        object: Object,
+        /// Whether the source has the bucket and the key that the copy goes to.
+        is_destination: bool,
+    },
+    /// The key belongs to another shard, and may have no object.
+    Elsewhere { bucket: Arc<BucketRecord>, key: String },
 }
 
 pub fn authorise<'a, D: Device>(context: &Context<'_, D>, needs: Needs<'a>) -> Result<Authorised<'a>> {
@@ -55,13 +62,7 @@ pub fn authorise<'a, D: Device>(context: &Context<'_, D>, needs: Needs<'a>) -> R
     let snapshot = context.store().snapshot();
     let own_bucket = |needed| authorise_own_bucket(context, &snapshot, needed);
     match needs {
-        // Clients create their bucket before they use it, so one that exists gets its usual answer.
-        Needs::User(ForUser::CreateBucket) if !context.user.may_create_buckets() => {
-            match snapshot.bucket(&request.bucket) {
-                Some(_) => Ok(Authorised::ExistingBucket),
-                None => Code::AccessDenied.fail("Access Denied: this user may not create buckets"),
-            }
-        }
+        Needs::User(ForUser::CreateBucket) if !may_create(context, context.store())? => Ok(Authorised::ExistingBucket),
         Needs::User(handler) => Ok(Authorised::User(handler)),
         Needs::Bucket(needed, handler) => Ok(Authorised::Bucket(handler, own_bucket(needed)?)),
         Needs::Object(needed, handler) => {
@@ -87,28 +88,62 @@ pub fn authorise<'a, D: Device>(context: &Context<'_, D>, needs: Needs<'a>) -> R
     }
 }
 
+/// Whether the user may create the request's bucket. For one who may not, it fails unless the bucket exists: clients
+/// create their bucket before they use it, so such a bucket gets its usual answer.
+pub fn may_create(errand: &Errand<'_>, buckets: &impl Directory) -> Result<bool> {
+    let may_create = errand.user.may_create_buckets();
+    if !may_create && buckets.find(&errand.request.bucket).is_none() {
+        return Code::AccessDenied.fail("Access Denied: this user may not create buckets");
+    }
+    Ok(may_create)
+}
+
 /// Whether the request's bucket exists, and the user has this access to it.
-pub fn user_may<D: Device>(context: &Context<'_, D>, needed: Access) -> bool {
-    authorise_own_bucket(context, &context.store().snapshot(), needed).is_ok()
+pub fn user_may(errand: &Errand<'_>, buckets: &impl Directory, needed: Access) -> bool {
+    let name = &errand.request.bucket;
+    let owner = buckets.find(name).and_then(|bucket| bucket.owner().ok());
+    owner.is_some_and(|owner| require_access(errand, name, &owner, needed, EXPECTED_OWNER).is_ok())
 }
 
 /// Whether the user owns a bucket or has a grant on it, and so may learn that it exists.
-pub fn user_sees<D: Device>(context: &Context<'_, D>, bucket: &Bucket) -> Result<bool> {
-    Ok(granted(context, bucket, &owner_of(bucket)?).is_some())
+pub fn user_sees(errand: &Errand<'_>, bucket: &impl BucketFacts) -> Result<bool> {
+    Ok(granted(errand, bucket.name(), &bucket.owner()?).is_some())
 }
 
 /// Whether a bucket has this name, and the user may learn that.
-pub fn user_sees_name<D: Device>(context: &Context<'_, D>, name: &str) -> bool {
-    let bucket = context.store().snapshot().bucket(name);
-    bucket.is_some_and(|bucket| user_sees(context, &bucket).unwrap_or(false))
+pub fn user_sees_name(errand: &Errand<'_>, buckets: &impl Directory, name: &str) -> bool {
+    let bucket = buckets.find(name);
+    bucket.is_some_and(|bucket| user_sees(errand, &bucket).unwrap_or(false))
 }
 
-fn owner_of(bucket: &Bucket) -> Result<String> {
-    Ok(Metadata::decode(bucket.attributes())?.owner)
+fn granted(errand: &Errand<'_>, bucket: &str, owner: &str) -> Option<Access> {
+    errand.settings.users.access(errand.user.name(), bucket, owner)
 }
 
-fn granted<D: Device>(context: &Context<'_, D>, bucket: &Bucket, owner: &str) -> Option<Access> {
-    context.settings.users.access(context.user.name(), bucket.name(), owner)
+fn require_access(errand: &Errand<'_>, bucket: &str, owner: &str, needed: Access, owner_header: &str) -> Result<()> {
+    let has_access = granted(errand, bucket, owner).is_some_and(|access| access >= needed);
+    let expected_owner = errand.request.header(owner_header);
+    let owner_is_expected = expected_owner.is_none_or(|expected| expected == owner);
+    if !has_access || !owner_is_expected {
+        return Code::AccessDenied.fail("Access Denied: the bucket is another's, and no grant allows this");
+    }
+    Ok(())
+}
+
+/// Finds a cluster's bucket for a request that no shard is going to authorise.
+pub fn authorise_in_catalog<'a>(
+    errand: &Errand<'_>,
+    view: &'a View,
+    name: &str,
+    needed: Access,
+) -> Result<&'a Arc<BucketRecord>> {
+    let bucket = view.bucket(name)?;
+    if !bucket.is_cache {
+        // The grants may be out of date.
+        view.require_current()?;
+    }
+    require_access(errand, name, &bucket.owner, needed, EXPECTED_OWNER)?;
+    Ok(bucket)
 }
 
 fn authorise_own_bucket<D: Device>(
@@ -126,14 +161,15 @@ fn authorise_bucket<D: Device>(
     needed: Access,
     owner_header: &str,
 ) -> Result<AuthorisedBucket> {
-    let bucket = snapshot.bucket(name).ok_or(StoreError::NoSuchBucket)?;
-    let owner = owner_of(&bucket)?;
-    let has_access = granted(context, &bucket, &owner).is_some_and(|access| access >= needed);
-    let expected_owner = context.request.header(owner_header);
-    let owner_is_expected = expected_owner.is_none_or(|expected| expected == owner);
-    if !has_access || !owner_is_expected {
-        return Code::AccessDenied.fail("Access Denied: the bucket is another's, and no grant allows this");
-    }
+    let bucket = match context.visit {
+        None => snapshot.bucket(name).ok_or(StoreError::NoSuchBucket)?,
+        Some(visit) => {
+            let record = visit.neighbours.view.bucket(name)?;
+            visit.shard.part_of(snapshot, name, record.created_ms)?
+        }
+    };
+    let owner = bucket.owner()?;
+    require_access(context, name, &owner, needed, owner_header)?;
     Ok(AuthorisedBucket { bucket, owner, needed })
 }
 
@@ -145,13 +181,23 @@ fn authorise_source<D: Device>(context: &Context<'_, D>, snapshot: &Snapshot) ->
         _ => return Code::InvalidArgument.fail("x-amz-copy-source must name a bucket and a key"),
     };
     let about_source = |error: S3Error| error.about(bucket_name, key);
+    let is_destination = bucket_name == request.bucket && key == request.key;
+    if let Some(visit) = context.visit {
+        let bucket = visit.neighbours.view.bucket(bucket_name).map_err(about_source)?;
+        if !is_destination && !visit.is_home_of(bucket, key) {
+            require_access(context, bucket_name, &bucket.owner, Access::Read, EXPECTED_SOURCE_OWNER)?;
+            return Ok(CopySource::Elsewhere {
+                bucket: bucket.clone(),
+                key: key.into(),
+            });
+        }
+    }
     let bucket =
         authorise_bucket(context, snapshot, bucket_name, Access::Read, EXPECTED_SOURCE_OWNER).map_err(about_source)?;
-    Ok(CopySource {
-        object: bucket
-            .use_object(context, snapshot, key, Use::Load)
-            .map_err(about_source)?,
-        is_destination: bucket_name == request.bucket && key == request.key,
+    let object = bucket.use_object(context, snapshot, key, Use::Load);
+    Ok(CopySource::Here {
+        object: object.map_err(about_source)?,
+        is_destination,
     })
 }
 

@@ -2,11 +2,10 @@
 //!
 //! Without the right `domain`, a request for `BUCKET.example.com/key` reads as one for the bucket `key`.
 
-use kantele_runtime::Device;
-
 use super::access;
+use super::directory::Directory;
 use super::operation::{ForUser, Needs};
-use crate::context::Context;
+use crate::context::Errand;
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::host;
 use crate::protocol::request::Request;
@@ -17,21 +16,21 @@ const BUCKET_LABELS_MAX: usize = 32;
 const OBJECT_LISTING_PARAMETERS: [&str; 4] = ["delimiter", "encoding-type", "marker", "max-keys"];
 
 /// Refuses a request that was meant for a bucket in its host, and that would succeed as something else.
-pub fn refuse_misreading<D: Device>(context: &Context<'_, D>, needs: Needs<'_>) -> Result<()> {
+pub fn refuse_misreading(errand: &Errand<'_>, buckets: &impl Directory, needs: Needs<'_>) -> Result<()> {
     let Needs::User(handler) = needs else { return Ok(()) };
-    let request = context.request;
-    let Some(name) = host::unheeded_name(request.claimed_host(), &context.settings.options.domain) else {
+    let request = errand.request;
+    let Some(name) = host::unheeded_name(request.claimed_host(), &errand.settings.options.domain) else {
         return Ok(());
     };
     let is_misread = match handler {
         ForUser::CreateBucket => {
             // Some clients create their bucket anew before each copy.
-            let is_new = !access::user_sees_name(context, &request.bucket);
-            is_marked_as_upload(request) || (is_new && starts_with_bucket(context, name))
+            let is_new = !access::user_sees_name(errand, buckets, &request.bucket);
+            is_marked_as_upload(request) || (is_new && starts_with_bucket(errand, buckets, name))
         }
         ForUser::ListBuckets => {
             let may_list_objects = OBJECT_LISTING_PARAMETERS.iter().any(|parameter| request.has(parameter));
-            request.has("list-type") || (may_list_objects && starts_with_bucket(context, name))
+            request.has("list-type") || (may_list_objects && starts_with_bucket(errand, buckets, name))
         }
         ForUser::DescribeTransports => false,
     };
@@ -50,9 +49,9 @@ fn is_marked_as_upload(request: &Request) -> bool {
 }
 
 /// Whether a host's name starts with that of one of the user's buckets.
-fn starts_with_bucket<D: Device>(context: &Context<'_, D>, name: &str) -> bool {
+fn starts_with_bucket(errand: &Errand<'_>, buckets: &impl Directory, name: &str) -> bool {
     let mut dots = name.match_indices('.').take(BUCKET_LABELS_MAX);
-    dots.any(|(end, _)| access::user_sees_name(context, &name[..end]))
+    dots.any(|(end, _)| access::user_sees_name(errand, buckets, &name[..end]))
 }
 
 /// Adds a word on `domain` to an error that may come from such a disagreement.

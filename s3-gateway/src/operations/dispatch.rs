@@ -2,6 +2,7 @@
 
 use kantele_runtime::Device;
 use kantele_store::{Object, Upload};
+use kantele_token::discovery;
 
 use super::access::{Authorised, AuthorisedBucket, authorise};
 use super::handlers::list_objects::{self, ObjectListing};
@@ -33,7 +34,11 @@ pub async fn run<D: Device>(
     };
     match authorised {
         Authorised::User(handler) => Ok(for_user(context, body, handler).await?),
-        Authorised::ExistingBucket => Ok(buckets::create_existing(context, body.length != Some(0))?),
+        Authorised::ExistingBucket => Ok(buckets::create_existing(
+            context,
+            context.store(),
+            body.length != Some(0),
+        )?),
         Authorised::Bucket(handler, bucket) => on_bucket(context, body, handler, &bucket).await,
         Authorised::Object(handler, bucket, object) => on_object(context, body, handler, &bucket, object).await,
         Authorised::Upload(handler, bucket, upload) => on_upload(context, body, handler, &bucket, &upload).await,
@@ -45,7 +50,7 @@ pub async fn run<D: Device>(
 /// Checks the arguments whose mistakes a client is told of before it is told of a refusal or of a missing bucket.
 ///
 /// It is called only after such a refusal. A handler that runs reads the same arguments first itself.
-fn check_leading_arguments(request: &Request, body: &RequestBody<'_>, needs: Needs<'_>) -> Result<()> {
+pub fn check_leading_arguments(request: &Request, body: &RequestBody<'_>, needs: Needs<'_>) -> Result<()> {
     match needs {
         Needs::Bucket(_, OnBucket::ListObjects) => ObjectListing::of_objects(request).map(drop),
         Needs::Bucket(_, OnBucket::ListVersions) => ObjectListing::of_versions(request).map(drop),
@@ -61,9 +66,9 @@ async fn for_user<D: Device>(
     handler: ForUser,
 ) -> Result<Response> {
     match handler {
-        ForUser::ListBuckets => list_buckets::list(context).await,
+        ForUser::ListBuckets => list_buckets::list(context, context.store()).await,
         ForUser::CreateBucket => buckets::create(context, body).await,
-        ForUser::DescribeTransports => Ok(window::describe_transports(&context.worker.rdma)),
+        ForUser::DescribeTransports => Ok(window::describe_transports(&context.worker.rdma, discovery::BATCHES)),
     }
 }
 
@@ -73,6 +78,7 @@ async fn on_bucket<D: Device>(
     handler: OnBucket<'_>,
     bucket: &AuthorisedBucket,
 ) -> Result<Response, Failure> {
+    let request = context.request;
     let response = match handler {
         OnBucket::Head => buckets::head(context, bucket),
         OnBucket::Delete => buckets::delete(context, bucket).await?,
@@ -83,8 +89,8 @@ async fn on_bucket<D: Device>(
         OnBucket::GetLifecycle => lifecycle::get(context, bucket).await?,
         OnBucket::PutLifecycle => lifecycle::put(context, body, bucket).await?,
         OnBucket::DeleteLifecycle => lifecycle::delete(context, bucket).await?,
-        OnBucket::ListObjects => list_objects::objects(context, bucket).await?,
-        OnBucket::ListVersions => list_objects::versions(context, bucket).await?,
+        OnBucket::ListObjects => list_objects::list(context, bucket, ObjectListing::of_objects(request)?).await?,
+        OnBucket::ListVersions => list_objects::list(context, bucket, ObjectListing::of_versions(request)?).await?,
         OnBucket::ListUploads => list_uploads::list(context, bucket).await?,
         OnBucket::PutObject => put::object(context, body, bucket).await?,
         OnBucket::RenameObject => rename::object(context, bucket).await?,
@@ -97,7 +103,7 @@ async fn on_bucket<D: Device>(
         OnBucket::CompleteUpload => complete::upload(context, body, bucket).await?,
         OnBucket::GetAcl => acl::get(context, bucket)?,
         OnBucket::PutAcl => acl::put(context, body, bucket).await?,
-        OnBucket::AbsentFeature(name) => absent::feature(context.request, name)?,
+        OnBucket::AbsentFeature(name) => absent::feature(request, name)?,
     };
     Ok(response)
 }

@@ -4,12 +4,16 @@
 //!    `browser` refuses preflights and forms, which have no signature in their heads.
 //! 2. `route` finds its `operation`, which has a name and says what access it needs.
 //!    `addressing` refuses one whose host has been misread.
-//! 3. `access` checks that access, and looks up what the operation is on. No other file finds a bucket by its name.
+//! 3. `access` checks that access, and looks up what the operation is on. It finds buckets in a `directory`.
 //! 4. `dispatch` calls one of the `handlers`, which share the `rules`.
+//!
+//! In a `cluster`, a request about a key is first taken to its shard, and any other is answered from the catalog.
 
 mod access;
 mod addressing;
 mod browser;
+mod cluster;
+mod directory;
 mod dispatch;
 mod handlers;
 mod operation;

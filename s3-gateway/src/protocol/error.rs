@@ -18,6 +18,13 @@ macro_rules! codes {
         }
 
         impl Code {
+            pub fn named(name: &str) -> Option<Self> {
+                match name {
+                    $(stringify!($name) => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+
             pub fn status(self) -> StatusCode {
                 let number = match self {
                     $(Self::$name => $status,)*
@@ -90,6 +97,8 @@ codes! {
     SignatureDoesNotMatch = 403,
     SlowDown = 503,
     StorageFull = 507,
+    TooManyBuckets = 400,
+    WrongShard = 421,
     XAmzContentSHA256Mismatch = 400,
 }
 

@@ -140,6 +140,13 @@ pub fn checksum_kind(mut attributes: &[u8]) -> Option<(Algorithm, bool)> {
     Some((algorithm, parts > 0))
 }
 
+/// The start of an object's stored attributes that has all which a listing shows: the ETag and the checksum.
+pub fn listed_attributes(attributes: &[u8]) -> &[u8] {
+    let mut rest = attributes;
+    while matches!(rest.first(), Some(&(ETAG | CHECKSUM))) && Field::take_from(&mut rest).is_some() {}
+    &attributes[..attributes.len() - rest.len()]
+}
+
 /// Digests of the request that last renamed an object, so that a repeated one can be recognised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RenameReceipt {

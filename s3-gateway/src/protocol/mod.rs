@@ -11,6 +11,6 @@ pub mod lifecycle;
 pub mod metadata;
 pub mod range;
 pub mod request;
-mod store_terms;
+pub mod store_terms;
 pub mod time;
 pub mod xml;

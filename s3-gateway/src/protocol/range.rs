@@ -70,6 +70,11 @@ pub fn for_copy(header: &str, size: u64) -> Result<Range<u64>> {
     Ok(first..last + 1)
 }
 
+/// As [`for_copy`]. Without a header, that is the whole object.
+pub fn for_copy_or_all(header: Option<&str>, size: u64) -> Result<Range<u64>> {
+    header.map_or(Ok(0..size), |header| for_copy(header, size))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,7 @@
 //! The store's errors, limits and objects, in S3's terms. No other file of this folder knows the store.
 
 use kantele_runtime::IoError;
-use kantele_store::{Error as StoreError, Object};
+use kantele_store::{Error as StoreError, Object, Upload};
 
 use super::error::{Code, S3Error};
 use super::lifecycle::Subject;
@@ -45,6 +45,58 @@ impl From<StoreError> for S3Error {
             StoreError::Damaged { .. } | StoreError::Io { .. } => Code::InternalError,
         };
         code.because(error.to_string())
+    }
+}
+
+/// What answers say of an object, whether it is in this store or in another shard.
+pub trait ObjectFacts {
+    fn key(&self) -> &str;
+    fn modified_ms(&self) -> u64;
+    fn bytes(&self) -> u64;
+    fn attributes(&self) -> &[u8];
+}
+
+impl ObjectFacts for Object {
+    fn key(&self) -> &str {
+        self.key()
+    }
+
+    fn modified_ms(&self) -> u64 {
+        self.modified_ms()
+    }
+
+    fn bytes(&self) -> u64 {
+        self.content.bytes()
+    }
+
+    fn attributes(&self) -> &[u8] {
+        self.attributes()
+    }
+}
+
+/// What answers say of a multipart upload, whether it is in this store or in another shard.
+pub trait UploadFacts {
+    fn key(&self) -> &str;
+    fn id(&self) -> u64;
+    fn created_ms(&self) -> u64;
+    fn attributes(&self) -> &[u8];
+}
+
+impl UploadFacts for Upload {
+    fn key(&self) -> &str {
+        self.key()
+    }
+
+    fn id(&self) -> u64 {
+        self.id()
+    }
+
+    fn created_ms(&self) -> u64 {
+        self.created_ms()
+    }
+
+    fn attributes(&self) -> &[u8] {
+        self.attributes()
     }
 }
 

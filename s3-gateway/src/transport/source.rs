@@ -93,7 +93,7 @@ async fn receive_body<D: Device>(
     let mut digests = Digests::new(expected, context.settings.options.etag);
     let writer = match body.length {
         Some(length) => {
-            let writer = context.local.writer_for(destination, length).await?;
+            let writer = context.writer_for(destination, length).await?;
             write_stream(context, writer, &mut digests, async || body.next().await).await?
         }
         None => write_unannounced(context, body, destination, &mut digests).await?,
@@ -119,7 +119,7 @@ async fn write_unannounced<D: Device>(
     let has_body = !unwritten.is_empty();
     window::refuse_foreign_token(context.request, has_body)?;
 
-    let writer = context.local.writer_for(destination, unwritten.len() as u64).await?;
+    let writer = context.writer_for(destination, unwritten.len() as u64).await?;
     let next_slice = async || {
         yield_now().await;
         if unwritten.is_empty() {

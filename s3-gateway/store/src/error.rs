@@ -138,6 +138,11 @@ pub enum OpenError {
     )]
     MaybeOwned { mirror: String, owner: String },
     #[error(
+        "{owner} has not closed the store, and bdev {device:?} has no reservation that lasts to shut it out; \
+         see that it has stopped, then set takeover"
+    )]
+    Unfenced { device: String, owner: String },
+    #[error(
         "raid1 {0:?} has no superblock, so it would take back a leg that has missed writes; \
          create it with one, or set allow_unsafe_mirror"
     )]

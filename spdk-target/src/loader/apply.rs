@@ -48,17 +48,21 @@ impl Loader<'_> {
 
         self.apply_in_order(&mut client, &early)?;
         self.start_subsystems(&mut client)?;
-        let Some(state) = state else {
+        let is_in_cluster = late.iter().any(|entry| entry.joins_cluster());
+        if state.is_none() && !is_in_cluster {
             return self.apply_late(&mut client, &late);
-        };
+        }
 
-        // Neither the store nor a client may meet a setting of the config that the state overrules.
-        let of_stage = |stage| Vec::from_iter(late.iter().copied().filter(|entry| entry.stage() == stage));
+        // Neither a store nor a client may meet a setting of the config that the state or the cluster overrules.
+        let of_stage = |stage| Vec::from_iter(late.iter().copied().filter(|entry| entry.stage(is_in_cluster) == stage));
         self.apply_in_order(&mut client, &of_stage(Stage::Options))?;
-        let state = restore_options(state)?;
+        let state = state.map(restore_options).transpose()?;
         self.apply_late(&mut client, &of_stage(Stage::Main))?;
-        restore_users(state)?;
-        self.apply_in_order(&mut client, &of_stage(Stage::Listeners))
+        state.map(restore_users).transpose()?;
+        self.apply_in_order(&mut client, &of_stage(Stage::Cluster))?;
+        // The other targets send a shard's requests as soon as it is open.
+        self.apply_in_order(&mut client, &of_stage(Stage::Listeners))?;
+        self.apply_in_order(&mut client, &of_stage(Stage::Shards))
     }
 
     fn apply_late(&self, client: &mut RpcClient, entries: &[&ConfigEntry]) -> anyhow::Result<()> {

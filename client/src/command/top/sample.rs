@@ -1,5 +1,6 @@
 //! Asking a target for its counts.
 
+use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -19,6 +20,10 @@ pub struct Sample {
     pub s3_stats: Value,
     /// The store's state, or the reason why there is none, such as that no store is open.
     pub store: Result<Value, String>,
+    /// Present if the target is in a cluster.
+    pub cluster: Option<Value>,
+    /// In a cluster, the state of each shard's store that is open on the target, by the shard's name.
+    pub shard_stores: BTreeMap<String, Value>,
     /// Empty if no store is open, or if the target is of a release that cannot list them.
     pub buckets: Vec<Value>,
 }
@@ -53,7 +58,13 @@ impl RpcSocket<'_> {
         let s3_stats = self.get("s3_get_stats")?;
         let store = self.get("s3_get_store").map_err(|error| error.to_string());
         let buckets = serde_json::from_value(self.get("s3_get_buckets").unwrap_or(json!([])))?;
+        let cluster = self.get("s3_get_cluster").ok();
         Ok(Sample {
+            shard_stores: cluster
+                .as_ref()
+                .map(|cluster| self.shard_stores(cluster))
+                .unwrap_or_default(),
+            cluster,
             time: Instant::now(),
             exports,
             sessions,
@@ -61,6 +72,19 @@ impl RpcSocket<'_> {
             store,
             buckets,
         })
+    }
+
+    fn shard_stores(&self, cluster: &Value) -> BTreeMap<String, Value> {
+        let store_of = |shard: &Value| {
+            let name = shard["name"].as_str().filter(|_| shard["is_open_here"] == true)?;
+            Some((name.to_owned(), self.call("s3_get_store", json!({"shard": name})).ok()?))
+        };
+        cluster["shards"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(store_of)
+            .collect()
     }
 
     /// Ends the Gusli session with this id.

@@ -106,30 +106,63 @@ fn size_text(value: &Value) -> String {
     HumanBytes(value.as_u64().unwrap_or(0)).to_string()
 }
 
-fn store_line(sample: &Sample) -> Line {
-    let state = match &sample.store {
-        Ok(store) => {
-            let objects = &store["objects"];
-            let free = size_text(&store["free_bytes"]);
-            let capacity = size_text(&store["capacity_bytes"]);
-            let warning = match store["fullness"].as_str() {
-                _ if store["writable"] != true => ", NOT WRITABLE",
-                Some("full") => ", FULL",
-                Some("nearly_full") => ", NEARLY FULL",
-                _ => "",
-            };
-            let cached = match store["evictable_bytes"].as_u64() {
-                Some(1..) => format!(", {} in caches", size_text(&store["evictable_bytes"])),
-                _ => String::new(),
-            };
-            format!("{objects} objects, {free} free of {capacity}{cached}{warning}")
-        }
-        Err(reason) => reason.clone(),
+fn store_text(store: &Value) -> String {
+    let objects = &store["objects"];
+    let free = size_text(&store["free_bytes"]);
+    let capacity = size_text(&store["capacity_bytes"]);
+    let warning = match store["fullness"].as_str() {
+        _ if store["writable"] != true => ", NOT WRITABLE",
+        Some("full") => ", FULL",
+        Some("nearly_full") => ", NEARLY FULL",
+        _ => "",
     };
-    Line {
-        text: format!("Store: {state}"),
-        session: None,
+    let cached = match store["evictable_bytes"].as_u64() {
+        Some(1..) => format!(", {} in caches", size_text(&store["evictable_bytes"])),
+        _ => String::new(),
+    };
+    format!("{objects} objects, {free} free of {capacity}{cached}{warning}")
+}
+
+fn plain_line(text: String) -> Line {
+    Line { text, session: None }
+}
+
+fn store_line(sample: &Sample) -> Line {
+    let state = sample.store.as_ref().map_or_else(String::clone, store_text);
+    plain_line(format!("Store: {state}"))
+}
+
+/// A line on the cluster, and a table of its shards.
+fn cluster_lines(sample: &Sample, cluster: &Value) -> Vec<Line> {
+    let name = harmless_text(&cluster["cluster"]);
+    let address = harmless_text(&cluster["address"]);
+    let targets = cluster["targets"].as_array().map_or(0, Vec::len);
+    let warning = if cluster["has_lease"] == true {
+        ""
+    } else {
+        ", NO LEASE FROM ETCD"
+    };
+    let mut lines = vec![plain_line(format!(
+        "Cluster: {name}, as {address}, live targets: {targets}{warning}"
+    ))];
+
+    let mut table = Table::new(vec!["SHARD", "STATE", "OWNER", "FAILOVER", "STORE HERE"]);
+    for shard in cluster["shards"].as_array().into_iter().flatten() {
+        let name = harmless_text(&shard["name"]);
+        let store = sample.shard_stores.get(&name).map_or("-".into(), store_text);
+        let owner = if shard["owner"].is_null() {
+            "-".into()
+        } else {
+            harmless_text(&shard["owner"])
+        };
+        let failover = if shard["fails_over"] == true { "yes" } else { "no" };
+        table.add(
+            vec![name, harmless_text(&shard["state"]), owner, failover.into(), store],
+            None,
+        );
     }
+    lines.extend(table.into_lines());
+    lines
 }
 
 /// The time between two samples.
@@ -233,7 +266,10 @@ pub fn view(before: &Sample, now: &Sample) -> Vec<Line> {
         interval.export_table(),
         session_table(now),
     ];
-    let mut lines = vec![store_line(now)];
+    let mut lines = match &now.cluster {
+        Some(cluster) => cluster_lines(now, cluster),
+        None => vec![store_line(now)],
+    };
     for table in tables {
         lines.extend(table.into_lines());
     }

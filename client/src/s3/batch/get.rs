@@ -76,7 +76,8 @@ fn get_through_staging(call: &BatchCall<'_>, gets: &mut [Get<'_>]) -> Results<Op
     }
     let gpu = gets.iter().flat_map(Get::spans).find_map(|span| span.gpu());
     call.staging.lend(room, gpu, |staging| {
-        let mut unused = SpanMut::new(staging, ..room)?;
+        let mut whole = SpanMut::new(staging, ..room)?;
+        let mut unused = whole.via(call.link);
         let mut stand_ins = Vec::with_capacity(gets.len());
         for (get, &(padding, bytes)) in gets.iter().zip(&places) {
             unused.take_front(padding);

@@ -66,7 +66,8 @@ fn put_through_staging(call: &BatchCall<'_>, puts: &[Put<'_>]) -> Results<Report
             let space = unfilled.split_off_mut(..total_bytes(&put.pieces));
             gather(&put.pieces, space.expect("there is room for all"))?;
         }
-        let mut unused = Span::new(staging, ..room)?;
+        let whole = Span::new(staging, ..room)?;
+        let mut unused = whole.via(call.link);
         let mut stand_ins = Vec::with_capacity(puts.len());
         for put in puts {
             let pieces = vec![unused.take_front(total_bytes(&put.pieces))];

@@ -33,6 +33,8 @@ pub struct BatchCall<'a> {
     pub link: &'a ServerLink,
     pub staging: &'a StagingPool,
     pub bucket: &'a str,
+    /// In a cluster, the shard that has all of the call's keys.
+    pub shard: Option<&'a str>,
 }
 
 /// How the keys of a round travel.
@@ -79,11 +81,6 @@ pub struct Plan<'m> {
 
 impl<'m> Plan<'m> {
     pub fn new(call: &BatchCall<'m>, key_count: usize) -> Result<Self, Error> {
-        if key_count > KEYS_MAX {
-            let message = format!("a batch may have {KEYS_MAX} keys, and this one has {key_count}");
-            return Err(Error::Config(message));
-        }
-        check_bucket(call.bucket)?;
         Ok(Self {
             link: call.link,
             has_batches: key_count > 0 && call.link.has_batches()?,
@@ -174,6 +171,14 @@ impl<'m> Plan<'m> {
             },
         }
     }
+}
+
+pub fn check_call(bucket: &str, key_count: usize) -> Result<(), Error> {
+    if key_count > KEYS_MAX {
+        let message = format!("a batch may have {KEYS_MAX} keys, and this one has {key_count}");
+        return Err(Error::Config(message));
+    }
+    check_bucket(bucket).map(drop)
 }
 
 fn has(memories: &[&Memory], wanted: &Memory) -> bool {

@@ -1,10 +1,11 @@
 //! What a caller says about one key of a get or a put.
 
 use crate::s3::memory::{Piece, PieceMut, Span, SpanMut};
+use crate::s3::transport::ServerLink;
 
 /// A range of an object, and the memory that it is scattered over.
 pub struct Get<'a> {
-    pub(super) key: &'a str,
+    pub(in crate::s3) key: &'a str,
     pub(super) offset: u64,
     /// Empty for any version.
     pub(super) etag: &'a str,
@@ -32,6 +33,16 @@ impl<'a> Get<'a> {
         Self { etag, ..self }
     }
 
+    /// Lends the pieces for one try over this link.
+    pub(in crate::s3) fn via<'b>(&'b mut self, link: &'b ServerLink) -> Get<'b> {
+        Get {
+            key: self.key,
+            offset: self.offset,
+            etag: self.etag,
+            pieces: self.pieces.iter_mut().map(|piece| piece.via(link)).collect(),
+        }
+    }
+
     pub(super) fn spans(&self) -> impl Iterator<Item = &Span<'a>> + Clone {
         self.pieces.iter().map(SpanMut::as_span)
     }
@@ -39,7 +50,7 @@ impl<'a> Get<'a> {
 
 /// A key, and the memory that its value is gathered from.
 pub struct Put<'a> {
-    pub(super) key: &'a str,
+    pub(in crate::s3) key: &'a str,
     pub(super) pieces: Vec<Span<'a>>,
 }
 
@@ -48,6 +59,14 @@ impl<'a> Put<'a> {
         Self {
             key,
             pieces: pieces.into_iter().map(|piece| piece.0).collect(),
+        }
+    }
+
+    /// Lends the pieces for one try over this link.
+    pub(in crate::s3) fn via<'b>(&'b self, link: &'b ServerLink) -> Put<'b> {
+        Put {
+            key: self.key,
+            pieces: self.pieces.iter().map(|piece| piece.via(link)).collect(),
         }
     }
 }

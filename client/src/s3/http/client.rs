@@ -1,8 +1,10 @@
 //! Sending signed requests over a pool of connections.
 
 use std::io::Read;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
+use kantele_placement::names::{CLUSTER_HEADER, FORWARDED_HEADER};
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{Connector, RustlsConnector};
@@ -12,7 +14,7 @@ use super::request::S3Request;
 use super::response::S3Response;
 use super::retry::with_retries;
 use super::signer::Signer;
-use super::socket::SocketConnector;
+use super::socket::{IsGone, Patience, SocketConnector};
 use crate::s3::config::Config;
 use crate::s3::control;
 use crate::s3::error::Error;
@@ -24,6 +26,9 @@ pub struct HttpClient {
     agent: ureq::Agent,
     server: ServerUrl,
     signer: Signer,
+    /// The name of the server's cluster, once an answer has had one.
+    cluster: OnceLock<String>,
+    has_forwarded: AtomicBool,
 }
 
 /// The certificates of the config's CA bundle, or without a bundle the system's.
@@ -42,7 +47,7 @@ fn trusted_certificates(config: &Config) -> Result<RootCerts, Error> {
     Ok(RootCerts::new_with_certs(&certificates))
 }
 
-fn new_agent(config: &Config) -> Result<ureq::Agent, Error> {
+fn new_agent(config: &Config, is_gone: Option<IsGone>) -> Result<ureq::Agent, Error> {
     let cryptography = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = TlsConfig::builder()
         .root_certs(trusted_certificates(config)?)
@@ -57,15 +62,13 @@ fn new_agent(config: &Config) -> Result<ureq::Agent, Error> {
         .max_idle_connections(IDLE_CONNECTIONS_MAX)
         .max_idle_connections_per_host(IDLE_CONNECTIONS_MAX)
         .build();
-    let connector = SocketConnector {
-        timeout: config.timeout,
-    }
-    .chain(RustlsConnector::default());
+    let timeout = config.timeout;
+    let connector = SocketConnector(Patience { timeout, is_gone }).chain(RustlsConnector::default());
     Ok(ureq::Agent::with_parts(settings, connector, DefaultResolver::default()))
 }
 
 impl HttpClient {
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    pub fn new(config: &Config, is_gone: Option<IsGone>) -> Result<Self, Error> {
         for (name, text) in [("access key", &config.access_key), ("region", &config.region)] {
             if !text.is_ascii() {
                 return Err(Error::Config(format!("the {name} {text:?} is not ASCII")));
@@ -73,9 +76,32 @@ impl HttpClient {
         }
         Ok(Self {
             server: ServerUrl::parse(&config.endpoint)?,
-            agent: new_agent(config)?,
+            agent: new_agent(config, is_gone)?,
             signer: Signer::new(config),
+            cluster: OnceLock::new(),
+            has_forwarded: AtomicBool::new(false),
         })
+    }
+
+    /// The name of the cluster that the server is in, as far as its answers have said.
+    pub fn cluster(&self) -> Option<&str> {
+        self.cluster.get().map(String::as_str)
+    }
+
+    /// Whether the server has passed a request on to another target since the last call.
+    pub fn take_forwarding(&self) -> bool {
+        self.has_forwarded.load(Ordering::Relaxed) && self.has_forwarded.swap(false, Ordering::Relaxed)
+    }
+
+    fn note_cluster(&self, headers: &http::HeaderMap) {
+        let Some(name) = headers.get(CLUSTER_HEADER) else {
+            return;
+        };
+        self.cluster
+            .get_or_init(|| String::from_utf8_lossy(name.as_bytes()).into());
+        if headers.contains_key(FORWARDED_HEADER) {
+            self.has_forwarded.store(true, Ordering::Relaxed);
+        }
     }
 
     /// This machine's address towards the server, and the server's address.
@@ -92,6 +118,7 @@ impl HttpClient {
 
     fn run(&self, request: http::Request<impl ureq::AsSendBody>) -> Result<S3Response<'_>, Error> {
         let response = self.agent.run(request).map_err(|cause| self.server.unanswered(cause))?;
+        self.note_cluster(response.headers());
         S3Response::accept(response, &self.server)
     }
 

@@ -13,3 +13,4 @@ pub use endpoint::Addresses;
 pub use request::{S3Request, check_bucket};
 pub use response::S3Response;
 pub use retry::with_retries;
+pub use socket::IsGone;

@@ -1,9 +1,11 @@
 //! TCP for the HTTP library, with waits that heed the call's deadline and cancellation.
 
+use std::fmt;
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -12,11 +14,49 @@ use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, LazyBu
 
 use crate::s3::control::{self, until_ready};
 
-#[derive(Debug)]
-pub struct SocketConnector {
+/// How often a connection that waits asks whether its server is gone.
+const ASK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Tells whether a server is known not to answer any more, as a target that its cluster has given up.
+pub type IsGone = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// How long a connection waits for its server.
+#[derive(Clone)]
+pub struct Patience {
     /// How long a connection may make no progress.
     pub timeout: Duration,
+    pub is_gone: Option<IsGone>,
 }
+
+impl fmt::Debug for Patience {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.timeout.fmt(formatter)
+    }
+}
+
+impl Patience {
+    fn until_ready(&self, stream: &TcpStream, flags: PollFlags) -> io::Result<()> {
+        let Some(is_gone) = &self.is_gone else {
+            return until_ready(stream.as_fd(), flags, self.timeout);
+        };
+        let began = Instant::now();
+        loop {
+            match until_ready(stream.as_fd(), flags, ASK_INTERVAL.min(self.timeout)) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+                outcome => return outcome,
+            }
+            if began.elapsed() >= self.timeout {
+                return Err(control::no_progress(self.timeout));
+            }
+            if is_gone() {
+                return Err(io::Error::other("it has dropped out of its cluster"));
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct SocketConnector(pub Patience);
 
 impl SocketConnector {
     fn connect_to(&self, address: &SocketAddr) -> io::Result<TcpStream> {
@@ -28,7 +68,7 @@ impl SocketConnector {
         let stream = TcpStream::from(socket_with(family, SocketType::STREAM, flags, None)?);
         match connect(&stream, address) {
             Ok(()) => {}
-            Err(Errno::INPROGRESS) => until_ready(stream.as_fd(), PollFlags::OUT, self.timeout)?,
+            Err(Errno::INPROGRESS) => self.0.until_ready(&stream, PollFlags::OUT)?,
             Err(error) => return Err(error.into()),
         }
         if let Some(error) = stream.take_error()? {
@@ -51,7 +91,7 @@ impl Connector for SocketConnector {
                     return Ok(Some(Socket {
                         stream,
                         buffers: LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size()),
-                        timeout: self.timeout,
+                        patience: self.0.clone(),
                     }));
                 }
                 Err(cause) => failure = cause.into(),
@@ -66,7 +106,7 @@ pub struct Socket {
     /// It never blocks.
     stream: TcpStream,
     buffers: LazyBuffers,
-    timeout: Duration,
+    patience: Patience,
 }
 
 impl Transport for Socket {
@@ -80,7 +120,7 @@ impl Transport for Socket {
         while !unsent.is_empty() {
             match send(&self.stream, unsent, SendFlags::NOSIGNAL) {
                 Ok(count) => unsent = &unsent[count..],
-                Err(Errno::AGAIN) => until_ready(self.stream.as_fd(), PollFlags::OUT, self.timeout)?,
+                Err(Errno::AGAIN) => self.patience.until_ready(&self.stream, PollFlags::OUT)?,
                 Err(error) => return Err(io::Error::from(error).into()),
             }
         }
@@ -96,7 +136,7 @@ impl Transport for Socket {
                     return Ok(count > 0);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    until_ready(self.stream.as_fd(), PollFlags::IN, self.timeout)?;
+                    self.patience.until_ready(&self.stream, PollFlags::IN)?;
                 }
                 Err(error) => return Err(error.into()),
             }

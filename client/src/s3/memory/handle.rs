@@ -109,21 +109,21 @@ impl Memory {
 
     /// Whether payloads go straight to and from this memory. Otherwise they pass through host memory of the client's.
     pub fn is_direct(&self) -> bool {
-        self.obstacle().is_none()
+        self.obstacle(&self.link).is_none()
     }
 
     /// Why this memory is not [direct](Self::is_direct). To find out, GPU memory is registered if it is not yet.
     pub fn staging_reason(&self) -> Option<String> {
-        self.obstacle().map(Cow::into_owned)
+        self.obstacle(&self.link).map(Cow::into_owned)
     }
 
-    fn obstacle(&self) -> Option<Cow<'static, str>> {
-        let reason = match (&self.link.route, self.backing.kind()) {
+    pub(super) fn obstacle(&self, link: &ServerLink) -> Option<Cow<'static, str>> {
+        let reason = match (&link.route, self.backing.kind()) {
             (PayloadRoute::Http { .. }, MemoryKind::Gpu(_)) => "HTTP cannot reach GPU memory",
             (PayloadRoute::Http { .. }, _) if self.backing.can_shrink() => "the pool's file can shrink",
             (PayloadRoute::Http { .. }, _) => return None,
             _ if self.is_passing => "the memory has not been registered",
-            (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure().map(Cow::Owned),
+            (PayloadRoute::Rdma(_), MemoryKind::Gpu(_)) => return self.registration_failure(link).map(Cow::Owned),
             (PayloadRoute::Shm { .. }, MemoryKind::Gpu(_)) => "GPU memory cannot be shared with the server",
             (PayloadRoute::Shm { .. }, MemoryKind::Adopted { file: None, .. }) => {
                 "adopted memory cannot be shared with the server"
@@ -140,9 +140,9 @@ impl Memory {
         Some(reason.into())
     }
 
-    fn registration_failure(&self) -> Option<String> {
+    fn registration_failure(&self, link: &ServerLink) -> Option<String> {
         // SAFETY: the backing is this registration's, and is dropped after it.
-        match unsafe { self.registration.register(&self.link, &self.backing) } {
+        match unsafe { self.registration.register(link, &self.backing) } {
             Ok(()) => None,
             Err(cause) => Some(cause.to_string()),
         }
@@ -150,7 +150,7 @@ impl Memory {
 
     /// Refuses memory of another client, whose keys are for another route, and a pool that is not whole.
     pub(in crate::s3) fn check_usable_with(&self, link: &ServerLink) -> Result<(), Error> {
-        if !std::ptr::eq(&*self.link, link) {
+        if !self.link.is_of_same_client(link) {
             return Err(Error::Config("the memory is another client's".into()));
         }
         self.check_is_whole()

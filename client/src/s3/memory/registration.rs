@@ -1,11 +1,12 @@
 //! The key with which a server reaches one piece of memory: making it, naming it in tokens, and revoking it.
 //!
 //! Invariants:
-//! - Memory has at most one key at a time, of the kind that its client's route uses. The key is made when first needed.
+//! - Memory has at most one key at a time in each key space, of the kind that the route there uses. The key is made when
+//!   first needed.
 //! - Each revocation starts a new generation. A request revokes only the generation that it was offered, so requests
 //!   that fail together revoke their key once, and leave its successor alone.
 //! - After a revocation a NIC cannot reach the memory. A grant of shared memory says when the server has let go.
-//! - The slot is never locked while the server is waited for.
+//! - No slot is locked while a server is waited for.
 #![expect(unsafe_code)]
 
 use std::ops::Range;
@@ -22,7 +23,7 @@ use super::backing::{Backing, MemoryKind};
 use crate::s3::control;
 use crate::s3::error::Error;
 use crate::s3::gpu::register_gpu_memory;
-use crate::s3::transport::{PayloadRoute, ServerLink, ShimPairing, connect_unix};
+use crate::s3::transport::{KeySpace, PayloadRoute, ServerLink, ShimPairing, connect_unix};
 
 enum MemoryKey {
     Rdma(MemoryRegion),
@@ -50,14 +51,21 @@ pub struct WindowOffer {
     pub(super) grant: Option<Arc<Grant>>,
     /// The generation of the key in the token.
     generation: KeyGeneration,
+    key_space: KeySpace,
 }
 
-/// The state of one piece of memory towards its server.
+/// The state of one piece of memory in one key space.
 #[derive(Default)]
-pub struct Registration {
+struct Keyring {
     slot: Mutex<KeySlot>,
     /// Held while a key is made, so that the threads that need one share it.
     making: Mutex<()>,
+}
+
+/// The state of one piece of memory towards its servers.
+#[derive(Default)]
+pub struct Registration {
+    keyrings: Mutex<Vec<(KeySpace, Arc<Keyring>)>>,
     /// Whether a server has failed to confirm that it has let go of the memory.
     is_in_doubt: AtomicBool,
 }
@@ -92,7 +100,7 @@ impl MemoryKey {
     }
 }
 
-impl Registration {
+impl Keyring {
     /// The slot, with a key in it.
     ///
     /// # Safety
@@ -112,14 +120,27 @@ impl Registration {
         slot.key = Some(key);
         Ok(slot)
     }
+}
+
+impl Registration {
+    fn keyring(&self, key_space: KeySpace) -> Arc<Keyring> {
+        let mut keyrings = self.keyrings.lock().unwrap();
+        if let Some((_, keyring)) = keyrings.iter().find(|(known, _)| *known == key_space) {
+            return keyring.clone();
+        }
+        let keyring = Arc::<Keyring>::default();
+        keyrings.push((key_space, keyring.clone()));
+        keyring
+    }
 
     /// Makes the key now, to find out whether it can be made.
     ///
     /// # Safety
     /// Every call is given the same backing, and this value is dropped before that backing.
     pub unsafe fn register(&self, link: &ServerLink, backing: &Backing) -> Result<(), Error> {
-        // SAFETY: the caller's promise covers the key, which is not named here.
-        unsafe { self.filled_slot(link, backing) }.map(drop)
+        let keyring = self.keyring(link.key_space);
+        // SAFETY: the caller's promise covers the key, which is not named here. The keyring does not outlive `self`.
+        unsafe { keyring.filled_slot(link, backing) }.map(drop)
     }
 
     /// Makes a token for a range of the memory.
@@ -138,8 +159,9 @@ impl Registration {
             PayloadRoute::Rdma(adapter) => Some(adapter.peer(&link.http)?),
             PayloadRoute::Shm { .. } | PayloadRoute::Http { .. } => None,
         };
-        // SAFETY: the caller's promise is the same.
-        let slot = unsafe { self.filled_slot(link, backing) }?;
+        let keyring = self.keyring(link.key_space);
+        // SAFETY: the caller's promise is the same. The keyring does not outlive `self`.
+        let slot = unsafe { keyring.filled_slot(link, backing) }?;
         let offer = |peer, address_of_start, key| WindowOffer {
             token: Token {
                 peer,
@@ -153,6 +175,7 @@ impl Registration {
             address_of_start,
             grant: None,
             generation: slot.generation,
+            key_space: link.key_space,
         };
         Ok(match slot.key.as_ref().expect("the slot is filled") {
             // A window of shared memory is named by its offset in the file, and has no key of its own.
@@ -176,7 +199,8 @@ impl Registration {
     /// Takes a key back, after a request that the server may still act on. Other requests that have the same key fail,
     /// and are sent again.
     pub fn revoke(&self, offer: &WindowOffer) {
-        let mut slot = self.slot.lock().unwrap();
+        let keyring = self.keyring(offer.key_space);
+        let mut slot = keyring.slot.lock().unwrap();
         assert!(offer.generation.0 <= slot.generation.0);
         if slot.generation != offer.generation {
             return;

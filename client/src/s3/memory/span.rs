@@ -37,6 +37,8 @@ enum Loan {
 /// A range of memory that may be read.
 pub struct Span<'a> {
     memory: &'a Memory,
+    /// The way to the server that the span is offered to.
+    link: &'a ServerLink,
     range: Range<usize>,
     loan: Loan,
 }
@@ -68,6 +70,7 @@ impl<'a> Span<'a> {
         let range = resolve(range, memory.len())?;
         Ok(Self {
             memory,
+            link: &memory.link,
             range,
             loan: Loan::Read,
         })
@@ -94,9 +97,18 @@ impl<'a> Span<'a> {
         self.range.is_empty()
     }
 
-    /// The link of the client whose memory this is.
     pub fn link(&self) -> &'a ServerLink {
-        &self.memory.link
+        self.link
+    }
+
+    /// The same range, to be offered over another link of its client.
+    pub fn via<'b>(&'b self, link: &'b ServerLink) -> Span<'b> {
+        Span {
+            memory: self.memory,
+            link,
+            range: self.range.clone(),
+            loan: self.loan,
+        }
     }
 
     /// The GPU memory that the span is in, or `None` for host memory.
@@ -110,7 +122,7 @@ impl<'a> Span<'a> {
 
     /// Whether payloads go straight to and from the span's memory.
     pub fn is_direct(&self) -> bool {
-        self.memory.is_direct()
+        self.memory.obstacle(self.link).is_none()
     }
 
     /// Splits the first `bytes` off, and keeps the rest.
@@ -170,7 +182,7 @@ impl<'a> Span<'a> {
         self.fault_in()?;
         let memory = self.memory;
         // SAFETY: the backing is this registration's, and is dropped after it. The span borrows the range.
-        unsafe { memory.registration.offer(&memory.link, &memory.backing, &self.range) }
+        unsafe { memory.registration.offer(self.link, &memory.backing, &self.range) }
     }
 
     /// Takes back the key of an offer, so that the server begins nothing with it.
@@ -236,10 +248,12 @@ impl<'a> SpanMut<'a> {
 
     /// Lends the whole range, so that the loan can be split while this span stays whole.
     pub fn reborrow(&mut self) -> SpanMut<'_> {
-        SpanMut(Span {
-            range: self.0.range.clone(),
-            ..self.0
-        })
+        self.via(self.0.link)
+    }
+
+    /// Lends the whole range, to be offered over another link of its client.
+    pub fn via<'b>(&'b mut self, link: &'b ServerLink) -> SpanMut<'b> {
+        SpanMut(self.0.via(link))
     }
 
     /// The span's bytes, or `None` if they can only be copied to: on a GPU, or in a pool that can shrink.

@@ -80,14 +80,14 @@ fn fill_part(
         DownloadSink::Staged(mut spans) => {
             let gpu = spans.iter().find_map(|span| span.as_span().gpu());
             call.staging.lend(room, gpu, |staging| {
-                let report = get(&mut SpanMut::new(staging, ..room)?)?;
+                let report = get(&mut SpanMut::new(staging, ..room)?.via(call.link))?;
                 scatter(front_of(staging, report.bytes), &mut spans)?;
                 Ok(report)
             })
         }
 
         DownloadSink::File(span) => call.staging.lend(room, None, |staging| {
-            let report = get(&mut SpanMut::new(staging, ..room)?)?;
+            let report = get(&mut SpanMut::new(staging, ..room)?.via(call.link))?;
             let data = front_of(staging, report.bytes);
             let written = span.file.write_all_at(data, span.range.start);
             written.map_err(Error::system("write the file"))?;

@@ -11,7 +11,7 @@ use crate::s3::transport::ServerLink;
 
 /// The object that a call is about, and what the call's requests need from their client.
 pub struct ObjectCall<'a> {
-    pub(super) link: &'a ServerLink,
+    pub link: &'a ServerLink,
     pub(super) staging: &'a StagingPool,
     bucket: &'a str,
     key: &'a str,

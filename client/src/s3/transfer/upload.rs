@@ -108,12 +108,12 @@ pub fn send_part(
         UploadSource::Direct(span) => put(&span),
         UploadSource::Staged(spans) => call.staging.lend(bytes, spans.iter().find_map(Span::gpu), |staging| {
             gather(&spans, front_of(staging, bytes))?;
-            put(&Span::new(staging, ..bytes)?)
+            put(&Span::new(staging, ..bytes)?.via(call.link))
         }),
         UploadSource::File(span) => call.staging.lend(bytes, None, |staging| {
             let read = span.file.read_exact_at(front_of(staging, bytes), span.range.start);
             read.map_err(Error::system("read the file"))?;
-            put(&Span::new(staging, ..bytes)?)
+            put(&Span::new(staging, ..bytes)?.via(call.link))
         }),
     }
 }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use http::Method;
+use kantele_placement::names::SHARD_BATCHES;
 use kantele_token::discovery;
 use percent_encoding::percent_decode_str;
 
@@ -60,7 +61,7 @@ pub fn discover(http: &HttpClient) -> Result<ServerTransports, Error> {
     let features = response.header(discovery::FEATURES).unwrap_or_default();
     let has_feature = |wanted| features.split(',').any(|feature| feature == wanted);
     Ok(ServerTransports {
-        has_batches: has_feature(discovery::BATCHES),
+        has_batches: has_feature(discovery::BATCHES) || has_feature(SHARD_BATCHES),
         has_fenced_shm: has_feature(discovery::FENCED_SHM),
         shm_socket: response.header(discovery::SOCKET).map(decode_path),
         dialects: response.header(discovery::DIALECTS).unwrap_or_default().into(),

@@ -9,7 +9,7 @@ mod shim;
 mod unix_socket;
 
 pub use discovery::discover;
-pub use link::ServerLink;
+pub use link::{KeySpace, ServerLink};
 pub use route::{PayloadRoute, UNREACHABLE_SOCKET};
 pub use shim::ShimPairing;
 pub use unix_socket::connect_unix;

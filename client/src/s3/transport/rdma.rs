@@ -159,6 +159,16 @@ impl RdmaAdapter {
         &self.device
     }
 
+    /// Whether this adapter's tokens would do for the server that `other` has been opened for.
+    pub fn can_replace(&self, other: &Self) -> bool {
+        // A pairing is with one server.
+        let has_pairings = self.shim_pairings().is_some();
+        !has_pairings
+            && self.transport() == other.transport()
+            && self.gid == other.gid
+            && self.device.name == other.device.name
+    }
+
     pub fn transport(&self) -> Transport {
         match self.dialect {
             Dialect::Dc(_) => Transport::Dc,

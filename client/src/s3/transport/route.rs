@@ -1,6 +1,7 @@
-//! Choosing how a client's payloads move. The choice is made once, when the client is made.
+//! Choosing how a client's payloads move. The choice is made once for each server.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use kantele_shm::protocol::Version;
 
@@ -28,7 +29,7 @@ pub enum PayloadRoute {
         socket: PathBuf,
         version: Version,
     },
-    Rdma(RdmaAdapter),
+    Rdma(Arc<RdmaAdapter>),
 }
 
 /// The route by shared memory, or the reason why there is none.
@@ -105,7 +106,7 @@ impl PayloadRoute {
             dialect => dialect,
         };
         match RdmaAdapter::open(config, dialect, addresses.own, &offered.mtus) {
-            Ok(adapter) => Ok((Self::Rdma(adapter), reason)),
+            Ok(adapter) => Ok((Self::Rdma(Arc::new(adapter)), reason)),
             Err(cause) => Err(cause.to_string()),
         }
     }

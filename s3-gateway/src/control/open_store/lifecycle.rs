@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kantele_runtime::{Device, Durability, Stop, spawn};
-use kantele_store::{Applicant, Error as StoreError, Lock, OpenError, Options as MountOptions, Process, Store, Tenure};
+use kantele_store::{
+    Applicant, Error as StoreError, Lease, Lock, OpenError, Options as MountOptions, Process, Store, Succession, Tenure,
+};
 
 use super::mount_options;
 use super::mounted::Mounted;
@@ -20,7 +22,7 @@ use super::steady_clock::SteadyClock;
 use super::watch::{RemountPause, Watch, is_halted};
 use crate::config::StoreConfig;
 use crate::control::error::Error;
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Role};
 
 /// What an open store needs from the program that it runs in.
 pub struct Host {
@@ -37,6 +39,7 @@ pub struct Host {
 /// A store that this process owns. It is mounted, unless a device has failed.
 pub struct OpenStore<D: Device> {
     state: Arc<GatewayState<D>>,
+    role: Role,
     /// The parameters that the store was opened with, and the bdevs that have joined it since.
     config: StoreConfig,
     /// The limit on the index's RAM, for every mount. A default is kept out of `config`, so that it is not saved.
@@ -57,11 +60,15 @@ pub struct OpenStore<D: Device> {
 
 impl<D: Device> OpenStore<D> {
     /// Takes ownership of the store on the devices, mounts it, and lets requests find it.
+    ///
+    /// `usual_succession` holds unless the config asks for a takeover.
     pub async fn open(
         state: Arc<GatewayState<D>>,
+        role: Role,
         config: StoreConfig,
         devices: Vec<D>,
         host: Host,
+        usual_succession: Succession,
     ) -> Result<Self, Error> {
         let index_limit_bytes = mount_options::index_limit_bytes(&config, &state)?;
         let options = mount_options::for_open(&config, index_limit_bytes)?;
@@ -70,11 +77,16 @@ impl<D: Device> OpenStore<D> {
             token: mount_options::random_id()?,
             lock: host.lock,
             lock_scope: host.lock_scope,
-            takeover: config.takeover,
+            succession: if config.takeover {
+                Succession::Takeover
+            } else {
+                usual_succession
+            },
         };
         let tenure = Tenure::begin(&devices, &options, applicant).await?;
         let mut store = Self {
             state,
+            role,
             config,
             index_limit_bytes,
             devices,
@@ -144,7 +156,7 @@ impl<D: Device> OpenStore<D> {
     async fn mount(&mut self, options: MountOptions) -> Result<(), Error> {
         assert!(self.mounted.is_err(), "there is one mount at most");
         let options = options.within(&self.tenure);
-        let mut mounted = Mounted::open(self.state.clone(), &self.devices, options).await?;
+        let mut mounted = Mounted::open(self.state.clone(), self.role.clone(), &self.devices, options).await?;
         self.devices = mounted.store.devices();
         if let Err(error) = self.put_into_service(&mut mounted).await {
             mounted.close().await;
@@ -223,12 +235,34 @@ impl<D: Device> OpenStore<D> {
         self.mounted.as_ref().map_err(|cause| Error::Remounting(cause.clone()))
     }
 
-    /// The scrubber of the current mount.
-    pub fn scrubber(&mut self) -> Result<&mut Scrubber, Error> {
+    /// Starts reading every object in the background, to find damage.
+    pub fn start_scrub(&mut self) -> Result<(), Error> {
+        let state = self.state.clone();
+        let role = self.role.clone();
+        self.scrubber()?.start(&state, role)
+    }
+
+    /// Stops the scrub, if one is running. Its report stays.
+    pub async fn stop_scrub(&mut self) -> Result<(), Error> {
+        self.scrubber()?.stop().await;
+        Ok(())
+    }
+
+    fn scrubber(&mut self) -> Result<&mut Scrubber, Error> {
         match &mut self.mounted {
             Ok(mounted) => Ok(&mut mounted.scrubber),
             Err(cause) => Err(Error::Remounting(cause.clone())),
         }
+    }
+
+    /// The lease within which this process may use the store's devices.
+    pub fn lease(&self) -> &Arc<Lease> {
+        self.tenure.lease()
+    }
+
+    /// Whether every device would shut this process out for good, if another took the store.
+    pub fn is_fenced(&self) -> bool {
+        self.tenure.unfenced(&self.devices).is_none()
     }
 
     pub fn status(&self) -> Result<StoreStatus, Error> {

@@ -18,5 +18,6 @@ mod watch;
 
 pub use fullness::Fullness;
 pub use lifecycle::{Host, OpenStore};
+pub use mount_options::random_id;
 pub use scrub::ScrubStatus;
 pub use status::StoreStatus;

@@ -17,11 +17,12 @@ use super::scrub::Scrubber;
 use super::steady_clock::SteadyClock;
 use super::unmapping::unmap_freed_space;
 use crate::control::error::Error;
-use crate::state::{GatewayState, Worker};
+use crate::state::{GatewayState, Role, Worker};
 
 /// A store whose index is in memory. End it with [`Mounted::close`].
 pub struct Mounted<D: Device> {
     state: Arc<GatewayState<D>>,
+    role: Role,
     pub store: Store<D>,
     committing: Task<()>,
     /// The chores on this thread. There are none until the mount serves requests.
@@ -32,10 +33,16 @@ pub struct Mounted<D: Device> {
 
 impl<D: Device> Mounted<D> {
     /// Reads the store from its devices. Requests find the store only after [`Mounted::serve`].
-    pub async fn open(state: Arc<GatewayState<D>>, devices: &[D], options: MountOptions) -> Result<Self, Error> {
+    pub async fn open(
+        state: Arc<GatewayState<D>>,
+        role: Role,
+        devices: &[D],
+        options: MountOptions,
+    ) -> Result<Self, Error> {
         let (store, owner) = Store::open(devices, options).await?;
         Ok(Self {
             state,
+            role,
             store,
             committing: owner.spawn(),
             chores: Vec::new(),
@@ -48,7 +55,8 @@ impl<D: Device> Mounted<D> {
     pub async fn serve(&mut self, clock: SteadyClock) -> Result<(), Error> {
         assert!(self.chores.is_empty(), "a mount begins to serve once");
         let store = self.store.clone();
-        let attach = async move |worker: Rc<Worker<D>>| worker.attach_store(&store);
+        let role = self.role.clone();
+        let attach = async move |worker: Rc<Worker<D>>| worker.attach_store(&role, &store);
         for outcome in self.state.on_each_worker(attach).await {
             outcome?;
         }
@@ -62,7 +70,7 @@ impl<D: Device> Mounted<D> {
     fn start_unmapping(&self) {
         let state = self.state.clone();
         let token = self.unmapping.token();
-        self.state.start_chore(async move |local| {
+        self.state.start_chore(self.role.clone(), async move |local| {
             token.or_stop(unmap_freed_space(&state, &local)).await;
         });
     }
@@ -74,7 +82,8 @@ impl<D: Device> Mounted<D> {
         for chore in self.chores {
             chore.cancel().await;
         }
-        let detach = async |worker: Rc<Worker<D>>| worker.detach_store().await;
+        let role = self.role;
+        let detach = async move |worker: Rc<Worker<D>>| worker.detach_store(&role).await;
         self.state.on_each_worker(detach).await;
         self.store.close();
         self.committing.await;

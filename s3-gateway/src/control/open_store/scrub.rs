@@ -10,7 +10,7 @@ use kantele_store::{Damage, Error as StoreError, LocalStore, ScrubReport};
 use serde::Serialize;
 
 use crate::control::error::Error;
-use crate::state::GatewayState;
+use crate::state::{GatewayState, Role};
 
 /// The answer to `s3_get_scrub`.
 #[derive(Serialize)]
@@ -83,7 +83,7 @@ pub struct Scrubber {
 
 impl Scrubber {
     /// Starts a scrub on one of the workers, unless a scrub is running.
-    pub fn start<D: Device>(&mut self, state: &Arc<GatewayState<D>>) -> Result<(), Error> {
+    pub fn start<D: Device>(&mut self, state: &Arc<GatewayState<D>>, role: Role) -> Result<(), Error> {
         if self.last.state() == ScrubState::Running {
             return Err(Error::ScrubRunning);
         }
@@ -93,12 +93,12 @@ impl Scrubber {
         });
         self.last = progress.clone();
         let token = self.running.token();
-        state.start_chore(
-            async move |local| match token.or_stop(scrub(&local, &progress.report)).await {
+        state.start_chore(role, async move |local| {
+            match token.or_stop(scrub(&local, &progress.report)).await {
                 Some(Ok(())) => progress.end_in(ScrubState::Finished),
                 Some(Err(_)) | None => progress.end_in(ScrubState::Stopped),
-            },
-        );
+            }
+        });
         Ok(())
     }
 

@@ -12,15 +12,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::entries::{KeyEntry, UserEntry, UserTables, option_table};
 use super::storage::PrivateFile;
-use super::table::{Overrides, overlay, prune, record};
 use crate::config::{Options, OptionsChange};
 use crate::control::error::Error;
+use crate::protocol::auth::tables::{KeyEntry, Overrides, Table, UserEntry, UserTables, overlay, prune, record};
 use crate::protocol::auth::{Access, Users};
 use crate::state::Settings;
 
 const VERSION: u64 = 1;
+/// What the log calls the file where it overrules the config.
+const WINNER: &str = "the state";
 
 /// What the file holds.
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -63,7 +64,7 @@ impl StateFile {
 
     /// The change that the state makes to the config's options.
     pub(in crate::control) fn options_over(&self, config: &Options) -> Result<OptionsChange, Error> {
-        let mut options = overlay("option", &option_table(config), &self.contents.options);
+        let mut options = overlay("option", WINNER, &option_table(config), &self.contents.options);
         options.retain(|name, _| self.contents.options.contains_key(name));
         decode(&self.path, json!(options))
     }
@@ -72,9 +73,9 @@ impl StateFile {
     pub(in crate::control) async fn users_over(&mut self, config: &Users) -> Result<Users, Error> {
         let config = UserTables::of(config);
         let tables = UserTables {
-            users: overlay("user", &config.users, &self.contents.users),
-            keys: overlay("access key", &config.keys, &self.contents.keys),
-            grants: overlay("grant", &config.grants, &self.contents.grants),
+            users: overlay("user", WINNER, &config.users, &self.contents.users),
+            keys: overlay("access key", WINNER, &config.keys, &self.contents.keys),
+            grants: overlay("grant", WINNER, &config.grants, &self.contents.grants),
         };
         let users = tables.to_users().map_err(|cause| damage(&self.path, cause))?;
 
@@ -122,6 +123,11 @@ impl StateFile {
         self.contents = helper.run(write).await.map_err(failure)?;
         Ok(())
     }
+}
+
+fn option_table(options: &Options) -> Table<Value> {
+    let object = serde_json::to_value(options).and_then(serde_json::from_value);
+    object.expect("the options are a struct of plain values")
 }
 
 fn damage(path: &Path, reason: impl ToString) -> Error {

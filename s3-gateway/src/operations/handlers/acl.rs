@@ -3,7 +3,7 @@
 use kantele_runtime::Device;
 use serde::Deserialize;
 
-use crate::context::Context;
+use crate::context::{Context, Errand};
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::bounded_list::BoundedList;
@@ -59,30 +59,39 @@ fn require_subject<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucke
 
 pub fn get<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
     require_subject(context, bucket)?;
+    Ok(private_to(bucket.owner()))
+}
+
+/// The answer to GetBucketAcl and GetObjectAcl.
+pub fn private_to(owner: &str) -> Response {
     let mut document = Xml::new("AccessControlPolicy");
     document
-        .person("Owner", bucket.owner())
+        .person("Owner", owner)
         .open("AccessControlList")
         .open("Grant")
-        .person(GRANTEE_TAG, bucket.owner())
+        .person(GRANTEE_TAG, owner)
         .field("Permission", FULL_CONTROL)
         .close("Grant")
         .close("AccessControlList");
-    Ok(xml_response(&mut document))
+    xml_response(&mut document)
 }
 
-/// Accepts the ACL that everything already has, and refuses any other.
 pub async fn put<D: Device>(
     context: &Context<'_, D>,
     body: &mut RequestBody<'_>,
     bucket: &AuthorisedBucket,
 ) -> Result<Response> {
     require_subject(context, bucket)?;
-    let document = Document::receive(context, body).await?;
+    accept_private(context, body, bucket.owner()).await
+}
+
+/// Accepts the ACL that everything already has, and refuses any other.
+pub async fn accept_private(errand: &Errand<'_>, body: &mut RequestBody<'_>, owner: &str) -> Result<Response> {
+    let document = Document::receive(errand, body).await?;
     // Without a document the ACL is in a header, which routing has checked.
     if !document.is_empty() {
         let policy: Policy = document.parse().await?;
-        if !policy.is_private_to(bucket.owner()) {
+        if !policy.is_private_to(owner) {
             return unsupported::feature("An ACL other than private");
         }
     }

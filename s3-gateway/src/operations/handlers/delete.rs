@@ -1,10 +1,11 @@
 //! DeleteObject and DeleteObjects.
 
 use kantele_runtime::Device;
-use kantele_store::Change;
+use kantele_store::{Bucket, Change, Store};
 use serde::Deserialize;
 
-use crate::context::Context;
+use crate::cluster::calls::Deletion;
+use crate::context::{Context, Errand};
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::bounded_list::BoundedList;
@@ -39,50 +40,43 @@ pub async fn object<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBuck
 #[derive(Deserialize)]
 pub struct DeleteList {
     #[serde(default, rename = "Object")]
-    entries: BoundedList<DeleteEntry, KEYS_MAX>,
+    entries: BoundedList<Deletion, KEYS_MAX>,
     /// Whether the answer is to name only the keys that could not be deleted.
     #[serde(default, rename = "Quiet")]
     is_quiet: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct DeleteEntry {
-    key: String,
-    version_id: Option<String>,
-    e_tag: Option<String>,
-    size: Option<u64>,
-    last_modified_time: Option<String>,
+fn change_for(entry: &Deletion, bucket: &Bucket) -> Result<Change> {
+    check_key(&entry.key)?;
+    unsupported::check_version(entry.version_id.as_deref())?;
+    let etags = match entry.e_tag.as_deref() {
+        // Parsing a list of any length would hold the reactor. The empty list matches nothing.
+        Some(list) if list.len() > ETAG_BYTES_MAX => Some(""),
+        list => list,
+    };
+    let condition = conditions::for_delete(&DeleteConditions {
+        etags,
+        bytes: entry.size,
+        modified: entry.last_modified_time.as_deref(),
+    })?;
+    Ok(Change::delete_object(bucket, &entry.key, condition))
 }
 
-impl DeleteEntry {
-    fn change(&self, bucket: &AuthorisedBucket) -> Result<Change> {
-        check_key(&self.key)?;
-        unsupported::check_version(self.version_id.as_deref())?;
-        let etags = match self.e_tag.as_deref() {
-            // Parsing a list of any length would hold the reactor. The empty list matches nothing.
-            Some(list) if list.len() > ETAG_BYTES_MAX => Some(""),
-            list => list,
-        };
-        let condition = conditions::for_delete(&DeleteConditions {
-            etags,
-            bytes: self.size,
-            modified: self.last_modified_time.as_deref(),
-        })?;
-        Ok(Change::delete_object(bucket, &self.key, condition))
-    }
+/// Deletes objects from a store, and returns an outcome for each entry.
+pub async fn from_store<D: Device>(store: &Store<D>, bucket: &Bucket, entries: &[Deletion]) -> Vec<Result<()>> {
+    commit_each(store, entries, |entry| change_for(entry, bucket)).await
+}
 
-    fn write_outcome(&self, xml: &mut Xml, outcome: &Result<()>) {
-        let tag = if outcome.is_ok() { "Deleted" } else { "Error" };
-        xml.open(tag)
-            .field("Key", echoed(&self.key))
-            .optional("VersionId", self.version_id.as_deref().map(echoed));
-        if let Err(error) = outcome {
-            xml.field("Code", format_args!("{:?}", error.code))
-                .field("Message", &error.message);
-        }
-        xml.close(tag);
+fn write_outcome(xml: &mut Xml, entry: &Deletion, outcome: &Result<()>) {
+    let tag = if outcome.is_ok() { "Deleted" } else { "Error" };
+    xml.open(tag)
+        .field("Key", echoed(&entry.key))
+        .optional("VersionId", entry.version_id.as_deref().map(echoed));
+    if let Err(error) = outcome {
+        xml.field("Code", format_args!("{:?}", error.code))
+            .field("Message", &error.message);
     }
+    xml.close(tag);
 }
 
 /// The start of a text that the answer repeats. Only a text that has been refused is long enough to be cut.
@@ -95,14 +89,24 @@ pub async fn objects<D: Device>(
     body: &mut RequestBody<'_>,
     bucket: &AuthorisedBucket,
 ) -> Result<Response> {
-    let document = Document::receive(context, body).await?;
+    let delete = async |entries: &[Deletion]| Ok(from_store(context.store(), bucket, entries).await);
+    answer_list(context, body, delete).await
+}
+
+/// Reads a DeleteObjects, and answers with the outcomes that `delete` gives for its entries.
+pub async fn answer_list(
+    errand: &Errand<'_>,
+    body: &mut RequestBody<'_>,
+    delete: impl AsyncFnOnce(&[Deletion]) -> Result<Vec<Result<()>>>,
+) -> Result<Response> {
+    let document = Document::receive(errand, body).await?;
     let list: DeleteList = document.parse().await?;
     let reservation = document.into_reservation();
     let entries = list.entries.0;
     if !(1..=KEYS_MAX).contains(&entries.len()) {
         return Code::MalformedXML.fail(format!("A request deletes between 1 and {KEYS_MAX} keys"));
     }
-    let outcomes = commit_each(context.store(), &entries, |entry| entry.change(bucket)).await;
+    let outcomes = delete(&entries).await?;
 
     let mut reported: Vec<_> = entries.into_iter().zip(outcomes).collect();
     if list.is_quiet {
@@ -110,9 +114,9 @@ pub async fn objects<D: Device>(
     }
     let rows = Rows::new(reported.len(), move |xml, index| {
         let (entry, outcome) = &reported[index];
-        entry.write_outcome(xml, outcome);
+        write_outcome(xml, entry, outcome);
         Ok(())
     });
     let answer = Xml::new("DeleteResult");
-    long_xml_response(context.connection, answer, rows.holding(reservation), |_| {}).await
+    long_xml_response(errand.connection, answer, rows.holding(reservation), |_| {}).await
 }

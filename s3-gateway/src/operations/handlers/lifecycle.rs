@@ -3,7 +3,7 @@
 use kantele_runtime::Device;
 use kantele_store::SettingsFields;
 
-use crate::context::Context;
+use crate::context::{Context, Errand};
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::lifecycle_document::{Configuration, write_rule};
@@ -22,10 +22,15 @@ const TRANSITION_MINIMUM: (&str, &str) = (
 
 pub async fn get<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
     let settings = context.store().snapshot().settings(bucket);
+    answer(context, settings, |settings| settings.fields().rules).await
+}
+
+/// Answers with the stored rules that `holder` has.
+pub async fn answer<H: 'static>(errand: &Errand<'_>, holder: H, rules_of: fn(&H) -> &[u8]) -> Result<Response> {
     let mut offsets = Vec::new();
-    let mut rest = settings.fields().rules;
+    let mut rest = rules_of(&holder);
     while !rest.is_empty() {
-        offsets.push(settings.fields().rules.len() - rest.len());
+        offsets.push(rules_of(&holder).len() - rest.len());
         lifecycle::take_rule(&mut rest)?;
         pace(offsets.len()).await;
     }
@@ -33,14 +38,11 @@ pub async fn get<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket)
         return Code::NoSuchLifecycleConfiguration.fail("The bucket has no lifecycle configuration");
     }
     let rows = Rows::new(offsets.len(), move |xml, index| {
-        write_rule(
-            xml,
-            &lifecycle::take_rule(&mut &settings.fields().rules[offsets[index]..])?,
-        );
+        write_rule(xml, &lifecycle::take_rule(&mut &rules_of(&holder)[offsets[index]..])?);
         Ok(())
     });
     let document = Xml::new("LifecycleConfiguration");
-    let response = long_xml_response(context.connection, document, rows, |_| {}).await?;
+    let response = long_xml_response(errand.connection, document, rows, |_| {}).await?;
     Ok(response.with(TRANSITION_MINIMUM.0, TRANSITION_MINIMUM.1))
 }
 
@@ -49,9 +51,18 @@ pub async fn put<D: Device>(
     body: &mut RequestBody<'_>,
     bucket: &AuthorisedBucket,
 ) -> Result<Response> {
-    let document = Document::receive(context, body).await?;
+    accept(context, body, async |rules| store_rules(context, bucket, rules).await).await
+}
+
+/// Reads the rules in a request, and has `keep` store them.
+pub async fn accept(
+    errand: &Errand<'_>,
+    body: &mut RequestBody<'_>,
+    keep: impl AsyncFnOnce(&[u8]) -> Result<()>,
+) -> Result<Response> {
+    let document = Document::receive(errand, body).await?;
     let configuration: Configuration = document.parse().await?;
-    store_rules(context, bucket, &configuration.encode().await?).await?;
+    keep(&configuration.encode().await?).await?;
     Ok(Response::ok().with(TRANSITION_MINIMUM.0, TRANSITION_MINIMUM.1))
 }
 

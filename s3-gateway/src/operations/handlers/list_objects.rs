@@ -5,7 +5,8 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use kantele_runtime::Device;
 use kantele_store::Object;
 
-use crate::context::Context;
+use crate::budget::Charge;
+use crate::context::{Context, Errand};
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::listing::{self, Page, Query, TOKEN_PREFIX};
@@ -14,20 +15,27 @@ use crate::protocol::checksum::kind_name;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::{self, Etag};
 use crate::protocol::request::Request;
+use crate::protocol::store_terms::ObjectFacts;
 use crate::protocol::time;
 use crate::protocol::xml::{self, Xml};
 use crate::transport::body::{Rows, long_xml_response};
 
-pub async fn objects<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
-    ObjectListing::of_objects(context.request)?
-        .answer(context, bucket)
-        .await
-}
-
-pub async fn versions<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
-    ObjectListing::of_versions(context.request)?
-        .answer(context, bucket)
-        .await
+/// Answers from the request's store.
+pub async fn list<D: Device>(
+    context: &Context<'_, D>,
+    bucket: &AuthorisedBucket,
+    listing: ObjectListing,
+) -> Result<Response> {
+    let page = {
+        let snapshot = context.store().snapshot();
+        let seek = |from: &[u8]| snapshot.objects(bucket, from);
+        let marker = &listing.marker;
+        listing
+            .query
+            .page(marker, listing::after(marker), seek, Object::key)
+            .await
+    };
+    listing.answer(context, bucket.owner(), page, None).await
 }
 
 /// The three operations list the same keys, and differ in their markers and their XML.
@@ -42,8 +50,8 @@ enum Form {
 pub struct ObjectListing {
     form: Form,
     /// The page starts behind this key.
-    marker: String,
-    query: Query,
+    pub marker: String,
+    pub query: Query,
 }
 
 impl ObjectListing {
@@ -66,15 +74,22 @@ impl ObjectListing {
         Ok(Self { form, marker, query })
     }
 
-    async fn answer<D: Device>(self, context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
-        let request = context.request;
-        let page = self.find_page(context, bucket).await;
-
+    /// Answers with a page of a bucket that has this owner. The reservation covers the page, if that needs one.
+    pub async fn answer<T: ObjectFacts + 'static>(
+        self,
+        errand: &Errand<'_>,
+        owner: &str,
+        page: Page<T>,
+        reservation: Option<Charge>,
+    ) -> Result<Response> {
+        let request = errand.request;
         let mut document = match self.form {
             Form::V1 | Form::V2 => Xml::new("ListBucketResult"),
             Form::Versions => Xml::new("ListVersionsResult"),
         };
-        document.field("Name", bucket.name()).field("MaxKeys", self.query.limit);
+        document
+            .field("Name", &request.bucket)
+            .field("MaxKeys", self.query.limit);
         match self.form {
             Form::V1 => self.write_first_form_markers(&mut document, &page),
             Form::V2 => self.write_second_form_markers(&mut document, &page, request),
@@ -82,28 +97,21 @@ impl ObjectListing {
         }
 
         let names_owner = self.form != Form::V2 || parameter(request, "fetch-owner").eq_ignore_ascii_case("true");
-        let owner = names_owner.then(|| bucket.owner().to_owned());
+        let owner = names_owner.then(|| owner.to_owned());
         let rows = Rows::new(page.rows() + 1, move |xml, index| {
-            self.query.write_row(xml, &page, index, Object::key, |xml, object| {
+            self.query.write_row(xml, &page, index, T::key, |xml, object| {
                 self.write_object(xml, object, owner.as_deref());
                 Ok(())
             })
         });
-        long_xml_response(context.connection, document, rows, |_| {}).await
-    }
-
-    async fn find_page<D: Device>(&self, context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Page<Object> {
-        let snapshot = context.store().snapshot();
-        let from = listing::after(&self.marker);
-        let seek = |from: &[u8]| snapshot.objects(bucket, from);
-        self.query.page(&self.marker, from, seek, Object::key).await
+        long_xml_response(errand.connection, document, rows.holding(reservation), |_| {}).await
     }
 
     fn write_key(&self, xml: &mut Xml, tag: &str, key: Option<&str>) {
         xml.optional(tag, key.map(|key| self.query.encoded(key)));
     }
 
-    fn write_first_form_markers(&self, xml: &mut Xml, page: &Page<Object>) {
+    fn write_first_form_markers<T>(&self, xml: &mut Xml, page: &Page<T>) {
         let prefix = &self.query.prefix;
         // In this listing alone, clients do not decode the prefix. It is still escaped where XML could not carry it.
         if xml::is_legal(prefix) {
@@ -115,7 +123,7 @@ impl ObjectListing {
         self.write_key(xml, "NextMarker", page.next.as_deref());
     }
 
-    fn write_second_form_markers(&self, xml: &mut Xml, page: &Page<Object>, request: &Request) {
+    fn write_second_form_markers<T>(&self, xml: &mut Xml, page: &Page<T>, request: &Request) {
         self.write_key(xml, "Prefix", Some(&self.query.prefix));
         self.write_key(xml, "StartAfter", request.parameter("start-after"));
         let next_token = page.next.as_deref().map(continuation_token);
@@ -124,7 +132,7 @@ impl ObjectListing {
             .optional("NextContinuationToken", next_token);
     }
 
-    fn write_version_markers(&self, xml: &mut Xml, page: &Page<Object>, request: &Request) {
+    fn write_version_markers<T>(&self, xml: &mut Xml, page: &Page<T>, request: &Request) {
         self.write_key(xml, "Prefix", Some(&self.query.prefix));
         self.write_key(xml, "KeyMarker", Some(&self.marker));
         self.write_key(xml, "NextKeyMarker", page.next.as_deref());
@@ -134,14 +142,14 @@ impl ObjectListing {
         }
     }
 
-    fn write_object(&self, xml: &mut Xml, object: &Object, owner: Option<&str>) {
+    fn write_object(&self, xml: &mut Xml, object: &impl ObjectFacts, owner: Option<&str>) {
         let is_version = self.form == Form::Versions;
         let tag = if is_version { "Version" } else { "Contents" };
         xml.open(tag)
             .field("Key", self.query.encoded(object.key()))
             .field("LastModified", time::iso_date(object.modified_ms()))
             .field("ETag", Etag::of(object.attributes()))
-            .field("Size", object.content.bytes())
+            .field("Size", object.bytes())
             .field("StorageClass", "STANDARD");
         if let Some((algorithm, is_composite)) = metadata::checksum_kind(object.attributes()) {
             xml.field("ChecksumAlgorithm", algorithm.name())

@@ -54,10 +54,14 @@ fn find_source<D: Device>(
     keys.sort_unstable();
     keys.dedup();
 
+    let is_here = |key: &str| context.visit.is_none_or(|visit| visit.is_home_of(visit.bucket, key));
     let snapshot = context.store().snapshot();
-    let mut found = keys.iter().filter_map(|key| snapshot.object(bucket, key));
+    let keys_here = keys.iter().filter(|key| is_here(key));
+    let mut found = keys_here.filter_map(|key| snapshot.object(bucket, key));
     match (found.next(), found.next()) {
         (Some(source), None) => Ok(source),
+        (None, _) if !keys.iter().all(|key| is_here(key)) => Code::NotImplemented
+            .fail("A rename stays within one shard, and its source is not on its destination's; copy it and delete it"),
         (None, _) => {
             let error = Code::NoSuchKey.because("A rename stays within one bucket, and its source does not exist");
             Err(error.about(bucket.name(), readings(bucket, path)[0]))

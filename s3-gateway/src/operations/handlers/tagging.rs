@@ -5,7 +5,7 @@ use kantele_store::Object;
 use serde::Deserialize;
 
 use super::redescribe::redescribe;
-use crate::context::Context;
+use crate::context::{Context, Errand};
 use crate::http::Response;
 use crate::operations::access::AuthorisedBucket;
 use crate::operations::rules::retry::retry;
@@ -47,11 +47,21 @@ pub async fn delete_for_object<D: Device>(context: &Context<'_, D>, bucket: &Aut
 }
 
 pub async fn get_for_bucket<D: Device>(context: &Context<'_, D>, bucket: &AuthorisedBucket) -> Result<Response> {
-    let metadata = Metadata::decode(bucket.attributes())?;
-    if metadata.tags.is_empty() {
+    answer_for_bucket(context, Metadata::decode(bucket.attributes())?.tags).await
+}
+
+pub async fn answer_for_bucket(errand: &Errand<'_>, tags: Tags) -> Result<Response> {
+    if tags.is_empty() {
         return Code::NoSuchTagSet.fail("The bucket has no tags");
     }
-    answer(context, metadata.tags).await
+    answer(errand, tags).await
+}
+
+/// The tags that a PutBucketTagging gives.
+pub async fn read_for_bucket(errand: &Errand<'_>, body: &mut RequestBody<'_>) -> Result<Tags> {
+    let document = Document::receive(errand, body).await?;
+    let tagging: Tagging = document.parse().await?;
+    tagging.tag_set.for_bucket()
 }
 
 pub async fn put_for_bucket<D: Device>(
@@ -59,9 +69,7 @@ pub async fn put_for_bucket<D: Device>(
     body: &mut RequestBody<'_>,
     bucket: &AuthorisedBucket,
 ) -> Result<Response> {
-    let document = Document::receive(context, body).await?;
-    let tagging: Tagging = document.parse().await?;
-    let tags = tagging.tag_set.for_bucket()?;
+    let tags = read_for_bucket(context, body).await?;
     retry(async || tag_bucket(context, bucket, &tags).await).await?;
     Ok(Response::no_content())
 }
@@ -71,7 +79,7 @@ pub async fn delete_for_bucket<D: Device>(context: &Context<'_, D>, bucket: &Aut
     Ok(Response::no_content())
 }
 
-async fn answer<D: Device>(context: &Context<'_, D>, tags: Tags) -> Result<Response> {
+async fn answer(errand: &Errand<'_>, tags: Tags) -> Result<Response> {
     let mut document = Xml::new("Tagging");
     document.open("TagSet");
     let rows = Rows::new(tags.len(), move |xml, index| {
@@ -82,7 +90,7 @@ async fn answer<D: Device>(context: &Context<'_, D>, tags: Tags) -> Result<Respo
     let write_end = |xml: &mut Xml| {
         xml.close("TagSet");
     };
-    long_xml_response(context.connection, document, rows, write_end).await
+    long_xml_response(errand.connection, document, rows, write_end).await
 }
 
 /// Replaces the tags of the object that the request's key has now.

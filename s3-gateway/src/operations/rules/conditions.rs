@@ -7,6 +7,7 @@ use kantele_store::{Object, Precondition, Upload};
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::metadata::{Etag, Metadata};
 use crate::protocol::request::Request;
+use crate::protocol::store_terms::ObjectFacts;
 use crate::protocol::time::{parse_http_date, parse_iso_date};
 
 /// The names of the four headers that make a read conditional.
@@ -62,7 +63,7 @@ fn seconds(ms: u64) -> u64 {
 }
 
 /// Checks the conditions of a read. A condition on the ETag overrides its twin on the date.
-pub fn check_read(request: &Request, headers: &ReadHeaders, object: &Object) -> Result<Freshness> {
+pub fn check_read(request: &Request, headers: &ReadHeaders, object: &impl ObjectFacts) -> Result<Freshness> {
     let has_etag_in = |list| Etag::of(object.attributes()).is_in(list);
     // A header that is not a date is ignored.
     let changed_since = |header| {
@@ -89,7 +90,7 @@ pub fn check_read(request: &Request, headers: &ReadHeaders, object: &Object) -> 
 }
 
 /// A copy or a rename has no answer for "not modified", so that too is a failed precondition.
-pub fn require_of_source(request: &Request, headers: &ReadHeaders, source: &Object) -> Result<()> {
+pub fn require_of_source(request: &Request, headers: &ReadHeaders, source: &impl ObjectFacts) -> Result<()> {
     match check_read(request, headers, source)? {
         Freshness::Modified => Ok(()),
         Freshness::NotModified => Err(S3Error::precondition_failed()),

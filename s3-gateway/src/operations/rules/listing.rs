@@ -2,7 +2,7 @@
 //! over.
 //!
 //! Invariants:
-//! - A page has at most [`PAGE_MAX`] rows, and refers to the index's entries without copying their keys.
+//! - A client's page has at most [`PAGE_MAX`] rows. A page refers to the index's entries without copying their keys.
 
 use std::borrow::Cow;
 
@@ -47,7 +47,7 @@ fn past(prefix: &str) -> Vec<u8> {
 /// Which keys a listing is to have, and how it is to write them.
 pub struct Query {
     pub prefix: String,
-    delimiter: Option<String>,
+    pub delimiter: Option<String>,
     /// The most rows that the page may have.
     pub limit: usize,
     /// Whether keys are to be percent-encoded.
@@ -83,6 +83,25 @@ impl Query {
             limit: page_size(request.number(limit_name)?),
             escapes,
         })
+    }
+
+    /// A query for rows that are not written as XML.
+    pub fn plain(prefix: String, delimiter: Option<String>, limit: usize) -> Self {
+        Self {
+            prefix,
+            delimiter,
+            limit,
+            escapes: false,
+        }
+    }
+
+    /// Keeps those of a sorted list that decide the page: the first of each common prefix, and one row beyond the limit.
+    pub fn thin_out<T>(&self, sorted: &mut Vec<T>, key_of: fn(&T) -> &str) {
+        sorted.dedup_by(|next, first| {
+            let prefix = self.common_prefix(key_of(first));
+            prefix.is_some_and(|prefix| key_of(next).starts_with(prefix))
+        });
+        sorted.truncate(self.limit + 1);
     }
 
     /// A key, a prefix or a marker in the encoding that the client has asked for.
@@ -145,7 +164,7 @@ impl Query {
             }
             pace(index).await;
         }
-        debug_assert!(page.rows() <= PAGE_MAX);
+        debug_assert!(page.rows() <= self.limit);
         page
     }
 
@@ -197,12 +216,7 @@ mod tests {
     use super::*;
 
     fn query(prefix: &str, delimiter: &str, limit: usize) -> Query {
-        Query {
-            prefix: prefix.into(),
-            delimiter: (!delimiter.is_empty()).then(|| delimiter.into()),
-            limit,
-            escapes: false,
-        }
+        Query::plain(prefix.into(), (!delimiter.is_empty()).then(|| delimiter.into()), limit)
     }
 
     fn random_text(random: &mut fastrand::Rng, lengths: Range<usize>) -> String {

@@ -9,6 +9,7 @@ use crate::protocol::checksum::{Algorithm, kind_name};
 use crate::protocol::error::{Code, Result};
 use crate::protocol::metadata::Metadata;
 use crate::protocol::request::Request;
+use crate::protocol::store_terms::UploadFacts;
 use crate::protocol::xml::Xml;
 
 const ID_DIGITS: usize = 16;
@@ -75,7 +76,7 @@ pub fn wants_composite(request: &Request) -> Result<Option<bool>> {
 }
 
 /// Writes what ListParts and ListMultipartUploads both say about an upload.
-pub fn describe(xml: &mut Xml, upload: &Upload, bucket_owner: &str) -> Result<()> {
+pub fn describe(xml: &mut Xml, upload: &impl UploadFacts, bucket_owner: &str) -> Result<()> {
     let metadata = Metadata::decode(upload.attributes())?;
     xml.field("UploadId", UploadId(upload.id()))
         .person("Initiator", &metadata.owner)

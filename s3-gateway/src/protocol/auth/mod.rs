@@ -16,6 +16,7 @@ mod signed;
 mod signing_key;
 mod sigv2;
 mod sigv4;
+pub mod tables;
 mod users;
 mod verification;
 
@@ -23,5 +24,5 @@ pub use form::verify_form;
 pub use payload::{ChunkVerifier, PayloadMode};
 pub use signed::Terms;
 pub use signing_key::SigningKeys;
-pub use users::{Access, Grant, KeyConfig, User, UserConfig, UserError, Users};
+pub use users::{Access, Grant, KeyConfig, User, UserConfig, UserError, Users, read_secret};
 pub use verification::verify;

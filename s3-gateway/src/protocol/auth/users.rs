@@ -140,7 +140,8 @@ fn secret_of(config: &UserConfig) -> Result<String, UserError> {
     }
 }
 
-fn read_secret(path: &Path) -> io::Result<String> {
+/// The secret in a file, without the white space around it.
+pub fn read_secret(path: &Path) -> io::Result<String> {
     // Any other kind of file could block the reactor, or never end.
     if !std::fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
@@ -172,6 +173,15 @@ impl Users {
         );
         let secret = secret_of(&config)?;
         self.insert(config, secret)
+    }
+
+    /// Whether the user exists, with this key, this secret and these rights.
+    pub fn has_exactly(&self, config: &UserConfig) -> Result<bool, UserError> {
+        let Some(user) = self.with_access_key(&config.access_key) else {
+            return Ok(false);
+        };
+        let has_same_rights = user.may_create_buckets() == config.may_create_buckets.unwrap_or(true);
+        Ok(user.name() == config.name && has_same_rights && user.secret == secret_of(config)?)
     }
 
     /// Gives a user one more key.

@@ -1,6 +1,5 @@
 //! A request's XML body.
 
-use kantele_runtime::Device;
 use serde::de::DeserializeOwned;
 
 use super::digests::Digests;
@@ -9,7 +8,7 @@ use super::gather::{GatherLimits, Gathered, gather};
 use super::request_body::RequestBody;
 use crate::budget::Charge;
 use crate::config::Etag;
-use crate::context::Context;
+use crate::context::Errand;
 use crate::protocol::error::{Code, Result};
 use crate::protocol::xml;
 
@@ -34,17 +33,13 @@ pub struct Document(Gathered);
 
 impl Document {
     /// Reads the body, and checks it against the digests in the request's headers.
-    pub async fn receive<D: Device>(context: &Context<'_, D>, body: &mut RequestBody<'_>) -> Result<Self> {
-        Self::receive_with(context, body, Expected::of(context.request)?).await
+    pub async fn receive(errand: &Errand<'_>, body: &mut RequestBody<'_>) -> Result<Self> {
+        Self::receive_with(errand, body, Expected::of(errand.request)?).await
     }
 
     /// Reads the body, and checks it against the digests that are given.
-    pub async fn receive_with<D: Device>(
-        context: &Context<'_, D>,
-        body: &mut RequestBody<'_>,
-        expected: Expected,
-    ) -> Result<Self> {
-        let Some(gathered) = gather(context, body, &LIMITS).await? else {
+    pub async fn receive_with(errand: &Errand<'_>, body: &mut RequestBody<'_>, expected: Expected) -> Result<Self> {
+        let Some(gathered) = gather(errand, body, &LIMITS).await? else {
             return Code::MaxMessageLengthExceeded.fail(format!("An XML body may have {} bytes", LIMITS.bytes_max));
         };
         let mut digests = Digests::new(expected, Etag::Fast);

@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use futures_util::future::{Either, select};
-use futures_util::stream;
+use futures_util::{Stream, stream};
 use kantele_runtime::{BufferPool, Device};
 use kantele_store::limits::CHUNK_BYTES;
 use kantele_store::{Chunk, Error as StoreError, LocalStore, Object, Reader};
@@ -33,15 +33,7 @@ pub async fn stream_content<D: Device>(
     if first.len() as u64 == bytes {
         return Ok(ResponseBody::whole(piece_of(first)));
     }
-    let rest = stream::try_unfold(download, async |mut download| match download.next_chunk().await {
-        Ok(Some(chunk)) => Ok(Some((piece_of(chunk), download))),
-        Ok(None) => Ok(None),
-        Err(error) => {
-            log::error!("a download was cut short: {error}");
-            Err(CutShort)
-        }
-    });
-    Ok(ResponseBody::streamed(bytes, piece_of(first), rest))
+    Ok(ResponseBody::streamed(bytes, piece_of(first), download.into_pieces()))
 }
 
 pub fn piece_of(chunk: Chunk) -> BodyPiece {
@@ -65,6 +57,18 @@ impl<D: Device> BodyDownload<D> {
             pool: local.pool().clone(),
             connection: connection.clone(),
         }
+    }
+
+    /// The rest of the range, for a response whose head has been decided.
+    pub fn into_pieces(self) -> impl Stream<Item = Result<BodyPiece, CutShort>> {
+        stream::try_unfold(self, async |mut download| match download.next_chunk().await {
+            Ok(Some(chunk)) => Ok(Some((piece_of(chunk), download))),
+            Ok(None) => Ok(None),
+            Err(error) => {
+                log::error!("a download was cut short: {error}");
+                Err(CutShort)
+            }
+        })
     }
 
     pub async fn next_chunk(&mut self) -> Result<Option<Chunk>, StoreError> {

@@ -15,6 +15,7 @@ use kantele_store::{Destination, Object, Reader};
 use super::digests::Digests;
 use super::expected::Expected;
 use super::ingest::{Stored, write_stream};
+use crate::cluster::ReplyBody;
 use crate::context::Context;
 use crate::protocol::checksum::Algorithm;
 use crate::protocol::error::{Code, Result};
@@ -32,25 +33,53 @@ pub async fn duplicate<D: Device>(
     algorithm: Option<Algorithm>,
 ) -> Result<Stored> {
     let length = range.end - range.start;
+    let expected = Expected {
+        algorithm,
+        ..Expected::default()
+    };
+    let mut original = Original {
+        reader: context.local.object_reader(source, range),
+        unwritten: Bytes::new(),
+    };
+    ingest(context, length, destination, expected, async || {
+        original.next(context).await
+    })
+    .await
+}
+
+/// As [`duplicate`], for bytes that another shard sends.
+pub async fn duplicate_remote<D: Device>(
+    context: &Context<'_, D>,
+    mut source: ReplyBody,
+    destination: &Destination,
+    expected: Expected,
+) -> Result<Stored> {
+    let length = source.remaining();
+    let next = async || {
+        yield_now().await;
+        source.next(CHUNK_BYTES).await
+    };
+    ingest(context, length, Some(destination), expected, next).await
+}
+
+async fn ingest<D: Device>(
+    context: &Context<'_, D>,
+    length: u64,
+    destination: Option<&Destination>,
+    expected: Expected,
+    next: impl AsyncFnMut() -> Result<Option<Bytes>>,
+) -> Result<Stored> {
     if length > PART_BYTES_MAX {
         return Code::InvalidRequest.fail(format!(
             "One copy may have {PART_BYTES_MAX} bytes; copy larger objects in parts"
         ));
     }
-    let expected = Expected {
-        algorithm,
-        ..Expected::default()
-    };
     let mut digests = Digests::new(expected, context.settings.options.etag);
-    let mut original = Original {
-        reader: context.local.object_reader(source, range),
-        unwritten: Bytes::new(),
-    };
     let writer = match destination {
-        Some(destination) => context.local.writer_for(destination, length).await?,
+        Some(destination) => context.writer_for(destination, length).await?,
         None => context.local.discarding_writer(length),
     };
-    let writer = write_stream(context, writer, &mut digests, async || original.next(context).await).await?;
+    let writer = write_stream(context, writer, &mut digests, next).await?;
     Stored::finish(writer, digests, None).await
 }
 

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
-use kantele_runtime::{Device, sleep, to_usize};
+use kantele_runtime::{sleep, to_usize};
 
 use super::request_body::RequestBody;
 use crate::budget::{Charge, Hold};
-use crate::context::Context;
+use crate::context::Errand;
 use crate::protocol::error::{Code, Result};
 
 /// A connection's own charge covers a body that needs this much memory.
@@ -33,8 +33,8 @@ pub struct Gathered {
 }
 
 /// Reads the whole body. Returns `None` if it is longer than the limit.
-pub async fn gather<D: Device>(
-    context: &Context<'_, D>,
+pub async fn gather(
+    errand: &Errand<'_>,
     body: &mut RequestBody<'_>,
     limits: &GatherLimits,
 ) -> Result<Option<Gathered>> {
@@ -55,10 +55,8 @@ pub async fn gather<D: Device>(
     }
 
     let reservation = match announced {
-        Some(_) => context.reserve(memory_needed(&bytes)).await?,
-        None => context
-            .budget()
-            .charge_stream(context.client(), memory_needed(&bytes))?,
+        Some(_) => errand.reserve(memory_needed(&bytes)).await?,
+        None => errand.budget().charge_stream(errand.client(), memory_needed(&bytes))?,
     };
     let overdue = pin!(until_overdue(reservation.hold()));
     // Growing step by step would copy megabytes in one turn. Pages that no byte reaches cost nothing.

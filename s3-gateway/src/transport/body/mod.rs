@@ -22,7 +22,7 @@ pub use chunked::Decoder;
 pub use digests::Digests;
 pub use document::Document;
 pub use download::{BodyDownload, piece_of, stream_content};
-pub use duplicate::duplicate;
+pub use duplicate::{duplicate, duplicate_remote};
 pub use expected::Expected;
 pub use gather::{GatherLimits, gather, until_overdue};
 pub use ingest::{Stored, write_stream};

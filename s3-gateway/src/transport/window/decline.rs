@@ -18,6 +18,8 @@ pub enum Failure {
     Error(S3Error),
     /// The window cannot be used. No byte has moved, and the client may try again without a token.
     Declined(Declined),
+    /// Another target may still be moving the payload. An answer would tell the client that its window is left alone.
+    Unanswerable(S3Error),
 }
 
 impl From<S3Error> for Failure {

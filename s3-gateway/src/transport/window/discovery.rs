@@ -13,12 +13,10 @@ pub fn is_discovery(request: &Request) -> bool {
     request.bucket == discovery::BUCKET && request.key == discovery::KEY
 }
 
-pub fn describe_transports(engine: &kantele_rdma::LocalEngine) -> Response {
+/// `batches` names the kind of batches that the target serves.
+pub fn describe_transports(engine: &kantele_rdma::LocalEngine, batches: &str) -> Response {
     let mut response = Response::ok()
-        .with(
-            discovery::FEATURES,
-            [discovery::BATCHES, discovery::FENCED_SHM].join(","),
-        )
+        .with(discovery::FEATURES, [batches, discovery::FENCED_SHM].join(","))
         .with(discovery::DIALECTS, engine.dialects().join(","));
     let mtus: Vec<String> = engine.mtus().iter().map(u32::to_string).collect();
     if !mtus.is_empty() {

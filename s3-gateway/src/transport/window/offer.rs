@@ -112,7 +112,7 @@ pub fn failure_of(carrier: Carrier, refusal: Refusal) -> Failure {
 /// Who made a request, by which the engine decides whether its token may be used.
 pub fn caller<'a, D: Device>(context: &'a Context<'_, D>) -> Caller<'a> {
     Caller {
-        http_peer: context.connection.peer,
+        http_peer: context.address,
         access_key: &context.user.config.access_key,
     }
 }

@@ -60,7 +60,7 @@ async fn write_window<D: Device>(
     bytes: u64,
     digests: &mut Digests,
 ) -> Result<Writer<D>, Interruption> {
-    let mut writer = context.local.writer_for(destination, bytes).await?;
+    let mut writer = context.writer_for(destination, bytes).await?;
     while let Some((buffer, filled)) = upload.read().await? {
         let buffer = digests.update(buffer, filled).await;
         writer.write(buffer, filled).await?;

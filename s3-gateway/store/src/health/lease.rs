@@ -8,8 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use kantele_runtime::sleep;
-use rustix::time::{ClockId, clock_gettime};
+use kantele_runtime::{since_boot, sleep};
 
 use crate::error::Error;
 use crate::format::narrow;
@@ -19,16 +18,10 @@ const UNLIMITED: u64 = u64::MAX;
 /// How often a task looks at a lease whose renewal is late.
 const RENEWAL_POLL: Duration = Duration::from_millis(5);
 
-/// The time since the machine booted. Unlike `Instant`, this clock goes on while the machine is suspended.
-pub(crate) fn now() -> Duration {
-    let since_boot = clock_gettime(ClockId::Boottime);
-    since_boot.try_into().expect("the time since the boot is not negative")
-}
-
 /// Every request asks it, so it shares no cache line with what is written often.
 #[repr(align(128))]
 pub struct Lease {
-    /// When the lease ends, in milliseconds as [`now`] counts them.
+    /// When the lease ends, in milliseconds as [`since_boot`] counts them.
     until_ms: AtomicU64,
     /// Why the last renewal failed, if it did.
     failure: Mutex<Option<Error>>,
@@ -46,7 +39,7 @@ impl Lease {
     #[inline]
     pub fn is_valid(&self) -> bool {
         let until_ms = self.until_ms.load(Ordering::Acquire);
-        until_ms == UNLIMITED || now() < Duration::from_millis(until_ms)
+        until_ms == UNLIMITED || since_boot() < Duration::from_millis(until_ms)
     }
 
     /// Returns once the lease is valid, or fails with the reason why it is not. So it waits for a renewal that is late,
@@ -70,7 +63,7 @@ impl Lease {
         self.failure.lock().unwrap().clone()
     }
 
-    /// Makes the lease end at this time, as [`now`] counts.
+    /// Makes the lease end at this time, as [`since_boot`] counts.
     pub(crate) fn renew(&self, until: Duration) {
         self.until_ms.store(narrow(until.as_millis()), Ordering::Release);
         *self.failure.lock().unwrap() = None;

@@ -8,4 +8,4 @@ mod survey;
 
 pub use load::{Loaded, require_equal_legs};
 pub use options::{Mode, Options};
-pub use survey::{Survey, identify};
+pub use survey::{Survey, identify, store_id_on};

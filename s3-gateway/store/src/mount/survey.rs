@@ -93,6 +93,16 @@ pub async fn identify<D: Device>(devices: &[D], options: &Options) -> Result<Opt
     Ok(Some((first.superblock.store_id, first.device.clone())))
 }
 
+/// The id of the store that the first formatted one of these devices belongs to. It only reads superblocks.
+pub async fn store_id_on<D: Device>(devices: &[D]) -> Result<Option<StoreId>, OpenError> {
+    for device in devices {
+        if let Some(member) = Member::read(device).await? {
+            return Ok(Some(member.superblock.store_id));
+        }
+    }
+    Ok(None)
+}
+
 async fn read_member<D: Device>(device: &D, mode: Mode) -> Result<Option<Member<D>>, OpenError> {
     match mirror::read_member(device).await {
         // A leg that cannot be read cannot be compared. The mirror itself turns to another, which will do for a salvage.

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kantele_runtime::{Device, StopToken, sleep, timeout};
+use kantele_runtime::{Device, StopToken, since_boot, sleep, timeout};
 
 use super::sign::Sign;
 use super::timing::{BEAT, LEASE_MIN, SILENCE_MARGIN, lease_after};
@@ -21,7 +21,7 @@ use crate::disks::Disks;
 use crate::disks::members::block_disks;
 use crate::error::{Error, OpenError};
 use crate::format::{Address, BLOCK_BYTES, CLAIM_BLOCK, Extent, HEARTBEAT_BLOCK, Mark, narrow};
-use crate::health::lease::{self, Lease};
+use crate::health::lease::Lease;
 
 /// How often a newcomer looks at a heartbeat that it is watching.
 const WATCH_INTERVAL: Duration = BEAT.checked_div(5).unwrap();
@@ -109,8 +109,8 @@ impl<D: Device> Heart<D> {
 
     /// Watches a heartbeat for its lease and a margin. Fails as soon as it shows its owner to be alive.
     pub async fn require_silence(&self, heartbeat: &Sign) -> Result<(), OpenError> {
-        let end = lease::now() + heartbeat.lease().unwrap_or_default() + SILENCE_MARGIN;
-        while lease::now() < end {
+        let end = since_boot() + heartbeat.lease().unwrap_or_default() + SILENCE_MARGIN;
+        while since_boot() < end {
             sleep(WATCH_INTERVAL).await;
             let latest = self.require_no_change(heartbeat).await?;
             let has_closed = latest.lease().is_none();
@@ -168,7 +168,7 @@ impl<D: Device> Heart<D> {
 
     /// Renews the lease if the claim is still ours. The heartbeat that is written next announces `next_lease`.
     async fn renew(&self, next_lease: Duration) -> Result<(), Error> {
-        let began = lease::now();
+        let began = since_boot();
         self.require_own_claim().await?;
         let lease = self.shortest_announced.get().min(next_lease);
         self.lease.renew(began + lease);
@@ -197,9 +197,9 @@ impl<D: Device> Heart<D> {
     pub async fn keep_beating(self: Rc<Self>, stop: StopToken) {
         let mut next_lease = LEASE_MIN;
         while stop.or_stop(sleep(BEAT)).await.is_some() {
-            let began = lease::now();
+            let began = since_boot();
             match self.beat(next_lease).await {
-                Ok(()) => next_lease = lease_after(lease::now() - began),
+                Ok(()) => next_lease = lease_after(since_boot() - began),
                 Err(cause @ Error::Displaced { .. }) => {
                     self.lease.revoke(cause);
                     return;

@@ -21,7 +21,7 @@ pub struct Keeper<D: Device> {
     device: D,
     disks: Disks<D>,
     key: u64,
-    /// What the device said of itself when it was last seized.
+    /// What the device said of itself when it was last joined or seized.
     fencing: Cell<Fencing>,
 }
 
@@ -52,7 +52,8 @@ impl<D: Device> Keeper<D> {
 
     /// Gets leave to write to the device, beside whoever has that already.
     pub async fn join(&self) -> Result<(), Error> {
-        self.reserve(Reserve::Join).await?;
+        let fencing = self.reserve(Reserve::Join).await?;
+        self.fencing.set(fencing);
         Ok(())
     }
 

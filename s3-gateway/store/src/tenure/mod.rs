@@ -17,4 +17,4 @@ mod sign;
 mod tests;
 mod timing;
 
-pub use protocol::{Applicant, Lock, Tenure};
+pub use protocol::{Applicant, Lock, Succession, Tenure};

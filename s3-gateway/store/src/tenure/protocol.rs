@@ -1,7 +1,7 @@
 //! The steps by which a process becomes a store's owner, stays that, and lets go.
 //!
 //! Invariants:
-//! - Nothing is written to a store before its heartbeat has been found silent, unless the applicant asks for a takeover.
+//! - Nothing is written to a store before its heartbeat has been found silent, unless the applicant's terms say so.
 //! - A former owner's lease has run out before our first heartbeat, and before any reservation is seized.
 //! - A tenure claims the store at most once: `heart` and `unclaimed` are never both set.
 //! - Every shared device that we have joined has a keeper, so that [`Tenure::end`] can leave it.
@@ -33,8 +33,18 @@ pub struct Applicant {
     pub lock: Lock,
     /// The same for all processes that `lock` keeps apart, and for no other.
     pub lock_scope: Option<[u8; 24]>,
-    /// Whether to displace an owner that is alive.
-    pub takeover: bool,
+    pub succession: Succession,
+}
+
+/// On which terms a store is taken from an owner that has not closed it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Succession {
+    /// Once that owner has been silent for its lease.
+    IfSilent,
+    /// At once, but only if every device shuts that owner out for good. An owner on this host must fall silent.
+    IfFenced,
+    /// At once.
+    Takeover,
 }
 
 /// An attempt to claim a store that exists.
@@ -42,7 +52,7 @@ struct Bid<'a, D: Device> {
     devices: &'a [D],
     first_device: &'a D,
     options: &'a Options,
-    is_takeover: bool,
+    succession: Succession,
     heart: Rc<Heart<D>>,
 }
 
@@ -67,9 +77,19 @@ impl<D: Device> Bid<'_, D> {
         Ok(Predecessor { heartbeat, has_ended })
     }
 
+    /// The terms that hold against this predecessor.
+    fn terms(&self, predecessor: &Predecessor) -> Succession {
+        let needs_fence = predecessor.is_rival() && !self.heart.is_of_this_host(&predecessor.heartbeat);
+        match self.succession {
+            Succession::IfFenced if !needs_fence => Succession::IfSilent,
+            asked => asked,
+        }
+    }
+
     /// Makes the last checks before the claim is written.
     async fn require_safe_claim(&self, predecessor: &Predecessor) -> Result<(), OpenError> {
-        if predecessor.is_rival() && self.is_takeover {
+        let terms = self.terms(predecessor);
+        if predecessor.is_rival() && terms == Succession::Takeover {
             // A living owner's legs differ all the time, so they cannot be compared.
             return Ok(());
         }
@@ -83,9 +103,13 @@ impl<D: Device> Bid<'_, D> {
                 owner: predecessor.heartbeat.owner(),
             });
         }
+        if terms == Succession::IfFenced {
+            // That owner may be alive too.
+            return Ok(());
+        }
         // The claim is a write, and a mirror with a stale leg gets none.
         mount::require_equal_legs(self.devices, self.options).await?;
-        if !self.is_takeover {
+        if terms == Succession::IfSilent {
             self.heart.require_no_change(&predecessor.heartbeat).await?;
         }
         Ok(())
@@ -118,7 +142,7 @@ impl<D: Device> Tenure<D> {
         };
 
         let lock = (applicant.lock)(store_id);
-        let may_go_without_lock = applicant.takeover && first_device.is_shared();
+        let may_go_without_lock = applicant.succession != Succession::IfSilent && first_device.is_shared();
         if lock.is_none() && !may_go_without_lock {
             return Err(OpenError::InUse(name(first_device)));
         }
@@ -139,7 +163,7 @@ impl<D: Device> Tenure<D> {
                 devices,
                 first_device,
                 options,
-                is_takeover: applicant.takeover,
+                succession: applicant.succession,
                 heart: Rc::new(heart),
             };
             tenure.claim_existing(&bid).await
@@ -182,7 +206,8 @@ impl<D: Device> Tenure<D> {
     /// Takes a newcomer's steps 1 to 5 of `docs/store-format.md`.
     async fn claim_existing(&mut self, bid: &Bid<'_, D>) -> Result<(), OpenError> {
         let predecessor = bid.find_predecessor().await?;
-        if predecessor.is_rival() && !bid.is_takeover {
+        let terms = bid.terms(&predecessor);
+        if predecessor.is_rival() && terms == Succession::IfSilent {
             bid.heart.require_silence(&predecessor.heartbeat).await?;
         }
         let is_contested = predecessor.is_rival() || bid.devices.iter().any(D::is_shared);
@@ -192,10 +217,19 @@ impl<D: Device> Tenure<D> {
 
         bid.require_safe_claim(&predecessor).await?;
         self.join(bid.devices).await?;
+        let require_fence = |tenure: &Self| match tenure.unfenced(bid.devices) {
+            Some(device) if terms == Succession::IfFenced => Err(OpenError::Unfenced {
+                device: name(device),
+                owner: predecessor.heartbeat.owner(),
+            }),
+            _ => Ok(()),
+        };
+        require_fence(self)?;
         self.write_claim(&bid.heart).await?;
         self.wait_out_former_lease(bid, &predecessor).await?;
         self.start_beating(&bid.heart).await?;
         self.seize().await?;
+        require_fence(self)?;
         if self.has_displaced {
             // Older shelves do not wait for the writes that they have already accepted.
             sleep(BEAT).await;
@@ -300,6 +334,13 @@ impl<D: Device> Tenure<D> {
     pub fn fencing(&self, device: &D) -> Option<Fencing> {
         let keeper = self.keepers.iter().find(|keeper| keeper.keeps(device))?;
         Some(keeper.fencing())
+    }
+
+    /// The first of these devices that would not keep a former owner out for good.
+    pub fn unfenced<'a>(&self, devices: &'a [D]) -> Option<&'a D> {
+        devices
+            .iter()
+            .find(|device| self.fencing(device) != Some(Fencing::Lasting))
     }
 
     /// Lets go of the store, once that has closed. Where a device fails, the next owner finds what a crash would leave.

@@ -9,7 +9,7 @@ use kantele_runtime::{
 };
 
 use super::timing::{BEAT, LEASE_MAX, LEASE_MIN};
-use super::{Applicant, Lock, Tenure};
+use super::{Applicant, Lock, Succession, Tenure};
 use crate::{Error, Mode, OpenError, Options, Process, Store};
 
 thread_local! {
@@ -80,7 +80,7 @@ impl Machine {
             token: fastrand::u128(..).to_le_bytes(),
             lock,
             lock_scope: Some(lock_scope),
-            takeover: false,
+            succession: Succession::IfSilent,
         }
     }
 
@@ -90,7 +90,7 @@ impl Machine {
 
     async fn take_over(&self, shelf: &Shelf, host: &str) -> Result<Tenure<Shelf>, OpenError> {
         let mut applicant = self.applicant(host);
-        applicant.takeover = true;
+        applicant.succession = Succession::Takeover;
         begin(shelf, applicant).await
     }
 }
@@ -162,6 +162,26 @@ fn a_takeover_returns_only_when_the_old_lease_is_over() {
         let third = here.open(shelf, "third").await;
         assert!(matches!(third, Err(OpenError::Owned { .. })));
         assert_eq!(second.lease().confirm().await, Ok(()));
+    });
+}
+
+#[test]
+fn storage_that_cannot_fence_passes_by_itself_only_from_an_owner_that_has_closed_or_to_its_host() {
+    on_a_closed_store(async |shelf, here, there| {
+        let if_fenced = |machine: &Machine, host| Applicant {
+            succession: Succession::IfFenced,
+            ..machine.applicant(host)
+        };
+        let first = begin(shelf, if_fenced(here, "first")).await.unwrap();
+        let refused = begin(shelf, if_fenced(there, "second")).await;
+        assert!(matches!(refused, Err(OpenError::Unfenced { .. })));
+        sleep(2 * BEAT).await;
+        assert_eq!(first.lease().confirm().await, Ok(()));
+
+        drop(first);
+        let rebooted = begin(shelf, if_fenced(&Machine::default(), "first")).await.unwrap();
+        rebooted.end().await;
+        assert!(begin(shelf, if_fenced(there, "second")).await.is_ok());
     });
 }
 

@@ -2,7 +2,7 @@
 
 use gusli_server::ExportStatus;
 use kantele_runtime::{busy_time, yield_now};
-use s3_gateway::{BucketStatus, Fullness, Stats, StoreStatus, Traffic};
+use s3_gateway::{BucketStatus, ClusterStatus, Fullness, ShardState, Stats, StoreStatus, Traffic};
 
 use super::health;
 use super::page::{Family, Label, Page};
@@ -54,6 +54,12 @@ const CHECKPOINT_WAITS: Family =
 const STORE_OBJECTS: Family = Family::gauge("store_objects", "Objects in the store.");
 const INDEX_MEMORY: Family = Family::gauge("store_index_memory_bytes", "The RAM that the index takes.");
 const INDEX_MEMORY_LIMIT: Family = Family::gauge("store_index_memory_limit_bytes", "The RAM that the index may take.");
+
+const CLUSTER_LEASE: Family = Family::gauge("cluster_has_lease", "Whether this target has a lease from etcd.");
+const CLUSTER_TARGETS: Family = Family::gauge("cluster_targets", "The live targets.");
+const SHARD_UP: Family = Family::gauge("shard_up", "Whether the shard is served, or being handed over.");
+const SHARD_OWNED: Family = Family::gauge("shard_owned", "Whether this target owns the shard.");
+const SHARD_FAILS_OVER: Family = Family::gauge("shard_fails_over", "Whether another target could take the shard now.");
 
 /// The buckets that have metrics, in the order of their names. `s3_get_buckets` lists all.
 const BUCKETS_MAX: usize = 10_000;
@@ -117,18 +123,14 @@ fn add_export(page: &mut Page, status: &ExportStatus, sessions: usize) {
 
 async fn add_s3(page: &mut Page) -> anyhow::Result<()> {
     let stats = inspect(async |s3: &S3| s3.gateway.stats().await).await?;
-    let store = inspect(async |s3: &S3| s3.gateway.store_status().ok()).await?;
     add_operations(page, &stats).await;
     add_transports(page, &stats);
     page.add(S3_ACCESS_LOG_DROPPED, &[], stats.access_log_lines_dropped);
-    page.add(STORE_OPEN, &[], u8::from(store.is_some()));
-    if let Some(store) = &store {
-        add_store(page, store);
+    match inspect(async |s3: &S3| s3.gateway.cluster_status()).await? {
+        Ok(cluster) => add_cluster(page, &cluster).await?,
+        Err(_) => add_store(page, None).await?,
     }
-    if let Ok(scrub) = inspect(async |s3: &S3| s3.gateway.scrub_status()).await? {
-        page.add(STORE_DAMAGED, &[], scrub.objects_damaged);
-    }
-    let buckets = inspect(async |s3: &S3| s3.gateway.buckets(BUCKETS_MAX).await).await?;
+    let buckets = inspect(async |s3: &S3| s3.gateway.buckets_here(BUCKETS_MAX).await).await?;
     for bucket in buckets.unwrap_or_default() {
         add_bucket(page, &bucket);
         yield_now().await;
@@ -163,18 +165,60 @@ fn add_traffic(page: &mut Page, family: Family, label: Label<'_>, traffic: &Traf
     page.add(family, &[label, ("direction", "sent")], traffic.sent_bytes);
 }
 
-fn add_store(page: &mut Page, store: &StoreStatus) {
-    page.add(STORE_WRITABLE, &[], u8::from(store.writable));
-    page.add(STORE_CAPACITY, &[], store.capacity_bytes);
-    page.add(STORE_FREE, &[], store.free_bytes);
-    page.add(STORE_EVICTABLE, &[], store.evictable_bytes);
-    page.add(STORE_NEARLY_FULL, &[], u8::from(store.fullness >= Fullness::NearlyFull));
-    page.add(STORE_FULL, &[], u8::from(store.fullness == Fullness::Full));
-    page.add(STORE_DEGRADED, &[], store.degraded_bdevs);
-    page.add(CHECKPOINT_WAITS, &[], store.checkpoint_waits);
-    page.add(STORE_OBJECTS, &[], store.objects);
-    page.add(INDEX_MEMORY, &[], store.index_memory_bytes);
-    page.add(INDEX_MEMORY_LIMIT, &[], store.index_memory_mib.saturating_mul(1 << 20));
+async fn add_cluster(page: &mut Page, cluster: &ClusterStatus) -> anyhow::Result<()> {
+    page.add(CLUSTER_LEASE, &[], u8::from(cluster.has_lease));
+    page.add(CLUSTER_TARGETS, &[], cluster.targets.len());
+    for shard in &cluster.shards {
+        let labels = [("shard", shard.name.as_str())];
+        let is_up = matches!(shard.state, ShardState::Serving | ShardState::Moving);
+        page.add(SHARD_UP, &labels, u8::from(is_up));
+        page.add(
+            SHARD_OWNED,
+            &labels,
+            u8::from(shard.owner.as_ref() == Some(&cluster.address)),
+        );
+        page.add(SHARD_FAILS_OVER, &labels, u8::from(shard.fails_over));
+        if shard.is_open_here {
+            add_store(page, Some(&shard.name)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds the store of a shard, or the one of a target that is in no cluster.
+async fn add_store(page: &mut Page, shard: Option<&str>) -> anyhow::Result<()> {
+    let labels = Vec::from_iter(shard.map(|name| ("shard", name)));
+    let store = inspect(async |s3: &S3| s3.gateway.store_status(shard).ok()).await?;
+    page.add(STORE_OPEN, &labels, u8::from(store.is_some()));
+    if let Some(store) = &store {
+        add_store_status(page, &labels, store);
+    }
+    if let Ok(scrub) = inspect(async |s3: &S3| s3.gateway.scrub_status(shard)).await? {
+        page.add(STORE_DAMAGED, &labels, scrub.objects_damaged);
+    }
+    Ok(())
+}
+
+fn add_store_status(page: &mut Page, labels: &[Label<'_>], store: &StoreStatus) {
+    page.add(STORE_WRITABLE, labels, u8::from(store.writable));
+    page.add(STORE_CAPACITY, labels, store.capacity_bytes);
+    page.add(STORE_FREE, labels, store.free_bytes);
+    page.add(STORE_EVICTABLE, labels, store.evictable_bytes);
+    page.add(
+        STORE_NEARLY_FULL,
+        labels,
+        u8::from(store.fullness >= Fullness::NearlyFull),
+    );
+    page.add(STORE_FULL, labels, u8::from(store.fullness == Fullness::Full));
+    page.add(STORE_DEGRADED, labels, store.degraded_bdevs);
+    page.add(CHECKPOINT_WAITS, labels, store.checkpoint_waits);
+    page.add(STORE_OBJECTS, labels, store.objects);
+    page.add(INDEX_MEMORY, labels, store.index_memory_bytes);
+    page.add(
+        INDEX_MEMORY_LIMIT,
+        labels,
+        store.index_memory_mib.saturating_mul(1 << 20),
+    );
 }
 
 fn add_bucket(page: &mut Page, bucket: &BucketStatus) {

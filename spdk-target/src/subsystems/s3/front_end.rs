@@ -12,8 +12,8 @@ use std::rc::Rc;
 use anyhow::bail;
 use kantele_runtime::{Device, Remote};
 use s3_gateway::{
-    BucketConfig, DeviceConfig, Gateway, Grant, KeyConfig, ListenerConfig, OptionsChange, ShmListenerConfig,
-    StoreConfig, UserConfig,
+    BucketConfig, ClusterConfig, DeviceConfig, Gateway, Grant, KeyConfig, ListenerConfig, OptionsChange, ShardConfig,
+    ShmListenerConfig, StoreConfig, UserConfig,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -28,7 +28,7 @@ use crate::subsystems::workers::Settings;
 pub struct S3 {
     app: AppThread,
     pub gateway: Gateway<Bdev>,
-    /// The bdevs of the open store.
+    /// The bdevs of the open store. The gateway keeps those of shards.
     bdevs: Vec<Bdev>,
     objects: ObjectBdevs,
 }
@@ -48,8 +48,31 @@ struct AccessKey {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Growth {
+    shard: Option<String>,
     bdev_name: String,
     allow_unsafe_mirror: Option<bool>,
+}
+
+/// The store that a call is about, in a cluster.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Which {
+    shard: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Removal {
+    name: String,
+    #[serde(default)]
+    forget: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Handover {
+    name: String,
+    to: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -80,14 +103,24 @@ struct GrantName {
 methods!(S3 {
     "s3_open_store" => |this, config: StoreConfig| this.open_store(config).await,
     "s3_close_store" => |this, _: NoParameters| this.close_store().await,
-    "s3_get_store" => |this, _: NoParameters| Ok(this.gateway.store_status_with_grants()?),
+    "s3_get_store" => |this, which: Which| Ok(this.gateway.store_status_with_grants(which.shard.as_deref())?),
     "s3_grow_store" => |this, growth: Growth| this.grow_store(growth).await,
-    "s3_start_scrub" => |this, _: NoParameters| Ok(this.gateway.start_scrub()?),
-    "s3_stop_scrub" => |this, _: NoParameters| Ok(this.gateway.stop_scrub().await?),
-    "s3_get_scrub" => |this, _: NoParameters| Ok(this.gateway.scrub_status()?),
+    "s3_start_scrub" => |this, which: Which| Ok(this.gateway.start_scrub(which.shard.as_deref()).await?),
+    "s3_stop_scrub" => |this, which: Which| Ok(this.gateway.stop_scrub(which.shard.as_deref()).await?),
+    "s3_get_scrub" => |this, which: Which| Ok(this.gateway.scrub_status(which.shard.as_deref())?),
+
+    "s3_join_cluster" => |this, config: ClusterConfig| Ok(this.gateway.join_cluster(config).await?),
+    "s3_leave_cluster" => |this, _: NoParameters| Ok(this.gateway.leave_cluster().await?),
+    "s3_get_cluster" => |this, _: NoParameters| Ok(this.gateway.cluster_status()?),
+    "s3_add_shard" => |this, config: ShardConfig| this.add_shard(config).await,
+    "s3_remove_shard" => |this, shard: Removal| Ok(this.gateway.remove_shard(&shard.name, shard.forget).await?),
+    "s3_get_shards" => |this, _: NoParameters| Ok(this.gateway.cluster_status()?.shards),
+    "s3_hand_over_shard" => |this, shard: Handover| {
+        Ok(this.gateway.hand_over_shard(&shard.name, shard.to.as_deref()).await?)
+    },
 
     "s3_set_bucket" => |this, config: BucketConfig| Ok(this.gateway.set_bucket(config).await?),
-    "s3_get_buckets" => |this, _: NoParameters| Ok(this.gateway.buckets(usize::MAX).await?),
+    "s3_get_buckets" => |this, _: NoParameters| Ok(this.gateway.buckets().await?),
 
     "s3_add_user" => |this, user: UserConfig| Ok(this.gateway.add_user(user).await?),
     "s3_remove_user" => |this, user: Name| Ok(this.gateway.remove_user(&user.name).await?),
@@ -126,20 +159,30 @@ impl S3 {
         Ok(Bdev::open(self.app, name, Purpose::Own, on_removed)?)
     }
 
-    async fn open_store(&mut self, config: StoreConfig) -> anyhow::Result<()> {
-        if !self.bdevs.is_empty() {
-            bail!(s3_gateway::Error::StoreOpen);
-        }
-        let names = &config.bdev_names;
+    fn open_bdevs(&self, names: &[String]) -> anyhow::Result<Vec<Bdev>> {
         for (index, name) in names.iter().enumerate() {
             if names[..index].contains(name) {
                 bail!("bdev {name:?} is listed twice");
             }
         }
-        let mut bdevs = Vec::new();
-        for name in names {
-            bdevs.push(self.open_bdev(name)?);
+        names.iter().map(|name| self.open_bdev(name)).collect()
+    }
+
+    async fn add_shard(&mut self, config: ShardConfig) -> anyhow::Result<()> {
+        self.gateway.require_new_shard(&config.name)?;
+        let bdevs = self.open_bdevs(&config.bdev_names)?;
+        // A shard's steward looks after its troubles.
+        Ok(self
+            .gateway
+            .add_shard(config, bdevs, || host::this_process(|| {}))
+            .await?)
+    }
+
+    async fn open_store(&mut self, config: StoreConfig) -> anyhow::Result<()> {
+        if !self.bdevs.is_empty() {
+            bail!(s3_gateway::Error::StoreOpen);
         }
+        let bdevs = self.open_bdevs(&config.bdev_names)?;
         let host = host::this_process(|| change_soon(Self::follow_trouble));
         self.gateway.open_store(config, bdevs.clone(), host).await?;
         self.bdevs = bdevs;
@@ -155,13 +198,27 @@ impl S3 {
     async fn grow_store(&mut self, growth: Growth) -> anyhow::Result<()> {
         let bdev = self.open_bdev(&growth.bdev_name)?;
         let allow_unsafe_mirror = growth.allow_unsafe_mirror.unwrap_or(false);
-        self.gateway.grow_store(bdev.clone(), allow_unsafe_mirror).await?;
-        self.bdevs.push(bdev);
+        let shard = growth.shard.as_deref();
+        self.gateway
+            .grow_store(shard, bdev.clone(), allow_unsafe_mirror)
+            .await?;
+        if !self.bdevs.is_empty() {
+            self.bdevs.push(bdev);
+        }
         Ok(())
     }
 
-    /// Closes the store if one of its bdevs is being deleted.
+    /// Closes a store, or removes a shard, if one of its bdevs is being deleted.
     async fn follow_removals(&mut self) -> anyhow::Result<()> {
+        for (shard, bdevs) in self.gateway.shard_devices() {
+            if let Some(removed) = bdevs.iter().find(|bdev| bdev.is_removed()) {
+                log::error!(
+                    "removing shard {shard:?}, whose bdev {:?} is being removed",
+                    removed.info().name
+                );
+                self.gateway.remove_shard(&shard, false).await?;
+            }
+        }
         let Some(removed) = self.bdevs.iter().find(|bdev| bdev.is_removed()) else {
             return Ok(());
         };
@@ -184,17 +241,26 @@ impl S3 {
         Ok(())
     }
 
-    /// Fails with the reason why S3 cannot serve every request, if there is one. Otherwise it says how full the
-    /// store is, if that is worth saying: a full store still serves reads and deletes.
-    pub fn health(&self) -> anyhow::Result<Vec<String>> {
-        match self.gateway.store_status() {
-            Ok(store) if store.writable => Ok(store.fullness_warnings),
-            Ok(store) => bail!("the store takes no writes: {}", store.warnings.join("; ")),
-            Err(cause @ s3_gateway::Error::Remounting(_)) => Err(cause.into()),
-            // A target that does not serve S3 needs no store.
-            Err(_) if self.gateway.listeners().is_empty() => Ok(Vec::new()),
-            Err(cause) => Err(cause.into()),
+    /// The calls that would make the users again, with their keys, buckets and grants.
+    fn user_calls(&self) -> Vec<Value> {
+        let gateway = &self.gateway;
+        let mut calls = Vec::new();
+        for user in gateway.users() {
+            calls.push(config_call("s3_add_user", user));
         }
+        for keys_of_user in gateway.keys().chunk_by(|left, right| left.user == right.user) {
+            // The first key came with its user.
+            for key in &keys_of_user[1..] {
+                calls.push(config_call("s3_add_key", key));
+            }
+        }
+        for bucket in gateway.bucket_configs() {
+            calls.push(config_call("s3_set_bucket", bucket));
+        }
+        for grant in gateway.grants() {
+            calls.push(config_call("s3_add_grant", grant));
+        }
+        calls
     }
 
     fn users_without_secrets(&self) -> Vec<UserConfig> {
@@ -244,20 +310,14 @@ impl FrontEnd for S3 {
         for object in self.objects.configs() {
             calls.push(config_call("bdev_object_create", object));
         }
-        for user in gateway.users() {
-            calls.push(config_call("s3_add_user", user));
+        let cluster = gateway.cluster_config();
+        // A cluster keeps its users itself.
+        if cluster.is_none() {
+            calls.extend(self.user_calls());
         }
-        for keys_of_user in gateway.keys().chunk_by(|left, right| left.user == right.user) {
-            // The first key came with its user.
-            for key in &keys_of_user[1..] {
-                calls.push(config_call("s3_add_key", key));
-            }
-        }
-        for bucket in gateway.bucket_configs() {
-            calls.push(config_call("s3_set_bucket", bucket));
-        }
-        for grant in gateway.grants() {
-            calls.push(config_call("s3_add_grant", grant));
+        calls.extend(cluster.map(|cluster| config_call("s3_join_cluster", cluster)));
+        for shard in gateway.shard_configs() {
+            calls.push(config_call("s3_add_shard", shard));
         }
         for device in gateway.rdma_devices() {
             calls.push(config_call("s3_add_rdma_device", device));

@@ -1,6 +1,7 @@
 //! The `s3` subsystem: the gateway, the bdevs of its store, and the bdevs that present its objects.
 
 mod front_end;
+mod health;
 mod host;
 mod object_bdevs;
 mod restore;

@@ -3,6 +3,8 @@
 use kantele_batch::{Entry, Kind, Malformed, ManifestReader, Pieces};
 use kantele_runtime::yield_now;
 
+use crate::context::Visit;
+use crate::operations::rules::pacing::pace;
 use crate::protocol::error::{Code, Result, S3Error};
 use crate::protocol::request::check_key;
 use crate::transport::batch::Manifest;
@@ -49,6 +51,23 @@ impl<'a> Batch<'a> {
         }
         reader.finish()?;
         Ok(Self { memories, items })
+    }
+
+    /// Refuses a batch with a key that no plain request would look for on this shard. A cache's keys may be on any.
+    pub async fn require_keys_of(&self, visit: &Visit<'_>) -> Result<()> {
+        if visit.bucket.is_cache {
+            return Ok(());
+        }
+        for (index, item) in self.items.iter().enumerate() {
+            if item.key().is_ok_and(|key| !visit.is_home_of(visit.bucket, key)) {
+                let shard = &visit.shard.name;
+                return Code::WrongShard.fail(format!(
+                    "The batch's key number {index} does not belong to shard {shard}"
+                ));
+            }
+            pace(index).await;
+        }
+        Ok(())
     }
 }
 

@@ -32,6 +32,9 @@ pub async fn run<D: Device>(
 ) -> Result<Response, Failure> {
     let (manifest, mut body) = BatchBody::open(context, body, kind).await?;
     let batch = Batch::parse(kind, &manifest).await?;
+    if let Some(visit) = context.visit {
+        batch.require_keys_of(visit).await?;
+    }
     let has_values_in_body = kind == Kind::Put && batch.memories.is_none();
     if !has_values_in_body {
         body.expect_end().await?;

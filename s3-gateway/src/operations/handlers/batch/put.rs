@@ -27,6 +27,10 @@ pub async fn values<D: Device>(
     body: &mut BatchBody<'_, '_>,
 ) -> Result<Response, Failure> {
     let items = &batch.items;
+    if let Some(quota_bytes) = context.shared_quota_bytes() {
+        let bytes = items.iter().fold(0, |sum, item| item.bytes.saturating_add(sum));
+        context.make_room(bytes.min(quota_bytes)).await?;
+    }
     let intake = Intake::new(context, bucket);
     let stored = match &batch.memories {
         Some(memories) => receive_from_windows(context, &intake, memories, items).await?,

@@ -7,7 +7,12 @@ pub type Table<V> = BTreeMap<String, V>;
 pub type Overrides<V> = BTreeMap<String, Option<V>>;
 
 /// The config's table, with the overrides laid over it. Each entry of the config that they overrule is logged.
-pub fn overlay<V: Clone + PartialEq>(kind: &str, config: &Table<V>, overrides: &Overrides<V>) -> Table<V> {
+pub fn overlay<V: Clone + PartialEq>(
+    kind: &str,
+    winner: &str,
+    config: &Table<V>,
+    overrides: &Overrides<V>,
+) -> Table<V> {
     let mut table = config.clone();
     for (name, value) in overrides {
         let overruled = match value {
@@ -16,7 +21,7 @@ pub fn overlay<V: Clone + PartialEq>(kind: &str, config: &Table<V>, overrides: &
         };
         if overruled.is_some() {
             let change = if value.is_some() { "changed" } else { "removed" };
-            log::info!("{kind} {name:?} was {change} by RPC, and the state wins over the config");
+            log::info!("{kind} {name:?} was {change} by RPC, and {winner} wins over the config");
         }
     }
     table
@@ -57,7 +62,11 @@ mod tests {
                 record(&mut overrides, &pair[0], &pair[1]);
             }
             for config in &tables {
-                assert_eq!(overlay("entry", config, &overrides), tables[5], "seed {seed}");
+                assert_eq!(
+                    overlay("entry", "the test", config, &overrides),
+                    tables[5],
+                    "seed {seed}"
+                );
             }
         }
     }

@@ -1,13 +1,11 @@
-//! The settings as flat tables, in the form that the state file has.
+//! Turning users into tables, and back.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::table::Table;
-use crate::config::Options;
-use crate::protocol::auth::{Access, Grant, UserConfig, UserError, Users};
+use super::overrides::Table;
+use crate::protocol::auth::users::{Access, Grant, UserConfig, UserError, Users};
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -36,11 +34,6 @@ pub struct UserTables {
     pub grants: Table<Access>,
 }
 
-pub fn option_table(options: &Options) -> Table<Value> {
-    let object = serde_json::to_value(options).and_then(serde_json::from_value);
-    object.expect("the options are a struct of plain values")
-}
-
 impl UserTables {
     pub fn of(users: &Users) -> Self {
         let mut tables = Self::default();
@@ -61,6 +54,14 @@ impl UserTables {
             tables.grants.insert(format!("{bucket}/{user}"), access);
         }
         tables
+    }
+
+    /// Leaves out where the secrets came from, since another machine does not have those files.
+    pub fn without_secret_files(mut self) -> Self {
+        for key in self.keys.values_mut() {
+            key.secret_key_file = None;
+        }
+        self
     }
 
     /// The users that the tables describe. A user who has left the config takes its keys and grants along.
