@@ -4,10 +4,9 @@
 //! the next node or entry of all of them side by side.
 
 use std::cmp::Ordering;
-use std::hint::black_box;
 
 use super::Tree;
-use super::shape::{Branch, Leaf, Node};
+use super::shape::{Branch, Leaf, Node, prefetch};
 use crate::index::entry::Entry;
 
 /// The binary search for one key.
@@ -34,11 +33,6 @@ impl<'a> Search<'a> {
             }
         };
     }
-}
-
-/// Has the processor fetch what `read` reads of each item, side by side.
-fn prefetch<T>(items: impl Iterator<Item = T>, read: impl Fn(T) -> usize) {
-    black_box(items.map(read).fold(0, usize::wrapping_add));
 }
 
 /// Reads a word of each cache line of a node, and returns a number of no meaning.

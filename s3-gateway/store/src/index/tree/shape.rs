@@ -58,20 +58,24 @@ impl Node {
     }
 }
 
+/// Has the processor fetch what `read` reads of each item, side by side.
+pub fn prefetch<T>(items: impl Iterator<Item = T>, read: impl Fn(T) -> usize) {
+    black_box(items.map(read).fold(0, usize::wrapping_add));
+}
+
 /// Fetches the keys of all of a leaf's entries into the processor's cache, in little more time than one takes.
 pub fn prefetch_keys(leaf: &Leaf) {
-    black_box(leaf.iter().map(Entry::prefetch_key).fold(0, usize::wrapping_add));
+    prefetch(leaf.iter(), Entry::prefetch_key);
 }
 
 /// As [`prefetch_keys`], for the entries' reference counts alone.
 pub fn prefetch_entries(leaf: &Leaf) {
-    black_box(leaf.iter().map(Entry::count).fold(0, usize::wrapping_add));
+    prefetch(leaf.iter(), Entry::count);
 }
 
 /// As [`prefetch_keys`], for the reference counts of a branch's children.
 pub fn prefetch_children(branch: &Branch) {
-    let counts = branch.children.iter().map(|child| child.node.count());
-    black_box(counts.fold(0, usize::wrapping_add));
+    prefetch(branch.children.iter(), |child| child.node.count());
 }
 
 /// The index of the entry with this key, or else the index that it would get.
