@@ -1,6 +1,6 @@
 #!/bin/bash
 # Measures Kantele beside its peers and limits in one run, and writes a table and a chart to target/bench.
-# It needs two idle cores and micromamba, and takes about an hour. `scripts/bench.sh --help` shows how to run a part.
+# It needs two idle cores and micromamba, and takes over an hour. `scripts/bench.sh --help` shows how to run a part.
 # With `--against DIR` it measures this build beside the programs in DIR instead, and needs no peers.
 set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
