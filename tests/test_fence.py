@@ -7,7 +7,7 @@ import pytest
 from harness import RpcError, Target, aio, call, export, needs, wait_until
 from harness.gusli import WRITE, Client, config_line
 from harness.monitoring import wait_for_complaint
-from harness.shelves import HUB, Shelf, two_machines
+from harness.shelves import HUB, Shelf, machines_on_hub
 from harness.store import Load, contents, fill, put_when_possible, refused, try_put
 
 pytestmark = needs.root
@@ -15,7 +15,7 @@ pytestmark = needs.root
 
 @pytest.fixture
 def machines():
-    with two_machines() as pair:
+    with machines_on_hub("first", "second") as pair:
         yield pair
 
 

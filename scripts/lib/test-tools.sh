@@ -3,6 +3,8 @@
 
 # shellcheck source=scripts/lib/test-clients.sh
 . "${root:?}/scripts/lib/test-clients.sh"
+# shellcheck source=scripts/lib/etcd.sh
+. "$root/scripts/lib/etcd.sh"
 # shellcheck source=scripts/lib/test-integrations.sh
 . "$root/scripts/lib/test-integrations.sh"
 
@@ -97,7 +99,8 @@ install_wheel() {
 
 install_test_tools() {
     install_packages shellcheck strace rclone openssl kmod iproute2 xz-utils zstd ibverbs-providers perftest make g++
-    install_packages e2fsprogs mount libfaketime
+    install_packages e2fsprogs mount libfaketime nftables
+    install_etcd
     install_emulator
     install_python_tools
     install_engines

@@ -18,22 +18,34 @@ HUB = "10.77.0.1"
 
 
 class Shelf:
-    """A target that serves a file over NVMe/TCP. A target with `attach` in its config sees that as the bdev NAMEn1."""
+    """A target that serves files over NVMe/TCP. A target with `attach` in its config sees them as NAMEn1, NAMEn2...
+
+    `keeps_reservations` is for its one file, or is a list with an entry for each of several.
+    """
 
     def __init__(self, launch, folder, name="Shelf", address="127.0.0.1", keeps_reservations=not IS_FALLBACK, mib=512):
         nqn = f"nqn.2016-06.io.spdk:{name.lower()}"
-        where = {"trtype": "TCP", "adrfam": "IPv4", "traddr": address, "trsvcid": str(free_port())}
-        disk = aio(folder, name, mib)
-        namespace = {"bdev_name": name}
-        if keeps_reservations:
-            disk["params"]["uuid"] = str(uuid.uuid4())
-            namespace["ptpl_file"] = f"{name}.reservations"
+        self.port = free_port()
+        where = {"trtype": "TCP", "adrfam": "IPv4", "traddr": address, "trsvcid": str(self.port)}
+        disks = []
+        namespaces = []
+        is_for_several = isinstance(keeps_reservations, list)
+        for number, keeps in enumerate(keeps_reservations if is_for_several else [keeps_reservations]):
+            disk_name = f"{name}{number or ''}"
+            disks.append(aio(folder, disk_name, mib))
+            namespace = {"bdev_name": disk_name}
+            if keeps:
+                namespace["ptpl_file"] = f"{disk_name}.reservations"
+            # SPDK 20.07 takes no UUID. It claims to keep its reservations all the same, and then cannot restart.
+            if keeps and not IS_FALLBACK:
+                disks[-1]["params"]["uuid"] = str(uuid.uuid4())
+            namespaces.append(call("nvmf_subsystem_add_ns", nqn=nqn, namespace=namespace))
         self.attach = call("bdev_nvme_attach_controller", name=name, subnqn=nqn, **where)
         self.target = launch(
-            disk,
+            *disks,
             call("nvmf_create_transport", trtype="TCP"),
             call("nvmf_create_subsystem", nqn=nqn, allow_any_host=True),
-            call("nvmf_subsystem_add_ns", nqn=nqn, namespace=namespace),
+            *namespaces,
             call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=where),
             name=name,
             flags=["-m", "0x2"],
@@ -49,6 +61,9 @@ class Machine:
     """A host name and a network namespace. `launch` takes `services` as entries, and `popen` as options."""
 
     def __init__(self, name, address, namespace):
+        self.name = name
+        self.address = address
+        self.namespace_path = namespace.name
         self.services = [
             call("s3_add_user", name="main", access_key="main", secret_key=SECRET),
             call("s3_add_listener", address=f"{address}:9000"),
@@ -61,6 +76,21 @@ class Machine:
             socket.sethostname(name)
 
         self.popen = {"preexec_fn": move_in}
+
+    @contextlib.contextmanager
+    def cut_off(self, *ports):
+        """Drops whatever the machine sends to these TCP ports, and whatever comes from them."""
+        listed = ", ".join(map(str, ports))
+        rules = f"""table ip cut {{
+            chain out {{ type filter hook output priority 0; tcp dport {{ {listed} }} drop; }}
+            chain in {{ type filter hook input priority 0; tcp sport {{ {listed} }} drop; }}
+        }}"""
+        nft = ["nsenter", f"--net={self.namespace_path}", "nft"]
+        subprocess.run([*nft, "-f", "-"], input=rules, text=True, check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*nft, "delete table ip cut"], check=True)
 
 
 def ip(arguments):
@@ -89,17 +119,18 @@ def link_to_hub(name, number):
 
 
 @contextlib.contextmanager
-def two_machines():
-    """Yields two machines. Meanwhile the calling thread is in a third namespace, with the address HUB and two links."""
+def machines_on_hub(*host_names):
+    """Yields machines. Meanwhile the calling thread is in one more namespace, with the address HUB, that links them."""
     with contextlib.ExitStack() as stack:
         own_namespace = stack.enter_context(Path("/proc/thread-self/ns/net").open())
         stack.callback(enter, own_namespace)
         hub = stack.enter_context(new_namespace(f"kantele-{os.getpid()}-hub"))
         enter(hub)
         ip(f"address add {HUB}/32 dev lo")
+        Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
 
         machines = []
-        for number, host_name in enumerate(["first", "second"], 1):
+        for number, host_name in enumerate(host_names, 1):
             name = f"kantele-{os.getpid()}-{number}"
             namespace = stack.enter_context(new_namespace(name))
             link_to_hub(name, number)

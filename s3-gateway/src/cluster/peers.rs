@@ -84,8 +84,10 @@ pub struct ReplyBody {
     incoming: Incoming,
     /// What has arrived, and has been put back.
     unread: Bytes,
-    /// `None` if the connection will not serve another request.
+    /// It is kept until the whole body has arrived.
     link: Option<Link>,
+    /// Whether the owner closes the connection after this answer.
+    is_last: bool,
     peers: Rc<Peers>,
     idle_timeout: Duration,
 }
@@ -108,6 +110,7 @@ impl ReplyBody {
         }
         if self.incoming.is_end_stream()
             && let Some(link) = self.link.take()
+            && !self.is_last
         {
             self.peers.keep(link);
         }
@@ -206,7 +209,8 @@ impl<'a> Neighbours<'a> {
         let body = ReplyBody {
             incoming,
             unread: Bytes::new(),
-            link: (!head.headers.contains_key(CONNECTION)).then_some(link),
+            link: Some(link),
+            is_last: head.headers.get(CONNECTION).is_some_and(|value| value == "close"),
             peers: self.peers.clone(),
             idle_timeout: self.idle_timeout,
         };
