@@ -7,7 +7,22 @@ from pathlib import Path
 
 from harness import PROGRAMS
 
-from . import caches, compare, disk, folders, growth, gusli, isolation, latency, python, rdma, reactors, s3, store
+from . import (
+    caches,
+    cluster,
+    compare,
+    disk,
+    folders,
+    growth,
+    gusli,
+    isolation,
+    latency,
+    python,
+    rdma,
+    reactors,
+    s3,
+    store,
+)
 from .machine import LOAD_CORE, raise_descriptor_limit
 from .report import Report, write_table_and_chart
 from .settings import Settings
@@ -27,6 +42,7 @@ USUAL_PARTS = {
     "committer": store.run_committer,
     "store": store.run,
     "caches": caches.run,
+    "cluster": cluster.run,
     "rdma": rdma.run,
     **python.PARTS,
 }

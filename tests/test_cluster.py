@@ -10,7 +10,7 @@ import pytest
 from botocore.exceptions import ClientError
 from harness import call, random_bytes, wait_until
 from harness.cluster import home, temporary_cluster, url_of
-from harness.monitoring import METRICS, fetch, metric
+from harness.monitoring import METRICS, fetch, metric, requests_of
 from harness.raw_s3 import SIGNED_CHUNKS, Request, exchange, outcome
 from harness.s3 import PART, Bucket, bucket_status, error_code, rule
 from harness.target import MIB
@@ -31,10 +31,6 @@ def views(cluster):
     """One new bucket, through each of the targets."""
     name = Bucket(cluster.clients[0]).name
     return [Bucket(s3, name) for s3 in cluster.clients]
-
-
-def requests_of(target, operation):
-    return target.rpc("s3_get_stats")["operations"].get(operation, {}).get("requests", 0)
 
 
 def test_each_object_is_on_its_own_shard_and_is_served_by_every_target(cluster, views):

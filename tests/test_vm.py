@@ -20,7 +20,7 @@ def test_python_by_rdma():
 
 def test_dc():
     stand_ins.build()
-    run_in_vm("stand_ins", "dc")
+    run_in_vm("stand_ins", "dc", "cluster")
 
 
 def test_readiness_for_real_nics():

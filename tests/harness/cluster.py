@@ -65,9 +65,13 @@ def wait_for_shard(observer, name, state="serving", owner=None):
 
 
 class Cluster:
-    """A target for each of the shards, which is on a file of its own. `extras` gives more entries for a target's name."""
+    """A target for each of the shards, which is on a file of its own.
 
-    def __init__(self, folder, shards="abc", members=1, extras=lambda _name: [], **params):
+    `extras` gives more entries for a target's name, and `popen` has options for every target.
+    """
+
+    def __init__(self, folder, shards="abc", members=1, extras=lambda _name: [], popen=None, **params):
+        self.popen = popen or {}
         self.folder = folder
         self.shards = list(shards)
         self.etcd = Etcd(folder, members)
@@ -80,7 +84,7 @@ class Cluster:
             raise
 
     def add(self, name, entries, **params):
-        self.targets.append(Target(self.folder, [*entries, *membership(self.etcd, **params)], name=name))
+        self.targets.append(Target(self.folder, [*entries, *membership(self.etcd, **params)], name=name, **self.popen))
         return self.targets[-1].start()
 
     def owner_of(self, bucket, key):

@@ -35,3 +35,7 @@ def wait_for_complaint(target, text):
 
 def wait_for_health(target):
     wait_until(lambda: fetch(target, "/health") == (200, "ok\n"), "/health to pass")
+
+
+def requests_of(target, operation):
+    return target.rpc("s3_get_stats")["operations"].get(operation, {}).get("requests", 0)

@@ -55,10 +55,6 @@ def moved_by(target, transport):
     return traffic.get("received_bytes", 0) + traffic.get("sent_bytes", 0)
 
 
-def requests_of(target, operation):
-    return target.rpc("s3_get_stats")["operations"].get(operation, {}).get("requests", 0)
-
-
 class FilePool:
     """A file in /dev/shm, as vLLM has."""
 

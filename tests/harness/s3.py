@@ -151,12 +151,14 @@ def checksum(algorithm, data):
     return base64.b64encode(raw_checksum(algorithm, data)).decode()
 
 
-def make_certificate(folder, name):
-    """Makes a self-signed certificate for 127.0.0.1, and returns its files as a listener's parameters."""
+def make_certificate(folder, name, is_authority=True):
+    """Makes a self-signed certificate for this machine, and returns its files as a listener's parameters."""
     certificate = folder / f"{name}.crt"
     key = folder / f"{name}.key"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj".split()  # noqa: SIM905
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    files = ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", "-out", certificate, "-keyout", key]
+    if not is_authority:
+        files += ["-addext", "basicConstraints=CA:FALSE"]
     subprocess.run([*command, f"/CN={name}", *files], check=True, capture_output=True)
     return {"tls_cert": str(certificate), "tls_key": str(key)}
 

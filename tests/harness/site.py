@@ -19,6 +19,8 @@ class Site:
     def __init__(self, folder, layout, keeps_reservations, machine_count=3, bdevs=(), lease_seconds=3, mib=512):
         self.folder = folder
         self.targets = []
+        # Whether the logs go unprinted at the end.
+        self.is_quiet = False
         with contextlib.ExitStack() as self.stack:
             names = ["first", "second", "third"][:machine_count]
             self.machines = self.stack.enter_context(machines_on_hub(*names))
@@ -41,9 +43,9 @@ class Site:
         self.stack.callback(self.end, target)
         return target.start()
 
-    @staticmethod
-    def end(target):
-        print(target.log[-10_000:])
+    def end(self, target):
+        if not self.is_quiet:
+            print(target.log[-10_000:])
         if target.process:
             target.process.kill()
             target.process.wait()
@@ -55,8 +57,9 @@ class Site:
         return self.machines[self.targets.index(target)]
 
     def owner_of(self, name):
-        address = shards_of(self.targets[0])[name]["owner"]
-        return next(target for target in self.targets if url_of(target) == address)
+        running = [target for target in self.targets if target.process]
+        address = shards_of(running[0])[name]["owner"]
+        return next(target for target in running if url_of(target) == address)
 
     def wait_until_whole(self):
         """Waits until every target has its lease, and sees that every shard is served and has been added to all."""

@@ -94,10 +94,10 @@ def get(s3, key, **params):
     return s3.get_object(Bucket="bucket", Key=key, **params)["Body"].read()
 
 
-def try_put(s3, key, body):
+def try_put(s3, key, body, bucket="bucket"):
     """Returns whether the PUT was acknowledged. A refusal must be the server's fault."""
     try:
-        s3.put_object(Bucket="bucket", Key=key, Body=body)
+        s3.put_object(Bucket=bucket, Key=key, Body=body)
     except ClientError as refusal:
         assert refusal.response["ResponseMetadata"]["HTTPStatusCode"] >= 500, refusal
         return False
@@ -106,8 +106,8 @@ def try_put(s3, key, body):
     return True
 
 
-def put_when_possible(s3, key, body):
-    wait_until(lambda: try_put(s3, key, body), "writes to resume")
+def put_when_possible(s3, key, body, bucket="bucket"):
+    wait_until(lambda: try_put(s3, key, body, bucket), "writes to resume")
 
 
 class Load:

@@ -12,7 +12,8 @@ from harness import ROOT, SECRET, random_bytes, stand_ins, wait_until
 from harness.batch_cases import POOL_BYTES, BatchCases, cut
 from harness.engines import ENGINES
 from harness.examples import free_port
-from harness.python import BUCKET, FilePool, client_of, moved_by, requests_of, shared_target
+from harness.monitoring import requests_of
+from harness.python import BUCKET, FilePool, client_of, moved_by, shared_target
 from harness.target import MIB
 
 target = shared_target()

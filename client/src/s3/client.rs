@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::ops::RangeBounds;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::Method;
 use kantele_token::discovery;
 
-use crate::s3::batch::{self, BatchCall, Get, Put, Results};
+use crate::s3::batch::{self, BatchCall, Get, Put, Results, ShardChoice};
 use crate::s3::cluster::Directory;
 use crate::s3::config::{Config, Transport};
 use crate::s3::error::Error;
@@ -42,7 +42,7 @@ impl Client {
     #[doc(hidden)]
     pub fn check(config: &Config) -> Result<(), Error> {
         config.check_limits()?;
-        HttpClient::new(config, None).map(drop)
+        HttpClient::new(config).map(drop)
     }
 
     /// The transport that was chosen, which is neither `Auto` nor `Rdma`. A cluster's other targets may get another.
@@ -172,13 +172,12 @@ impl Client {
         range: impl RangeBounds<usize>,
     ) -> Result<Report, Error> {
         memory.check_usable_with(&self.link)?;
+        let version = OnceLock::new();
         let range = (range.start_bound().cloned(), range.end_bound().cloned());
         self.on_object(bucket, key, |call| {
-            let result = download(
-                &call,
-                offset,
-                DownloadSink::memory(SpanMut::new(memory, range)?.via(call.link)),
-            );
+            let mut span = SpanMut::new(memory, range)?;
+            let sink = DownloadSink::memory(span.via(call.link));
+            let result = download(&call.keeping_to(&version), offset, sink);
             memory.leave_doubtful_pages()?;
             result
         })
@@ -206,8 +205,13 @@ impl Client {
         file: &File,
         progress: impl Fn(u64, u64) + Sync,
     ) -> Result<Report, Error> {
+        let version = OnceLock::new();
         self.on_object(bucket, key, |call| {
-            download(&call.with_progress(&progress), 0, DownloadSink::file(file))
+            download(
+                &call.with_progress(&progress).keeping_to(&version),
+                0,
+                DownloadSink::file(file),
+            )
         })
     }
 
@@ -291,7 +295,7 @@ impl Client {
         self.directory.on_any_target(|link| listing::list_buckets(&link.http))
     }
 
-    fn batch<'a>(&'a self, link: &'a ServerLink, bucket: &'a str, shard: Option<&'a str>) -> BatchCall<'a> {
+    fn batch<'a>(&'a self, link: &'a ServerLink, bucket: &'a str, shard: Option<ShardChoice<'a>>) -> BatchCall<'a> {
         BatchCall {
             link,
             staging: &self.staging,

@@ -77,6 +77,11 @@ impl Error {
         }
     }
 
+    /// Whether a target has itself said that it cannot serve the request now. It is then done with the request's tokens.
+    pub(super) fn is_targets_own_503(&self) -> bool {
+        matches!(self, Self::Service { status: 503, code, .. } if code == "ServiceUnavailable")
+    }
+
     /// Whether a cluster may serve the request soon, by another of its targets or after a failover.
     pub(super) fn may_pass_in_cluster(&self) -> bool {
         const WRONG_SHARD: u16 = 421;

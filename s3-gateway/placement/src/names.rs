@@ -14,3 +14,5 @@ pub const BUCKET_PARAMETER: &str = "bucket";
 pub const SHARD_BATCHES: &str = "shard-batches";
 /// The parameter by which a batch names its shard.
 pub const SHARD_PARAMETER: &str = "shard";
+/// With this parameter, a batch of a cache may have keys that belong to another shard, as when that one is down.
+pub const ANY_KEYS_PARAMETER: &str = "any-keys";

@@ -39,7 +39,7 @@ impl<T> Deref for Leased<T> {
 pub enum NoPlace {
     #[error("a cluster may have {BUCKETS_MAX} buckets")]
     TooManyBuckets,
-    #[error("no shard of the cluster has an owner")]
+    #[error("no shard of the cluster is live")]
     NoShard,
 }
 
@@ -158,18 +158,16 @@ impl Catalog {
         (latest.created_ms == bucket.created_ms).then_some(latest)
     }
 
-    /// Gives a new bucket its shards: all that have an owner now.
+    /// Gives a new bucket its shards: all that are live now.
     pub fn place(&self, bucket: &BucketRecord) -> Result<BucketRecord, NoPlace> {
         if self.buckets.len() >= BUCKETS_MAX {
             return Err(NoPlace::TooManyBuckets);
         }
-        let owned = self.shards.keys().filter(|name| self.owners.contains_key(*name));
-        let shards: Vec<ShardName> = owned.map(|name| name.clone().into()).collect();
-        if shards.is_empty() {
+        if self.live_shards.is_empty() {
             return Err(NoPlace::NoShard);
         }
         Ok(BucketRecord {
-            shards,
+            shards: self.live_shards.clone(),
             ..bucket.clone()
         })
     }

@@ -181,6 +181,11 @@ impl Cluster {
         &self,
         plan: impl Fn(&Catalog) -> Result<Plan, E>,
     ) -> Result<Revision, E> {
+        let catalog = self.catalog();
+        // What has nothing to do waits for no other change.
+        if self.is_current(&catalog) && plan(&catalog)?.writes.is_empty() {
+            return Ok(catalog.version);
+        }
         let changing = async {
             let _turn = self.changing.lock().await;
             loop {

@@ -7,6 +7,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr};
 use std::pin::pin;
 use std::rc::Rc;
@@ -77,6 +78,13 @@ impl Peers {
 pub struct Link {
     address: String,
     connection: Outbound,
+}
+
+/// Why there is no link to an owner.
+pub struct NoLink {
+    pub error: S3Error,
+    /// False if the cause may well lie with this target, such as a lack of memory.
+    pub is_owner_away: bool,
 }
 
 /// The body of an owner's answer.
@@ -153,7 +161,7 @@ impl<'a> Neighbours<'a> {
     }
 
     /// A link to a shard's owner. If this fails, nothing has been sent.
-    pub async fn link_to(self, shard: &str, owner: &OwnerRecord) -> Result<Link> {
+    pub async fn link_to(self, shard: &str, owner: &OwnerRecord) -> Result<Link, NoLink> {
         let address = owner.address.clone();
         while let Some((mut connection, idle_since)) = self.peers.take_idle(&address) {
             // The owner closes a connection that has been idle for its whole time-out.
@@ -164,10 +172,13 @@ impl<'a> Neighbours<'a> {
         let dialling = self.view.cluster.dialler.dial(&address, &self.peers.budget);
         match Box::pin(dialling).await {
             Ok(connection) => Ok(Link { address, connection }),
-            Err(cause) => Err(shard_is_down(
-                shard,
-                format_args!("{address} cannot be reached: {cause}"),
-            )),
+            Err(cause) => Err(NoLink {
+                is_owner_away: matches!(
+                    cause.kind(),
+                    ErrorKind::ConnectionRefused | ErrorKind::TimedOut | ErrorKind::HostUnreachable
+                ),
+                error: shard_is_down(shard, format_args!("{address} cannot be reached: {cause}")),
+            }),
         }
     }
 
@@ -200,7 +211,12 @@ impl<'a> Neighbours<'a> {
 
         let address = &link.address;
         let lost = |cause: &dyn std::fmt::Display| shard_is_down(&stamp.shard, format_args!("{address} {cause}"));
-        let response = match select(pin!(link.connection.send(request)), pin!(self.until_gone(address))).await {
+        let response = match select(
+            pin!(link.connection.send(request)),
+            pin!(self.until_gone(address, bucket)),
+        )
+        .await
+        {
             Either::Left((Ok(response), _)) => response,
             Either::Left((Err(cause), _)) => return Err(lost(&format_args!("has not answered: {cause}"))),
             Either::Right(_) => return Err(lost(&"has fallen silent")),
@@ -217,14 +233,20 @@ impl<'a> Neighbours<'a> {
         Ok((head, body))
     }
 
-    /// Returns when a target's lease has ended, or when etcd has been unable to say so for as long as a lease.
-    async fn until_gone(self, address: &str) {
+    /// Returns when a target's lease has ended, or when etcd has been unable to say so for too long.
+    async fn until_gone(self, address: &str, bucket: &str) {
         let cluster = &self.view.cluster;
         let mut time_in_doubt = Duration::ZERO;
-        while time_in_doubt < cluster.lease_time {
+        loop {
             sleep(OWNER_CHECK_INTERVAL).await;
             let catalog = cluster.catalog();
-            if !catalog.targets.contains_key(address) {
+            let is_cache = catalog.buckets.get(bucket).is_some_and(|record| record.is_cache);
+            let doubt_max = if is_cache {
+                self.idle_timeout
+            } else {
+                cluster.lease_time
+            };
+            if !catalog.targets.contains_key(address) || time_in_doubt >= doubt_max {
                 return;
             }
             if !cluster.is_current(&catalog) {
@@ -236,7 +258,7 @@ impl<'a> Neighbours<'a> {
     /// Makes a call, and returns its answer with whatever bytes follow that.
     pub async fn call<T: DeserializeOwned>(self, shard: &str, call: &Call) -> Result<(T, ReplyBody)> {
         let owner = self.owner_of(shard)?;
-        let link = self.link_to(shard, owner).await?;
+        let link = self.link_to(shard, owner).await.map_err(|no_link| no_link.error)?;
         let encoded = postcard::to_allocvec(call).expect("calls are plain values");
         let hash = hex::encode(Sha256::digest(&encoded));
         let request = http::Request::post(format!("{}?{}={hash}", calls::PATH, calls::HASH_PARAMETER))

@@ -6,7 +6,8 @@
 //! Invariants:
 //! - The ceilings add up to no more than the quota. A shard says what it intends to take before it asks the others, so
 //!   of two that ask at once, at least one counts the other's intent.
-//! - A ceiling changes only during the share's turn.
+//! - A ceiling changes only during the share's turn, and an upload looks at it only then. So none drops under an upload.
+//! - The intent of a request that is dropped stays until the next turn, since its commit may still land.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -51,15 +52,6 @@ impl Drop for Arrival {
     }
 }
 
-/// Withdraws an intent, also if the request that has it is dropped.
-struct Intent<'a>(&'a Share);
-
-impl Drop for Intent<'_> {
-    fn drop(&mut self) {
-        self.0.intent_bytes.store(0, Ordering::SeqCst);
-    }
-}
-
 /// A share, with the store that enforces it.
 pub struct Holding<'a, D> {
     pub share: Arc<Share>,
@@ -74,7 +66,7 @@ pub fn as_quota(ceiling_bytes: u64) -> NonZeroU64 {
 
 impl<D: Device> Holding<'_, D> {
     /// What the shard holds of the bucket, and what is on its way.
-    fn needed_bytes(&self) -> u64 {
+    pub fn needed_bytes(&self) -> u64 {
         // Bytes stop arriving only after they are in the store, so in this order none is missed.
         let arriving_bytes = self.share.arriving_bytes.load(Ordering::SeqCst);
         self.store.snapshot().usage(self.bucket).bytes + arriving_bytes
@@ -101,6 +93,7 @@ impl<D: Device> Holding<'_, D> {
     pub async fn report(&self, gives_up_slack: bool) -> Result<u64, StoreError> {
         // A shard that is asking has no slack. To wait for its turn could be to wait for the very shard that asks here.
         if gives_up_slack && let Some(_turn) = self.share.turn.try_lock() {
+            self.share.intent_bytes.store(0, Ordering::SeqCst);
             let needed_bytes = self.needed_bytes();
             if needed_bytes < self.ceiling_bytes() {
                 self.set_ceiling(needed_bytes).await?;
@@ -128,13 +121,21 @@ impl<D: Device> Holding<'_, D> {
         let arrival = Arrival { share, bytes };
 
         for try_number in 0..TRIES {
-            if bytes == 0 || self.needed_bytes() <= self.ceiling_bytes() {
-                break;
-            }
             if try_number > 1 {
                 sleep(Duration::from_millis(fastrand::u64(..=RIVAL_PAUSE_MS_MAX))).await;
             }
-            self.take_more(neighbours, shard, &record.name, try_number > 0).await?;
+            let _turn = self.share.turn.lock().await;
+            if bytes == 0 || self.needed_bytes() <= self.ceiling_bytes() {
+                break;
+            }
+            // If the quota changes from here on, the ceiling is set anew after this turn.
+            let catalog = neighbours.view.cluster.catalog();
+            let Some(latest) = catalog.latest(record).filter(|latest| latest.shares_quota()) else {
+                break;
+            };
+            let outcome = self.take_more(neighbours, shard, latest, try_number > 0).await;
+            self.share.intent_bytes.store(0, Ordering::SeqCst);
+            outcome?;
         }
         Ok(arrival)
     }
@@ -143,22 +144,13 @@ impl<D: Device> Holding<'_, D> {
         &self,
         neighbours: Neighbours<'_>,
         shard: &str,
-        bucket_name: &str,
+        record: &BucketRecord,
         is_scarce: bool,
     ) -> Result<(), StoreError> {
-        let _turn = self.share.turn.lock().await;
-        // The quota may have changed during the wait. If it changes from here on, the ceiling is set anew after this turn.
-        let catalog = neighbours.view.cluster.catalog();
-        let record = catalog.buckets.get(bucket_name).filter(|record| record.shares_quota());
-        let needed_bytes = self.needed_bytes();
-        let Some(record) = record.filter(|_| needed_bytes > self.ceiling_bytes()) else {
-            return Ok(());
-        };
         let even_share = record.quota_bytes / record.shards.len() as u64;
         let slack_bytes = if is_scarce { 0 } else { even_share / STEPS_TO_EVEN_SHARE };
-        let intent_bytes = needed_bytes + slack_bytes;
+        let intent_bytes = self.needed_bytes() + slack_bytes;
         self.share.intent_bytes.store(intent_bytes, Ordering::SeqCst);
-        let _intent = Intent(&self.share);
 
         let gives_up_slack = is_scarce;
         let call = &Call::on(record, Action::Share { gives_up_slack });

@@ -96,7 +96,7 @@ pub struct BucketRecord {
     pub created_ms: u64,
     pub owner: String,
     pub tags: Vec<(String, String)>,
-    /// The shards that had an owner when the bucket was made. They never change, and a cache does not go by them.
+    /// The shards that were live when the bucket was made. They never change, and a cache does not go by them.
     pub shards: Vec<ShardName>,
     /// 0 for none.
     pub quota_bytes: u64,

@@ -3,12 +3,11 @@
 //! In a cluster, `shard` says which store is meant. It may be left out while only one is open here.
 
 use kantele_runtime::Device;
-use kantele_store::Succession;
 
 use super::cluster::warn_of_partial_buckets;
 use super::error::Error;
 use super::gateway::Gateway;
-use super::open_store::{Host, OpenStore, ScrubStatus, StoreStatus};
+use super::open_store::{Claim, Host, OpenStore, ScrubStatus, StoreStatus};
 use super::pinned_object::PinnedObject;
 use crate::config::StoreConfig;
 use crate::state::{GatewayState, Role};
@@ -27,7 +26,7 @@ impl<D: Device> Gateway<D> {
             config,
             devices,
             host,
-            Succession::IfSilent,
+            Claim::of_operator(),
         )
         .await?;
         warn_of_partial_buckets(store.store()?).await;

@@ -130,6 +130,14 @@ fn require_access(errand: &Errand<'_>, bucket: &str, owner: &str, needed: Access
     Ok(())
 }
 
+/// A target without a lease may have missed the removal of a key or a grant. Only caches go on regardless.
+fn require_current_grants(view: &View, bucket: &BucketRecord) -> Result<()> {
+    if !bucket.is_cache {
+        view.require_current()?;
+    }
+    Ok(())
+}
+
 /// Finds a cluster's bucket for a request that no shard is going to authorise.
 pub fn authorise_in_catalog<'a>(
     errand: &Errand<'_>,
@@ -138,10 +146,7 @@ pub fn authorise_in_catalog<'a>(
     needed: Access,
 ) -> Result<&'a Arc<BucketRecord>> {
     let bucket = view.bucket(name)?;
-    if !bucket.is_cache {
-        // The grants may be out of date.
-        view.require_current()?;
-    }
+    require_current_grants(view, bucket)?;
     require_access(errand, name, &bucket.owner, needed, EXPECTED_OWNER)?;
     Ok(bucket)
 }
@@ -184,6 +189,7 @@ fn authorise_source<D: Device>(context: &Context<'_, D>, snapshot: &Snapshot) ->
     let is_destination = bucket_name == request.bucket && key == request.key;
     if let Some(visit) = context.visit {
         let bucket = visit.neighbours.view.bucket(bucket_name).map_err(about_source)?;
+        require_current_grants(visit.neighbours.view, bucket)?;
         if !is_destination && !visit.is_home_of(bucket, key) {
             require_access(context, bucket_name, &bucket.owner, Access::Read, EXPECTED_SOURCE_OWNER)?;
             return Ok(CopySource::Elsewhere {

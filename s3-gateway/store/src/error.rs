@@ -142,6 +142,8 @@ pub enum OpenError {
          see that it has stopped, then set takeover"
     )]
     Unfenced { device: String, owner: String },
+    #[error("the right to the store has run out while it was being opened")]
+    Withdrawn,
     #[error(
         "raid1 {0:?} has no superblock, so it would take back a leg that has missed writes; \
          create it with one, or set allow_unsafe_mirror"

@@ -13,5 +13,5 @@ mod values;
 pub use get::{get_many, get_one};
 pub use keys::{delete_many, lookup_many};
 pub use put::{put_many, put_one};
-pub use rounds::{BatchCall, Results, check_call};
+pub use rounds::{BatchCall, Results, ShardChoice, check_call};
 pub use values::{Get, Put};

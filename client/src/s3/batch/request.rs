@@ -5,7 +5,7 @@ use std::io::Read;
 use http::Method;
 use kantele_batch::limits::OUTCOME_BYTES_MAX;
 use kantele_batch::{Done, Entry, Kind, ManifestWriter, MemoryName, Outcome, Piece, names};
-use kantele_placement::names::SHARD_PARAMETER;
+use kantele_placement::names::{ANY_KEYS_PARAMETER, SHARD_PARAMETER};
 use kantele_token::Peer;
 use kantele_token::receipt::{self, Scope};
 use sha2::{Digest, Sha256};
@@ -166,7 +166,10 @@ impl<'a> BatchRequest<'a> {
     fn head(&self, manifest: &[u8]) -> S3Request {
         let mut request = S3Request::new(Method::POST, self.call.bucket, "");
         if let Some(shard) = self.call.shard {
-            request = request.parameter(SHARD_PARAMETER, shard);
+            request = request.parameter(SHARD_PARAMETER, shard.name);
+            if shard.takes_any_keys {
+                request = request.parameter(ANY_KEYS_PARAMETER, "true");
+            }
         }
         request
             .parameter(names::KIND, self.kind.name())

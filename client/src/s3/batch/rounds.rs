@@ -34,7 +34,14 @@ pub struct BatchCall<'a> {
     pub staging: &'a StagingPool,
     pub bucket: &'a str,
     /// In a cluster, the shard that has all of the call's keys.
-    pub shard: Option<&'a str>,
+    pub shard: Option<ShardChoice<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ShardChoice<'a> {
+    pub name: &'a str,
+    /// Whether the shard is to take a cache's keys even if it finds that they are another's.
+    pub takes_any_keys: bool,
 }
 
 /// How the keys of a round travel.

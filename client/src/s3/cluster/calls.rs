@@ -15,54 +15,83 @@ use crate::s3::transport::ServerLink;
 /// How long after its first failure a call is still tried again. A failover takes half of that, and the mount.
 const FAILOVER_TIME_MAX: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(200);
+/// How many failovers one call follows. A failure counts as a new one if its try has run for a whole `time_max`.
+const FAILOVERS_MAX: u32 = 3;
 
 /// The failures of one call.
 pub(super) struct Tries {
     time_max: Duration,
-    first_failure: Option<Instant>,
+    /// When the failures of the latest failover began, and when the latest try did.
+    failing: Option<(Instant, Instant)>,
+    failovers: u32,
 }
 
 impl Tries {
     /// Pauses before the next try, or gives the error back if the time is up.
     pub(super) fn pause_after(&mut self, error: Error) -> Result<(), Error> {
         control::check()?;
-        // The first failure is often only that of one target, and another serves the call at once.
-        match self.first_failure {
-            None => self.first_failure = Some(Instant::now()),
-            Some(first) if first.elapsed() < self.time_max => control::sleep(PAUSE)?,
-            Some(_) => return Err(error),
-        }
+        let has_run_long = |try_began: Instant| try_began.elapsed() > self.time_max && self.failovers < FAILOVERS_MAX;
+        let since = match self.failing.filter(|&(_, try_began)| !has_run_long(try_began)) {
+            Some((since, _)) if since.elapsed() >= self.time_max => return Err(error),
+            Some((since, _)) => {
+                control::sleep(PAUSE)?;
+                since
+            }
+            // A first failure is often only that of one target, and another serves the call at once.
+            None => {
+                self.failovers += 1;
+                Instant::now()
+            }
+        };
+        self.failing = Some((since, Instant::now()));
         Ok(())
     }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failing.is_some()
+    }
+}
+
+/// How a try has ended.
+pub(super) enum Try<T> {
+    Final(Result<T, Error>),
+    WorthRepeating(Error),
 }
 
 impl Directory {
     pub(super) fn tries(&self) -> Tries {
         Tries {
             time_max: FAILOVER_TIME_MAX.min(self.home.config.timeout),
-            first_failure: None,
+            failing: None,
+            failovers: 0,
         }
     }
 
-    /// Looks at how a try has gone, and returns whether another is worth making.
-    pub(super) fn is_worth_repeating<T>(&self, link: &ServerLink, bucket: &str, outcome: &Result<T, Error>) -> bool {
-        if !self.is_cluster() {
-            return false;
+    /// Makes one try over a link, and learns from how it goes.
+    pub(super) fn try_over<T>(
+        &self,
+        link: &ServerLink,
+        bucket: &str,
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Try<T> {
+        let forwardings_before = link.http.forwardings();
+        let outcome = work();
+        let was_forwarded = link.http.forwardings() != forwardings_before;
+        if was_forwarded {
+            self.note_forwarding(bucket);
         }
-        let was_forwarded = link.http.take_forwarding();
-        let may_pass = match outcome {
-            Ok(_) => false,
+        let may_pass = |error: &Error| match error {
             // The owner knows nothing of the memory that has been shared with another target.
-            Err(Error::Declined(_)) => was_forwarded,
-            Err(error) => error.may_pass_in_cluster(),
+            Error::Declined(_) => was_forwarded,
+            _ => error.may_pass_in_cluster(),
         };
-        if was_forwarded || may_pass {
-            self.doubt(bucket);
+        match outcome {
+            Err(error) if self.is_cluster() && may_pass(&error) && control::check().is_ok() => {
+                self.note_failure(link, bucket, &error);
+                Try::WorthRepeating(error)
+            }
+            outcome => Try::Final(outcome),
         }
-        if let (true, Err(error)) = (may_pass, outcome) {
-            self.note_failure(link, error);
-        }
-        may_pass
     }
 
     pub(super) fn link_to_owner(&self, shard: &Shard) -> Option<Arc<ServerLink>> {
@@ -80,10 +109,9 @@ impl Directory {
         loop {
             let chosen = self.is_cluster().then(&choose);
             let link = chosen.as_ref().unwrap_or(&self.home);
-            let outcome = work(link);
-            match (self.is_worth_repeating(link, bucket, &outcome), outcome) {
-                (true, Err(error)) => tries.pause_after(error)?,
-                (_, outcome) => return outcome,
+            match self.try_over(link, bucket, || work(link)) {
+                Try::Final(outcome) => return outcome,
+                Try::WorthRepeating(error) => tries.pause_after(error)?,
             }
         }
     }

@@ -1,11 +1,12 @@
 //! Splitting a call about many keys by their shards. The shards' parts run side by side.
 //!
 //! Invariants:
-//! - A key is tried again only if its whole part has failed. Each key ends with one result, in the call's order.
+//! - Each key ends with one result, in the call's order.
 
+use super::calls::Try;
 use super::directory::Directory;
 use super::placement::{Placement, Shard};
-use crate::s3::batch::Results;
+use crate::s3::batch::{Results, ShardChoice};
 use crate::s3::error::Error;
 use crate::s3::transfer::run_parts;
 use crate::s3::transport::ServerLink;
@@ -53,13 +54,13 @@ fn split<'a, I>(
 }
 
 impl Directory {
-    /// Runs a call about many keys. `work` gets the items of one shard, with that shard's name.
+    /// Runs a call about many keys. `work` gets the items of one shard, with the choice of that shard.
     pub fn on_owners<I: Send, T: Send>(
         &self,
         bucket: &str,
         mut items: Vec<I>,
         key_of: impl Fn(&I) -> &str,
-        work: impl Fn(&ServerLink, Option<&str>, &mut [I]) -> Results<T> + Sync,
+        work: impl Fn(&ServerLink, Option<ShardChoice<'_>>, &mut [I]) -> Results<T> + Sync,
     ) -> Results<T> {
         if !items.is_empty() && !self.is_cluster() {
             // The answer to this also tells whether there is a cluster.
@@ -86,10 +87,12 @@ impl Directory {
             if placement.shards.iter().all(|shard| passed_over.contains(&shard.name)) {
                 passed_over.clear();
             }
+            // A placement that has just been fetched anew is as good as the shard's own.
+            let takes_any_keys = placement.is_cache && tries.has_failed();
             let home_of = |item: &I| placement.home(bucket, key_of(item), &passed_over);
             let parts = split(&placement, std::mem::take(&mut undone), home_of)?;
             let tried = run_parts(&self.home.helpers, parts.into_iter(), SHARDS_AT_ONCE, |mut part| {
-                let outcome = self.try_part(bucket, &mut part, &work)?;
+                let outcome = self.try_part(bucket, &mut part, takes_any_keys, &work)?;
                 Ok((part, outcome))
             })?;
 
@@ -97,8 +100,16 @@ impl Directory {
             for (part, outcome) in tried {
                 match outcome {
                     Outcome::Done(done) => {
-                        for (place, result) in part.places.into_iter().zip(done) {
-                            results[place] = Some(result);
+                        let keys = part.places.into_iter().zip(part.items);
+                        for ((place, item), result) in keys.zip(done) {
+                            match result {
+                                // The shard has gone in the middle of the batch.
+                                Err(error) if error.may_pass_in_cluster() => {
+                                    undone.push((place, item));
+                                    failure = Some(error);
+                                }
+                                result => results[place] = Some(result),
+                            }
                         }
                     }
                     Outcome::Failed { error, is_confirmed } => {
@@ -124,19 +135,20 @@ impl Directory {
         &self,
         bucket: &str,
         part: &mut Part<'_, I>,
-        work: impl Fn(&ServerLink, Option<&str>, &mut [I]) -> Results<T>,
+        takes_any_keys: bool,
+        work: impl Fn(&ServerLink, Option<ShardChoice<'_>>, &mut [I]) -> Results<T>,
     ) -> Result<Outcome<T>, Error> {
         let direct = self.link_to_owner(part.shard);
         let is_forwarded = direct.is_none();
         let link = direct.unwrap_or_else(|| self.entry());
-        let outcome = work(&link, Some(&part.shard.name), &mut part.items);
-        match (self.is_worth_repeating(&link, bucket, &outcome), outcome) {
-            (_, Ok(done)) => Ok(Outcome::Done(done)),
-            (true, Err(error)) => Ok(Outcome::Failed {
+        let name = &part.shard.name;
+        let choice = ShardChoice { name, takes_any_keys };
+        match self.try_over(&link, bucket, || work(&link, Some(choice), &mut part.items)) {
+            Try::Final(outcome) => outcome.map(Outcome::Done),
+            Try::WorthRepeating(error) => Ok(Outcome::Failed {
+                is_confirmed: is_forwarded && error.is_targets_own_503(),
                 error,
-                is_confirmed: is_forwarded,
             }),
-            (false, Err(error)) => Err(error),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Sending signed requests over a pool of connections.
 
 use std::io::Read;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use kantele_placement::names::{CLUSTER_HEADER, FORWARDED_HEADER};
@@ -28,7 +28,8 @@ pub struct HttpClient {
     signer: Signer,
     /// The name of the server's cluster, once an answer has had one.
     cluster: OnceLock<String>,
-    has_forwarded: AtomicBool,
+    forwardings: AtomicU64,
+    is_gone: Arc<OnceLock<IsGone>>,
 }
 
 /// The certificates of the config's CA bundle, or without a bundle the system's.
@@ -47,7 +48,7 @@ fn trusted_certificates(config: &Config) -> Result<RootCerts, Error> {
     Ok(RootCerts::new_with_certs(&certificates))
 }
 
-fn new_agent(config: &Config, is_gone: Option<IsGone>) -> Result<ureq::Agent, Error> {
+fn new_agent(config: &Config, is_gone: Arc<OnceLock<IsGone>>) -> Result<ureq::Agent, Error> {
     let cryptography = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = TlsConfig::builder()
         .root_certs(trusted_certificates(config)?)
@@ -68,18 +69,20 @@ fn new_agent(config: &Config, is_gone: Option<IsGone>) -> Result<ureq::Agent, Er
 }
 
 impl HttpClient {
-    pub fn new(config: &Config, is_gone: Option<IsGone>) -> Result<Self, Error> {
+    pub fn new(config: &Config) -> Result<Self, Error> {
         for (name, text) in [("access key", &config.access_key), ("region", &config.region)] {
             if !text.is_ascii() {
                 return Err(Error::Config(format!("the {name} {text:?} is not ASCII")));
             }
         }
+        let is_gone = Arc::<OnceLock<_>>::default();
         Ok(Self {
             server: ServerUrl::parse(&config.endpoint)?,
-            agent: new_agent(config, is_gone)?,
+            agent: new_agent(config, is_gone.clone())?,
+            is_gone,
             signer: Signer::new(config),
             cluster: OnceLock::new(),
-            has_forwarded: AtomicBool::new(false),
+            forwardings: AtomicU64::new(0),
         })
     }
 
@@ -88,9 +91,14 @@ impl HttpClient {
         self.cluster.get().map(String::as_str)
     }
 
-    /// Whether the server has passed a request on to another target since the last call.
-    pub fn take_forwarding(&self) -> bool {
-        self.has_forwarded.load(Ordering::Relaxed) && self.has_forwarded.swap(false, Ordering::Relaxed)
+    /// How many of the requests the server has passed on to another target.
+    pub fn forwardings(&self) -> u64 {
+        self.forwardings.load(Ordering::Relaxed)
+    }
+
+    /// Gives the requests that wait a way to learn that they wait in vain, unless they have one.
+    pub fn watch_with(&self, make_watch: impl FnOnce() -> IsGone) {
+        self.is_gone.get_or_init(make_watch);
     }
 
     fn note_cluster(&self, headers: &http::HeaderMap) {
@@ -100,7 +108,7 @@ impl HttpClient {
         self.cluster
             .get_or_init(|| String::from_utf8_lossy(name.as_bytes()).into());
         if headers.contains_key(FORWARDED_HEADER) {
-            self.has_forwarded.store(true, Ordering::Relaxed);
+            self.forwardings.fetch_add(1, Ordering::Relaxed);
         }
     }
 

@@ -4,12 +4,12 @@ use std::fmt;
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, connect, send, socket_with};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, connect, send, socket_with, sockopt};
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport};
 
 use crate::s3::control::{self, until_ready};
@@ -25,7 +25,7 @@ pub type IsGone = Arc<dyn Fn() -> bool + Send + Sync>;
 pub struct Patience {
     /// How long a connection may make no progress.
     pub timeout: Duration,
-    pub is_gone: Option<IsGone>,
+    pub is_gone: Arc<OnceLock<IsGone>>,
 }
 
 impl fmt::Debug for Patience {
@@ -36,7 +36,7 @@ impl fmt::Debug for Patience {
 
 impl Patience {
     fn until_ready(&self, stream: &TcpStream, flags: PollFlags) -> io::Result<()> {
-        let Some(is_gone) = &self.is_gone else {
+        let Some(is_gone) = self.is_gone.get() else {
             return until_ready(stream.as_fd(), flags, self.timeout);
         };
         let began = Instant::now();
@@ -49,6 +49,8 @@ impl Patience {
                 return Err(control::no_progress(self.timeout));
             }
             if is_gone() {
+                // Otherwise the kernel goes on sending the request, which could then overtake a later write.
+                sockopt::set_socket_linger(stream, Some(Duration::ZERO))?;
                 return Err(io::Error::other("it has dropped out of its cluster"));
             }
         }

@@ -41,6 +41,9 @@ pub fn download(call: &ObjectCall<'_>, offset: u64, mut sink: DownloadSink<'_>) 
         }
         Err(error) => return Err(error),
     };
+    if let Some(begun_version) = call.begun_version {
+        begun_version.get_or_init(|| report.etag.clone());
+    }
     let total_bytes = room.min(report.object_bytes - offset);
     (call.progress)(report.bytes, total_bytes);
 

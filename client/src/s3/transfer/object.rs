@@ -1,5 +1,7 @@
 //! One call about one object.
 
+use std::sync::OnceLock;
+
 use http::Method;
 use serde::de::IgnoredAny;
 
@@ -17,6 +19,8 @@ pub struct ObjectCall<'a> {
     key: &'a str,
     /// The ETag that the object must have for a read or a delete. Empty for any.
     version: &'a str,
+    /// Where a download that may be repeated notes the version that it has begun to write.
+    pub(super) begun_version: Option<&'a OnceLock<String>>,
     pub(super) sends_checksums: bool,
     /// Is told the size of each part that has been moved, and the size of the whole transfer.
     pub(super) progress: &'a (dyn Fn(u64, u64) + Sync),
@@ -34,6 +38,7 @@ impl<'a> ObjectCall<'a> {
             bucket: check_bucket(bucket)?,
             key,
             version: "",
+            begun_version: None,
             sends_checksums: link.config.sends_checksums,
             progress: &|_, _| {},
         })
@@ -52,6 +57,15 @@ impl<'a> ObjectCall<'a> {
 
     pub fn of_version(self, version: &'a str) -> Self {
         Self { version, ..self }
+    }
+
+    /// Keeps to the version that an earlier try has noted. A shorter one would leave that one's bytes behind its own.
+    pub fn keeping_to(self, begun_version: &'a OnceLock<String>) -> Self {
+        Self {
+            version: begun_version.get().map_or(self.version, String::as_str),
+            begun_version: Some(begun_version),
+            ..self
+        }
     }
 
     /// A GET, a HEAD or a DELETE of the version that the call wants.

@@ -66,7 +66,10 @@ pub fn exchange<'a, T>(
     send: impl Fn(&[WindowOffer]) -> Result<Attempt<'a, T>, Error>,
 ) -> Result<Delivery<'a, T>, Error> {
     if let PayloadRoute::Http { fallback_reason } = &link.route {
-        return Ok(Delivery::needs_body(fallback_reason.clone()));
+        return match fallback_reason {
+            Some(reason) if !link.config.allows_fallback => Err(Error::Declined(reason.clone())),
+            _ => Ok(Delivery::needs_body(fallback_reason.clone())),
+        };
     }
     if windows.is_empty() {
         return Ok(Delivery::needs_body(None));
@@ -119,6 +122,8 @@ fn attempt<'a, T>(
     let outcome = match send(&offers) {
         Ok(outcome) => outcome,
         Err(Error::Service { status, message, .. }) if status == NOT_IMPLEMENTED => Attempt::declined(message),
+        // To take the key back would fail the transfers of all other shards that share it.
+        Err(error) if error.is_targets_own_503() && link.http.cluster().is_some() => return Err(error),
         Err(error) if error.leaves_request_running() && !take_back(windows, &offers) => Attempt::Stalled(error),
         Err(error) => return Err(error),
     };

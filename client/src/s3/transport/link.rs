@@ -37,7 +37,7 @@ pub struct ServerLink {
 impl ServerLink {
     pub fn open(config: Config) -> Result<Self, Error> {
         config.check_limits()?;
-        let http = HttpClient::new(&config, None)?;
+        let http = HttpClient::new(&config)?;
         Self::with_route(config, http, Arc::default())
     }
 
@@ -58,13 +58,17 @@ impl ServerLink {
     pub fn open_sibling(&self, address: &str, is_gone: IsGone) -> Result<Self, Error> {
         let mut config = self.config.clone();
         config.endpoint = address.into();
-        let http = HttpClient::new(&config, Some(is_gone))?;
+        // A target that the transport cannot reach still answers what has no payload.
+        config.allows_fallback = true;
+        let http = HttpClient::new(&config)?;
+        http.watch_with(|| is_gone);
         discover(&http)?;
         // From where the client is, the address may lead somewhere else.
         if http.cluster() != self.http.cluster() {
             return Err(Error::Protocol("a target's address leads out of its cluster"));
         }
-        let link = Self::with_route(config, http, self.helpers.clone())?;
+        let mut link = Self::with_route(config, http, self.helpers.clone())?;
+        link.config.allows_fallback = self.config.allows_fallback;
         link.has_batches.get_or_init(|| true);
         Ok(link)
     }

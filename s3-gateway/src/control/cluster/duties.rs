@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use event_listener::Event;
 use kantele_etcd::{Follower, Update};
@@ -31,6 +31,8 @@ struct Latest {
     catalog: Option<Arc<Catalog>>,
     /// Why no newer catalog comes.
     failure: Option<String>,
+    /// When the failures began.
+    failing_since: Option<Instant>,
 }
 
 /// Makes catalogs of etcd's updates, on etcd's thread.
@@ -40,13 +42,19 @@ impl Follower for CatalogMaker {
     fn apply(&mut self, update: Update) -> Result<(), String> {
         let last = self.0.latest.lock().unwrap().catalog.clone().unwrap_or_default();
         let catalog = Some(Arc::new(last.updated(&update)?));
-        *self.0.latest.lock().unwrap() = Latest { catalog, failure: None };
+        *self.0.latest.lock().unwrap() = Latest {
+            catalog,
+            ..Latest::default()
+        };
         self.0.has_changed.notify(usize::MAX);
         Ok(())
     }
 
     fn note_failure(&mut self, failure: kantele_etcd::Error) {
-        self.0.latest.lock().unwrap().failure = Some(failure.to_string());
+        let mut latest = self.0.latest.lock().unwrap();
+        latest.failure = Some(failure.to_string());
+        latest.failing_since.get_or_insert_with(Instant::now);
+        drop(latest);
         self.0.has_changed.notify(usize::MAX);
     }
 }
@@ -54,6 +62,11 @@ impl Follower for CatalogMaker {
 impl Inbox {
     pub fn failure(&self) -> Option<String> {
         self.latest.lock().unwrap().failure.clone()
+    }
+
+    fn has_failed_for(&self, time: Duration) -> bool {
+        let failing_since = self.latest.lock().unwrap().failing_since;
+        failing_since.is_some_and(|since| since.elapsed() > time)
     }
 
     pub async fn first_catalog(&self) -> Result<Arc<Catalog>, String> {
@@ -102,7 +115,11 @@ pub async fn begin_lease(cluster: &Cluster) -> Result<(), Unavailable> {
     Ok(())
 }
 
-async fn renew_lease(cluster: &Cluster) -> Result<(), Unavailable> {
+async fn renew_lease(cluster: &Cluster, inbox: &Inbox) -> Result<(), Unavailable> {
+    // A lease vouches for the catalog. One that no longer follows etcd would let removed keys in for ever.
+    if inbox.has_failed_for(cluster.lease_time / 2) {
+        return Err(Unavailable::Late);
+    }
     let asked = since_boot();
     let id = cluster.lease.id();
     if cluster
@@ -119,11 +136,13 @@ async fn renew_lease(cluster: &Cluster) -> Result<(), Unavailable> {
 }
 
 /// Renews the lease, or gets a new one. `failure` is told why the last try has failed, if it has.
-pub async fn keep_lease(cluster: Arc<Cluster>, failure: Rc<RefCell<Option<String>>>) {
+pub async fn keep_lease(cluster: Arc<Cluster>, inbox: Arc<Inbox>, failure: Rc<RefCell<Option<String>>>) {
     let mut was_lost = false;
     loop {
         sleep(cluster.lease_time / RENEWALS_PER_LEASE).await;
-        let outcome = renew_lease(&cluster).await;
+        let outcome = renew_lease(&cluster, &inbox)
+            .await
+            .map_err(|cause| inbox.failure().unwrap_or(cause.to_string()));
         let holds = cluster.lease.holds(cluster.lease.id());
         match &outcome {
             Err(cause) if !holds && !was_lost => log::error!("this target serves only caches for now: {cause}"),
@@ -131,7 +150,7 @@ pub async fn keep_lease(cluster: Arc<Cluster>, failure: Rc<RefCell<Option<String
             _ => {}
         }
         was_lost = !holds;
-        failure.replace(outcome.err().map(|cause| cause.to_string()));
+        failure.replace(outcome.err());
         cluster.wake_waiters();
     }
 }
@@ -156,19 +175,34 @@ pub async fn announce(cluster: &Cluster, record: &TargetRecord) -> Result<bool, 
     Ok(writing.await?.is_some())
 }
 
-/// Keeps what this target has written to etcd true: its own record, and its marks on buckets.
-pub async fn keep_records(cluster: Arc<Cluster>, own_record: impl Fn() -> TargetRecord) {
-    let unmark = |catalog: &Catalog| match cluster.abandoned_deletion(catalog) {
-        Some(bucket) => Ok::<_, Unavailable>(cluster.delete(Key::Deletion(bucket)).into()),
-        None => Ok(Plan::default()),
+/// Keeps what this target has under its lease true: its own record, its marks on buckets, and the shards that it owns.
+pub async fn keep_records(
+    cluster: Arc<Cluster>,
+    own_record: impl Fn() -> TargetRecord,
+    has_steward: impl Fn(&str) -> bool,
+) {
+    // etcd may have been away when a deletion failed, or when a steward resigned.
+    let plan_tidying = |catalog: &Catalog| -> Result<Plan, Unavailable> {
+        if let Some(bucket) = cluster.abandoned_deletion(catalog) {
+            return Ok(cluster.delete(Key::Deletion(bucket)).into());
+        }
+        let mut owned = catalog
+            .owners
+            .iter()
+            .filter(|(_, owner)| owner.lease == cluster.lease.id());
+        let Some((shard, owner)) = owned.find(|(shard, _)| !has_steward(shard)) else {
+            return Ok(Plan::default());
+        };
+        Ok(Plan {
+            conditions: vec![cluster.condition(Key::Owner(shard), owner.written)],
+            writes: vec![cluster.delete(Key::Owner(shard))],
+        })
     };
     loop {
         let news = cluster.news();
         // What fails here is tried again, and the lease's own failures say why.
         let _ = announce(&cluster, &own_record()).await;
-        if cluster.abandoned_deletion(&cluster.catalog()).is_some() {
-            let _ = cluster.change_here(unmark).await;
-        }
+        let _ = cluster.change_here(plan_tidying).await;
         let _ = timeout(RETRY_PAUSE, news).await;
     }
 }

@@ -90,7 +90,7 @@ impl<D: Device> Steward<D> {
         match outcome {
             Ok(()) if is_moving => drop(self.until_arrived().await),
             Ok(()) => {}
-            Err(cause) => log::warn!("shard {:?} is closed, and etcd could not be told: {cause}", self.name),
+            Err(cause) => log::warn!("shard {:?} is closed, and etcd will be told later: {cause}", self.name),
         }
     }
 

@@ -39,6 +39,8 @@ pub struct Member<D: Device> {
     pub cluster: Arc<Cluster>,
     pub(super) state: Arc<GatewayState<D>>,
     stewards: Rc<Stewards<D>>,
+    /// The shard whose steward is taking its first step, and is not among the others yet.
+    starting: Rc<RefCell<Option<String>>>,
     inbox: Arc<Inbox>,
     lease_failure: Rc<RefCell<Option<String>>>,
     duties: Vec<Task<()>>,
@@ -97,12 +99,17 @@ impl<D: Device> Member<D> {
         let mut member = Self {
             duties: vec![
                 spawn(duties::follow(state.clone(), cluster.clone(), inbox.clone())),
-                spawn(duties::keep_lease(cluster.clone(), lease_failure.clone())),
+                spawn(duties::keep_lease(
+                    cluster.clone(),
+                    inbox.clone(),
+                    lease_failure.clone(),
+                )),
             ],
             config,
             cluster,
             state,
             stewards: Rc::default(),
+            starting: Rc::default(),
             inbox,
             lease_failure,
         };
@@ -118,8 +125,15 @@ impl<D: Device> Member<D> {
         let cluster = self.cluster.clone();
         let stewards = self.stewards.clone();
         let own_record = move || own_record(&cluster.catalog(), &stewards);
-        self.duties
-            .push(spawn(duties::keep_records(self.cluster.clone(), own_record)));
+        let stewards = self.stewards.clone();
+        let starting = self.starting.clone();
+        let has_steward =
+            move |shard: &str| stewards.borrow().contains_key(shard) || starting.borrow().as_deref() == Some(shard);
+        self.duties.push(spawn(duties::keep_records(
+            self.cluster.clone(),
+            own_record,
+            has_steward,
+        )));
 
         let own_users = self.state.settings().users.clone();
         let merging = self.cluster.change(|catalog| {
@@ -228,7 +242,10 @@ impl<D: Device> Member<D> {
     pub async fn add_shard(&self, config: ShardConfig, devices: Vec<D>, host: fn() -> Host) -> Result<(), Error> {
         let name = config.name.clone();
         self.require_new_shard(&name)?;
-        let steward = Steward::start(self.state.clone(), self.cluster.clone(), config, devices, host).await?;
+        self.starting.replace(Some(name.clone()));
+        let started = Steward::start(self.state.clone(), self.cluster.clone(), config, devices, host).await;
+        self.starting.take();
+        let steward = started?;
         let running = spawn(steward.clone().run());
         self.stewards.borrow_mut().insert(name.clone(), (steward, running));
 

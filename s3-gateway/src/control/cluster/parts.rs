@@ -12,7 +12,7 @@ use kantele_runtime::{Device, yield_now};
 use kantele_store::{Bucket, Change, Description, Error as StoreError, SettingsFields, Snapshot, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::quota::as_quota;
+use crate::cluster::quota::{Holding, as_quota};
 use crate::cluster::records::{BUCKETS_MAX, BucketRecord, Key, ShardName};
 use crate::cluster::{Catalog, Cluster, NoPlace, OpenShard, Plan, describe_buckets};
 use crate::control::error::Error;
@@ -280,8 +280,12 @@ impl<D: Device> Aligner<'_, D> {
     }
 
     async fn configure(&self, record: &BucketRecord, part: &Bucket) -> Result<(), StoreError> {
-        let share = self.shard.share_of(&record.name);
-        let _turn = share.turn.lock().await;
+        let holding = Holding {
+            share: self.shard.share_of(&record.name),
+            store: self.store,
+            bucket: part,
+        };
+        let _turn = holding.share.turn.lock().await;
         let old = self.store.snapshot().settings(part);
         let has_same_quota = Note::of(part).is_some_and(|note| note.quota_bytes == record.quota_bytes);
         let quota_bytes = match old.fields().quota_bytes {
@@ -290,7 +294,7 @@ impl<D: Device> Aligner<'_, D> {
             _ if !record.shares_quota() => NonZeroU64::new(record.quota_bytes),
             Some(ceiling) if has_same_quota => Some(ceiling),
             // The shard asks for more when it needs that.
-            _ => Some(as_quota(self.store.snapshot().usage(part).bytes)),
+            _ => Some(as_quota(holding.needed_bytes().min(record.quota_bytes))),
         };
         let new = SettingsFields {
             quota_bytes,

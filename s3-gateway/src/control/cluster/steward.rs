@@ -28,6 +28,8 @@ use crate::state::GatewayState;
 const TICK: Duration = Duration::from_millis(250);
 /// After a failure, other targets get this long to take the shard.
 const BACKOFF: Duration = Duration::from_secs(2);
+/// The backoff doubles this often for a store that does not open, since each try disturbs the whole cluster.
+const BACKOFF_DOUBLINGS_MAX: u32 = 3;
 /// How long a standby leaves its shard to others, which may be starting at the same time.
 const STANDBY_TIME: Duration = Duration::from_secs(30);
 /// A target waits this long for each shard that it owns before it asks for one more, so the least busy one wins.
@@ -42,8 +44,10 @@ pub struct Steward<D: Device> {
     /// It is locked for writing only to open, change or close the store.
     pub(super) tenancy: RwLock<Option<Tenancy<D>>>,
     pub(super) is_resigning: Cell<bool>,
-    /// When the steward may next ask for the shard, or try to open it.
-    pub(super) not_before: Cell<Instant>,
+    /// When the steward may next ask for the shard.
+    not_before: Cell<Instant>,
+    /// How often in a row the store has not opened.
+    failed_openings: Cell<u32>,
     /// Why the last step has failed, if it has.
     failure: RefCell<Option<String>>,
 }
@@ -72,6 +76,7 @@ impl<D: Device> Steward<D> {
             tenancy: RwLock::new(None),
             is_resigning: Cell::new(false),
             not_before: Cell::new(Instant::now() + if is_standby { STANDBY_TIME } else { Duration::ZERO }),
+            failed_openings: Cell::new(0),
             failure: RefCell::default(),
         };
         let outcome = steward.first_step(is_standby).await;
@@ -79,7 +84,7 @@ impl<D: Device> Steward<D> {
         steward.premises.borrow_mut().config.takeover = false;
         if let Err(error) = outcome {
             steward.close().await;
-            // If etcd cannot be told, the shard is free when the lease ends.
+            // If etcd cannot be told, the member's duties tell it later.
             let _ = steward.release().await;
             return Err(error);
         }
@@ -122,7 +127,8 @@ impl<D: Device> Steward<D> {
             // The lease's own log line says so.
             Ok(()) | Err(Error::Unavailable(_)) => {}
             Err(error) => {
-                self.not_before.set(Instant::now() + BACKOFF);
+                let doublings = self.failed_openings.get().saturating_sub(1).min(BACKOFF_DOUBLINGS_MAX);
+                self.not_before.set(Instant::now() + BACKOFF * (1 << doublings));
                 let message = error.to_string();
                 if self.failure.replace(Some(message.clone())).as_ref() != Some(&message) {
                     log::error!("shard {:?} is not served here: {message}", self.name);
@@ -157,7 +163,7 @@ impl<D: Device> Steward<D> {
                     self.close().await;
                 }
                 if owner.phase == Phase::Serving {
-                    self.failure.take();
+                    self.start_afresh();
                 }
                 Ok(())
             }
@@ -172,10 +178,14 @@ impl<D: Device> Steward<D> {
         {
             return Ok(());
         }
-        if let Some(tenancy) = &*self.tenancy.read().await
-            && !tenancy.store.lease().is_valid()
-        {
-            return Err(Error::shard(&self.name, "has bdevs that do not answer"));
+        let lacks_bdevs = self
+            .tenancy
+            .read()
+            .await
+            .as_ref()
+            .is_some_and(|tenancy| !tenancy.has_bdevs());
+        if lacks_bdevs {
+            self.close().await;
         }
         if !self.is_open() {
             let owned = catalog.owned_by(&self.cluster.address).count();
@@ -216,6 +226,7 @@ impl<D: Device> Steward<D> {
                 return Ok(());
             }
             if let Err(error) = self.open().await {
+                self.failed_openings.update(|count| count.saturating_add(1));
                 self.release().await?;
                 return Err(error);
             }
@@ -240,7 +251,7 @@ impl<D: Device> Steward<D> {
             self.release().await?;
             return Err(Error::shard(
                 &self.name,
-                "has bdevs that do not answer, so another target may take it",
+                "has lost a bdev, so another target may take it",
             ));
         }
         if !tenancy.follow_catalog().await {
@@ -248,8 +259,15 @@ impl<D: Device> Steward<D> {
         }
         tenancy.shard.admit(true);
         self.set_phase(Phase::Serving).await?;
-        self.failure.take();
+        self.start_afresh();
         Ok(())
+    }
+
+    /// The shard is served, here or elsewhere. So at its next failover, nothing is waited for.
+    fn start_afresh(&self) {
+        self.failure.take();
+        self.failed_openings.set(0);
+        self.not_before.set(Instant::now());
     }
 
     fn can_fail_over(&self) -> bool {
@@ -281,10 +299,6 @@ impl<D: Device> Steward<D> {
                 .push(self.cluster.condition(Key::Owner(&self.name), owner.written));
             Ok(plan)
         };
-        // Most calls have nothing to do, and need not wait for other changes.
-        if plan_if_owner(&self.cluster.catalog())?.writes.is_empty() {
-            return Ok(());
-        }
         self.cluster.change_here(plan_if_owner).await.map(drop)
     }
 

@@ -20,7 +20,7 @@ use crate::cluster::records::{Key, SHARDS_MAX, ShardRecord};
 use crate::cluster::{Catalog, Cluster, OpenShard, Plan};
 use crate::config::{ShardConfig, StoreConfig};
 use crate::control::error::Error;
-use crate::control::open_store::{Host, OpenStore};
+use crate::control::open_store::{Claim, Host, OpenStore};
 use crate::state::{GatewayState, Role, Worker};
 
 pub const NO_FAILOVER: &str = "does not fail over, since not all of its bdevs have reservations that last";
@@ -104,6 +104,10 @@ impl<D: Device> Premises<D> {
             Succession::IfFenced
         };
 
+        let cluster = self.cluster.clone();
+        let lease = cluster.lease.id();
+        let is_entitled = Box::new(move || cluster.lease.holds(lease));
+
         let has_trouble = Rc::new(Cell::new(false));
         let noted_trouble = has_trouble.clone();
         let mut host = (self.host)();
@@ -118,7 +122,10 @@ impl<D: Device> Premises<D> {
             store_config,
             self.devices.clone(),
             host,
-            succession,
+            Claim {
+                succession,
+                is_entitled,
+            },
         )
         .await?;
 
@@ -191,7 +198,7 @@ pub struct Tenancy<D: Device> {
     pub shard: Arc<OpenShard>,
     /// Set when the store has halted, and a new mount is likely to work.
     has_trouble: Rc<Cell<bool>>,
-    /// When the store's own lease was last seen to hold.
+    /// When the store was last seen to have its bdevs.
     last_seen_bdevs: Cell<Instant>,
     followed: RefCell<Option<Followed>>,
 }
@@ -206,9 +213,13 @@ impl<D: Device> Tenancy<D> {
         self.followed.take();
     }
 
-    /// How long the store's own lease has been seen not to hold.
+    /// Whether the store has its own lease, and no bdev has halted it.
+    pub fn has_bdevs(&self) -> bool {
+        self.store.lease().is_valid() && !self.store.needs_remount()
+    }
+
     pub fn time_without_bdevs(&self) -> Duration {
-        if self.store.lease().is_valid() {
+        if self.has_bdevs() {
             self.last_seen_bdevs.set(Instant::now());
         }
         self.last_seen_bdevs.get().elapsed()

@@ -36,6 +36,24 @@ pub struct Host {
     pub on_trouble: Rc<dyn Fn()>,
 }
 
+/// The right by which a store is opened.
+pub struct Claim {
+    /// It holds unless the config asks for a takeover.
+    pub succession: Succession,
+    /// Whether the right still holds.
+    pub is_entitled: Box<dyn Fn() -> bool>,
+}
+
+impl Claim {
+    /// An operator's call, which does not run out.
+    pub fn of_operator() -> Self {
+        Self {
+            succession: Succession::IfSilent,
+            is_entitled: Box::new(|| true),
+        }
+    }
+}
+
 /// A store that this process owns. It is mounted, unless a device has failed.
 pub struct OpenStore<D: Device> {
     state: Arc<GatewayState<D>>,
@@ -60,15 +78,13 @@ pub struct OpenStore<D: Device> {
 
 impl<D: Device> OpenStore<D> {
     /// Takes ownership of the store on the devices, mounts it, and lets requests find it.
-    ///
-    /// `usual_succession` holds unless the config asks for a takeover.
     pub async fn open(
         state: Arc<GatewayState<D>>,
         role: Role,
         config: StoreConfig,
         devices: Vec<D>,
         host: Host,
-        usual_succession: Succession,
+        claim: Claim,
     ) -> Result<Self, Error> {
         let index_limit_bytes = mount_options::index_limit_bytes(&config, &state)?;
         let options = mount_options::for_open(&config, index_limit_bytes)?;
@@ -80,8 +96,9 @@ impl<D: Device> OpenStore<D> {
             succession: if config.takeover {
                 Succession::Takeover
             } else {
-                usual_succession
+                claim.succession
             },
+            is_entitled: claim.is_entitled,
         };
         let tenure = Tenure::begin(&devices, &options, applicant).await?;
         let mut store = Self {

@@ -17,7 +17,7 @@ mod unmapping;
 mod watch;
 
 pub use fullness::Fullness;
-pub use lifecycle::{Host, OpenStore};
+pub use lifecycle::{Claim, Host, OpenStore};
 pub use mount_options::random_id;
 pub use scrub::ScrubStatus;
 pub use status::StoreStatus;

@@ -54,9 +54,7 @@ pub async fn of_objects(
 
 pub async fn of_bucket(neighbours: Neighbours<'_>, bucket: &BucketRecord) -> Result<Response> {
     // This spares a bucket that is in use the mark.
-    if !listing::is_empty(neighbours, bucket).await? {
-        return Err(StoreError::BucketNotEmpty.into());
-    }
+    listing::require_empty(neighbours, bucket).await?;
     let cluster = &neighbours.view.cluster;
     if bucket.is_cache {
         // Its shards drop whatever they have of it, also those that are down now.
@@ -95,6 +93,8 @@ async fn delete_marked(neighbours: Neighbours<'_>, bucket: &BucketRecord) -> Res
     let mark = view.catalog.deletions.get(name).ok_or_else(lapsed)?;
 
     let neighbours = Neighbours { view, ..neighbours };
+    // A part takes its unfinished uploads along, so none goes while another is known to stay.
+    listing::require_empty(neighbours, bucket).await?;
     let call = Call::on(bucket, Action::DeleteBucket);
     let deletions = side_by_side(&bucket.shards, |shard| neighbours.ask::<()>(&shard.text, &call));
     deletions.try_collect::<()>().await?;

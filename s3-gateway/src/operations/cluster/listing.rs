@@ -60,10 +60,13 @@ pub async fn of_uploads(errand: &Errand<'_>, neighbours: Neighbours<'_>, bucket:
     listing.answer(errand, &bucket.owner, page, Some(reservation)).await
 }
 
-pub async fn is_empty(neighbours: Neighbours<'_>, bucket: &BucketRecord) -> Result<bool> {
+pub async fn require_empty(neighbours: Neighbours<'_>, bucket: &BucketRecord) -> Result<()> {
     let first_key = Query::plain(String::new(), None, 1);
     let page = merge(neighbours, bucket, &OBJECTS, &first_key, "", Vec::new()).await?;
-    Ok(page.rows() == 0)
+    if page.rows() > 0 {
+        return Err(kantele_store::Error::BucketNotEmpty.into());
+    }
+    Ok(())
 }
 
 async fn reserve(errand: &Errand<'_>, query: &Query) -> Result<Charge> {

@@ -177,6 +177,7 @@ impl<'a, D: Device> Passage<'a, D> {
 /// A store speaks of its own part of a bucket as if that were all.
 fn in_terms_of_cluster(error: S3Error, visit: &Visit<'_>) -> S3Error {
     let quota_bytes = visit.bucket.quota_bytes;
+    let is_still_there = || visit.neighbours.view.cluster.catalog().latest(visit.bucket).is_some();
     match error.code {
         Code::QuotaExceeded if visit.bucket.shares_quota() => Code::QuotaExceeded.because(format!(
             "the upload would pass the bucket's quota of {quota_bytes} bytes"
@@ -184,17 +185,9 @@ fn in_terms_of_cluster(error: S3Error, visit: &Visit<'_>) -> S3Error {
         Code::QuotaExceeded | Code::EntityTooLarge if visit.bucket.is_cache && quota_bytes > 0 => error.and(
             format_args!("Each shard has an even share of the cache's {quota_bytes} bytes"),
         ),
-        // The part may have gone for a deletion that is then called off.
-        Code::NoSuchBucket
-            if visit
-                .neighbours
-                .view
-                .cluster
-                .catalog()
-                .deletions
-                .contains_key(&visit.bucket.name) =>
-        {
-            Code::ServiceUnavailable.because("The bucket is being deleted")
+        // The part has gone for a deletion that may yet be called off. The source of a copy has its name in the error.
+        Code::NoSuchBucket if error.details.is_empty() && is_still_there() => {
+            Code::ServiceUnavailable.because("Another request has tried to delete the bucket")
         }
         _ => error,
     }

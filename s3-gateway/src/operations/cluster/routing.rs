@@ -101,8 +101,10 @@ impl<D: Device> Router<'_, D> {
                             forward(neighbours, link, &stamp, self.request, body).await?,
                         ));
                     }
-                    Err(error) if !wanted.has_substitutes => return Err(error.into()),
-                    Err(_) => unreachable.push(shard.to_owned()),
+                    Err(no_link) if wanted.has_substitutes && no_link.is_owner_away => {
+                        unreachable.push(shard.to_owned())
+                    }
+                    Err(no_link) => return Err(no_link.error.into()),
                 }
                 continue;
             }

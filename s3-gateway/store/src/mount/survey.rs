@@ -93,14 +93,14 @@ pub async fn identify<D: Device>(devices: &[D], options: &Options) -> Result<Opt
     Ok(Some((first.superblock.store_id, first.device.clone())))
 }
 
-/// The id of the store that the first formatted one of these devices belongs to. It only reads superblocks.
+/// The id of the store that the first formatted one of these devices belongs to. It reads the superblocks of all.
 pub async fn store_id_on<D: Device>(devices: &[D]) -> Result<Option<StoreId>, OpenError> {
+    let mut first = None;
     for device in devices {
-        if let Some(member) = Member::read(device).await? {
-            return Ok(Some(member.superblock.store_id));
-        }
+        let member = Member::read(device).await?;
+        first = first.or(member.map(|member| member.superblock.store_id));
     }
-    Ok(None)
+    Ok(first)
 }
 
 async fn read_member<D: Device>(device: &D, mode: Mode) -> Result<Option<Member<D>>, OpenError> {

@@ -34,6 +34,8 @@ pub struct Applicant {
     /// The same for all processes that `lock` keeps apart, and for no other.
     pub lock_scope: Option<[u8; 24]>,
     pub succession: Succession,
+    /// Whether the applicant still has the right that its terms rest on. It is asked just before the claim is written.
+    pub is_entitled: Box<dyn Fn() -> bool>,
 }
 
 /// On which terms a store is taken from an owner that has not closed it.
@@ -53,6 +55,7 @@ struct Bid<'a, D: Device> {
     first_device: &'a D,
     options: &'a Options,
     succession: Succession,
+    is_entitled: Box<dyn Fn() -> bool>,
     heart: Rc<Heart<D>>,
 }
 
@@ -164,6 +167,7 @@ impl<D: Device> Tenure<D> {
                 first_device,
                 options,
                 succession: applicant.succession,
+                is_entitled: applicant.is_entitled,
                 heart: Rc::new(heart),
             };
             tenure.claim_existing(&bid).await
@@ -225,6 +229,9 @@ impl<D: Device> Tenure<D> {
             _ => Ok(()),
         };
         require_fence(self)?;
+        if !(bid.is_entitled)() {
+            return Err(OpenError::Withdrawn);
+        }
         self.write_claim(&bid.heart).await?;
         self.wait_out_former_lease(bid, &predecessor).await?;
         self.start_beating(&bid.heart).await?;

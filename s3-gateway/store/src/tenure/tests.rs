@@ -81,6 +81,7 @@ impl Machine {
             lock,
             lock_scope: Some(lock_scope),
             succession: Succession::IfSilent,
+            is_entitled: Box::new(|| true),
         }
     }
 
@@ -182,6 +183,21 @@ fn storage_that_cannot_fence_passes_by_itself_only_from_an_owner_that_has_closed
         let rebooted = begin(shelf, if_fenced(&Machine::default(), "first")).await.unwrap();
         rebooted.end().await;
         assert!(begin(shelf, if_fenced(there, "second")).await.is_ok());
+    });
+}
+
+#[test]
+fn an_applicant_whose_right_has_run_out_leaves_the_owner_alone() {
+    on_a_closed_store(async |shelf, here, there| {
+        let first = here.open(shelf, "first").await.unwrap();
+        let late = Applicant {
+            succession: Succession::Takeover,
+            is_entitled: Box::new(|| false),
+            ..there.applicant("late")
+        };
+        assert!(matches!(begin(shelf, late).await, Err(OpenError::Withdrawn)));
+        sleep(2 * BEAT).await;
+        assert_eq!(first.lease().confirm().await, Ok(()));
     });
 }
 

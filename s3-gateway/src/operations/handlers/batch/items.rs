@@ -53,11 +53,8 @@ impl<'a> Batch<'a> {
         Ok(Self { memories, items })
     }
 
-    /// Refuses a batch with a key that no plain request would look for on this shard. A cache's keys may be on any.
+    /// Refuses a batch with a key that no plain request would look for on this shard.
     pub async fn require_keys_of(&self, visit: &Visit<'_>) -> Result<()> {
-        if visit.bucket.is_cache {
-            return Ok(());
-        }
         for (index, item) in self.items.iter().enumerate() {
             if item.key().is_ok_and(|key| !visit.is_home_of(visit.bucket, key)) {
                 let shard = &visit.shard.name;

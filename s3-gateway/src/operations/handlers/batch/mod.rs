@@ -14,6 +14,7 @@ mod lanes;
 mod put;
 
 use kantele_batch::Kind;
+use kantele_placement::names::ANY_KEYS_PARAMETER;
 use kantele_runtime::Device;
 
 use self::items::Batch;
@@ -32,7 +33,9 @@ pub async fn run<D: Device>(
 ) -> Result<Response, Failure> {
     let (manifest, mut body) = BatchBody::open(context, body, kind).await?;
     let batch = Batch::parse(kind, &manifest).await?;
-    if let Some(visit) = context.visit {
+    if let Some(visit) = context.visit
+        && !(visit.bucket.is_cache && context.request.has(ANY_KEYS_PARAMETER))
+    {
         batch.require_keys_of(visit).await?;
     }
     let has_values_in_body = kind == Kind::Put && batch.memories.is_none();

@@ -1,0 +1,144 @@
+"""What a cluster costs: for our client, for a forwarded request, for etcd, and in a failover."""
+
+import contextlib
+import json
+import os
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from harness import malloc, wait_until
+from harness.cluster import membership, shard
+from harness.etcd import Etcd
+from harness.site import Site
+from harness.store import fill, try_put
+
+from .load import run_load
+from .machine import new_folder
+from .report import Report
+from .results import Role, Row, Series, ours
+from .s3_target import S3Target, service
+from .server import Server, kantele
+from .settings import Settings
+from .traffic import BUCKET, SMALL, HttpServer, Shape
+
+SHARDS = 8
+SPREAD_BUCKET = "spread"
+DEFAULT_LEASE_SECONDS = 8
+ONE_AT_A_TIME = replace(SMALL, connections=1)
+STORE_MIB = 512
+PUTS_FOR_EACH_TURN = 8000
+CLIENT_FLAGS = ["--size", "4k", "--objects", 256, "--threads", 1, "--transport", "http", "--json"]
+
+
+def client_microseconds(server: Server, bucket: str, seconds: int) -> float:
+    """The processor time that our client takes for each GET."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    output = server.client("bench", "s3", bucket, "--read", "--seconds", seconds, *CLIENT_FLAGS)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    used_seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return float(1e6 * used_seconds / json.loads(output)["read"]["operations"])
+
+
+def add_client_row(server: Server, settings: Settings, report: Report) -> None:
+    buckets = [SPREAD_BUCKET, BUCKET]
+    for bucket in buckets:
+        server.client("bench", "s3", bucket, "--write", *CLIENT_FLAGS)
+    spread, single = settings.rounds(
+        *(partial(client_microseconds, server, each, settings.seconds) for each in buckets)
+    )
+    work = f"Our client's CPU time for a GET of 4 KiB, {SHARDS} shards"
+    report.add(Row(work, "us", ours(*spread), [Series("1 shard", single)]))
+
+
+def request_microseconds(server: Server, work: str, shape: Shape, seconds: int) -> float:
+    http = HttpServer("Kantele", server.target.address, server.pid, Role.KANTELE)
+    requests_max = PUTS_FOR_EACH_TURN if work == "put" else None
+    figures = run_load(*http.traffic(work, shape, requests_max), "--seconds", seconds)
+    if work == "put":
+        server.client("rm", "-r", "--quiet", f"s3://{BUCKET}/{shape.new_folder}/")
+    return float(1e6 / figures["requests_per_second"])
+
+
+def add_forwarding_rows(owner: Server, front: Server, alone: Server, settings: Settings, report: Report) -> None:
+    """The owner and the front share one core. So under many connections, the time is what the two take together."""
+    for work, shape, how in [
+        ("get", ONE_AT_A_TIME, "one at a time"),
+        ("put", ONE_AT_A_TIME, "one at a time"),
+        ("get", SMALL, f"{SMALL.connections} connections"),
+        ("put", SMALL, f"{SMALL.connections} connections"),
+    ]:
+        measures = (
+            partial(request_microseconds, each, work, shape, settings.seconds) for each in (front, owner, alone)
+        )
+        forwarded, direct, standalone = settings.rounds(*measures)
+        what = f"{work.upper()} of 4 KiB, {how}"
+        report.add(Row(f"Time for a forwarded {what}", "us", ours(*forwarded), [Series("direct", direct)]))
+        report.add(Row(f"Time for a direct {what}", "us", ours(*direct), [Series("no cluster", standalone)]))
+
+
+def add_request_rows(settings: Settings, report: Report) -> None:
+    with ExitStack() as stack:
+        etcd = stack.enter_context(contextlib.closing(Etcd(stack.enter_context(new_folder()))))
+
+        def member(number: int) -> Server:
+            entries = [malloc("Ram0", STORE_MIB), *membership(etcd), shard(f"shard{number}", "Ram0")]
+            return stack.enter_context(kantele(*entries, memory_mb=1536))
+
+        owner = member(0)
+        alone = stack.enter_context(kantele(*service(malloc("Ram0", STORE_MIB)), memory_mb=1536))
+        # A bucket keeps the shards that it is made with.
+        for server in (owner, alone):
+            S3Target(server).http.fill(SMALL)
+        others = [member(number) for number in range(1, SHARDS)]
+        owner.client("mb", SPREAD_BUCKET)
+
+        calls_before = etcd.calls()
+        add_client_row(owner, settings, report)
+        add_forwarding_rows(owner, others[0], alone, settings, report)
+        report.note(f"Throughout, etcd counted {etcd.calls() - calls_before} calls beside the renewals of leases.")
+
+
+@contextlib.contextmanager
+def stopwatch(times: list[float]) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    times.append(time.monotonic() - began)
+
+
+def fail_over(site: Any, times: list[float]) -> None:
+    victim = site.owner_of("a")
+    s3 = next(target for target in site.targets if target is not victim).s3()
+    with victim.frozen(), stopwatch(times):
+        wait_until(lambda: try_put(s3, "key", b"data"), "a failover")
+    site.wait_until_whole()
+
+
+def add_failover_rows(settings: Settings, report: Report) -> None:
+    failovers: list[float] = []
+    handovers: list[float] = []
+    with (
+        new_folder() as folder,
+        contextlib.closing(Site(folder, {"a": ["Shelfn1"]}, [True], 2, lease_seconds=DEFAULT_LEASE_SECONDS)) as site,
+    ):
+        site.is_quiet = True
+        fill(site.targets[0].s3(), {})
+        for _ in range(settings.repeats):
+            fail_over(site, failovers)
+            with stopwatch(handovers):
+                site.owner_of("a").rpc("s3_hand_over_shard", name="a")
+    report.add(Row("From an owner's pause to the next PUT", "s", ours(*failovers)))
+    report.add(Row("A handover", "s", ours(*handovers)))
+    report.note(f"The longest failover took {max(failovers):.1f} s.")
+
+
+def run(settings: Settings, report: Report) -> None:
+    add_request_rows(settings, report)
+    if os.geteuid() == 0:
+        add_failover_rows(settings, report)
+    else:
+        report.note("Skipped: the failover needs root, for network namespaces.")
