@@ -14,14 +14,23 @@ groups:
             such as the opening of a store, takes long.
 
       - alert: KanteleUnhealthy
-        expr: kantele_healthy == 0 unless kantele_store_writable == 0
+        expr: kantele_healthy == 0 unless ignoring (shard) kantele_store_writable == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "Kantele at {{ $labels.instance }} fails its health check"
           description: >-
-            Its /health gives the reasons: a bdev that hangs or keeps failing, or S3 with no store.
-            Follow docs/device-failures.md.
+            Its /health gives the reasons: a bdev that hangs or keeps failing, S3 with no store, or no lease from etcd.
+            Follow docs/device-failures.md or docs/cluster.md.
+
+      - alert: KanteleShardDown
+        expr: min without (instance) (kantele_shard_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No target serves the shard {{ $labels.shard }}"
+          description: >-
+            Start its owner, or read its warnings in s3_get_shards on a target that could take it. See docs/cluster.md.
 
       - alert: KanteleBdevErrors
         expr: increase(kantele_bdev_errors_total[10m]) > 0
@@ -107,15 +116,22 @@ groups:
             s3_get_buckets shows which bucket grows. Give it a quota or a lifecycle rule (docs/buckets.md),
             or add a bdev with s3_grow_store.
 
-      # Only caches count hits, and a cache is meant to sit at its quota.
+      # Only caches count hits, and a cache is meant to sit at its quota. In a cluster, a target counts its own shards.
       - alert: KanteleBucketNearQuota
-        expr: kantele_bucket_bytes / kantele_bucket_quota_bytes > 0.9 unless kantele_cache_hits_total
+        expr: >-
+          (kantele_bucket_bytes / kantele_bucket_quota_bytes > 0.9 unless kantele_cache_hits_total)
+            unless ignoring (bucket) kantele_cluster_targets
+          or (
+            sum without (instance) (kantele_bucket_bytes and ignoring (bucket) kantele_cluster_targets)
+              / max without (instance) (kantele_bucket_quota_bytes and ignoring (bucket) kantele_cluster_targets) > 0.9
+              unless ignoring (instance) kantele_cache_hits_total
+          )
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: >-
-            The bucket {{ $labels.bucket }} at {{ $labels.instance }} has used {{ $value | humanizePercentage }}
-            of its quota
+            The bucket {{ $labels.bucket }} at {{ or $labels.instance $labels.job }} has used
+            {{ $value | humanizePercentage }} of its quota
           description: At the quota, uploads get 403. Delete objects, or raise the quota with s3_set_bucket.
 
   - name: kantele-s3

@@ -366,3 +366,33 @@ tests:
         exp_samples:
           - labels: ALERTS{alertname="KanteleExportSlow", alertstate="firing", severity="warning", instance="a", export="11", operation="write"}
             value: 1
+
+  - name: a cluster's shard that stays down and not a failover, and a quota that its targets fill together
+    interval: 1m
+    input_series:
+      - series: kantele_shard_up{instance="first", shard="down"}
+        values: 1 0x19
+      - series: kantele_shard_up{instance="second", shard="down"}
+        values: 1 0x19
+      - series: kantele_shard_up{instance="first", shard="failed-over"}
+        values: 1x14 0 1x4
+      - series: kantele_cluster_targets{instance="first"}
+        values: 2x20
+      - series: kantele_cluster_targets{instance="second"}
+        values: 2x20
+      - series: kantele_bucket_bytes{instance="first", bucket="full"}
+        values: 50x20
+      - series: kantele_bucket_bytes{instance="second", bucket="full"}
+        values: 45x20
+      - series: kantele_bucket_quota_bytes{instance="first", bucket="full"}
+        values: 100x20
+      - series: kantele_bucket_quota_bytes{instance="second", bucket="full"}
+        values: 100x20
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 15m
+        exp_samples:
+          - labels: ALERTS{alertname="KanteleShardDown", alertstate="firing", severity="critical", shard="down"}
+            value: 1
+          - labels: ALERTS{alertname="KanteleBucketNearQuota", alertstate="firing", severity="warning", bucket="full"}
+            value: 1

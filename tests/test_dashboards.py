@@ -1,11 +1,14 @@
 """The alert rules and the Grafana dashboard in monitoring/, against Prometheus and a real target."""
 
+import contextlib
 import json
 import re
 import subprocess
 
 import pytest
 from harness import ROOT, Target, call, export, malloc, s3_service
+from harness.cluster import membership, shard
+from harness.etcd import Etcd
 from harness.gusli import Client, config_line
 from harness.monitoring import METRICS, metric
 from harness.prometheus import MONITORING, PROGRAMS, Prometheus
@@ -39,26 +42,24 @@ def make_traffic(target, window):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """A Prometheus that has seen a target's counters grow."""
-    entries = [
-        *(malloc("Store"), malloc("Ram"), export("Ram"), *s3_service("Store"), METRICS),
-        call("s3_add_shm_listener", socket="s3.sock"),
-        call("s3_set_bucket", bucket="cache", owner="main", cache=True),
-        call("s3_set_bucket", bucket="limited", owner="main", quota_bytes=MIB),
-    ]
-    target = Target(tmp_path_factory.mktemp("scraped"), entries).start()
-    server = None
-    try:
-        server = Prometheus(target)
+    """A Prometheus that has seen a target's counters grow. The target is in a cluster, so it has every metric."""
+    folder = tmp_path_factory.mktemp("scraped")
+    with contextlib.ExitStack() as stack:
+        etcd = stack.enter_context(contextlib.closing(Etcd(folder)))
+        entries = [
+            *(malloc("Store"), malloc("Ram"), export("Ram"), *membership(etcd), shard("a", "Store"), METRICS),
+            call("s3_add_shm_listener", socket="s3.sock"),
+            call("s3_set_bucket", bucket="cache", owner="main", cache=True),
+            call("s3_set_bucket", bucket="limited", owner="main", quota_bytes=MIB),
+        ]
+        target = Target(folder, entries).start()
+        stack.callback(target.stop)
+        server = stack.enter_context(contextlib.closing(Prometheus(target)))
         window = SharedWindow(target.folder / "s3.sock", MIB)
         for rounds in (1, 2):
             make_traffic(target, window)
             server.wait_for(f'kantele_gusli_operations_total{{operation="read"}} == {rounds}')
         yield server
-    finally:
-        if server:
-            server.close()
-        target.stop()
 
 
 def unknown_names(prometheus, expression, labels_in_use=()):

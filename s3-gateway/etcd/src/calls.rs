@@ -15,15 +15,10 @@ use tokio::runtime::{Builder, Handle};
 use crate::error::Error;
 use crate::follow::{Follower, follow};
 use crate::members::{Access, Members};
+use crate::numbers::{LeaseId, Revision};
 
 /// How long one member may take over a write.
 const WRITE_PATIENCE: Duration = Duration::from_secs(2);
-
-/// etcd's count of its changes. 0 stands for "never".
-pub type Revision = i64;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LeaseId(pub i64);
 
 /// Holds if the key was last written at this revision, or for 0 if it does not exist.
 pub struct Condition {

@@ -11,9 +11,9 @@ use etcd_client::{Client, EventType, GetOptions, KeyValue, WatchOptions, WatchSt
 use futures_util::future::{Either, select};
 use tokio::time::sleep;
 
-use crate::calls::{LeaseId, Revision};
 use crate::error::{Error, cause_of};
 use crate::members::Members;
+use crate::numbers::{LeaseId, Revision};
 
 /// How long one member may take to send all keys.
 const READ_PATIENCE: Duration = Duration::from_secs(3);

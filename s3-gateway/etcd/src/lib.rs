@@ -5,8 +5,10 @@ mod calls;
 mod error;
 mod follow;
 mod members;
+mod numbers;
 
-pub use calls::{Condition, Etcd, LeaseId, Revision, Write};
+pub use calls::{Condition, Etcd, Write};
 pub use error::Error;
 pub use follow::{Entry, Follower, Update};
 pub use members::{Access, Identity};
+pub use numbers::{LeaseId, Revision};
