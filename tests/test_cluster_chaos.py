@@ -10,7 +10,7 @@ import time
 
 import pytest
 from harness import RpcError, needs, wait_until
-from harness.cluster import shards_of, url_of
+from harness.cluster import keys_on, shards_of, url_of
 from harness.history import BUCKET, History, violations
 from harness.site import S3_PORT, Site
 
@@ -26,8 +26,10 @@ BRIEF_FAULT_ODDS = 3
 class Nemesis:
     """Each fault is a context, in which the victim's shards must go to other targets."""
 
-    def __init__(self, site, seed):
+    def __init__(self, site, history, seed):
         self.site = site
+        self.history = history
+        self.unused_keys = {name: keys_on(name, BUCKET, LAYOUT) for name in LAYOUT}
         self.random = random.Random(seed)
 
     @contextlib.contextmanager
@@ -49,18 +51,21 @@ class Nemesis:
         return self.site.machine_of(victim).cut_off(self.site.shelf.port)
 
     def fail_over(self, fault, is_brief):
-        victim = self.site.owner_of(self.random.choice(list(LAYOUT)))
-        address = url_of(victim)
+        name = self.random.choice(list(LAYOUT))
+        victim = self.site.owner_of(name)
+        address, url = victim.address, url_of(victim)
         observer = next(target for target in self.site.targets if target is not victim)
 
         def has_failed_over():
-            return all(each["state"] == "serving" and each["owner"] != address for each in shards_of(observer).values())
+            return all(each["state"] == "serving" and each["owner"] != url for each in shards_of(observer).values())
 
         with fault(victim):
             if is_brief:
                 time.sleep(self.random.uniform(0.5, 7))
             else:
                 wait_until(has_failed_over, f"a failover from {address}", 120)
+                # The other clients spend most of a fault in time-outs, and seldom do this.
+                self.history.ask_former_owner(next(self.unused_keys[name]), address, observer.address)
                 time.sleep(OVERLAP_SECONDS)
 
     def lose_quorum(self):
@@ -100,7 +105,7 @@ def test_every_key_is_linearizable_and_nothing_acknowledged_is_lost(folder, clos
     site = closing(Site(folder, LAYOUT, [True] * 3, mib=2048))
     site.targets[0].s3().create_bucket(Bucket=BUCKET)
     history = closing(History([target.address for target in site.targets], SEED))
-    faults = Nemesis(site, SEED).run(SECONDS)
+    faults = Nemesis(site, history, SEED).run(SECONDS)
     history.close()
 
     # The last reads are of what the disks hold, which a former owner's late writes would have spoilt.

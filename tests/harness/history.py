@@ -43,10 +43,12 @@ def violations(lines):
 class Client:
     """Makes one request at a time, each of a target that it picks at random."""
 
-    def __init__(self, history, seed, timeout=TIMEOUT_SECONDS):
+    def __init__(self, history, seed, timeout=TIMEOUT_SECONDS, addresses=None):
         self.history = history
         self.random = random.Random(seed)
-        self.connections = [http.client.HTTPConnection(address, timeout=timeout) for address in history.addresses]
+        self.connections = [
+            http.client.HTTPConnection(each, timeout=timeout) for each in addresses or history.addresses
+        ]
         # By key. Conditions name it.
         self.last_seen = {}
 
@@ -159,6 +161,11 @@ class History:
         self.stopping.set()
         for thread in self.threads:
             thread.join()
+
+    def ask_former_owner(self, key, former_owner, other):
+        """Writes the key through one address, and then asks the other, whose index would answer from RAM."""
+        Client(self, "writer", timeout=10, addresses=[other]).write(key)
+        Client(self, "reader", addresses=[former_owner]).read(key, "HEAD")
 
     def read_every_key(self):
         client = Client(self, "last", timeout=30)
