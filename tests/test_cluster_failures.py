@@ -92,6 +92,8 @@ def test_a_shard_that_is_down_gives_503_and_costs_a_cache_only_its_own_keys(fold
         assert [is_found(cache, key) for key in keys] == [cluster.owner_of("cache", key) is not third for key in keys]
         wait_for_shard(first, "c", "down")
     assert bucket_status(first, bucket.name)["uncounted_shards"] == ["c"]
+    counted = sum(cluster.owner_of(bucket.name, key) is not third for key in keys)
+    assert f" {counted}+ " in first.client("top", "--once", "-s", first.rpc_socket)
     assert fetch(first, "/health") == (200, 'ok\nwarning: shard "c" is down\n')
     moved = next(keys_on("c", "cache", "abc", "moved"))
     cache.put(moved, b"elsewhere")

@@ -11,6 +11,7 @@ from harness import PROGRAMS, ROOT, RpcError, Target, aio, call, malloc, needs, 
 from harness.cluster import NAME, USER, Cluster, keys_on, local_shard, membership, shard, shards_of, wait_for_shard
 from harness.etcd import Etcd
 from harness.examples import free_port
+from harness.monitoring import METRICS, fetch
 from harness.s3 import Bucket, bucket_status, error_code, make_certificate, rule
 from harness.store import describe_store, digest
 
@@ -27,7 +28,7 @@ def refusal(target, method, /, **params):
 
 
 def test_wrong_settings_are_named_and_join_nothing(etcd, launch, folder):
-    target = launch(aio(folder, "disk", 64))
+    target = launch(aio(folder, "disk", 64), METRICS)
     nowhere = f"http://127.0.0.1:{free_port()}"
     usual = {"etcd": etcd.urls, "cluster": NAME, "address": "http://127.0.0.1:9"}
     for change, words in [
@@ -43,11 +44,13 @@ def test_wrong_settings_are_named_and_join_nothing(etcd, launch, folder):
         ({"address_ca_cert": "missing.pem"}, 'cannot read "missing.pem"'),
     ]:
         assert words in refusal(target, "s3_join_cluster", **usual | change)
+    assert refusal(target, "s3_join_cluster", **usual | {"etcd": [nowhere]}).count(nowhere) == 1
     assert "in no cluster" in refusal(target, "s3_add_shard", **shard("a", "disk")["params"])
     assert etcd.etcdctl("get", "--prefix", "/").stdout == b""
     assert not (folder / "disk.img").stat().st_blocks
 
     target.rpc("s3_join_cluster", **usual | {"etcd": [nowhere, *etcd.urls], "lease_seconds": 2})
+    assert "warning: no listener has the port of http://127.0.0.1:9," in fetch(target, "/health")[1]
     assert "can be in only one" in refusal(target, "s3_join_cluster", **usual)
     assert "opened by s3_add_shard" in refusal(target, "s3_open_store", bdev_names=["disk"])
     assert "is blank" in refusal(target, "s3_add_shard", name="a", bdev_names=["disk"])
@@ -143,7 +146,8 @@ def test_a_store_that_is_not_the_shards_is_refused_until_the_shard_is_forgotten(
     assert {path: digest(path) for path in before} == before
 
     first.rpc("s3_add_shard", name="a", bdev_names=["disk-a"])
-    assert "is still on" in refusal(second, "s3_remove_shard", name="a", forget=True)
+    for target in (first, second):
+        assert "is still on" in refusal(target, "s3_remove_shard", name="a", forget=True)
     assert error_code(bucket.stored_keys) == "ServiceUnavailable"
     second.rpc("s3_remove_shard", name="b", forget=True)
     first.rpc("s3_add_shard", **shard("b", "blank")["params"])
@@ -196,10 +200,22 @@ def test_the_stores_alone_make_the_cluster_again_after_the_loss_of_etcd(folder, 
         lambda: "etcd has lost the cluster" in str(first.rpc("s3_get_cluster")["etcd_error"]), "the loss to be named"
     )
     first.restart()
-    assert error_code(bucket.stored_keys) == "ServiceUnavailable"
+    # The shard that is still away may have any other bucket.
+    other = [bucket.s3.create_bucket, bucket.s3.list_objects_v2]
+    assert {error_code(bucket.stored_keys), *(error_code(each, Bucket="other") for each in other)} == {
+        "ServiceUnavailable"
+    }
+    first.rpc("bdev_aio_create", **aio(folder, "blank", 64)["params"])
+    assert "has keys of the cluster's buckets" in refusal(first, "s3_add_shard", **shard("b", "blank")["params"])
     second.restart()
     assert bucket.stored_keys() == keys
     assert bucket_status(second, bucket.name)["quota_bytes"] == 10_000
+
+    second.rpc("s3_leave_cluster")
+    assert 'is a shard of cluster "test"' in refusal(second, "s3_open_store", bdev_names=["disk-b"])
+    second.rpc("s3_open_store", bdev_names=["disk-b"], salvage=True)
+    held = [key for key in keys if cluster.owner_of(bucket.name, key) is second]
+    assert Bucket(second.s3(), bucket.name).stored_keys() == held
 
 
 @needs.root

@@ -163,7 +163,7 @@ METHODS: dict[str, tuple[str, list[Parameter]]] = {
     ),
     "s3_remove_shard": (
         "Hand over or close a shard, and stop being ready to own it",
-        [required("name", "the shard"), switch("forget", "let another store take the name of one that is lost")],
+        [required("name", "the shard"), switch("forget", "give up the store of a shard that no target has")],
     ),
     "s3_get_shards": ("List the cluster's shards, with their owners", []),
     "s3_hand_over_shard": (

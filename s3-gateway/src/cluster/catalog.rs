@@ -3,7 +3,7 @@
 //! Invariants:
 //! - A catalog that requests can see never changes. The next one shares its buckets and users where they are the same.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -41,13 +41,15 @@ pub enum NoPlace {
     TooManyBuckets,
     #[error("no shard of the cluster is live")]
     NoShard,
+    #[error("shard {0} has not been added again since the loss of etcd, and may have buckets that are unknown so far")]
+    Awaited(String),
 }
 
 impl From<NoPlace> for S3Error {
     fn from(cause: NoPlace) -> Self {
         let code = match cause {
             NoPlace::TooManyBuckets => Code::TooManyBuckets,
-            NoPlace::NoShard => Code::ServiceUnavailable,
+            NoPlace::NoShard | NoPlace::Awaited(_) => Code::ServiceUnavailable,
         };
         code.because(cause.to_string())
     }
@@ -67,6 +69,9 @@ pub struct Catalog {
     /// The marks of the buckets that are being deleted.
     pub deletions: BTreeMap<String, Leased<()>>,
     pub shards: BTreeMap<String, ShardRecord>,
+    forgotten: BTreeMap<String, ()>,
+    /// The shards that ordinary buckets name, and that are neither known nor forgotten, as after the loss of etcd.
+    pub awaited_shards: BTreeSet<String>,
     pub owners: BTreeMap<String, Leased<OwnerRecord>>,
     pub targets: BTreeMap<String, Leased<TargetRecord>>,
     /// The shards that serve, or are being handed over.
@@ -105,8 +110,10 @@ impl Catalog {
     pub fn updated(&self, update: &Update) -> Result<Self, String> {
         let mut next = if update.is_whole { Self::default() } else { self.clone() };
         next.revision = update.revision;
+        let mut may_await_others = false;
         for (key, entry) in &update.changes {
             let Some(known_key) = Key::parse(key) else { continue };
+            may_await_others |= matches!(known_key, Key::Bucket(_) | Key::Shard(_) | Key::Forgotten(_));
             next.apply(known_key, entry.as_ref())
                 .map_err(|cause| format!("the cluster's record {key:?} in etcd cannot be used: {cause}"))?;
         }
@@ -122,9 +129,27 @@ impl Catalog {
                 "the cluster has format {format}, and this release knows only {FORMAT}"
             ));
         }
+        if may_await_others {
+            next.awaited_shards = next.find_awaited_shards();
+        }
         let live = next.owners.iter().filter(|(_, owner)| owner.phase != Phase::Opening);
         next.live_shards = live.map(|(name, _)| name.clone().into()).collect();
         Ok(next)
+    }
+
+    fn find_awaited_shards(&self) -> BTreeSet<String> {
+        let ordinary = self.buckets.values().filter(|bucket| !bucket.is_cache);
+        let named = ordinary.flat_map(|bucket| &bucket.shards).map(|name| &name.text);
+        let unknown = named.filter(|name| !self.shards.contains_key(*name) && !self.forgotten.contains_key(*name));
+        unknown.cloned().collect()
+    }
+
+    /// Fails if a bucket may exist that this catalog lacks.
+    pub fn require_all_shards(&self) -> Result<(), NoPlace> {
+        match self.awaited_shards.first() {
+            Some(shard) => Err(NoPlace::Awaited(shard.clone())),
+            None => Ok(()),
+        }
     }
 
     fn apply(&mut self, key: Key<'_>, entry: Option<&Entry>) -> Result<(), String> {
@@ -146,6 +171,7 @@ impl Catalog {
             })?,
             Key::Deletion(name) => set(&mut self.deletions, name, entry, decode_leased)?,
             Key::Shard(name) => set(&mut self.shards, name, entry, decode)?,
+            Key::Forgotten(name) => set(&mut self.forgotten, name, entry, decode)?,
             Key::Owner(name) => set(&mut self.owners, name, entry, decode_leased)?,
             Key::Target(address) => set(&mut self.targets, address, entry, decode_leased)?,
         }
@@ -166,6 +192,7 @@ impl Catalog {
         if self.live_shards.is_empty() {
             return Err(NoPlace::NoShard);
         }
+        self.require_all_shards()?;
         Ok(BucketRecord {
             shards: self.live_shards.clone(),
             ..bucket.clone()

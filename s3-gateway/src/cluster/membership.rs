@@ -32,9 +32,16 @@ pub enum Unavailable {
     #[error("this target has no lease from etcd, which is out of reach or has lost its quorum")]
     NoLease,
     #[error("etcd cannot be used: {0}")]
-    Etcd(#[from] kantele_etcd::Error),
+    Etcd(kantele_etcd::Error),
     #[error("etcd does not report its changes in time")]
     Late,
+}
+
+// With thiserror's `from`, the cause would be a source too, and so be printed twice.
+impl From<kantele_etcd::Error> for Unavailable {
+    fn from(cause: kantele_etcd::Error) -> Self {
+        Self::Etcd(cause)
+    }
 }
 
 impl From<Unavailable> for S3Error {
@@ -290,6 +297,7 @@ impl View {
     pub fn bucket(&self, name: &str) -> Result<&Arc<BucketRecord>, S3Error> {
         let Some(bucket) = self.catalog.buckets.get(name) else {
             self.require_current()?;
+            self.catalog.require_all_shards()?;
             return Err(kantele_store::Error::NoSuchBucket.into());
         };
         if self.catalog.deletions.contains_key(name) {

@@ -25,6 +25,8 @@ pub enum Key<'a> {
     /// Its value is `null`, and it marks a bucket while a target deletes that. It goes with that target's lease.
     Deletion(&'a str),
     Shard(&'a str),
+    /// Its value is `null`, and it stands in place of a shard whose store the operator has given up.
+    Forgotten(&'a str),
     /// By the shard's name. It goes with its owner's lease.
     Owner(&'a str),
     /// By the target's address. It goes with that target's lease.
@@ -40,6 +42,7 @@ impl<'a> Key<'a> {
             ("buckets", name) => Some(Self::Bucket(name)),
             ("deletions", name) => Some(Self::Deletion(name)),
             ("shards", name) => Some(Self::Shard(name)),
+            ("forgotten", name) => Some(Self::Forgotten(name)),
             ("owners", name) => Some(Self::Owner(name)),
             ("targets", address) => Some(Self::Target(address)),
             _ => None,
@@ -54,6 +57,7 @@ impl<'a> Key<'a> {
             Self::Bucket(name) => format!("{prefix}buckets/{name}"),
             Self::Deletion(name) => format!("{prefix}deletions/{name}"),
             Self::Shard(name) => format!("{prefix}shards/{name}"),
+            Self::Forgotten(name) => format!("{prefix}forgotten/{name}"),
             Self::Owner(name) => format!("{prefix}owners/{name}"),
             Self::Target(address) => format!("{prefix}targets/{address}"),
         }

@@ -43,6 +43,19 @@ impl<D: Device> Gateway<D> {
         Ok(self.member()?.status())
     }
 
+    /// Whether a listener has the port of this target's address in its cluster. If not, only a proxy can lead there.
+    pub fn listens_at_own_address(&self) -> bool {
+        let url = self
+            .member
+            .as_ref()
+            .and_then(|member| member.cluster.address.parse::<http::Uri>().ok());
+        let port = url.and_then(|url| url.port_u16());
+        let listeners = self.listeners();
+        listeners
+            .iter()
+            .any(|listener| port.is_none_or(|port| listener.address.port() == port))
+    }
+
     /// Fails unless a shard of this name can be added.
     pub fn require_new_shard(&self, name: &str) -> Result<(), Error> {
         self.member()?.require_new_shard(name)
@@ -53,11 +66,12 @@ impl<D: Device> Gateway<D> {
         self.member()?.add_shard(config, devices, host).await
     }
 
-    /// Gives a shard up, to another target if one is ready. With `forgets`, the cluster forgets which store it has.
+    /// Gives a shard up, to another target if one is ready. With `forgets`, the cluster forgets the store of a
+    /// shard that no target has.
     pub async fn remove_shard(&self, name: &str, forgets: bool) -> Result<(), Error> {
         let member = self.member()?;
         if forgets {
-            return member.forget_shard(name, DRAIN_TIME).await;
+            return member.forget_shard(name).await;
         }
         member.remove_shard(name, DRAIN_TIME).await
     }

@@ -4,7 +4,7 @@
 
 use kantele_runtime::Device;
 
-use super::cluster::warn_of_partial_buckets;
+use super::cluster::require_whole_buckets;
 use super::error::Error;
 use super::gateway::Gateway;
 use super::open_store::{Claim, Host, OpenStore, ScrubStatus, StoreStatus};
@@ -20,6 +20,7 @@ impl<D: Device> Gateway<D> {
         }
         self.require_no_cluster("whose stores are opened by s3_add_shard")?;
         self.start_workers().await?;
+        let is_writable = !config.salvage;
         let store = OpenStore::open(
             self.state.clone(),
             Role::Sole,
@@ -29,7 +30,10 @@ impl<D: Device> Gateway<D> {
             Claim::of_operator(),
         )
         .await?;
-        warn_of_partial_buckets(store.store()?).await;
+        if is_writable && let Err(error) = require_whole_buckets(store.store()?).await {
+            store.close().await;
+            return Err(error);
+        }
         self.store = Some(store);
         self.set_outage(None);
         Ok(())

@@ -214,10 +214,14 @@ impl Interval<'_> {
             } else {
                 size_text(&new["quota_bytes"])
             };
+            let is_partial = new["uncounted_shards"]
+                .as_array()
+                .is_some_and(|shards| !shards.is_empty());
+            let and_more = if is_partial { "+" } else { "" };
             let mut cells = vec![
                 harmless_text(&new["name"]),
-                new["objects"].to_string(),
-                size_text(&new["bytes"]),
+                format!("{}{and_more}", new["objects"]),
+                size_text(&new["bytes"]) + and_more,
                 quota,
             ];
             if new["cache"] == true {

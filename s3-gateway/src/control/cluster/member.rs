@@ -270,29 +270,25 @@ impl<D: Device> Member<D> {
     }
 
     /// Removes the record of a shard's store, so that another store can take its name.
-    pub async fn forget_shard(&self, name: &str, drain_time: Duration) -> Result<(), Error> {
+    pub async fn forget_shard(&self, name: &str) -> Result<(), Error> {
         let cluster = &self.cluster;
-        let plan = |catalog: &Catalog| {
-            if !catalog.shards.contains_key(name) {
+        let forgetting = cluster.change(|catalog| {
+            if !catalog.shards.contains_key(name) && !catalog.awaited_shards.contains(name) {
                 return Err(Error::shard(name, "is not known to the cluster"));
             }
-            if let Some(other) = catalog.candidates(name).find(|address| *address != cluster.address) {
-                return Err(Error::shard(
-                    name,
-                    format!("is still on {other}; remove it there first"),
-                ));
+            if let Some(address) = catalog.candidates(name).next() {
+                let advice = "remove it there first, or wait for that target's lease to end if it has died";
+                return Err(Error::shard(name, format!("is still on {address}; {advice}")));
             }
             Ok(Plan {
                 conditions: vec![cluster.condition(Key::Owner(name), 0)],
-                writes: vec![cluster.delete(Key::Shard(name))],
+                writes: vec![
+                    cluster.delete(Key::Shard(name)),
+                    cluster.put(Key::Forgotten(name), &(), None),
+                ],
             })
-        };
-        // A refusal must come before this target has given the shard up.
-        plan(&cluster.catalog())?;
-        if self.steward(name).is_ok() {
-            self.remove_shard(name, drain_time).await?;
-        }
-        cluster.change(plan).await
+        });
+        forgetting.await
     }
 }
 

@@ -17,7 +17,7 @@ mod tenancy;
 mod usage;
 
 pub use member::Member;
-pub use parts::warn_of_partial_buckets;
+pub use parts::require_whole_buckets;
 pub use status::{ClusterStatus, ShardState, ShardStatus};
 pub use steward::Steward;
 pub use usage::Usage;

@@ -62,12 +62,17 @@ fn attributes_for(cluster: &Cluster, record: &BucketRecord) -> Vec<u8> {
     metadata.encode()
 }
 
-/// Says in the log if a store that is opened by itself has only some keys of a bucket.
-pub async fn warn_of_partial_buckets<D: Device>(store: &Store<D>) {
-    let notes = describe_buckets(store, BUCKETS_MAX, |_, part| Note::of(part)).await;
-    if let Some(note) = notes.into_iter().flatten().find(|note| note.shards.len() > 1) {
-        let cluster = note.cluster;
-        log::warn!("this store is a shard of cluster {cluster:?}, and has only a part of its buckets' keys");
+/// Fails if the store has only some keys of an ordinary bucket. Opened by itself, it would take the other shards' keys.
+pub async fn require_whole_buckets<D: Device>(store: &Store<D>) -> Result<(), Error> {
+    let note_unless_cache =
+        |snapshot: &Snapshot, part: &Bucket| Note::of(part).filter(|_| !snapshot.settings(part).fields().is_cache);
+    let notes = describe_buckets(store, BUCKETS_MAX, note_unless_cache).await;
+    match notes.into_iter().flatten().find(|note| note.shards.len() > 1) {
+        Some(Note { cluster, .. }) => Err(Error::Cluster(format!(
+            "this store is a shard of cluster {cluster:?}, and has only a part of its buckets' keys; \
+             give it to s3_add_shard, or open it with salvage to read it"
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! A shard's store, from its opening on this target to its close.
 //!
 //! Invariants:
-//! - Only a shard that etcd has no record of is formatted, or one whose store was in this target's RAM.
+//! - Only a shard that is new or forgotten is formatted, or one whose store was in RAM.
 //! - A shard's record is written after the records of its store's buckets. So a crash between them leaves it new.
 
 use std::cell::{Cell, RefCell};
@@ -63,6 +63,12 @@ impl<D: Device> Premises<D> {
             if let Some((other, _)) = others.find(|(_, record)| Some(&record.store_id) == found.as_ref()) {
                 return refuse(format!(
                     "cannot have the store on {bdev_names:?}, which is shard {other:?}"
+                ));
+            }
+            if found.is_none() && catalog.awaited_shards.contains(name) && !self.is_in_memory() {
+                return refuse(format!(
+                    "has keys of the cluster's buckets, but {bdev_names:?} hold no store, and were left untouched. \
+                     If its store is lost, call s3_remove_shard with forget"
                 ));
             }
             if catalog.shards.len() >= SHARDS_MAX {
@@ -165,7 +171,10 @@ impl<D: Device> Premises<D> {
             }
             Ok(Plan {
                 conditions: vec![cluster.condition(Key::Owner(name), owner.written)],
-                writes: vec![cluster.put(Key::Shard(name), &record, None)],
+                writes: vec![
+                    cluster.put(Key::Shard(name), &record, None),
+                    cluster.delete(Key::Forgotten(name)),
+                ],
             })
         });
         registering.await.map(drop)

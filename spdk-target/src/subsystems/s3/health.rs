@@ -33,6 +33,12 @@ impl S3 {
             bail!("this target has no lease from etcd, and serves only caches: {cause}");
         }
         let mut warnings = Vec::new();
+        if !self.gateway.listens_at_own_address() {
+            warnings.push(format!(
+                "no listener has the port of {}, where the others look for this target",
+                cluster.address
+            ));
+        }
         for shard in &cluster.shards {
             let about_shard = |text: &String| format!("shard {:?}: {text}", shard.name);
             if matches!(shard.state, ShardState::Down | ShardState::Opening) {
