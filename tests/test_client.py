@@ -139,5 +139,5 @@ def test_the_client_builds_without_libclang_and_links_nothing_of_the_server():
     # Only a crate of this workspace is listed with its folder.
     own_crates = {line.split()[0] for line in lines if f"({ROOT}" in line}
     gusli = {"kantele-gusli", "gusli-wire"}
-    s3 = {"kantele-batch", "kantele-token", "kantele-verbs", "kantele-shm"}
+    s3 = {"kantele-batch", "kantele-token", "kantele-verbs", "kantele-placement", "kantele-shm"}
     assert own_crates == {"kantele-client"} | gusli | s3
