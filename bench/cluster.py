@@ -14,11 +14,12 @@ from typing import Any
 from harness import malloc, wait_until
 from harness.cluster import membership, shard
 from harness.etcd import Etcd
+from harness.monitoring import METRICS, metric
 from harness.site import Site
 from harness.store import fill, try_put
 
 from .load import run_load
-from .machine import new_folder
+from .machine import SERVER_CORE, new_folder
 from .report import Report
 from .results import Role, Row, Series, ours
 from .s3_target import S3Target, service
@@ -32,6 +33,7 @@ DEFAULT_LEASE_SECONDS = 8
 ONE_AT_A_TIME = replace(SMALL, connections=1)
 STORE_MIB = 512
 PUTS_FOR_EACH_TURN = 8000
+BUSY_SECONDS = f'reactor_busy_seconds_total{{core="{SERVER_CORE}"}}'
 CLIENT_FLAGS = ["--size", "4k", "--objects", 256, "--threads", 1, "--transport", "http", "--json"]
 
 
@@ -44,53 +46,80 @@ def client_microseconds(server: Server, bucket: str, seconds: int) -> float:
     return float(1e6 * used_seconds / json.loads(output)["read"]["operations"])
 
 
-def add_client_row(server: Server, settings: Settings, report: Report) -> None:
+def add_client_row(server: Server, layout: str, settings: Settings, report: Report) -> None:
     buckets = [SPREAD_BUCKET, BUCKET]
     for bucket in buckets:
         server.client("bench", "s3", bucket, "--write", *CLIENT_FLAGS)
     spread, single = settings.rounds(
         *(partial(client_microseconds, server, each, settings.seconds) for each in buckets)
     )
-    work = f"Our client's CPU time for a GET of 4 KiB, {SHARDS} shards"
+    work = f"Our client's CPU time for a GET of 4 KiB, {SHARDS} shards {layout}"
     report.add(Row(work, "us", ours(*spread), [Series("1 shard", single)]))
 
 
-def request_microseconds(server: Server, work: str, shape: Shape, seconds: int) -> float:
+def send_requests(server: Server, work: str, shape: Shape, seconds: int) -> Any:
     http = HttpServer("Kantele", server.target.address, server.pid, Role.KANTELE)
     requests_max = PUTS_FOR_EACH_TURN if work == "put" else None
-    figures = run_load(*http.traffic(work, shape, requests_max), "--seconds", seconds)
-    if work == "put":
-        server.client("rm", "-r", "--quiet", f"s3://{BUCKET}/{shape.new_folder}/")
+    return run_load(*http.traffic(work, shape, requests_max), "--seconds", seconds)
+
+
+def delete_uploads(server: Server, shape: Shape) -> None:
+    server.client("rm", "-r", "--quiet", f"s3://{BUCKET}/{shape.new_folder}/")
+
+
+def latency_microseconds(path: list[Server], work: str, seconds: int) -> float:
+    """`path` has the targets that a request passes through."""
+    figures = send_requests(path[0], work, ONE_AT_A_TIME, seconds)
+    delete_uploads(path[-1], ONE_AT_A_TIME)
     return float(1e6 / figures["requests_per_second"])
 
 
+def reactor_microseconds(path: list[Server], work: str, seconds: int) -> float:
+    """The time for which the reactors are busy. They share a core, so the request rate would count their spinning."""
+
+    def busy_seconds() -> float:
+        return float(sum(metric(each.target, BUSY_SECONDS) for each in path))
+
+    before = busy_seconds()
+    figures = send_requests(path[0], work, SMALL, seconds)
+    used_seconds = busy_seconds() - before
+    delete_uploads(path[-1], SMALL)
+    return float(1e6 * used_seconds / figures["requests"])
+
+
 def add_forwarding_rows(owner: Server, front: Server, alone: Server, settings: Settings, report: Report) -> None:
-    """The owner and the front share one core. So under many connections, the time is what the two take together."""
-    for work, shape, how in [
-        ("get", ONE_AT_A_TIME, "one at a time"),
-        ("put", ONE_AT_A_TIME, "one at a time"),
-        ("get", SMALL, f"{SMALL.connections} connections"),
-        ("put", SMALL, f"{SMALL.connections} connections"),
-    ]:
-        measures = (
-            partial(request_microseconds, each, work, shape, settings.seconds) for each in (front, owner, alone)
-        )
-        forwarded, direct, standalone = settings.rounds(*measures)
-        what = f"{work.upper()} of 4 KiB, {how}"
-        report.add(Row(f"Time for a forwarded {what}", "us", ours(*forwarded), [Series("direct", direct)]))
-        report.add(Row(f"Time for a direct {what}", "us", ours(*direct), [Series("no cluster", standalone)]))
+    paths = [[front, owner], [owner], [alone]]
+    for what, measure in [("Latency of", latency_microseconds), ("Reactors' time for", reactor_microseconds)]:
+        for work in ("get", "put"):
+            measures = (partial(measure, path, work, settings.seconds) for path in paths)
+            forwarded, direct, standalone = settings.rounds(*measures)
+            request = f"{work.upper()} of 4 KiB"
+            report.add(Row(f"{what} a forwarded {request}", "us", ours(*forwarded), [Series("direct", direct)]))
+            report.add(Row(f"{what} a direct {request}", "us", ours(*direct), [Series("no cluster", standalone)]))
+
+
+def add_stacked_client_row(etcd: Any, settings: Settings, report: Report) -> None:
+    """With all shards on one target, no request waits for other targets to leave the core."""
+    disks = [malloc(f"Ram{number}", 128) for number in range(SHARDS)]
+    with kantele(*disks, *membership(etcd, cluster="stacked"), shard("shard0", "Ram0"), memory_mb=2048) as server:
+        server.client("mb", BUCKET)
+        for number in range(1, SHARDS):
+            server.target.rpc("s3_add_shard", **shard(f"shard{number}", f"Ram{number}")["params"])
+        server.client("mb", SPREAD_BUCKET)
+        add_client_row(server, "on one target", settings, report)
 
 
 def add_request_rows(settings: Settings, report: Report) -> None:
     with ExitStack() as stack:
         etcd = stack.enter_context(contextlib.closing(Etcd(stack.enter_context(new_folder()))))
+        add_stacked_client_row(etcd, settings, report)
 
         def member(number: int) -> Server:
-            entries = [malloc("Ram0", STORE_MIB), *membership(etcd), shard(f"shard{number}", "Ram0")]
+            entries = [malloc("Ram0", STORE_MIB), *membership(etcd), shard(f"shard{number}", "Ram0"), METRICS]
             return stack.enter_context(kantele(*entries, memory_mb=1536))
 
         owner = member(0)
-        alone = stack.enter_context(kantele(*service(malloc("Ram0", STORE_MIB)), memory_mb=1536))
+        alone = stack.enter_context(kantele(*service(malloc("Ram0", STORE_MIB)), METRICS, memory_mb=1536))
         # A bucket keeps the shards that it is made with.
         for server in (owner, alone):
             S3Target(server).http.fill(SMALL)
@@ -98,7 +127,7 @@ def add_request_rows(settings: Settings, report: Report) -> None:
         owner.client("mb", SPREAD_BUCKET)
 
         calls_before = etcd.calls()
-        add_client_row(owner, settings, report)
+        add_client_row(owner, "on as many targets", settings, report)
         add_forwarding_rows(owner, others[0], alone, settings, report)
         report.note(f"Throughout, etcd counted {etcd.calls() - calls_before} calls beside the renewals of leases.")
 
