@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import time
 from collections.abc import Iterator
@@ -14,12 +15,12 @@ from typing import Any
 from harness import malloc, wait_until
 from harness.cluster import membership, shard
 from harness.etcd import Etcd
-from harness.monitoring import METRICS, metric
+from harness.monitoring import METRICS, fetch
 from harness.site import Site
 from harness.store import fill, try_put
 
 from .load import run_load
-from .machine import SERVER_CORE, new_folder
+from .machine import LOAD_CORE, SERVER_CORE, new_folder
 from .report import Report
 from .results import Role, Row, Series, ours
 from .s3_target import S3Target, service
@@ -33,7 +34,7 @@ DEFAULT_LEASE_SECONDS = 8
 ONE_AT_A_TIME = replace(SMALL, connections=1)
 STORE_MIB = 512
 PUTS_FOR_EACH_TURN = 8000
-BUSY_SECONDS = f'reactor_busy_seconds_total{{core="{SERVER_CORE}"}}'
+BUSY_SECONDS = re.compile(r"^kantele_reactor_busy_seconds_total\S* (\S+)$", re.MULTILINE)
 CLIENT_FLAGS = ["--size", "4k", "--objects", 256, "--threads", 1, "--transport", "http", "--json"]
 
 
@@ -75,10 +76,11 @@ def latency_microseconds(path: list[Server], work: str, seconds: int) -> float:
 
 
 def reactor_microseconds(path: list[Server], work: str, seconds: int) -> float:
-    """The time for which the reactors are busy. They share a core, so the request rate would count their spinning."""
+    """The time for which the reactors are busy. The front's includes any for which the load takes its core."""
 
     def busy_seconds() -> float:
-        return float(sum(metric(each.target, BUSY_SECONDS) for each in path))
+        pages = "".join(fetch(each.target, "/metrics")[1] for each in path)
+        return sum(map(float, BUSY_SECONDS.findall(pages)))
 
     before = busy_seconds()
     figures = send_requests(path[0], work, SMALL, seconds)
@@ -114,21 +116,24 @@ def add_request_rows(settings: Settings, report: Report) -> None:
         etcd = stack.enter_context(contextlib.closing(Etcd(stack.enter_context(new_folder()))))
         add_stacked_client_row(etcd, settings, report)
 
-        def member(number: int) -> Server:
+        def member(number: int, core: int = SERVER_CORE) -> Server:
             entries = [malloc("Ram0", STORE_MIB), *membership(etcd), shard(f"shard{number}", "Ram0"), METRICS]
-            return stack.enter_context(kantele(*entries, memory_mb=1536))
+            return stack.enter_context(kantele(*entries, memory_mb=1536, cores=(core,)))
 
         owner = member(0)
         alone = stack.enter_context(kantele(*service(malloc("Ram0", STORE_MIB)), METRICS, memory_mb=1536))
         # A bucket keeps the shards that it is made with.
         for server in (owner, alone):
             S3Target(server).http.fill(SMALL)
-        others = [member(number) for number in range(1, SHARDS)]
+        for number in range(1, SHARDS):
+            member(number)
         owner.client("mb", SPREAD_BUCKET)
+        # Two reactors on one core would wait milliseconds for each other. The load gives its core up as it waits.
+        front = member(SHARDS, LOAD_CORE)
 
         calls_before = etcd.calls()
         add_client_row(owner, "on as many targets", settings, report)
-        add_forwarding_rows(owner, others[0], alone, settings, report)
+        add_forwarding_rows(owner, front, alone, settings, report)
         report.note(f"Throughout, etcd counted {etcd.calls() - calls_before} calls beside the renewals of leases.")
 
 
