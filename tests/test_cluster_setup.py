@@ -223,6 +223,8 @@ def test_the_trial_cluster_does_what_it_suggests_and_stops_on_an_interrupt(folde
     script = f'. {ROOT}/scripts/lib/common.sh; . {ROOT}/scripts/lib/trial-cluster.sh; run_trial_cluster "$0"'
     # Its ports are fixed, so it gets a network namespace of its own.
     command = ["unshare", "--net", "bash", "-euo", "pipefail", "-c", f"ip link set lo up; {script}", PROGRAMS]
+    # Tests that run in the background inherit an ignored SIGINT, which a shell cannot trap.
+    command = ["env", "--default-signal=INT", *command]
     log = folder / "log"
     with log.open("w") as output:
         trial = subprocess.Popen(command, cwd=folder, stderr=output)

@@ -45,7 +45,12 @@ class Etcd:
             command = ["etcd", *(f"--{flag}={value}" for flag, value in flags.items())]
             with (self.folder / f"{name}.log").open("a") as log:
                 self.processes.append(subprocess.Popen(command, cwd=self.folder, env=ENVIRONMENT, stderr=log))
-        wait_until(lambda: self.etcdctl("--dial-timeout=300ms", "get", "any", check=False).returncode == 0, "etcd")
+        try:
+            wait_until(lambda: self.etcdctl("--dial-timeout=300ms", "get", "any", check=False).returncode == 0, "etcd")
+        except AssertionError:
+            self.close()
+            print(*(log.read_text()[-2000:] for log in self.folder.glob("etcd*.log")))
+            raise
 
     def etcdctl(self, *arguments, check=True):
         flags = [f"--endpoints={','.join(self.urls)}"]

@@ -1,17 +1,24 @@
 """The configs in configs/, as targets."""
 
+import collections
 import json
 import socket
 import subprocess
 
 from .target import ROOT, SECRET
 
+# A caller may ask for several ports before it listens on any, and the kernel may offer one of them twice.
+RECENT_PORTS = collections.deque(maxlen=100)
+
 
 def free_port():
-    """A port on loopback that nothing listens on at the moment."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        _host, port = server.getsockname()
-        return port
+    """A port on loopback that nothing listens on at the moment, and that has not just been given out."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            _host, port = server.getsockname()
+        if port not in RECENT_PORTS:
+            RECENT_PORTS.append(port)
+            return port
 
 
 def example(name, folder, **replacements):
