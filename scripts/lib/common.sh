@@ -59,6 +59,21 @@ unpack_package() (
     dpkg-deb -x "$download"/*.deb "$destination"
 )
 
+# Makes a folder in the cache with the programs of Debian packages, which appear together or not at all. Each further
+# argument is PROGRAM:PACKAGE, and the package is left out if an earlier one has had the program.
+unpack_programs() (
+    local destination=$1 wanted
+    shift
+    mkdir -p "$cache"
+    tree=$(mktemp -d "$destination.XXXXXX")
+    trap 'rm -rf "$tree"' EXIT
+    apt_update_once
+    for wanted in "$@"; do
+        [ -e "$tree/usr/bin/${wanted%:*}" ] || unpack_package "${wanted#*:}" "$tree"
+    done
+    mv -T "$tree/usr/bin" "$destination"
+)
+
 # The Debian mirror that this system's own apt settings name.
 debian_mirror() {
     # shellcheck disable=SC2016 # apt expands these
